@@ -1,0 +1,1 @@
+"""From evidence to verdicts and decisions. Pure: no clock, no I/O."""

@@ -1,0 +1,1 @@
+"""What is watched, and how it is started and stopped."""

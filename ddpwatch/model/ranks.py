@@ -1,0 +1,183 @@
+"""What is known of one rank. `None` always means "could not be observed"."""
+
+from dataclasses import dataclass
+
+from ddpwatch.model.base import Word
+
+
+class State(Word):
+    RUNNING = "running"
+    SLEEPING = "sleeping"
+    STOPPED = "stopped"
+    DISK_SLEEP = "disk-sleep"
+    EXITED = "exited"
+    UNREACHABLE = "unreachable"
+
+
+class Phase(Word):
+    STARTUP = "startup"
+    SCRIPT = "script"
+    LOADER = "loader"
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    OPTIMIZER = "optimizer"
+    COLLECTIVE = "collective"
+    COMPILE = "compile"
+    HOST_TO_DEVICE = "host-to-device copy"
+    DEVICE = "device call"
+    EXIT = "exit"
+    DEBUGGER = "debugger"
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True, slots=True)
+class Frame:
+    file: str
+    line: int
+    function: str
+    code: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Thread:
+    name: str
+    frames: tuple[Frame, ...] = ()  # innermost first
+    tid: int | None = None
+    training: bool = False
+    foreign: bool = False  # started by native code, as autograd's threads are
+    call: str | None = None  # source of the expression that the innermost frame is evaluating
+    native: tuple[str, ...] = ()  # native functions inside the innermost frame, innermost first
+    cpu: float | None = None  # cores
+    woke: bool | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Child:
+    pid: int
+    name: str = ""
+    state: State = State.SLEEPING
+    threads: tuple[Thread, ...] = ()
+
+
+Spans = tuple[tuple[int, int, int], ...]
+"""Ranks in order, as arguments of `range`: a list per rank would grow with the world squared."""
+
+
+def members_of(spans: Spans) -> list[int]:
+    return [rank for span in spans for rank in range(*span)]
+
+
+@dataclass(frozen=True, slots=True)
+class Op:
+    """One Flight Recorder entry."""
+
+    seq: int
+    name: str
+    done: bool
+    numel: int | None = None
+    dtype: str | None = None
+    p2p: bool = False
+    peer: int | None = None
+    started: bool = False  # NCCL says so only under TORCH_NCCL_ENABLE_TIMING=1
+    age_s: float = 0.0
+    timeout_s: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    name: str
+    spans: Spans
+    default: bool = False
+    backend: str | None = None
+    ops: tuple[Op, ...] | None = None  # the latest, oldest first
+    reused: bool = False  # a destroyed group had this name, so finished ops may be that one's
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """A blocking call that the recorder does not show, read from its Python frame."""
+
+    name: str  # send, recv, init_process_group or new_group
+    group: str | None = None
+    spans: Spans = ()  # the members; for send and recv, the possible peers
+    tag: int = 0
+    timeout_s: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    type: str
+    message: str
+    frames: tuple[Frame, ...] = ()  # the raise first
+    fatal: bool = False  # it ended the script; otherwise it is still being handled
+
+
+@dataclass(frozen=True, slots=True)
+class Activity:
+    """Rates over the last seconds: CPU in cores, I/O in bytes a second. The probe is left out."""
+
+    cpu: float = 0.0  # of the training thread
+    wakeups: float = 0.0  # of the training thread, a second
+    io: float = 0.0  # of the training thread
+    native_cpu: float = 0.0  # of threads that run no Python
+    child_cpu: float = 0.0
+    other_io: float = 0.0  # of other threads and of children
+    socket_io: float | None = None
+    gpu_busy: bool | None = None  # kernels are resident
+    gpu_computing: bool | None = None  # and they touch memory, which a spin-wait does not
+
+
+@dataclass(frozen=True, slots=True)
+class RankSample:
+    rank: int
+    state: State
+    host: str = ""
+    pid: int | None = None
+    reporting: bool = False  # its probe has been heard from
+    fresh: bool = False  # and lately, so that what it says is evidence
+    phase: Phase = Phase.UNKNOWN
+    paused: str | None = None
+    distributed: bool = False
+    cuda: bool = False
+    gpu_uuids: tuple[str, ...] = ()
+
+    # Counters
+    steps: int | None = None
+    heartbeats: int = 0
+    collectives: int | None = None  # changes whenever one completes
+    modules: int = 0
+    samples: int = 0
+    wait_samples: int = 0
+    loader_samples: int = 0
+
+    # Ages on the watchdog's clock, which stands still during a pause
+    idle_s: float = 0.0  # since progress
+    stepped_s: float | None = None  # since an optimizer step or heartbeat()
+    quiet_s: float | None = None  # since it was seen to work
+    still_s: float | None = None  # since the training thread ran Python
+    waiting_s: float | None = None  # since a group with an unfinished operation last moved
+    gap_s: float | None = None  # usual time between signs of progress
+    step_s: float | None = None
+    longest_step_s: float | None = None
+
+    # The end
+    ended_s: float | None = None  # since the script ended or the process died
+    exit_code: int | None = None  # negative for a signal
+    oom_killed: bool = False
+    failure: Failure | None = None
+    position: str | None = None  # a digest of the script's loop counters
+
+    # Filled in during a stall
+    threads: tuple[Thread, ...] = ()
+    children: tuple[Child, ...] = ()
+    groups: tuple[Group, ...] | None = None
+    call: Call | None = None
+    activity: Activity | None = None
+
+    @property
+    def alive(self) -> bool:
+        return self.state not in (State.EXITED, State.UNREACHABLE)
+
+    @property
+    def training_thread(self) -> Thread | None:
+        return next((thread for thread in self.threads if thread.training), None)

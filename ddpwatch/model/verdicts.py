@@ -1,0 +1,126 @@
+"""From evidence to action: snapshot, verdict, decision and incident."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+from ddpwatch.model.base import Word
+from ddpwatch.model.gpus import GpuSample
+from ddpwatch.model.ranks import Failure, Phase, RankSample
+
+SCHEMA = 1
+
+
+class Exit(IntEnum):
+    SUCCESS = 0
+    FAILED = 1
+    USAGE = 2
+    HARDWARE = 75
+    HUNG_AT_EXIT = 123
+    HUNG = 124
+
+
+class Tier(Word):
+    PAUSED = "paused"
+    DEADLOCK = "deadlock"
+    WORKING = "working"
+    STUCK = "stuck"
+    SILENT = "silent"
+    CRASH = "crash"
+
+
+class Action(Word):
+    REPORT = "report"
+    KILL = "kill"
+    RESTART = "restart"
+
+
+class Retry(Word):
+    """Whether a restart can help."""
+
+    YES = "yes"
+    MAYBE = "maybe"
+    NO = "no"
+    ELSEWHERE = "elsewhere"
+    NEVER = "never"  # the job cannot even start, so restarts are not spent on it
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    """Everything that a diagnosis may use."""
+
+    ranks: tuple[RankSample, ...]
+    gpus: tuple[GpuSample, ...] = ()
+    versions: dict[str, str] = field(default_factory=dict)
+    failed: bool = False  # the launcher says that the job failed
+    overheat_kills: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Where:
+    rank: int
+    phase: Phase
+    file: str
+    line: int
+    function: str
+    code: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    """Ranks that stand at one place, for display."""
+
+    ranks: tuple[int, ...]
+    waiting: bool
+    where: Where | None
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    tier: Tier
+    cause: str
+    culprits: tuple[int, ...] = ()
+    suspects: tuple[int, ...] = ()
+    waiting: tuple[int, ...] = ()
+    where: tuple[Where, ...] = ()
+    summary: str = ""
+    advice: str = ""
+    exception: Failure | None = None
+    gpu: str | None = None
+    unseen: str | None = None
+    retry: Retry = Retry.YES
+    sites: tuple[Site, ...] = ()
+    stalled_s: float = 0.0  # since the ranks in question made progress
+    quiet_s: float = 0.0  # since they were seen to work
+    timeout_s: float | None = None  # torch's own, for the wait that expires first
+    timeout_left_s: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    action: Action
+    reason: str = ""
+    exit_code: int = 0
+    delay_s: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Incident:
+    schema: int
+    attempt: int
+    action: Action
+    verdict: Verdict
+    ranks: tuple[RankSample, ...]
+    gpus: tuple[GpuSample, ...] = ()
+    versions: dict[str, str] = field(default_factory=dict)
+    failed: bool = False
+    overheat_kills: bool = False
+    run_id: str = ""
+    node: str = ""
+    timestamp: str = ""
+    outcome: str = ""
+    command: tuple[str, ...] = ()
+    environment: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self.ranks, self.gpus, self.versions, self.failed, self.overheat_kills)

@@ -1,0 +1,1 @@
+"""Reads the machine: heartbeats, process activity, stacks and GPUs."""

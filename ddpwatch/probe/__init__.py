@@ -1,0 +1,29 @@
+"""Runs inside each rank, installed as `_ddpwatch_probe`. Standard library only, Python 3.8 and up.
+
+Nothing here may raise into the script, change a result, or keep one of its objects alive.
+"""
+
+from __future__ import annotations
+
+import os
+
+from .probe import Probe
+
+_probe: Probe | None = None
+
+
+def start(folder: str) -> None:
+    global _probe
+    if os.path.isdir(folder):
+        _probe = Probe(folder)
+        _probe.install()
+
+
+def heartbeat() -> None:
+    if _probe:
+        _probe.heartbeats += 1
+
+
+def pause(change: int) -> None:
+    if _probe:
+        _probe.pause(change)

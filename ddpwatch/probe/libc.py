@@ -1,0 +1,35 @@
+"""The two things that the probe needs from C."""
+
+from __future__ import annotations
+
+import ctypes
+
+_PR_SET_PTRACER = 0x59616D61
+_libc = ctypes.PyDLL(None)  # PyDLL keeps the GIL, so no call is in flight when Python finalises
+
+
+def allow_tracer(pid: int) -> None:
+    """Under Yama, let `pid` and its children read this process. A no-op elsewhere."""
+    _libc.prctl(_PR_SET_PTRACER, *map(ctypes.c_ulong, (pid, 0, 0, 0)))
+
+
+class Tripwire:
+    """Tells whether the main thread has run any Python since it was last asked.
+
+    Sampled stacks can't: an evaluation loop that spends 99% of its time in one `.item()` looks
+    frozen. So queue a C function for the interpreter to call at its next bytecode. That sends no
+    signal, runs no Python, and is invisible to tracers and to dynamo.
+    """
+
+    def __init__(self) -> None:
+        _libc.calloc.restype = ctypes.c_void_p
+        # Never freed, since a queued call may outlive this object.
+        self._semaphore = ctypes.c_void_p(_libc.calloc(ctypes.c_size_t(1), ctypes.c_size_t(128)))
+        _libc.sem_init(self._semaphore, 0, 0)
+        self._armed = False
+
+    def tripped(self) -> bool:
+        tripped = self._armed and _libc.sem_trywait(self._semaphore) == 0
+        if tripped or not self._armed:
+            self._armed = ctypes.pythonapi.Py_AddPendingCall(_libc.sem_post, self._semaphore) == 0
+        return bool(tripped)

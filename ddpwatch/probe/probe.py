@@ -1,0 +1,382 @@
+"""The thread that reports on one process, and the few hooks that feed it."""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import contextlib
+import faulthandler
+import functools
+import os
+import signal
+import sys
+import threading
+from time import monotonic, sleep
+from types import FrameType
+from typing import Any, Callable, NoReturn, TypeVar
+
+from . import frames, libc, torch_api
+from .mailbox import Mailbox
+from .recorder import Recorder, spans
+
+FORMAT = 1
+RANK_PERIOD_S, OTHER_PERIOD_S = 0.25, 0.5
+LOOK_THREADS, LOOK_OPS = 1, 2
+ENVIRONMENT = (
+    "NCCL_",
+    "CUDA_",
+    "CUDNN_",
+    "CUBLAS_",
+    "TORCH_",
+    "PYTORCH_",
+    "GLOO_",
+    "OMP_",
+    "FI_",
+    "UCX_",
+)
+_WAITS_IN = ("torch/distributed/", "torch/autograd/", "torch/nn/parallel/", "torch/futures/")
+
+T = TypeVar("T")
+
+
+class Probe:
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._hooked = False
+        self._owns_faulthandler = not faulthandler.is_enabled()
+        self._last_words: int | None = None
+        self._forked = False
+        self._reset()
+
+    def _reset(self) -> None:
+        self._mailbox = Mailbox(self._folder)
+        self._lock = threading.RLock()
+        self._main = _thread.get_ident()
+        self._recorder = Recorder()
+        self._tripwire = libc.Tripwire()
+        self._inherited_group = torch_api.default_group_id()
+        self._group: int | None = None
+        self._claim: dict[str, int | None] = {}
+        self._steppers: set[int] = set()
+        self._devices: set[int] = set()
+        self._gpus: list[str] = []
+        self._versions: dict[str, str] = {}
+        self.steps = self.heartbeats = self._pauses = 0
+        self._sent = self._samples = self._wait_samples = self._loader_samples = 0
+        self._fingerprint, self._moved_at = 0, monotonic()
+        self._ended_at: float | None = None
+        self._exit: dict[str, Any] = {}
+        self._announced: object = None
+        self._stacks_sent = self._mailbox.request().get("stacks", 0)
+        self._watcher = self._own_ident = self._own_tid = 0
+        self._is_rank = self._finalizing = False
+        self._error: str | None = None
+
+    # Hooks, which run in the script's threads
+
+    def install(self) -> None:
+        # Now, so that a runtime that handles SIGSEGV itself, such as a JVM, comes after us.
+        self._last_words = self._mailbox.open_last_words(self._owns_faulthandler)
+        sys.meta_path.insert(0, self)
+        self.find_spec()
+        self._wrap_exit()
+        atexit.register(self._at_exit)
+        # Runs before Python joins the script's threads, and in forked children, which skip atexit.
+        getattr(threading, "_register_atexit", id)(self._script_ended)
+        os.register_at_fork(after_in_child=self._after_fork)
+        _thread.start_new_thread(self._run, ())  # unlisted, so no script waits to join it
+
+    def find_spec(self, *_: object, **__: object) -> None:
+        """Finds nothing. It only gets a turn on the importing thread, where adding a hook is safe."""
+        if not self._hooked:
+            self._hooked = self._try(lambda: torch_api.hook_optimizers(self._stepped), True)
+
+    def invalidate_caches(self) -> None:
+        """Called on every finder."""
+
+    def _stepped(self, optimizer: Any, *_: object) -> None:
+        self.steps += 1
+        if self.steps < 8 or not self.steps & 63:
+            self._steppers.add(_thread.get_ident())
+            if self.steps < 8:
+                self._devices = self._devices | self._try(
+                    lambda: torch_api.optimizer_devices(optimizer), set()
+                )
+
+    def _wrap_exit(self) -> None:
+        """mp.spawn, Hydra and many scripts catch the exception and call sys.exit(1) in its place."""
+        real_exit = sys.exit
+
+        @functools.wraps(real_exit)
+        def exit_(status: Any = None, /) -> NoReturn:
+            if _thread.get_ident() == self._main:
+                self._try(lambda: self._note_exit(status), None)
+            real_exit(status)
+
+        sys.exit = exit_
+
+    def _note_exit(self, status: object) -> None:
+        code = status & 0xFF if isinstance(status, int) else int(status is not None)
+        error, caller = sys.exc_info()[1], sys._getframe()
+        if (
+            code
+            and self._exit.get("exit_code") == code
+            and "multiprocessing" in frames.stack(caller, False)[0]["file"]
+        ):
+            return  # multiprocessing repeats the call, further from the cause
+        self._exit = {"exit_code": code}
+        if code and error is not None and not isinstance(error, SystemExit):
+            self._exit.update(self._fatal(error))
+        elif code:
+            failure = frames.failure(SystemExit(status), fatal=True)
+            self._exit["failure"] = {**failure, "frames": frames.stack(caller, source=True)}
+
+    def _fatal(self, error: BaseException) -> dict[str, Any]:
+        position = frames.position(frame for frame, _ in frames.raised_in(error))
+        return {"failure": frames.failure(error, fatal=True), "position": position}
+
+    def _script_ended(self) -> None:
+        if self._is_rank or not self._forked or self._interesting():
+            self._try(self._beat, None)
+
+    def _at_exit(self) -> None:
+        self._ended_at = self._ended_at or monotonic()
+        self._finalizing = True
+        self._script_ended()
+
+    def _after_fork(self) -> None:
+        with contextlib.suppress(Exception):
+            self._forked = True
+            self._reset()
+            if self._last_words is not None:  # a child's crash is not its parent's
+                with open(os.devnull, "wb") as nowhere:
+                    os.dup2(nowhere.fileno(), self._last_words, inheritable=False)
+                self._last_words = None
+            _thread.start_new_thread(self._run, ())
+
+    def pause(self, change: int) -> None:
+        with self._lock:
+            self._pauses = max(0, self._pauses + change)
+            self._try(self._beat, None)  # at once: the block may never release the GIL
+
+    # The thread
+
+    def _try(self, action: Callable[[], T], otherwise: T) -> T:
+        try:
+            return action()
+        except Exception as error:
+            self._error = frames.text(repr(error))
+            return otherwise
+
+    def _run(self) -> None:
+        # A signal taken by this thread would not interrupt the script's blocking calls.
+        fatal = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
+        signal.pthread_sigmask(signal.SIG_BLOCK, set(signal.valid_signals()) - fatal)
+        self._own_ident, self._own_tid = _thread.get_ident(), _thread.get_native_id()
+        if self._forked:
+            sleep(0.05)  # most forks exec or exit sooner
+        while not self._finalizing:
+            self._try(self._wake, None)
+            period = RANK_PERIOD_S if self._is_rank else OTHER_PERIOD_S
+            # Uneven, so that samples don't fall at the same point of every step.
+            sleep(period * (0.8 + 0.4 * (monotonic() * 7919 % 1)))
+
+    def _wake(self) -> None:
+        request = self._mailbox.request()
+        if (
+            request.get("namespace") == self._mailbox.namespace
+            and request["watcher"] != self._watcher
+        ):
+            self._watcher = request["watcher"]
+            libc.allow_tracer(self._watcher)
+        self._is_rank = self._mailbox.name in request.get("ranks", ())
+        if self._is_rank and self._last_words is None:
+            self._last_words = self._mailbox.open_last_words(self._owns_faulthandler)
+        self._identify()
+        identity = (self._identity(), self.steps > 0)
+        news = identity != self._announced and (not self._forked or self._interesting())
+        if self._is_rank or news or request.get("stacks", 0) != self._stacks_sent:
+            self._beat()
+            self._announced = identity
+
+    def _interesting(self) -> bool:
+        """Whether a forked child is more than a loader worker or the like."""
+        return bool(self._claim or self.steps)
+
+    def _identify(self) -> None:
+        group = torch_api.default_group_id()
+        if group is not None and group != self._inherited_group:
+            if group != self._group:
+                rank, world = torch_api.rank_and_size()
+                self._claim, self._group = {**self._claim, "rank": rank, "world": world}, group
+        else:
+            self._group = None
+            if torch_api.imported() and "rank" not in self._claim and not self._inherited_group:
+                found = torch_api.rank_in_frames(frames.walk(frames.current().get(self._main)))
+                self._claim = {name: value for name, value in found.items() if value is not None}
+
+    def _identity(self) -> dict[str, Any]:
+        variables = {
+            "env_rank": "RANK",
+            "env_local_rank": "LOCAL_RANK",
+            "store_port": "MASTER_PORT",
+        }
+        values = {name: os.environ.get(variable, "") for name, variable in variables.items()}
+        numbers = {name: int(value) for name, value in values.items() if value.isdecimal()}
+        return {**numbers, **self._claim, "torch": torch_api.imported(), "forked": self._forked}
+
+    def _training_thread(self, current: dict[int, FrameType], shutting_down: bool) -> int:
+        if self._main in self._steppers:
+            return self._main
+        others = {
+            i: t for i, t in frames.python_threads().items() if i != self._main and i in current
+        }
+        for ident, thread in others.items():
+            if ident in self._steppers:
+                return ident
+            outlives_main = shutting_down and not thread.daemon and not hasattr(sys, "last_value")
+            if outlives_main and not self._recorder.counters and not self.steps:
+                return ident  # the script's work may be yet to come
+        return self._main
+
+    def _beat(self) -> None:
+        # With a deadline, since the holder may be stuck in a driver call.
+        if self._lock.acquire(timeout=2):
+            try:
+                self._mailbox.send(self._compose(monotonic(), self._mailbox.request()))
+            finally:
+                self._lock.release()
+
+    def _compose(self, now: float, request: dict[str, Any]) -> dict[str, Any]:
+        stacks = request.get("stacks", 0)
+        capture, self._stacks_sent = stacks != self._stacks_sent, stacks
+        look = max(request.get("look", 0) if self._is_rank else 0, LOOK_THREADS if capture else 0)
+        if _thread.get_ident() != self._own_ident:
+            look = 0
+            self._identify()
+        if self._group is not None:
+            self._try(lambda: self._recorder.poll(now), None)
+        current = frames.current()
+        current.pop(self._own_ident, None)
+        shutting_down = self._shutting_down(current)
+        training = self._training_thread(current, shutting_down)
+        if shutting_down and training == self._main and self._ended_at is None:
+            self._ended_at = now
+        self._sample(now, current, training, look)
+        self._sent += 1
+        beat = {
+            **self._identity(),
+            **self._facts(),
+            "format": FORMAT,
+            "namespace": self._mailbox.namespace,
+            "parent": os.getppid(),
+            "probe_tid": self._own_tid,
+            "number": self._sent,
+            "look": look,
+            "stacks": stacks,
+            "steps": self.steps,
+            "heartbeats": self.heartbeats,
+            "collectives": self._recorder.completed,
+            "waiting_s": self._recorder.waiting_s(now) if self._group else None,
+            "modules": len(sys.modules),
+            "samples": self._samples,
+            "wait_samples": self._wait_samples,
+            "loader_samples": self._loader_samples,
+            "paused": self._pauses > 0,
+            "still_s": now - self._moved_at,
+            "distributed": self._group is not None,
+        }
+        if look:
+            beat.update(self._details(now, current, training, look, request))
+        else:
+            stack = frames.stack(current.get(training), source=False)
+            beat["threads"] = [{"name": "MainThread", "training": True, "frames": stack}]
+        if self._ended_at is not None:
+            beat.update(
+                self._ending(), ended_s=max(0.0, now - self._ended_at), environment=_environment()
+            )
+        beat["error"] = self._error
+        return beat
+
+    def _shutting_down(self, current: dict[int, FrameType]) -> bool:
+        return (
+            self._finalizing
+            or getattr(threading, "_SHUTTING_DOWN", False)
+            or any(
+                frame.f_code.co_name == "_exit_function"
+                for frame in frames.walk(current.get(self._main))
+            )
+        )
+
+    def _sample(self, now: float, current: dict[int, FrameType], training: int, look: int) -> None:
+        """Note whether the training thread moves, and whether it is waiting."""
+        frame = current.get(training)
+        known = frames.python_threads()
+        # On CUDA, backward runs in threads of autograd's own; DataParallel has workers too.
+        helpers = [
+            f for i, f in current.items() if i not in known or known[i].name.endswith("(_worker)")
+        ]
+        fingerprint = hash(tuple(map(frames.fingerprint, [frame, *helpers])))
+        tripped = look and training == self._main and self._tripwire.tripped()
+        if tripped or fingerprint != self._fingerprint:
+            self._fingerprint, self._moved_at = fingerprint, now
+        files = [f.f_code.co_filename for f in frames.walk(frame)]
+        unfinished = self._recorder.unfinished()
+        self._samples += 1
+        # On gloo the counters of an idle group can differ, so the stack must agree.
+        self._wait_samples += any(recorder == "nccl" for recorder, _ in unfinished) or bool(
+            unfinished and files and any(part in files[0] for part in _WAITS_IN)
+        )
+        self._loader_samples += any(file.endswith("utils/data/dataloader.py") for file in files)
+
+    def _facts(self) -> dict[str, Any]:
+        if "torch" not in self._versions and (self.steps or self._group or self._ended_at):
+            self._versions = self._try(torch_api.versions, {"torch": "unknown"})
+        cuda = torch_api.cuda_initialized() and not self._inherited_group
+        if cuda and not self._finalizing and (not self._gpus or self._sent % 16 == 0):
+            # Ranks often leave a stray context on GPU 0; the optimizer knows which GPU is theirs.
+            preferred = self._devices if self._group else set()
+            self._gpus = self._try(lambda: torch_api.gpu_uuids(preferred), self._gpus)
+        return {"cuda": cuda, "gpu_uuids": self._gpus, "versions": self._versions}
+
+    def _details(
+        self,
+        now: float,
+        current: dict[int, FrameType],
+        training: int,
+        look: int,
+        request: dict[str, Any],
+    ) -> dict[str, Any]:
+        stack = list(frames.walk(current.get(training)))
+        details: dict[str, Any] = {"threads": frames.threads(current, training)}
+        if not self._is_rank:
+            return details
+        details["environment"] = _environment()
+        still_s = now - self._moved_at
+        if still_s > 0 and (call := self._try(lambda: torch_api.blocking_call(stack), None)):
+            call["spans"] = spans(call.pop("members"))
+            details["call"] = call
+        if look >= LOOK_OPS and self._group is not None:
+            details["groups"] = self._try(lambda: self._recorder.groups(now, still_s), None)
+        if (error := frames.in_flight(training)) is not None:
+            details["failure"] = frames.failure(error, fatal=False)
+        if request.get("final"):
+            details["position"] = self._try(lambda: frames.position(stack), None)
+        return details
+
+    def _ending(self) -> dict[str, Any]:
+        error = getattr(sys, "last_value", None)
+        # pytest and debuggers set last_value too; an uncaught exception reached the outermost frame.
+        places = frames.raised_in(error) if isinstance(error, BaseException) else []
+        uncaught = error is not None and (not places or places[-1][0].f_back is None)
+        if uncaught and error is not None and not self._exit.get("uncaught"):
+            self._exit = {"exit_code": 1, "uncaught": True, **self._fatal(error)}
+        return self._exit
+
+
+def _environment() -> dict[str, str]:
+    return {
+        frames.text(k): frames.text(v)
+        for k, v in dict(os.environ).items()
+        if k.startswith(ENVIRONMENT)
+    }

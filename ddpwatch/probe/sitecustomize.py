@@ -1,0 +1,31 @@
+"""Starts ddpwatch's probe, then runs the sitecustomize that this one hides.
+
+Every Python that inherits PYTHONPATH runs this file, so it must parse on 2.7 too.
+"""
+
+import os
+import sys
+
+
+def _start():
+    # type: () -> None
+    here = os.path.dirname(os.path.abspath(__file__))
+    try:
+        # The path is one that a Python too old for the probe really takes.
+        if tuple(sys.version_info) >= (3, 8) and "_ddpwatch_probe" not in sys.modules:
+            __import__("_ddpwatch_probe").start(os.path.join(here, "beats"))
+    except Exception:
+        pass  # The watchdog says so when a rank never reports.
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
+    ours = sys.modules.pop("sitecustomize", None)
+    try:
+        __import__("sitecustomize")
+    except ImportError as error:
+        if getattr(error, "name", "sitecustomize") != "sitecustomize":
+            raise
+    finally:
+        if ours is not None:
+            sys.modules.setdefault("sitecustomize", ours)
+
+
+_start()

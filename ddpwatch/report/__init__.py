@@ -1,0 +1,1 @@
+"""Events, incident folders and terminal text."""

@@ -1,0 +1,100 @@
+"""Wording that every layer shares, and the masking of secrets."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+MASK = "***"
+_SECRET_NAME = (
+    r"[\w.-]{0,64}?(?:token(?!iz|s\b|s_|_id|_len|_type)|secret|passw(?:or)?d|passphrase|credentials?"
+    r"|(?:api|access|private|auth|account|wandb)[-_.]?key|authorization|webhook)[\w.-]{0,64}"
+)
+_SECRET_FLAG = re.compile(rf"--?(?:{_SECRET_NAME}|key|auth|pass|pwd)", re.I)
+_SECRETS = [
+    (re.compile(pattern, re.I), replacement)
+    for pattern, replacement in (
+        (r"(?<=://)[^/\s]{1,512}@", f"{MASK}@"),
+        (r"\b(Bearer|Basic) +[\w.~+/=-]{8,}", rf"\1 {MASK}"),
+        (r"([?&](?:sig|signature|key|x-amz-signature|x-goog-signature)=)[^&\s'\"]+", rf"\1{MASK}"),
+        (r"(hooks\.slack\.com/)[^\s'\"]+", rf"\1{MASK}"),
+        (rf"(\b(?:{_SECRET_NAME}|key)['\"\]]* *[=:] *[rbf]?)(['\"]).*?\2", rf"\1\2{MASK}\2"),
+        (rf"(\b{_SECRET_NAME}=)[^\s&'\",)]+", rf"\1{MASK}"),
+        (rf"((?<!\S)--{_SECRET_NAME} +)[^\s'\"-]\S*", rf"\1{MASK}"),
+        (
+            r"\b(?:hf_|sk-|gh[pousr]_|github_pat_|xox[abp]-|glpat-)(?=[a-z_-]*\d|[a-z]{30})[\w-]{16,}",
+            MASK,
+        ),
+        (r"(?-i:\b(?:AKIA|ASIA)[A-Z0-9]{16}\b)", MASK),
+    )
+]
+_HINT = re.compile(
+    r"token|secret|pass|cred|key|auth|hook|://|bearer|basic|hf_|sk-|gh\w_|_pat_|xox|glpat|akia|asia|sig",
+    re.I,
+)
+# C0 and C1 controls, and the marks that reorder text.
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+
+def redact(text: str) -> str:
+    if _HINT.search(text):
+        for pattern, replacement in _SECRETS:
+            text = pattern.sub(replacement, text)
+    return text
+
+
+def redact_command(words: Sequence[str]) -> tuple[str, ...]:
+    result = []
+    for before, word in zip(["", *words], words, strict=False):
+        name, equals, _ = word.partition("=")
+        if _SECRET_FLAG.fullmatch(before) and not word.startswith("--"):
+            result.append(MASK)
+        elif equals and _SECRET_FLAG.fullmatch("-" + name.lstrip("-+")):
+            result.append(f"{unicode(name)}={MASK}")
+        else:
+            result.append(redact(unicode(word)))
+    return tuple(result)
+
+
+def unicode(text: str) -> str:
+    """Text from the operating system, with bytes that were not UTF-8 spelled out."""
+    return text.encode("utf-8", "backslashreplace").decode()
+
+
+def printable(text: str) -> str:
+    """One line that cannot steer a terminal."""
+    return _CONTROL.sub(lambda m: m[0].encode("unicode_escape").decode(), unicode(text))
+
+
+def shorten(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def ranges(numbers: Iterable[int], most: int = 8) -> str:
+    """`0, 2, 5-9`, cut short after `most` parts."""
+    runs: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if runs and runs[-1][-1] == number - 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
+    parts = [part for run in runs for part in ([run] if len(run) > 2 else [[n] for n in run])]
+    shown = ", ".join(f"{p[0]}-{p[-1]}" if len(p) > 1 else str(p[0]) for p in parts[:most])
+    rest = sum(map(len, parts[most:]))
+    return f"{shown} and {rest} more" if rest else shown
+
+
+def name_ranks(numbers: Iterable[int], most: int = 8) -> str:
+    found = set(numbers)
+    return f"{'rank' if len(found) == 1 else 'ranks'} {ranges(found, most)}"
+
+
+def count(number: int, noun: str) -> str:
+    plural = noun + ("es" if noun.endswith(("s", "sh")) else "s")
+    return f"{number} {noun if number == 1 else plural}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

@@ -1,0 +1,48 @@
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.harness import DDPWATCH, Run, free_port
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+class Launcher:
+    """Starts commands in a scratch folder. A script is a Path, or its source."""
+
+    def __init__(self, folder):
+        self.folder, self.runs = folder, []
+
+    def command(self, *words, env=None, **popen):
+        self.runs.append(Run(self.folder, words, env, **popen))
+        return self.runs[-1]
+
+    def ddpwatch(self, *words, **options):
+        return self.command(*DDPWATCH, *words, **options)
+
+    def script(self, script, name="train.py"):
+        source = script.read_text() if isinstance(script, Path) else textwrap.dedent(script)
+        (self.folder / name).write_text(source)
+        return self.folder / name
+
+    def torchrun(self, script, *flags, ranks=2, **options):
+        static = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+        words = [f"--nproc-per-node={ranks}", *static, *flags, self.script(script)]
+        return self.ddpwatch("torchrun", *words, **options)
+
+    def run(self, script, *flags, env=None, **options):
+        env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), **(env or {})}
+        words = [*flags, "run", "--", sys.executable, self.script(script)]
+        return self.ddpwatch(*words, env=env, **options)
+
+
+@pytest.fixture
+def launch(tmp_path):
+    launcher = Launcher(tmp_path)
+    yield launcher
+    for run in launcher.runs:
+        run.close()
