@@ -60,7 +60,8 @@ class GpuSample:
     needs_reset: bool | None = None
     lost: bool = False
     unresponsive: bool = False
-    xids: tuple[Xid, ...] = ()  # since ddpwatch started
+    blocking: bool = False  # the call that has not returned was about this GPU
+    xids: tuple[Xid, ...] = ()  # since ddpwatch started; the latest of each code
     history: tuple[GpuPoint, ...] = ()  # oldest first; only in evidence
 
     @property

@@ -1,0 +1,238 @@
+"""Whether a GPU is hot or faulty, whose it is, and what that adds to a verdict."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from ddpwatch.model import GpuPoint, GpuSample, RankSample, Snapshot, Throttle, Tier, Verdict
+from ddpwatch.text import count, duration, name_ranks
+
+DEFAULT_LIMIT_C = 90  # for a card that gives no limit of its own
+BEFORE_STALL_S = 30.0  # heat or an Xid that is older has no bearing on it
+RISE_S = 600.0
+MOST_GPUS_SHOWN = 3
+
+# NVIDIA's catalogue asks for a reset, a drain or a reboot after these. It does so for 109 too, but
+# applications cause that one, and the driver's recovery action shows when a reset is really due.
+FATAL_XIDS = frozenset(
+    {46, 48, 62, 64, 74, 79, 95, 110, 119, 120, 136, 140, 143, 144, 149, 155, 156, 158}
+)
+APPLICATION_XIDS = frozenset({8, 13, 31, 32, 68, 109})
+# Notes and echoes of other events. Ending a rank can itself cause a 45.
+SILENT_XIDS = frozenset({43, 45, 63, 92, 93, 121, 154})
+_XID_MEANINGS = {
+    13: "a kernel raised an exception",
+    31: "a bad memory access",
+    48: "an uncorrectable memory error",
+    64: "row remapping failed",
+    74: "an NVLink error",
+    79: "it fell off the bus",
+    94: "a contained memory error",
+    95: "an uncontained memory error",
+    109: "a context switch timed out",
+    119: "its firmware timed out",
+    120: "its firmware failed",
+}
+_DEVICE_ERROR = re.compile(r"(cuda|cudnn|cublas|nccl)[ _](error|status)", re.I)
+
+
+def limit_c(gpu: GpuSample) -> int:
+    """The core temperature from which this card counts as hot."""
+    limits = ((gpu.max_operating_c, 0), (gpu.slowdown_c, 2), (gpu.shutdown_c, 5))
+    return min((c - short for c, short in limits if c is not None), default=DEFAULT_LIMIT_C)
+
+
+def headroom_c(gpu: GpuSample) -> int | None:
+    """Degrees left until the core or the memory is hot."""
+    pairs = ((limit_c(gpu), gpu.temperature_c), (gpu.memory_max_c, gpu.memory_temperature_c))
+    return min((limit - c for limit, c in pairs if limit and c is not None), default=None)
+
+
+def is_hot(gpu: GpuSample) -> bool:
+    headroom = headroom_c(gpu)
+    if Throttle.THERMAL in (gpu.throttle or ()):
+        return headroom is None or headroom <= 15  # far below that, waiting cools nothing
+    return headroom is not None and headroom <= 0
+
+
+def near_shutdown(gpu: GpuSample) -> bool:
+    """So hot that the card's own slowdown is not holding it. Never on a guessed limit."""
+    if gpu.temperature_c is None:
+        return False
+    if gpu.shutdown_c is None:
+        return gpu.slowdown_c is not None and gpu.temperature_c >= gpu.slowdown_c + 3
+    past_slowdown = max(gpu.shutdown_c - 5, (gpu.slowdown_c or 0) + 1)
+    return gpu.temperature_c >= min(past_slowdown, gpu.shutdown_c - 1)
+
+
+def broken(gpu: GpuSample) -> str | None:
+    """Why no job should start on this GPU, as a clause that begins with its name."""
+    damage = damage_of(gpu)
+    return damage and f"GPU {gpu.index} {damage}"
+
+
+def damage_of(gpu: GpuSample) -> str | None:
+    if fatal := [xid.code for xid in gpu.xids if xid.code in FATAL_XIDS]:
+        return f"reported {name_xid(fatal[0])}"
+    if gpu.lost:
+        return "is lost: the driver can no longer reach it"
+    if gpu.needs_reset:
+        return "needs a reset, says the driver"
+    return "has memory rows that could not be remapped" if gpu.remap_failed else None
+
+
+def name_xid(code: int) -> str:
+    return f"Xid {code} ({_XID_MEANINGS[code]})" if code in _XID_MEANINGS else f"Xid {code}"
+
+
+def name_throttle(gpu: GpuSample) -> str:
+    reasons = [reason for reason in gpu.throttle or () if reason is not Throttle.POWER_CAP]
+    if len(reasons) > 1:  # the driver sets the vague reason along with the exact one
+        reasons = [reason for reason in reasons if reason is not Throttle.HARDWARE]
+    return ", ".join(reasons)
+
+
+def gpus_of(ranks: Iterable[RankSample], gpus: Iterable[GpuSample]) -> tuple[GpuSample, ...]:
+    uuids = tuple({uuid for rank in ranks for uuid in rank.gpu_uuids})
+    # A driver that blocked before it listed its GPUs is every rank's.
+    return tuple(
+        gpu
+        for gpu in gpus
+        if not uuids or gpu.is_one_of(uuids) or (gpu.unresponsive and not gpu.uuid)
+    )
+
+
+def ranks_on(gpu: GpuSample, ranks: Iterable[RankSample]) -> tuple[int, ...]:
+    """Ranks often leave a stray context on GPU 0, so a GPU belongs to those with fewest others."""
+    users = [rank for rank in ranks if rank.gpu_uuids and gpu.is_one_of(rank.gpu_uuids)]
+    fewest = min((len(rank.gpu_uuids) for rank in users), default=0)
+    return tuple(rank.rank for rank in users if len(rank.gpu_uuids) == fewest)
+
+
+def name_gpu(gpu: GpuSample, ranks: Sequence[RankSample]) -> str:
+    owners = ranks_on(gpu, ranks)
+    if len(owners) != 1:
+        return f"GPU {gpu.index} ({name_ranks(owners)})" if owners else f"GPU {gpu.index}"
+    several = any(rank.rank == owners[0] and len(rank.gpu_uuids) > 1 for rank in ranks)
+    return f"rank {owners[0]}'s GPU" + (f" {gpu.index}" if several else "")
+
+
+BROKEN, FAULTED, HOT, THROTTLED = range(4)  # strongest evidence first
+
+
+@dataclass(frozen=True, slots=True)
+class _Finding:
+    kind: int
+    gpu: GpuSample
+    owners: tuple[int, ...]
+    clause: str
+
+
+def explain(verdict: Verdict, snapshot: Snapshot) -> Verdict:
+    gpus = gpus_of(snapshot.ranks, snapshot.gpus)
+    findings = [found for gpu in gpus if (found := _examine(gpu, verdict, snapshot.ranks))]
+    silent = any(gpu.unresponsive for gpu in gpus)
+    if not findings and not silent:
+        return verdict
+    if findings and verdict.cause == "collective_never_ends" and not verdict.culprits:
+        verdict = _suspect(verdict, findings)
+    named = {*verdict.culprits, *verdict.suspects}
+    findings.sort(key=lambda finding: (finding.kind, named.isdisjoint(finding.owners)))
+    clauses = [f"{name_gpu(f.gpu, snapshot.ranks)} {f.clause}" for f in findings[:MOST_GPUS_SHOWN]]
+    if rest := findings[MOST_GPUS_SHOWN:]:
+        clauses.append(f"trouble on {count(len(rest), 'more GPU')}")
+    if silent:
+        clauses.append("the GPU driver has stopped answering")
+    advice = (
+        _advise(findings[0], verdict)
+        if findings
+        else "The GPU driver is likely wedged: look for Xids in `dmesg`."
+    )
+    return replace(verdict, gpu="; ".join(clauses), advice=f"{verdict.advice} {advice}".strip())
+
+
+def _examine(gpu: GpuSample, verdict: Verdict, ranks: Sequence[RankSample]) -> _Finding | None:
+    window_s = verdict.stalled_s + BEFORE_STALL_S
+    xids = [x for x in gpu.xids if x.age_s <= window_s and x.code not in SILENT_XIDS]
+    clauses: dict[int, str] = {}
+    if damage := damage_of(gpu):
+        clauses[BROKEN] = damage
+    elif xids:
+        clauses[FAULTED] = f"reported {name_xid(xids[0].code)} {xids[0].age_s:.0f} s ago"
+    points = (*gpu.history, GpuPoint(0.0, gpu.temperature_c, gpu.clock_mhz, gpu.throttled))
+    throttling = _throttling(points, verdict, window_s)
+    if heat := _heat(gpu, points, window_s):
+        clauses[HOT] = heat
+    if throttling:
+        reason = name_throttle(gpu)
+        clauses[THROTTLED] = f"{throttling} ({reason})" if reason and not heat else throttling
+    if not clauses:
+        return None
+    return _Finding(min(clauses), gpu, ranks_on(gpu, ranks), " and ".join(clauses.values()))
+
+
+def _heat(gpu: GpuSample, points: Sequence[GpuPoint], window_s: float) -> str | None:
+    """From the history, since a GPU that has stalled is already cooling."""
+    readings = [(p.temperature_c, p.age_s) for p in points if p.temperature_c is not None]
+    peak, peak_age = max(((c, age) for c, age in readings if age <= window_s), default=(0, 0.0))
+    if peak >= limit_c(gpu) or (peak and gpu.throttled and is_hot(gpu)):
+        low = min(c for c, age in readings if peak_age <= age <= peak_age + RISE_S)
+        return f"rose from {low} to {peak} °C" if peak - low >= 5 else f"was at {peak} °C"
+    memory = gpu.memory_temperature_c
+    if memory and gpu.memory_max_c and memory >= gpu.memory_max_c:
+        return f"had its memory at {memory} °C"
+    return None
+
+
+def _throttling(points: Sequence[GpuPoint], verdict: Verdict, window_s: float) -> str | None:
+    ages = [point.age_s for point in points if point.throttled]
+    if not ages or ages[-1] > window_s:
+        return None
+    began = ages[-1]
+    for point in reversed(points):
+        if point.throttled:
+            began = point.age_s
+        elif point.age_s - began > 10:  # throttling flickers, so a short break does not end it
+            break
+    before_s = began - max(verdict.stalled_s, ages[-1])
+    if before_s >= 2:
+        end = "crash" if verdict.tier is Tier.CRASH else "stall"
+        return f"had been throttling for {duration(before_s)} before the {end}"
+    return "is throttling" if points[-1].throttled else None
+
+
+def _suspect(verdict: Verdict, findings: Sequence[_Finding]) -> Verdict:
+    """All ranks sit in one collective, so only their GPUs tell them apart."""
+    strongest = min(finding.kind for finding in findings)
+    owners = {rank for finding in findings if finding.kind == strongest for rank in finding.owners}
+    involved = {*verdict.waiting, *verdict.suspects}
+    suspects = owners & involved if involved else owners
+    if strongest == THROTTLED or not suspects or suspects == involved:
+        return verdict
+    waiting = tuple(sorted(involved - suspects))
+    return replace(verdict, suspects=tuple(sorted(suspects)), waiting=waiting)
+
+
+def _advise(finding: _Finding, verdict: Verdict) -> str:
+    name = f"GPU {finding.gpu.index}"
+    if finding.kind == BROKEN:
+        return f"{name} likely has a hardware fault: reset it, or move the job to another node."
+    if finding.kind == FAULTED:
+        if any(xid.code in APPLICATION_XIDS for xid in finding.gpu.xids):
+            return f"The Xid on {name} likely comes from a kernel's bug: try compute-sanitizer."
+        return f"If the Xid on {name} comes back, the card is likely at fault."
+    cause, check = (
+        ("Heat", "cooling") if finding.kind == HOT else ("Throttling", "cooling and power")
+    )
+    if _on_device(verdict, finding):
+        return f"{cause} is a likely cause: check the {check} of {name}."
+    return f"Check the {check} of {name} too."
+
+
+def _on_device(verdict: Verdict, finding: _Finding) -> bool:
+    """Heat does not explain a mismatch, a slow loader, or the trouble of another GPU's rank."""
+    named = {*verdict.culprits, *verdict.suspects}
+    if named and finding.owners and named.isdisjoint(finding.owners):
+        return False
+    message = verdict.exception.message if verdict.exception else ""
+    return verdict.tier is Tier.STUCK or bool(_DEVICE_ERROR.search(message))
