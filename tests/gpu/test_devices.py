@@ -70,17 +70,17 @@ def assert_ranks_are_on(run, uuids):
     assert set(uuids) <= {gpu["uuid"] for gpu in incident["gpus"]}
 
 
-def test_the_incident_ties_each_rank_to_its_gpu(launch, gpus):
+def test_the_incident_ties_each_rank_to_its_gpu(launch, gpus, quiet_gpu):
     assert_ranks_are_on(launch.torchrun(LAST_RANK_SLEEPS, *IMPATIENT), (gpus * 2)[:2])
 
 
-def test_ranks_are_tied_to_gpus_chosen_by_uuid(launch, gpus):
+def test_ranks_are_tied_to_gpus_chosen_by_uuid(launch, gpus, quiet_gpu):
     visible = gpus[::-1]
     env = {"CUDA_VISIBLE_DEVICES": ",".join(visible)}
     assert_ranks_are_on(launch.torchrun(LAST_RANK_SLEEPS, *IMPATIENT, env=env), (visible * 2)[:2])
 
 
-def test_ranks_are_tied_to_gpus_under_virtual_local_rank(launch, gpus):
+def test_ranks_are_tied_to_gpus_under_virtual_local_rank(launch, gpus, quiet_gpu):
     torchrun = Path(importlib.util.find_spec("torch").origin).parent / "distributed/run.py"
     if "--virtual-local-rank" not in torchrun.read_text():
         pytest.skip("this torch has no --virtual-local-rank")

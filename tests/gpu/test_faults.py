@@ -124,7 +124,7 @@ def test_a_broadcast_that_completes_against_an_all_reduce(launch, root):
     assert "the broadcast completed" in run.stdout
 
 
-def test_two_ranks_that_both_receive(launch):
+def test_two_ranks_that_both_receive(launch, quiet_gpu):
     script = job("""
         value, peer = torch.ones(4, device=device), 1 - RANK
         for transfer in (dist.send, dist.recv) if RANK else (dist.recv, dist.send):
