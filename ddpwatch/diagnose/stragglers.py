@@ -19,9 +19,7 @@ BLOCK_S = 2.5
 WINDOWS = (12, 15, 18, 40)  # in blocks: short ones are quick, and the long one sees a smaller lead
 LEAST_SHARE = 0.15  # a rank that is 1.2 times slower costs the others 0.17
 LEAST_SAMPLES = 60
-Z = 4.5
-# Where a block holds few steps, luck in step times is not averaged away, so more is asked.
-T_MANY_STEPS, T_FEW_STEPS, MANY_STEPS = 3.5, 7.0, 4
+Z, T = 4.3, 4.5  # standard errors, of the samples and of the blocks
 MOST_NAMED = 4  # at a time: a slow node is several slow ranks
 
 
@@ -135,7 +133,7 @@ def _usual_waiting(counts: dict[int, _Counts]) -> dict[int, float]:
     """
     order = sorted(counts, key=lambda rank: counts[rank].waiting)
     middle = len(order) // 2
-    return {rank: counts[order[middle]].waiting for rank in order[:middle]}
+    return dict.fromkeys(order[:middle], counts[order[middle]].waiting) if order else {}
 
 
 def _beyond_noise(own: _Counts, usual: float, ranks: int) -> bool:
@@ -159,7 +157,8 @@ def _steady(rank: int, window: Sequence[_Mark]) -> bool:
     mean = fmean(leads)
     error = math.sqrt(fmean((lead - mean) ** 2 for lead in leads) / (len(leads) - 1))
     steps = window[-1].ranks[rank].steps - window[0].ranks[rank].steps
-    return mean >= error * (T_MANY_STEPS if steps >= MANY_STEPS * len(leads) else T_FEW_STEPS)
+    # Where a block holds few steps, luck in step times is not averaged away, so more is asked.
+    return mean >= error * T * (1 + len(leads) / max(steps, len(leads)))
 
 
 def _why(

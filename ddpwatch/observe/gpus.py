@@ -19,6 +19,8 @@ LONGEST_TICK_S = 2.0  # a longer gap between calls is our own suspension, not th
 MOST_STARTS = 3
 RECENT_S, BUCKET_S, HISTORY_S = 60.0, 30.0, 1800.0
 
+# Without `site`, which would run the probe and every .pth file, and deaf to PYTHONWARNINGS=error.
+_FLAGS = ("-S", "-Wignore")
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[2:]; "
     "from ddpwatch.observe.gpu_sampler import main; main(int(sys.argv[1]))"
@@ -151,8 +153,7 @@ class GpuMonitor:
         self._starts += 1
         try:
             self._process = subprocess.Popen(
-                # Without `site`, which would run the probe and every .pth file.
-                [sys.executable, "-S", "-c", _BOOT, str(os.getpid()), *_import_path()],
+                [sys.executable, *_FLAGS, "-c", _BOOT, str(os.getpid()), *_import_path()],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,

@@ -57,7 +57,9 @@ def _call(name: str, *arguments: object) -> tuple[Any, int]:
         return getattr(pynvml, name)(*arguments), 0
     except pynvml.NVMLError as error:
         return None, error.value
-    except (AttributeError, ValueError):  # an older pynvml; a name that is not UTF-8, on WSL
+    except Exception:
+        # An older pynvml lacks functions, a newer one has an error class of its own for some that
+        # the driver lacks, and on WSL a name may not be UTF-8.
         return None, NO_FUNCTION
 
 
