@@ -100,19 +100,18 @@ OPTIONS = (
         "of events on stderr (console on a terminal)",
     ),
 )
-_BY_FLAG = {option.flag: option for option in OPTIONS}
+MAX_RESTARTS = "--max-restarts"  # torchrun's own, which `run` takes too
 
 
-def take_option(words: Sequence[str], given: dict[str, str]) -> int:
+def take_option(words: Sequence[str], given: dict[str, str], also: str | None = None) -> int:
     """If `words` start with one of our options, add it to `given`. Returns how many it took."""
     flag, equals, value = words[0].partition("=")
-    # torchrun accepts both spellings, so its users type both.
-    option = _BY_FLAG.get(flag.replace("_", "-"))
-    if option is None:
+    flag = flag.replace("_", "-")  # torchrun accepts both spellings, so its users type both
+    if flag != also and all(flag != option.flag for option in OPTIONS):
         return 0
     if not equals and (len(words) < 2 or words[1].startswith("--")):
-        raise UsageError(f"{option.flag} needs a value: {option.flag} {option.metavar}")
-    given[option.flag] = value if equals else words[1]
+        raise UsageError(f"{flag} needs a value; see `ddpwatch --help`")
+    given[flag] = value if equals else words[1]
     return 1 if equals else 2
 
 

@@ -1,1 +1,1 @@
-"""The commands that watch no job. Each has `main(arguments, settings) -> exit code`."""
+"""One module for each command, which wires the layers below together."""

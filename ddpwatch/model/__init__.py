@@ -2,7 +2,7 @@
 
 from ddpwatch.model.base import UsageError, Word, decode, encode
 from ddpwatch.model.gpus import GpuPoint, GpuSample, Throttle, Xid
-from ddpwatch.model.messages import HELPER_VARIABLE, Look, Notice, Outcome
+from ddpwatch.model.messages import HELPER_VARIABLE, Look, Notice, Outcome, Worker
 from ddpwatch.model.ranks import (
     Activity,
     Call,
@@ -65,6 +65,7 @@ __all__ = [
     "Verdict",
     "Where",
     "Word",
+    "Worker",
     "Xid",
     "decode",
     "encode",

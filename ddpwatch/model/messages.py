@@ -21,6 +21,16 @@ class Outcome(Word):
     RUNNING = "running"
     SUCCEEDED = "succeeded"
     FAILED = "failed"
+    REGROUP = "regroup"  # another node waits to join
+
+
+@dataclass(frozen=True, slots=True)
+class Worker:
+    """A process that the launcher started. It is a rank, or has ranks below it."""
+
+    pid: int
+    rank: int | None  # None for a command that makes its own ranks
+    exit_code: int | None
 
 
 @dataclass(frozen=True, slots=True)

@@ -138,6 +138,7 @@ class RankSample:
     phase: Phase = Phase.UNKNOWN
     paused: str | None = None
     distributed: bool = False
+    timeout_s: float | None = None  # of the default group
     cuda: bool = False
     gpu_uuids: tuple[str, ...] = ()
 
@@ -153,7 +154,8 @@ class RankSample:
     # Ages on the watchdog's clock, which stands still during a pause
     idle_s: float = 0.0  # since progress
     stepped_s: float | None = None  # since an optimizer step or heartbeat()
-    quiet_s: float | None = None  # since it was seen to work
+    worked_s: float | None = None  # since it was seen to work, if it was in this stall
+    quiet_s: float = 0.0  # for how long it has been seen not to work
     still_s: float | None = None  # since the training thread ran Python
     waiting_s: float | None = None  # since a group with an unfinished operation last moved
     gap_s: float | None = None  # usual time between signs of progress

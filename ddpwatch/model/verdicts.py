@@ -52,7 +52,7 @@ class Snapshot:
     gpus: tuple[GpuSample, ...] = ()
     versions: dict[str, str] = field(default_factory=dict)
     failed: bool = False  # the launcher says that the job failed
-    overheat_kills: bool = False
+    overheating: tuple[int, ...] = ()  # GPUs, by index, for which the job is to be ended
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,7 +113,7 @@ class Incident:
     gpus: tuple[GpuSample, ...] = ()
     versions: dict[str, str] = field(default_factory=dict)
     failed: bool = False
-    overheat_kills: bool = False
+    overheating: tuple[int, ...] = ()  # GPUs, by index, for which the job is to be ended
     run_id: str = ""
     node: str = ""
     timestamp: str = ""
@@ -123,4 +123,4 @@ class Incident:
 
     @property
     def snapshot(self) -> Snapshot:
-        return Snapshot(self.ranks, self.gpus, self.versions, self.failed, self.overheat_kills)
+        return Snapshot(self.ranks, self.gpus, self.versions, self.failed, self.overheating)

@@ -124,6 +124,7 @@ class Probe:
             and "multiprocessing" in frames.stack(caller, False)[0]["file"]
         ):
             return  # multiprocessing repeats the call, further from the cause
+        self._identify()
         self._exit = {"exit_code": code}
         if code and error is not None and not isinstance(error, SystemExit):
             self._exit.update(self._fatal(error))
@@ -271,7 +272,7 @@ class Probe:
             "namespace": self._mailbox.namespace,
             "parent": os.getppid(),
             "probe_tid": self._own_tid,
-            "number": self._sent,
+            "at": now,
             "look": look,
             "stacks": stacks,
             "steps": self.steps,
@@ -352,8 +353,10 @@ class Probe:
         if not self._is_rank:
             return details
         details["environment"] = _environment()
+        if self._group is not None and now - self._moved_at > 1:
+            details["timeout_s"] = torch_api.group_timeout(None)
         still_s = now - self._moved_at
-        if still_s > 0 and (call := self._try(lambda: torch_api.blocking_call(stack), None)):
+        if still_s > 0.4 and (call := self._try(lambda: torch_api.blocking_call(stack), None)):
             call["spans"] = spans(call.pop("members"))
             details["call"] = call
         if look >= LOOK_OPS and self._group is not None:

@@ -1,7 +1,7 @@
 """Every use of torch by the probe. Nothing here imports it, or keeps a process group alive.
 
 A torch call that releases the GIL aborts the process if it returns to a daemon thread during
-exit, so only calls that hold the GIL are made.
+exit, so the calls made on a moving rank all hold the GIL.
 """
 
 from __future__ import annotations
@@ -98,8 +98,10 @@ def _seconds(timeout: Any) -> float | None:
     return float(timeout.total_seconds()) if hasattr(timeout, "total_seconds") else None
 
 
-def _group_timeout(group: Any) -> float | None:
+def group_timeout(group: Any) -> float | None:
+    """Of `group`, or of the default group. It releases the GIL: call it only on a rank that stands still."""
     try:
+        group = group or _world().default_pg
         return _seconds(group._get_backend(group._device_types[0]).options._timeout)
     except Exception:
         return None
@@ -118,7 +120,7 @@ def _transfer(name: str, scope: dict[str, Any]) -> dict[str, Any]:
         "group": str(world.pg_names[group]),
         "members": members if peer is None else [peer],
         "tag": _integer(scope.get("tag")) or 0,
-        "timeout_s": _group_timeout(group),
+        "timeout_s": group_timeout(group),
     }
 
 

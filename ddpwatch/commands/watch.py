@@ -1,0 +1,84 @@
+"""`ddpwatch torchrun` and `ddpwatch run`: wires a job to the watchdog."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from ddpwatch import settings as options
+from ddpwatch.diagnose.policy import Restarts
+from ddpwatch.jobs import command, scratch, torchrun_arguments
+from ddpwatch.jobs.job import Job, LaunchError
+from ddpwatch.jobs.reaper import Reaper
+from ddpwatch.jobs.signals import Signals
+from ddpwatch.model import Exit, UsageError
+from ddpwatch.observe.gpus import GpuMonitor
+from ddpwatch.observe.heartbeats import Heartbeats
+from ddpwatch.report.events import Events
+from ddpwatch.report.reporter import Reporter
+from ddpwatch.report.runs import RunFolder
+from ddpwatch.settings import Settings
+from ddpwatch.watchdog import Watchdog
+from ddpwatch.watchdog.parts import Parts
+
+
+@contextlib.contextmanager
+def _wired(
+    settings: Settings, words: Sequence[str]
+) -> Iterator[tuple[Path, Signals, Callable[[Job], int]]]:
+    signals, reaper = Signals(), Reaper()
+    with contextlib.ExitStack() as stack:
+        run = stack.enter_context(contextlib.closing(RunFolder(settings.dir)))
+        events = Events(run.path, run.id, settings.log_format)
+        stack.callback(events.flush)
+        probe = stack.enter_context(scratch.guarded_folder())
+        gpus = stack.enter_context(contextlib.closing(GpuMonitor(dict(os.environ))))
+
+        def watch(job: Job) -> int:
+            reporter, restarts = Reporter(run, events, words), Restarts(job.max_restarts, settings)
+            return Watchdog(
+                Parts(
+                    settings,
+                    job,
+                    signals,
+                    reaper,
+                    Heartbeats(probe),
+                    gpus,
+                    run,
+                    events,
+                    reporter,
+                    restarts,
+                )
+            ).run()
+
+        try:
+            yield probe, signals, watch
+        except LaunchError as error:
+            events.emit("launch_failed", "error", str(error))
+
+
+def torchrun(words: list[str], given: dict[str, str]) -> int:
+    options.load(given, os.environ)  # a mistake here need not wait for torch's import
+    arguments = torchrun_arguments.parse(words, given)
+    from ddpwatch.jobs.torchrun import launch
+
+    with _wired(options.load(given, os.environ), ["torchrun", *words]) as (probe, signals, watch):
+        return launch(arguments, probe, signals, watch)
+    return Exit.FAILED
+
+
+def run(words: list[str], given: dict[str, str]) -> int:
+    restarts = (
+        given.get(options.MAX_RESTARTS)
+        or os.environ.get("DDPWATCH_MAX_RESTARTS", "").strip()
+        or "0"
+    )
+    if not restarts.isdecimal():
+        raise UsageError(f"--max-restarts: {restarts!r} is not a count; give 0 or more")
+    settings = options.load(given, os.environ)
+    if not words:
+        raise UsageError("run needs a command: ddpwatch run -- python train.py")
+    command.check(words)
+    with _wired(settings, words) as (probe, signals, watch):
+        return watch(command.CommandJob(words, int(restarts), probe, signals))
+    return Exit.FAILED

@@ -1,0 +1,202 @@
+"""Proofs that a job can never finish."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+from ddpwatch import text
+from ddpwatch.diagnose import places, waits, work
+from ddpwatch.diagnose.verdicts import have, headline, minority, ordered, raising
+from ddpwatch.diagnose.waits import Ranks, Wait
+from ddpwatch.model import Group, Op, Phase, RankSample, Tier, Verdict, members_of
+
+_EQUAL_SIZES = {"all_reduce", "broadcast", "reduce", "all_gather_base", "reduce_scatter_base"}
+_UNEVEN = "left the loop early or skipped a step: uneven batches, or a `continue` on some ranks only. See DDP's join(), or all-reduce the decision to skip."
+_EXCEPTION = "the exception is the cause; the hang only hides it. Fix it, and keep collectives out of `finally` and `except` blocks."
+
+
+def _blame(
+    ranks: Ranks,
+    sides: Sequence[Collection[int]],
+    undecided: Collection[int],
+    cause: str,
+    summary: str,
+    advice: str,
+) -> Verdict:
+    involved = {rank for side in sides for rank in side}
+    if culprits := raising(ranks, involved):
+        failure = places.failure_of(ranks[min(culprits)])
+        assert failure
+        summary = f"{text.name_ranks(culprits)} raised {headline(failure)}, and then {summary}"
+        return Verdict(
+            Tier.DEADLOCK,
+            "hidden_exception",
+            ordered(culprits),
+            summary=summary,
+            advice=_EXCEPTION,
+            exception=failure,
+        )
+    culprits = minority(sides, len(undecided))
+    suspects = () if culprits else ordered([*involved, *undecided])
+    who = text.name_ranks(culprits) if culprits else "one side"
+    return Verdict(
+        Tier.DEADLOCK,
+        cause,
+        ordered(culprits),
+        suspects,
+        summary=summary,
+        advice=advice.format(who=who),
+    )
+
+
+def _kind(op: Op, sized: bool) -> str:
+    # On NCCL a barrier is an all-reduce of one number, and does match one.
+    name = "all_reduce" if op.name == "all_reduce_barrier" and sized else waits.op_name(op)
+    return f"{name} of {text.count(op.numel or 0, 'element')}" if sized else name
+
+
+def _sides(ops: dict[int, Op], complete: bool) -> dict[str, list[int]]:
+    names = {op.name for op in ops.values()}
+    alike = {name.removesuffix("_barrier") for name in names}
+    one_number = all(op.numel == 1 for op in ops.values())
+    if len(alike) == 1 and one_number:
+        return {}
+    comparable = complete and len({op.dtype for op in ops.values()}) == 1
+    sized = (
+        len(names) == 1 and comparable and waits.op_name(next(iter(ops.values()))) in _EQUAL_SIZES
+    )
+    sides = defaultdict(list)
+    for rank, op in ops.items():
+        sides[_kind(op, sized)].append(rank)
+    return sides
+
+
+def _mismatch_advice(ranks: Ranks, sides: dict[str, list[int]]) -> str:
+    steps = {ranks[rank].steps for side in sides.values() for rank in side}
+    forward = any(
+        places.acting(ranks[r])[1][:1]
+        and places.acting(ranks[r])[1][0].file.endswith("/nn/parallel/distributed.py")
+        for r in sides.get("broadcast", ())
+    )
+    if forward:
+        return "{who} ran the DDP wrapper alone, and its forward broadcasts buffers. Evaluate with model.module, or on every rank."
+    if len(steps) > 1:
+        return "{who} " + _UNEVEN
+    if all(" of " in kind for kind in sides):
+        return "{who} passed a tensor of another size, or made an extra call. Look for a collective under a condition on the rank or the data."
+    return "{who} took another branch, or calls collectives in another order. Every member must make the same calls in the same order."
+
+
+def mismatch(ranks: Ranks) -> Verdict | None:
+    """Different operations at one sequence number."""
+    calls: dict[tuple[str, str | None, int], dict[int, Op]] = defaultdict(dict)
+    unfinished: dict[tuple[str, str | None, int], Group] = {}
+    for rank in ranks.values():
+        for group in rank.groups or ():
+            for op in group.ops or ():
+                if not op.p2p and "coalesced" not in op.name:
+                    calls[group.name, group.backend, op.seq][rank.rank] = op
+                    if not op.done:
+                        unfinished[group.name, group.backend, op.seq] = group
+    for key, group in sorted(unfinished.items(), key=lambda item: (item[0][2], item[0][0])):
+        ops = {rank: op for rank, op in calls[key].items() if not (op.done and group.reused)}
+        members = members_of(group.spans)
+        sides = _sides(ops, complete=len(ops) == len(members))
+        if len(sides) < 2:
+            continue
+        first, *others = [
+            f"{text.name_ranks(side)} called {kind}"
+            for kind, side in sorted(sides.items(), key=lambda item: (len(item[1]), item[0]))
+        ]
+        summary = f"{first} while {' and '.join(others[:3])} (collective {key[2]}, {waits.group_label(group)})"
+        undecided = [member for member in members if member in ranks and member not in ops]
+        return _blame(
+            ranks,
+            list(sides.values()),
+            undecided,
+            "collective_mismatch",
+            summary,
+            _mismatch_advice(ranks, sides),
+        )
+    return None
+
+
+def cycle(ranks: Ranks, found: list[Wait], knot: set[int]) -> Verdict | None:
+    inside = [wait for wait in found if wait.waiters & knot]
+    if (
+        not knot
+        or not all(wait.certain for wait in inside)
+        or not all(work.blocked(ranks[r]) for r in knot)
+    ):
+        return None
+    by_waits: dict[tuple[int, ...], list[int]] = defaultdict(list)
+    for rank in knot:
+        by_waits[tuple(i for i, wait in enumerate(inside) if rank in wait.waiters)].append(rank)
+    inside.sort(key=lambda wait: (len(wait.waiters), min(wait.waiters)))
+    parts = [
+        f"{text.name_ranks(wait.waiters & knot)} in {wait.operation}{f' ({wait.detail})' if wait.detail else ''} for {text.name_ranks(wait.holdouts)}"
+        for wait in inside[:3]
+    ]
+    summary = "ranks wait for each other: " + "; ".join(parts) + ("; …" if len(inside) > 3 else "")
+    operations = {wait.operation for wait in inside}
+    if operations <= {"send", "recv"}:
+        advice = "sends and receives are out of order. Let one side send first, check the tags, or use batch_isend_irecv."
+    elif "new_group" in operations:
+        advice = "new_group is not called by every rank in the same order. All ranks must call it, members or not."
+    else:
+        advice = "{who} used another group, or uses its groups in another order. Check each `group=` argument."
+    return _blame(ranks, list(by_waits.values()), (), "wait_cycle", summary, advice)
+
+
+def _is_over(rank: RankSample) -> bool:
+    """It will call nothing more. An exit handler of the script's own still might."""
+    if rank.ended_s is None:
+        return False
+    if not rank.alive:
+        return True
+    frames = places.acting(rank)[1]
+    joining = any(frame.function in ("_shutdown", "_exit_function") for frame in frames)
+    # An interpreter that is only slow to exit will make a crash of this, which says more.
+    if rank.failure is not None and rank.failure.fatal and (joining or rank.ended_s >= 20):
+        return True
+    in_handler = any(places.is_users(frame.file) for frame in frames) and not rank.failure
+    return rank.quiet_s >= 2 and not in_handler
+
+
+def departed(ranks: Ranks, found: list[Wait]) -> Verdict | None:
+    """A holdout that has exited, or whose script has ended."""
+    for wait in found:
+        gone = {rank for rank in wait.holdouts if _is_over(ranks[rank])}
+        everyone = gone == wait.holdouts or wait.operation != "recv"
+        finalizing = all(not ranks[rank].fresh for rank in gone) and gone == wait.holdouts
+        if not gone or not everyone or not wait.recorded or not (wait.certain or finalizing):
+            continue
+        if not any(work.blocked(ranks[r]) and ranks[r].ended_s is None for r in wait.waiters):
+            continue
+        tail = f"while {text.name_ranks(wait.waiters)} still wait{'s' * (len(wait.waiters) == 1)} in {wait.operation}"
+        failed = {rank for rank in gone if ranks[rank].failure}
+        if failed and (failure := ranks[min(failed)].failure):
+            lingers = (
+                ", and a thread or an exit handler keeps it alive,"
+                if ranks[min(failed)].alive
+                else ""
+            )
+            summary = f"{text.name_ranks(failed)} raised {headline(failure)}{lingers} {tail}"
+            advice = "the exception is the cause; the hang only hides it. Fix it, and make background threads daemons."
+            return Verdict(
+                Tier.DEADLOCK,
+                "hidden_exception",
+                ordered(failed),
+                summary=summary,
+                advice=advice,
+                exception=failure,
+            )
+        exiting = all(ranks[rank].alive and ranks[rank].phase is Phase.EXIT for rank in gone)
+        summary = f"{have(gone)} {'reached the end of the script' if exiting else 'exited'} {tail}"
+        return Verdict(
+            Tier.DEADLOCK,
+            "holdout_ended",
+            ordered(gone),
+            summary=summary,
+            advice=f"{text.name_ranks(gone)} {_UNEVEN}",
+        )
+    return None

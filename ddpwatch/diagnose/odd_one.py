@@ -1,0 +1,36 @@
+"""The odd rank out, from one look at stacks alone. A hint, not a verdict."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ddpwatch.diagnose import places, work
+from ddpwatch.diagnose.verdicts import minority, ordered, place
+from ddpwatch.model import Phase, RankSample, Site, State
+
+
+def odd_ones(samples: Sequence[RankSample]) -> tuple[tuple[int, ...], list[Site]]:
+    """The ranks to look at first, if any stand out, and where every rank is."""
+    ranks = [replace(rank, phase=places.phase(rank)) for rank in samples]
+    spots = defaultdict(list)
+    for rank in ranks:
+        spots[place(places.where(rank))].append(rank)
+    waiters = {
+        rank.rank
+        for rank in ranks
+        if rank.phase in (Phase.COLLECTIVE, *work.DEVICE_PHASES)
+        or places.in_engine(places.acting(rank)[1])
+    }
+    seen = {rank.rank for rank in ranks if rank.threads}
+    frozen = {rank.rank for rank in ranks if rank.state is State.STOPPED}
+    sides = [[rank.rank for rank in spot] for key, spot in spots.items() if key]
+    odd = (
+        (frozen if len(frozen) < len(ranks) else set())
+        or (seen - waiters if waiters else set())
+        or minority(sides)
+    )
+    sites = [
+        Site(ordered(r.rank for r in spot), spot[0].rank in waiters, places.where(spot[0]))
+        for spot in spots.values()
+    ]
+    return ordered(odd), sorted(sites, key=lambda site: (site.ranks[0] not in odd, len(site.ranks)))

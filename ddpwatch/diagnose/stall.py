@@ -1,0 +1,94 @@
+"""The course of one attempt's stalls: the clock, what has been said, and what is due."""
+
+from collections.abc import Sequence
+
+from ddpwatch import text
+from ddpwatch.diagnose import policy
+from ddpwatch.diagnose.policy import Due
+from ddpwatch.model import Notice, RankSample, Tier, Verdict
+from ddpwatch.settings import Settings
+
+LONGEST_TICK_S = 1.5
+
+
+class Clock:
+    """Stands still during a pause, and skips time in which ddpwatch itself was suspended."""
+
+    def __init__(self, now: float) -> None:
+        self.time = 0.0
+        self._last = now
+        self._pause: str | None = None
+
+    def advance(self, now: float) -> None:
+        if self._pause is None:
+            self.time += min(now - self._last, LONGEST_TICK_S)
+        self._last = now
+
+    def set_pause(self, reason: str | None) -> Notice | None:
+        before, self._pause = self._pause, reason
+        if reason and not before:
+            return Notice("job_paused", "info", f"paused: {reason}; the clocks stand still")
+        return Notice("job_resumed", "info", "the pause is over") if before and not reason else None
+
+
+class Stall:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._key: object = None
+        self._since = self._retry_at = self._stalled_s = 0.0
+        self._said: set[tuple[Due, Tier]] = set()
+        self._warned = False
+
+    def clear(self, verdict: Verdict | None, looking: bool) -> Notice | None:
+        """If progress has resumed, forget the stall; with a notice if it had been reported."""
+        lasted_s, said = self._stalled_s, self._said
+        if looking and (verdict is None or verdict.stalled_s >= min(2.0, lasted_s)):
+            self._stalled_s = verdict.stalled_s if verdict else lasted_s
+            return None
+        self._key, self._stalled_s, self._said = None, 0.0, set()
+        self._warned = self._warned and looking
+        message = f"progress has resumed after {text.duration(lasted_s)}"
+        return Notice("stall_cleared", "info", message, {"stalled_s": lasted_s}) if said else None
+
+    def due(self, now: float, verdict: Verdict | None, ranks: Sequence[RankSample]) -> Due:
+        """What is due and has not been done yet."""
+        # A proof must stand on counters that have not moved.
+        counters = [
+            (rank.steps, rank.collectives)
+            for rank in ranks
+            if verdict and rank.rank in (*verdict.culprits, *verdict.suspects)
+        ]
+        key = verdict and (
+            verdict.tier,
+            verdict.cause,
+            verdict.culprits,
+            verdict.suspects,
+            counters,
+        )
+        if key != self._key:
+            self._key, self._since = key, now
+        if verdict is None or now < self._retry_at:
+            return Due.NOTHING
+        due = policy.due(verdict, ranks, self._settings, now - self._since)
+        if due is Due.REPORT and any(said is Due.END for said, _ in self._said):
+            return Due.NOTHING
+        return Due.NOTHING if (due, verdict.tier) in self._said else due
+
+    def done(self, due: Due, verdict: Verdict) -> None:
+        self._said.add((due, verdict.tier))
+
+    def postpone(self, now: float) -> None:
+        """The full evidence did not bear the verdict out."""
+        self._retry_at = now + 5
+
+    def timeout_warning(self, verdict: Verdict | None) -> Notice | None:
+        if self._warned or verdict is None or not policy.timeout_is_near(verdict):
+            return None
+        self._warned = True
+        message = (
+            f"{verdict.summary}. In {text.duration(max(0.0, verdict.timeout_left_s or 0))} torch's own timeout of "
+            f"{text.duration(verdict.timeout_s or 0)} will end the job; raise it with `timeout=` in init_process_group or new_group"
+        )
+        return Notice(
+            "timeout_near", "warning", text.redact(message), {"timeout_s": verdict.timeout_s}
+        )

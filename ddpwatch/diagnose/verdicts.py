@@ -1,0 +1,98 @@
+"""What every verdict is made of, whatever its tier."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+
+from ddpwatch import text
+from ddpwatch.diagnose import places, work
+from ddpwatch.diagnose.waits import Ranks, Wait
+from ddpwatch.model import Failure, RankSample, Site, Verdict, Where
+
+
+def ordered(ranks: Iterable[int]) -> tuple[int, ...]:
+    return tuple(sorted(set(ranks)))
+
+
+def are(ranks: Collection[int]) -> str:
+    return f"{text.name_ranks(ranks)} {'is' if len(ranks) == 1 else 'are'}"
+
+
+def have(ranks: Collection[int]) -> str:
+    return f"{text.name_ranks(ranks)} {'has' if len(ranks) == 1 else 'have'}"
+
+
+def headline(failure: Failure) -> str:
+    """The exception in one line. Of a relayed traceback, that is the last."""
+    lines = [line.strip() for line in failure.message.splitlines() if line.strip()]
+    line = lines[-1] if "Traceback (most recent" in failure.message else next(iter(lines), "")
+    return text.shorten(f"{failure.type}: {line}" if line else failure.type, 240)
+
+
+def minority(sides: Sequence[Collection[int]], undecided: int = 0) -> set[int]:
+    """All but the largest side; nobody if another is as large, or `undecided` ranks could make it so."""
+    by_size = sorted(sides, key=len, reverse=True)
+    if len(by_size) < 2 or len(by_size[0]) <= len(by_size[1]) + undecided:
+        return set()
+    return {rank for side in by_size[1:] for rank in side}
+
+
+def raising(ranks: Ranks, among: Collection[int]) -> set[int]:
+    """Those with an exception in flight, unless all have one, which tells nothing."""
+    found = {rank for rank in among if places.failure_of(ranks[rank])}
+    return found if len(found) < len(among) else set()
+
+
+def place(where: Where | None) -> tuple[str, int] | None:
+    return (where.file, where.line) if where else None
+
+
+def _stalled_s(rank: RankSample) -> float:
+    # Collectives on a side thread don't excuse a training thread that stands still.
+    still_s = min(rank.still_s or 0, rank.quiet_s) if work.stands_still(rank) else 0
+    return max(rank.idle_s, still_s)
+
+
+def with_clocks(
+    verdict: Verdict, ranks: Ranks, waits: Sequence[Wait], watched: Collection[int]
+) -> Verdict:
+    """Add who waits and for how long. `watched` are the ranks whose next move ends the stall."""
+    named = {*verdict.culprits}
+    waiters = {rank for wait in waits for rank in wait.waiters}
+    stalls = [_stalled_s(ranks[rank]) for rank in watched]
+    if waiters:
+        stalls.append(max(max(ranks[rank].idle_s, ranks[rank].waiting_s or 0) for rank in waiters))
+    timed = [wait for wait in waits if wait.timeout_left_s is not None]
+    first = min(timed, key=lambda wait: wait.timeout_left_s or 0, default=None)
+    return replace(
+        verdict,
+        waiting=ordered(waiters - named),
+        stalled_s=min(stalls, default=0.0),
+        quiet_s=min((ranks[rank].quiet_s for rank in watched), default=0.0),
+        timeout_s=first.timeout_s if first else None,
+        timeout_left_s=first.timeout_left_s if first else None,
+    )
+
+
+def with_places(verdict: Verdict, ranks: Ranks) -> Verdict:
+    named = ordered([*verdict.culprits, *verdict.suspects])
+    raised = verdict.exception is not None
+    found = {
+        rank: places.where(ranks[rank], at_raise=raised and rank in named)
+        for rank in (*named, *verdict.waiting)
+    }
+    sites: dict[tuple[bool, tuple[str, int] | None], list[int]] = defaultdict(list)
+    for rank, where in found.items():
+        sites[rank not in named, place(where)].append(rank)
+    unseen = [
+        n for n, rank in ranks.items() if rank.alive and not any(t.frames for t in rank.threads)
+    ]
+    return replace(
+        verdict,
+        where=tuple(where for rank in named if (where := found[rank])),
+        sites=tuple(
+            Site(tuple(members), key[0], found[members[0]]) for key, members in sites.items()
+        ),
+        unseen=verdict.unseen
+        or (f"no stack could be read from {text.name_ranks(unseen)}" if unseen else None),
+    )

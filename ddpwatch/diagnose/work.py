@@ -1,0 +1,101 @@
+"""Whether a rank that makes no progress is working, standing still, or blocked."""
+
+import re
+
+from ddpwatch.diagnose import places
+from ddpwatch.model import Activity, Phase, RankSample
+
+STILL_S = 1.0
+BUSY_CORES = 0.25  # on the training thread, work whatever it is
+SOME_CORES = 0.03  # work too, in bursts longer than a polling loop's
+BURST_S = 0.001
+SUBSTANTIAL_CORES = 0.15
+SUBSTANTIAL_BYTES = 32_000
+DEVICE_PHASES = (Phase.DEVICE, Phase.HOST_TO_DEVICE)
+_SPINS_WHILE_WAITING = (Phase.BACKWARD, Phase.COLLECTIVE, *DEVICE_PHASES)
+_NETWORK_FILE = re.compile(
+    r"/(socket|ssl|selectors|ftplib)\.py$|/(http|urllib3?|asyncio|requests|httpcore)/"
+)
+_NETWORK_CALLS = ("recv", "recv_into", "send", "sendall", "sendfile")
+
+
+def stands_still(rank: RankSample) -> bool:
+    return (rank.still_s or 0) >= STILL_S
+
+
+def _computes(activity: Activity) -> bool:
+    bursts = activity.cpu >= SOME_CORES and activity.cpu >= activity.wakeups * BURST_S
+    return activity.cpu >= BUSY_CORES or bursts
+
+
+def _receives(rank: RankSample, activity: Activity) -> bool:
+    """Sockets belong to a process, so a trickle counts only if it can be the training thread's."""
+    if not activity.socket_io or not activity.wakeups:
+        return False
+    thread = rank.training_thread
+    if (
+        thread
+        and rank.phase is not Phase.LOADER
+        and (
+            places.callee(thread) in _NETWORK_CALLS
+            or any(_NETWORK_FILE.search(f.file) for f in thread.frames[:3])
+        )
+    ):
+        return True
+    alone = not any(t.woke for t in rank.threads if not t.training)
+    return alone and rank.phase not in (Phase.LOADER, *_SPINS_WHILE_WAITING)
+
+
+def _threads_compute(rank: RankSample) -> bool:
+    helpers = places.delegates(rank) if stands_still(rank) else []
+    return (
+        sum(t.cpu or 0 for t in rank.threads if not t.training and t not in helpers)
+        >= SUBSTANTIAL_CORES
+    )
+
+
+def transfers(rank: RankSample) -> bool:
+    return rank.activity is not None and (rank.activity.socket_io or 0) >= SUBSTANTIAL_BYTES
+
+
+def doing(rank: RankSample) -> str | None:
+    """What work the rank is seen to do, in words; None if none."""
+    activity = rank.activity
+    if activity is None:
+        return None
+    # The first second decides nothing: a rank that has just begun to spin looks like one at work.
+    spinning = rank.phase in _SPINS_WHILE_WAITING and rank.still_s != 0
+    # While NCCL waits, a thread of its own spins.
+    native_cpu = (
+        0 if spinning or (rank.cuda and rank.waiting_s is not None) else activity.native_cpu
+    )
+    if activity.io:
+        return "reading or writing"
+    if transfers(rank) or _receives(rank, activity):
+        return "using the network"
+    if _computes(activity) and not spinning:
+        return "computing"
+    if activity.gpu_computing or (
+        activity.gpu_busy and rank.still_s == 0 and rank.phase in DEVICE_PHASES
+    ):
+        return "computing on its GPU"
+    if _threads_compute(rank) or native_cpu >= SUBSTANTIAL_CORES:
+        return "computing in another thread"
+    if activity.child_cpu >= SUBSTANTIAL_CORES:
+        return "computing in a child process"
+    return (
+        "reading or writing in the background" if activity.other_io >= SUBSTANTIAL_BYTES else None
+    )
+
+
+def blocked(rank: RankSample) -> bool:
+    """Whether it can do nothing until an operation finishes. Merely having one pending is not that."""
+    activity = rank.activity
+    if not rank.fresh or activity is None or not stands_still(rank):
+        return False
+    if transfers(rank) or activity.gpu_computing or _threads_compute(rank):
+        return False
+    if not rank.cuda and _computes(activity):
+        return False  # gloo waits asleep
+    frames = places.acting(rank)[1]
+    return places.in_collective(rank) or rank.phase in DEVICE_PHASES or places.in_engine(frames)

@@ -1,0 +1,64 @@
+"""A small process that ends the job if ddpwatch is killed outright. It runs as a script."""
+
+import os
+import signal
+import sys
+
+
+def _stat(pid: int) -> list[bytes]:
+    with open(f"/proc/{pid}/stat", "rb") as file:
+        return file.read().rpartition(b")")[2].split()
+
+
+def _job(folder: str) -> set[int]:
+    """Processes with the job's variable or its probe, and their descendants."""
+    marker = os.fsencode(f"DDPWATCH_JOB={folder}")
+    beats = os.path.join(folder, "beats")
+    probed = {name.partition(".")[0] for name in os.listdir(beats)} if os.path.isdir(beats) else ()
+    found, parents = set(), {}
+    for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
+        try:
+            fields = _stat(pid)
+            parents[pid] = int(fields[1])
+            with open(f"/proc/{pid}/environ", "rb") as file:
+                if f"{pid}-{int(fields[19])}" in probed or marker in file.read().split(b"\0"):
+                    found.add(pid)
+        except (OSError, IndexError):
+            continue
+    while more := {pid for pid, parent in parents.items() if parent in found} - found:
+        found |= more
+    return found
+
+
+def _send(pids: set[int], number: int) -> None:
+    for pid in pids:
+        try:
+            os.kill(pid, number)
+        except OSError:
+            continue
+
+
+def main(folder: str) -> None:
+    for number in (
+        signal.SIGINT,
+        signal.SIGTERM,
+        signal.SIGHUP,
+        signal.SIGQUIT,
+        signal.SIGUSR1,
+        signal.SIGUSR2,
+    ):
+        signal.signal(number, signal.SIG_IGN)  # a scheduler signals every process
+    if os.read(0, 1):
+        return  # dismissed
+    stopped: set[int] = set()
+    while more := _job(folder) - stopped:
+        _send(more, signal.SIGSTOP)
+        stopped |= more
+    _send(stopped, signal.SIGKILL)
+    import shutil
+
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,40 @@
+"""What the watchdog needs of a launcher."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Protocol
+
+from ddpwatch.model import Outcome, Worker
+
+JOB_VARIABLE = "DDPWATCH_JOB"
+_RECORDER_SIZES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
+
+
+class LaunchError(Exception):
+    """The ranks could not be started, through no fault of the arguments."""
+
+
+class Job(Protocol):
+    max_restarts: int
+    signal_grace_s: float
+
+    def start(self, attempt: int) -> None: ...
+
+    def poll(self) -> tuple[Outcome, list[Worker]]: ...
+
+    def release(self, *, succeeded: bool) -> None:
+        """Let go of an attempt whose processes have ended."""
+
+
+def rank_variables(environ: Mapping[str, str], probe: Path, attempt: int) -> dict[str, str]:
+    """What is added to the ranks' environment."""
+    path = environ.get("PYTHONPATH")
+    # The recorder is off by default up to torch 2.10, and the variable has had two names.
+    size = next((environ[name] for name in _RECORDER_SIZES if environ.get(name)), "2000")
+    return {
+        "PYTHONPATH": f"{probe}{os.pathsep}{path}" if path else str(probe),
+        "DDPWATCH_ATTEMPT": str(attempt),
+        JOB_VARIABLE: str(probe),
+        **{name: environ.get(name) or size for name in _RECORDER_SIZES},
+    }

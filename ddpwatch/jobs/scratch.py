@@ -1,0 +1,50 @@
+"""The private folder through which probes report, and the guardian that goes with it."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from ddpwatch.model import HELPER_VARIABLE, UsageError
+
+_GUARDIAN = Path(__file__).with_name("guardian.py")
+
+
+def _make() -> Path:
+    # In memory if possible: the run's folder and TMPDIR may be on a slow or a full disk.
+    with contextlib.suppress(OSError):
+        if shutil.disk_usage("/dev/shm").free > 16 << 20:
+            return Path(tempfile.mkdtemp(prefix="ddpwatch-", dir="/dev/shm"))
+    try:
+        return Path(tempfile.mkdtemp(prefix="ddpwatch-"))
+    except OSError as error:
+        raise UsageError(
+            f"no temporary folder can be made ({error.strerror}); set TMPDIR"
+        ) from None
+
+
+@contextlib.contextmanager
+def guarded_folder() -> Iterator[Path]:
+    """Unless the block ends normally, the guardian ends whatever is left of the job."""
+    folder = _make()
+    environment = {k: v for k, v in os.environ.items() if k == "LD_LIBRARY_PATH"}
+    guardian = subprocess.Popen(
+        [sys.executable, "-I", "-S", _GUARDIAN, folder],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        env={**environment, HELPER_VARIABLE: "1"},
+        start_new_session=True,
+    )
+    dismissal = b""
+    try:
+        yield folder
+        dismissal = b"."
+    finally:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            guardian.communicate(dismissal, timeout=5)
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,53 @@
+"""Signals sent to ddpwatch. A handler only takes note; the loop acts."""
+
+import contextlib
+import os
+import select
+import signal
+from collections.abc import Iterable
+
+STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
+
+
+class Interrupted(Exception):
+    """A stopping signal came while no rank was running."""
+
+
+class Signals:
+    def __init__(self) -> None:
+        self.stops: list[int] = []
+        self._others: list[int] = []
+        self._stopping: set[int] = set(STOPPING)
+        self._passed_on: set[int] = set(PASSED_ON)
+        self._nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        self._reader, self._writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self.install()
+
+    def install(self, *, stopping: Iterable[int] = (), passed_on: Iterable[int] = ()) -> None:
+        self._stopping.update(stopping)
+        self._passed_on.update(passed_on)
+        for number in self._stopping | self._passed_on:
+            ignored = number == signal.SIGHUP and self._nohup
+            signal.signal(number, signal.SIG_IGN if ignored else self.note)
+        signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)
+
+    def uninstall(self) -> None:
+        signal.set_wakeup_fd(-1)
+        for number in self._stopping | self._passed_on:
+            signal.signal(
+                number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
+            )
+
+    def note(self, number: int, _frame: object = None) -> None:
+        (self.stops if number in self._stopping else self._others).append(number)
+
+    def take_others(self) -> list[int]:
+        taken, self._others = self._others, []
+        return taken
+
+    def sleep(self, seconds: float) -> None:
+        """Returns early on a signal."""
+        if select.select([self._reader], [], [], max(0.0, seconds))[0]:
+            with contextlib.suppress(BlockingIOError):
+                os.read(self._reader, 1024)

@@ -1,0 +1,232 @@
+"""`ddpwatch torchrun`: torch's rendezvous and agent, with our loop in place of the agent's own."""
+
+import argparse
+import contextlib
+import os
+import runpy
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from torch.distributed import TCPStore
+from torch.distributed import run as torch_run
+from torch.distributed.elastic.agent.server.api import RunResult, WorkerState
+from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
+from torch.distributed.elastic.multiprocessing.api import SignalException
+from torch.distributed.launcher import api as launcher
+
+from ddpwatch.jobs.job import Job, LaunchError, rank_variables
+from ddpwatch.jobs.signals import Interrupted, Signals
+from ddpwatch.model import Outcome, UsageError, Worker
+
+
+def launch(
+    arguments: argparse.Namespace, probe: Path, signals: Signals, watch: Callable[[Job], int]
+) -> int:
+    """Have torch build its agent as torchrun would, then hand the job to `watch`."""
+    names = getattr(arguments, "signals_to_handle", "").split(",")
+    try:
+        signals.install(stopping=[signal.Signals[name.strip()] for name in names if name.strip()])
+    except (KeyError, OSError) as error:
+        raise UsageError(
+            f"--signals-to-handle: {error} is not a signal that can be handled"
+        ) from None
+    results: list[int] = []
+    reached = False
+
+    class Agent(LocalElasticAgent):  # type: ignore[misc]
+        def _invoke_run(self, role: str = "") -> Any:
+            nonlocal reached
+            reached = True
+            results.append(watch(TorchrunJob(self, arguments, probe, signals)))
+            if signals.stops:
+                # As under torchrun, a signal to one node leaves the rendezvous open for the others.
+                raise SignalException("stopped", sigval=signal.Signals(signals.stops[0]))
+            return RunResult(state=WorkerState.FAILED)
+
+        def _record_worker_events(self, result: Any) -> None:
+            """torch's records describe results that only its own loop collects."""
+
+        def _shutdown(self, *args: Any, **kwargs: Any) -> None:
+            self._pcontext = None  # the attempt has closed it; a survivor would block here
+            super()._shutdown(*args, **kwargs)
+
+    launcher.LocalElasticAgent = Agent
+    try:
+        torch_run.run(arguments)
+    except Exception as error:
+        if results:
+            return results[0]  # torch takes any end of ours for a failure
+        if reached:
+            raise
+        raise _explain(error) from None
+    return results[0]
+
+
+def _explain(error: BaseException) -> Exception:
+    said = " ".join(str(e).partition("\n")[0] for e in (error, error.__cause__) if e)
+    if "EADDRINUSE" in said or "address already in use" in said.lower():
+        port = said.partition("port: ")[2].partition(",")[0]
+        return UsageError(
+            f"port {port or 'for the rendezvous'} is already in use; choose another --master-port or --rdzv-endpoint"
+        )
+    if isinstance(error, (ValueError, AssertionError, OSError)) or "MIN:MAX" in said:
+        return UsageError(
+            f"torchrun: {said or 'its arguments are not valid'}; see `ddpwatch torchrun --help`"
+        )
+    return LaunchError(f"the rendezvous failed: {type(error).__name__}: {said}")
+
+
+@contextlib.contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            if name in before:
+                os.environ[name] = before[name]
+            else:
+                del os.environ[name]
+
+
+class TorchrunJob:
+    def __init__(
+        self, agent: Any, arguments: argparse.Namespace, probe: Path, signals: Signals
+    ) -> None:
+        self._agent, self._probe, self._signals = agent, probe, signals
+        self._group = agent.get_worker_group()
+        self._handler = self._group.spec.rdzv_handler
+        self._one_node = torch_run.parse_min_max_nnodes(arguments.nnodes)[1] == 1
+        self._store: Any = None
+        self._starts = 0
+        self._next_poll = 0.0
+        self.max_restarts: int = self._group.spec.max_restarts
+        self.signal_grace_s = float(getattr(agent, "_shutdown_timeout", 30))
+        if arguments.run_path and arguments.start_method == "fork":
+            self._probe_forks()
+
+    def _probe_forks(self) -> None:
+        """A forked rank never starts Python, so it never runs sitecustomize."""
+        launcher_pid = os.getpid()
+
+        def start_probe() -> None:
+            if os.getppid() == launcher_pid:
+                self._signals.uninstall()
+                sys.path.insert(0, str(self._probe))
+                runpy.run_path(str(self._probe / "sitecustomize.py"))
+
+        os.register_at_fork(after_in_child=start_probe)
+
+    def _interruptibly(self, action: Callable[[], None]) -> None:
+        """Run a call that blocks in C++, where Python's signal handlers would wait for it."""
+        errors: list[BaseException] = []
+
+        def run() -> None:
+            try:
+                action()
+            except BaseException as error:
+                errors.append(error)
+
+        thread = threading.Thread(target=run, daemon=True)
+        thread.start()
+        while thread.is_alive():
+            if self._signals.stops:
+                raise Interrupted
+            thread.join(0.05)
+        if errors:
+            raise _explain(errors[0])
+
+    def _meet(self) -> None:
+        if not self._starts or not self._one_node:
+            self._agent._rendezvous(self._group)
+        if self._starts and self._handler.use_agent_store:
+            self._fresh_store()
+        self._starts += 1
+
+    def _fresh_store(self) -> None:
+        """In a used store, ranks find the last attempt's addresses and connect to the dead."""
+        group = self._group
+        static = self._handler.get_backend() == "static"
+        if static and self._one_node and hasattr(TCPStore, "list_keys"):
+            # Emptied in place, for those who chose this port because it is the one that is open.
+            store = TCPStore(group.master_addr, group.master_port, wait_for_workers=False)
+            for key in store.list_keys():
+                store.delete_key(key)
+            return
+        key = f"ddpwatch/store/{self._starts if static or self._one_node else ''}"
+        if group.group_rank == 0:
+            self._store = TCPStore(
+                group.master_addr,
+                0,
+                is_master=True,
+                multi_tenant=True,
+                wait_for_workers=False,
+                timeout=timedelta(seconds=60),
+            )
+            group.store.set(key, str(self._store.port))
+        group.master_port = int(group.store.get(key))
+
+    def start(self, attempt: int) -> None:
+        self._interruptibly(self._meet)
+        # torch takes TORCHELASTIC_RESTART_COUNT, and the name of its log folder, from this.
+        self._agent._remaining_restarts = self.max_restarts - attempt
+        try:
+            with _environment(rank_variables(os.environ, self._probe, attempt)):
+                pids = self._agent._start_workers(self._group)
+        except SignalException as error:
+            self._signals.note(error.sigval)
+            raise Interrupted from None
+        except (OSError, ValueError) as error:
+            raise UsageError(f"the ranks can't be started: {error}") from None
+        finally:
+            self._signals.install()  # torch has just put its own handlers in
+        for worker in self._group.workers:
+            worker.id = pids[worker.local_rank]
+        self._group.state = WorkerState.HEALTHY
+        # Under --run-path, a rank that has finished waits for this before it exits.
+        if finished := getattr(self._agent._pcontext, "_worker_finished_event", None):
+            finished.set()
+
+    def _exit_code(self, local_rank: int) -> int | None:
+        # The agent's own poll kills every rank at the first failure, before evidence can be saved.
+        context = self._agent._pcontext
+        code: int | None
+        if hasattr(context, "subprocess_handlers"):
+            code = context.subprocess_handlers[local_rank].proc.poll()
+        else:
+            code = context._pc.processes[local_rank].exitcode
+        return code
+
+    def poll(self) -> tuple[Outcome, list[Worker]]:
+        workers = [
+            Worker(w.id, w.global_rank, self._exit_code(w.local_rank)) for w in self._group.workers
+        ]
+        if any(worker.exit_code for worker in workers):
+            return Outcome.FAILED, workers
+        if all(worker.exit_code == 0 for worker in workers):
+            return Outcome.SUCCEEDED, workers
+        return Outcome.REGROUP if self._nodes_waiting() else Outcome.RUNNING, workers
+
+    def _nodes_waiting(self) -> bool:
+        if self._one_node or time.monotonic() < self._next_poll:
+            return False
+        self._next_poll = time.monotonic() + 1
+        try:
+            return bool(self._handler.num_nodes_waiting())
+        except Exception:
+            return False  # a lost rendezvous store is no reason to end ranks that still train
+
+    def release(self, *, succeeded: bool) -> None:
+        context, self._agent._pcontext = self._agent._pcontext, None
+        if context is not None:
+            context.close(signal.SIGKILL, 0)  # flushes --tee
+        if succeeded and not self._one_node:
+            with contextlib.suppress(Interrupted):
+                self._interruptibly(self._agent._exit_barrier)  # the store may be ours

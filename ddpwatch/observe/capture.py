@@ -1,0 +1,145 @@
+"""Every stack of every rank and child, for an incident."""
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+from ddpwatch.model import Child, Look, RankSample, State, Thread, Worker
+from ddpwatch.observe import procfs, stacks
+from ddpwatch.observe.heartbeats import Beat
+from ddpwatch.observe.observer import Observer
+from ddpwatch.observe.roster import Process
+
+ANSWER_S, SPY_S, NATIVE_S = 1.5, 3.0, 4.0
+STACK_SIGNAL = signal.SIGRTMIN + 7  # the probe's
+MAX_SPIES = 16
+
+
+def capture(
+    observer: Observer,
+    workers: Sequence[Worker],
+    ranks: Sequence[RankSample],
+    *,
+    final: bool,
+    native: Sequence[int],
+) -> list[RankSample]:
+    """Complete `ranks`. `final` allows means that may disturb a rank: it is about to be killed."""
+    number = observer.ask(Look.OPS, capture=True, final=final)
+    families, _ = observer.families()
+    children = {
+        pid: stat
+        for family in families.values()
+        for pid in family
+        if (stat := procfs.stat(pid)) and stat.state is not State.EXITED
+    }
+    pythons = {pid for pid in children if is_python(pid)}
+
+    def answers() -> dict[int, Beat]:
+        observer.census.update(time.monotonic(), workers, full=True)
+        beats = {p.pid: p.beat for p in observer.census.processes.values()}
+        return {pid: b for pid, b in beats.items() if b and b.stacks == number and b.look}
+
+    expected = {rank.pid for rank in ranks if rank.fresh} | pythons
+    _wait(
+        lambda: expected <= answers().keys() | {p for p in expected if p and not procfs.stat(p)},
+        ANSWER_S,
+    )
+    beats = answers()
+    threads = {pid: beat.threads for pid, beat in beats.items()}
+    # The samples' own stacks are the ones that the verdict was reached on.
+    threads |= {
+        r.pid: r.threads
+        for r in ranks
+        if r.pid and any(f.code for t in r.threads for f in t.frames)
+    }
+
+    live = [rank.pid for rank in ranks if rank.alive and rank.pid]
+    missing = [pid for pid in (*live, *pythons) if not threads.get(pid)]
+    deep = [
+        r.pid
+        for r in ranks
+        if r.rank in native
+        and r.pid in live
+        and r.pid
+        and r.state is not State.STOPPED
+        and not any(t.native for t in r.threads)
+    ]
+    with ThreadPoolExecutor(MAX_SPIES) as pool:
+        deadline = time.monotonic() + SPY_S
+        plain = pool.map(
+            lambda pid: stacks.spy(pid, limit_s=max(0.01, deadline - time.monotonic())), missing
+        )
+        natives = pool.map(lambda pid: stacks.spy(pid, native=True, limit_s=NATIVE_S), deep)
+        threads |= {pid: dump.threads for pid, dump in zip(missing, plain, strict=True)}
+        threads |= {
+            pid: stacks.with_native(threads[pid], dump)
+            for pid, dump in zip(deep, natives, strict=True)
+        }
+    if final:
+        threads |= _last_words(
+            observer,
+            [p for p in observer.census.ranks.values() if p.pid in live and not threads.get(p.pid)],
+        )
+
+    def complete(rank: RankSample) -> RankSample:
+        if not rank.alive or rank.pid is None:
+            return rank
+        family = [pid for pid in sorted(families.get(rank.pid, ())) if pid in children]
+        beat = beats.get(rank.pid)
+        return replace(
+            rank,
+            threads=threads.get(rank.pid, ()),
+            position=rank.position or (beat.position if beat else None),
+            children=tuple(
+                Child(pid, children[pid].name, children[pid].state, threads.get(pid, ()))
+                for pid in family
+            ),
+        )
+
+    return [complete(rank) for rank in ranks]
+
+
+def is_python(pid: int) -> bool:
+    try:
+        return "python" in os.path.basename(os.readlink(f"/proc/{pid}/exe"))
+    except OSError:
+        stat = procfs.stat(pid)
+        return stat is not None and stat.name.startswith(("python", "pt_"))
+
+
+def _wait(condition: Callable[[], bool], limit_s: float) -> None:
+    deadline = time.monotonic() + limit_s
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.04)
+
+
+def _last_words(observer: Observer, processes: Sequence[Process]) -> dict[int, tuple[Thread, ...]]:
+    """Without the GIL and without ptrace, only faulthandler is left, and it can crash a rank."""
+    read = observer.heartbeats.last_words
+    asked = [p for p in processes if read(p.identity) is not None]
+    frozen = []
+    for process in asked:
+        stat = procfs.stat(process.pid)
+        if stat and stat.started == process.identity.started:
+            with contextlib.suppress(OSError):
+                os.kill(process.pid, STACK_SIGNAL)
+                if stat.state is State.STOPPED:
+                    os.kill(process.pid, signal.SIGCONT)
+                    frozen.append(process.pid)
+    previous: list[str | None] = []
+
+    def written() -> bool:
+        texts = [read(process.identity) for process in asked]
+        done = all(texts) and texts == previous
+        previous[:] = texts
+        return done
+
+    _wait(written, 1.0)
+    for pid in frozen:
+        with contextlib.suppress(OSError):
+            os.kill(pid, signal.SIGSTOP)
+    return {p.pid: stacks.parse_faulthandler(read(p.identity) or "") for p in asked}

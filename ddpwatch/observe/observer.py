@@ -1,0 +1,212 @@
+"""One attempt's ranks, sampled as closely as the moment asks for."""
+
+import signal
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from ddpwatch.model import Activity, GpuSample, Look, RankSample, State, Thread, Worker
+from ddpwatch.observe import procfs, sockets, stacks
+from ddpwatch.observe.activity import Meter
+from ddpwatch.observe.census import Census
+from ddpwatch.observe.heartbeats import Beat, Heartbeats
+from ddpwatch.observe.roster import Process
+from ddpwatch.observe.spy_cache import SpyCache
+
+FRESH_S = 1.5
+NATIVE_AFTER_S = 5.0
+GPU_MEMORY_BUSY_PERCENT = 3
+
+
+class Observer:
+    def __init__(self, heartbeats: Heartbeats, job_pids: Callable[[], dict[int, int]]) -> None:
+        """`job_pids` gives the parent of every process of the job."""
+        self.heartbeats, self.census = heartbeats, Census(heartbeats)
+        self._job_pids = job_pids
+        self._oom_kills = procfs.oom_kills()
+        self._meters: dict[int, Meter] = {}
+        self._spies: dict[tuple[int, bool], SpyCache] = {}
+        self._look, self._captures = Look.STATUS, 0
+        self._looking_since = self._next_reading = 0.0
+
+    def ask(self, look: Look, *, capture: bool = False, final: bool = False) -> int:
+        """Tell the probes what to report. Returns the number of the latest capture."""
+        if not self._look:
+            self._meters, self._spies = {}, {}
+            self._looking_since = self._next_reading = time.monotonic()
+        self._look = look
+        self._captures += capture
+        ranks = [process.identity for process in self.census.ranks.values()]
+        self.heartbeats.ask(look, ranks, self._captures, final=final)
+        return self._captures
+
+    def sample(self, workers: Sequence[Worker], gpus: Sequence[GpuSample]) -> list[RankSample]:
+        now = time.monotonic()
+        self.census.update(now, workers, full=False)
+        if self._look and now >= self._next_reading:
+            self._next_reading = now + (0.2 if now - self._looking_since < 5 else 0.9)
+            self._read_meters(now)
+        return [
+            self._sample(now, rank, process, workers, gpus)
+            for rank, process in sorted(self.census.ranks.items())
+        ]
+
+    def beats(self) -> list[Beat]:
+        return [process.beat for process in self.census.ranks.values() if process.beat]
+
+    def families(self) -> tuple[dict[int, list[int]], list[int]]:
+        """The descendants of each rank, by its pid; and the job's processes that are under none."""
+        parents = self._job_pids()
+        families: dict[int, list[int]] = {p.pid: [] for p in self.census.ranks.values()}
+        loose = []
+        for pid in parents.keys() - families.keys():
+            above = parents[pid]
+            while above in parents and above not in families:
+                above = parents[above]
+            families.get(above, loose).append(pid)
+        return families, loose
+
+    def _read_meters(self, now: float) -> None:
+        families, loose = self.families()
+        tids = {p.pid: p.beat.probe_tid for p in self.census.processes.values() if p.beat}
+        moved = sockets.socket_bytes(next((beat.store_port for beat in self.beats()), None))
+        for process in self.census.ranks.values():
+            if process.died_at is None:
+                threads = process.beat.threads if process.beat else ()
+                # A rank may be waiting for any process of the job, not only for its own children.
+                others = families[process.pid] + loose
+                self._meters.setdefault(process.pid, Meter(process.pid)).read(
+                    now, threads, others, tids, moved
+                )
+
+    def _sample(
+        self,
+        now: float,
+        rank: int,
+        process: Process,
+        workers: Sequence[Worker],
+        gpus: Sequence[GpuSample],
+    ) -> RankSample:
+        stat = procfs.stat(process.pid) if process.died_at is None else None
+        # A death that the census has yet to see, with the last beat, shows on the next tick.
+        state = State.EXITED if process.died_at is not None else State.SLEEPING
+        tracer = procfs.tracer_name(process.pid) if stat and stat.traced else None
+        if (
+            stat
+            and stat.state is not State.EXITED
+            and not (stat.traced and tracer in (None, "py-spy"))
+        ):
+            state = stat.state
+        sample = RankSample(rank, state, pid=process.pid)
+        if beat := process.beat:
+            sample = _from_beat(sample, beat, now)
+        if tracer not in (None, "py-spy", "strace"):
+            sample = replace(sample, paused=f"{tracer} has stopped rank {rank}")
+        if process.died_at is not None:
+            return self._exited(now, sample, process, workers)
+        return self._look_at(now, sample, process, gpus) if self._look else sample
+
+    def _exited(
+        self, now: float, sample: RankSample, process: Process, workers: Sequence[Worker]
+    ) -> RankSample:
+        code = self.census.exit_code(sample.rank, workers)
+        threads: tuple[Thread, ...] = ()
+        if code != 0:
+            threads = stacks.parse_faulthandler(self.heartbeats.last_words(process.identity) or "")
+        killed = code in (-signal.SIGKILL, 128 + signal.SIGKILL, None) and sample.ended_s is None
+        return replace(
+            sample,
+            exit_code=code,
+            oom_killed=killed and (procfs.oom_kills() or 0) > (self._oom_kills or 0),
+            ended_s=now - (process.died_at or now) if sample.ended_s is None else sample.ended_s,
+            threads=threads,
+            paused=None,
+        )
+
+    def _spy(self, now: float, pid: int, *, native: bool, wanted: bool) -> SpyCache | None:
+        if not wanted:
+            self._spies.pop((pid, native), None)
+            return None
+        spy = self._spies.setdefault((pid, native), SpyCache(pid, native=native))
+        spy.refresh(now)
+        return spy
+
+    def _look_at(
+        self, now: float, sample: RankSample, process: Process, gpus: Sequence[GpuSample]
+    ) -> RankSample:
+        threads, pid = sample.threads, process.pid
+        stopped = sample.state is State.STOPPED
+        if spy := self._spy(now, pid, native=False, wanted=not sample.fresh):
+            threads = spy.dump.threads if spy.dump else ()
+            if spy.runs_python and not stopped and sample.ended_s is None:
+                sample = replace(sample, reporting=False, still_s=None)  # the probe has failed
+        meter = self._meters.get(pid)
+        activity, threads = meter.rates(threads) if meter else (None, threads)
+        # Any kernel launch can block behind a wedged GPU, and only native frames show that.
+        spins = sample.cuda and not stopped and (sample.still_s or 0) >= NATIVE_AFTER_S
+        native = self._spy(
+            now,
+            pid,
+            native=True,
+            wanted=spins
+            and activity is not None
+            and activity.cpu > 0.3
+            and not _computing(sample, gpus),
+        )
+        if native and native.dump:
+            threads = stacks.with_native(threads, native.dump)
+        return replace(
+            sample, threads=threads, activity=activity and _with_gpu(activity, sample, gpus)
+        )
+
+
+def _computing(sample: RankSample, gpus: Sequence[GpuSample]) -> bool | None:
+    known = [
+        g.memory_utilization
+        for g in gpus
+        if g.is_one_of(sample.gpu_uuids) and g.memory_utilization is not None
+    ]
+    return max(known) >= GPU_MEMORY_BUSY_PERCENT if known else None
+
+
+def _with_gpu(activity: Activity, sample: RankSample, gpus: Sequence[GpuSample]) -> Activity:
+    known = [
+        g.utilization for g in gpus if g.is_one_of(sample.gpu_uuids) and g.utilization is not None
+    ]
+    return replace(
+        activity, gpu_busy=any(known) if known else None, gpu_computing=_computing(sample, gpus)
+    )
+
+
+def _from_beat(sample: RankSample, beat: Beat, now: float) -> RankSample:
+    age = max(0.0, now - beat.at)
+    fresh = age < FRESH_S and sample.state not in (State.STOPPED, State.EXITED)
+    detailed = fresh and beat.look > 0
+    return RankSample(
+        sample.rank,
+        sample.state,
+        pid=sample.pid,
+        reporting=True,
+        fresh=fresh,
+        paused=f"rank {sample.rank} is in ddpwatch.pause()" if beat.paused else None,
+        distributed=beat.distributed,
+        timeout_s=beat.timeout_s,
+        cuda=beat.cuda,
+        gpu_uuids=beat.gpu_uuids,
+        steps=beat.steps,
+        heartbeats=beat.heartbeats,
+        collectives=beat.collectives,
+        modules=beat.modules,
+        samples=beat.samples,
+        wait_samples=beat.wait_samples,
+        loader_samples=beat.loader_samples,
+        # A thread that ran Python would have let the probe run.
+        still_s=round(beat.still_s if fresh else age, 3),
+        waiting_s=beat.waiting_s if fresh else None,
+        ended_s=None if beat.ended_s is None else beat.ended_s + age,
+        failure=beat.failure if detailed or beat.ended_s is not None else None,
+        position=beat.position,
+        threads=beat.threads if fresh else (),
+        groups=beat.groups if detailed else None,
+        call=beat.call if detailed else None,
+    )

@@ -1,0 +1,143 @@
+"""Stacks from outside a process: py-spy's, and those that faulthandler leaves."""
+
+import json
+import linecache
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+from ddpwatch.model import HELPER_VARIABLE, Frame, Thread
+
+PTRACE_ADVICE = (
+    "run as root or with sudo, or set kernel.yama.ptrace_scope=0; in Docker add "
+    "--cap-add SYS_PTRACE, and in Kubernetes add SYS_PTRACE to securityContext.capabilities"
+)
+_PROBE = "/_ddpwatch_probe/"
+_ENVIRONMENT = {HELPER_VARIABLE: "1"}
+_FAULT_THREAD = re.compile(r"^(Current thread|Thread) 0x[0-9a-f]+.*:$")
+_FAULT_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$')
+
+
+@dataclass(frozen=True, slots=True)
+class Dump:
+    threads: tuple[Thread, ...] = ()
+    gil_held: bool = False
+    denied: bool = False
+    error: str | None = None
+
+
+@cache
+def py_spy() -> str | None:
+    # Its wheel puts it beside the interpreter, which need not be on PATH.
+    folders = [
+        os.path.dirname(sys.executable),
+        sysconfig.get_path("scripts"),
+        os.environ.get("PATH", ""),
+        sysconfig.get_path("scripts", "posix_user"),
+    ]
+    return shutil.which("py-spy", path=os.pathsep.join(folders))
+
+
+def _frame(file: str, line: int, function: str) -> Frame:
+    code = linecache.getline(file, line).strip()[:300] if os.path.isfile(file) else ""
+    return Frame(file, line, function.rpartition(".")[2], code or None)
+
+
+def spy(pid: int, *, native: bool = False, limit_s: float = 5.0) -> Dump:
+    """Every Python thread. Only `native` pauses the process, and only that fails on a stopped one."""
+    program = py_spy()
+    if program is None:
+        return Dump(error="py-spy is not installed; pip install py-spy")
+    command = [program, "dump", "--json", "--native" if native else "--nonblocking", f"--pid={pid}"]
+    try:
+        done = subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=limit_s,
+            env=_ENVIRONMENT,
+            start_new_session=True,
+            check=False,
+        )
+    except subprocess.TimeoutExpired:
+        return Dump(error=f"py-spy did not answer in {limit_s:g} s")
+    except OSError as error:
+        return Dump(error=f"py-spy did not start: {error.strerror}")
+    try:
+        return parse_spy(json.loads(done.stdout.decode(errors="replace")), pid)
+    except (ValueError, KeyError, TypeError):
+        said = (done.stderr + done.stdout).decode(errors="replace").strip()
+        denied = bool(re.search("permission denied|not permitted", said, re.I))
+        return Dump(denied=denied, error=said.partition("\n")[0][:200] or "py-spy printed nothing")
+
+
+def parse_spy(traces: Sequence[dict[str, Any]], pid: int) -> Dump:
+    threads = []
+    for trace in traces:
+        frames: list[Frame] = []
+        native: list[str] = []
+        for frame in trace["frames"]:
+            if frame["filename"].endswith((".py", ">")) or not frame.get("module"):
+                frames.append(_frame(frame["filename"], frame["line"], frame["name"]))
+            elif not frames and not frame["name"].startswith("0x"):
+                native.append(frame["name"].partition("(")[0][:120] or frame["name"][:120])
+        if frames and _PROBE not in frames[-1].file:
+            name, tid = trace.get("thread_name"), trace.get("os_thread_id")
+            threads.append(
+                Thread(
+                    name or "native thread",
+                    tuple(frame for frame in frames if _PROBE not in frame.file),
+                    tid,
+                    training=tid == pid or name == "MainThread",
+                    foreign=not name,
+                    native=tuple(native[:24]),
+                )
+            )
+    if threads and not any(thread.training for thread in threads):
+        threads[-1] = replace(threads[-1], name="MainThread", training=True, foreign=False)
+    return Dump(tuple(threads), gil_held=any(trace.get("owns_gil") for trace in traces))
+
+
+def with_native(threads: Sequence[Thread], dump: Dump) -> tuple[Thread, ...]:
+    """Add the dump's native frames to each thread that is still at the same place."""
+
+    def places(thread: Thread) -> list[tuple[str, int]]:
+        return [(frame.file, frame.line) for frame in thread.frames[:1]]
+
+    return tuple(
+        next(
+            (
+                replace(thread, native=other.native)
+                for other in dump.threads
+                if places(other) == places(thread) and thread.tid in (None, other.tid)
+            ),
+            thread,
+        )
+        for thread in threads
+    )
+
+
+def parse_faulthandler(text: str) -> tuple[Thread, ...]:
+    """The last dump in `text`. The thread that took the signal is named `current thread`."""
+    stacks: list[tuple[bool, list[Frame]]] = []
+    for line in text.rpartition("Fatal Python error")[2].splitlines():
+        if heading := _FAULT_THREAD.match(line):
+            stacks.append((heading[1] != "Thread", []))
+        elif stacks and (frame := _FAULT_FRAME.match(line)):
+            file = frame[1].encode("ascii", "replace").decode("unicode_escape", "replace")
+            stacks[-1][1].append(
+                _frame(file.encode(errors="replace").decode(), int(frame[2]), frame[3])
+            )
+    stacks = [(own, frames) for own, frames in stacks if frames and _PROBE not in frames[-1].file]
+    # The oldest thread comes last.
+    return tuple(
+        Thread("current thread" if own else "thread", tuple(frames), training=index == len(stacks))
+        for index, (own, frames) in enumerate(stacks, 1)
+    )

@@ -1,0 +1,131 @@
+"""Tells of a verdict: saves its incident, and logs its event."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from datetime import datetime, timezone
+
+from ddpwatch import text
+from ddpwatch.model import SCHEMA, Action, Decision, Incident, Snapshot, Verdict
+from ddpwatch.report import console, incidents
+from ddpwatch.report.events import Events
+from ddpwatch.report.runs import RunFolder
+
+SAVE_S = 5.0
+
+
+class Reporter:
+    def __init__(self, run: RunFolder, events: Events, command: Sequence[str]) -> None:
+        self._run, self._events = run, events
+        self._command = text.redact_command(command)
+        self._incidents = incidents.Incidents(run.path)
+        self._number = 0
+        self._open: Incident | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self._open is not None
+
+    def close(self) -> None:
+        """The stall is over; the next is another incident."""
+        self._open = None
+
+    def report(
+        self,
+        event: str,
+        verdict: Verdict,
+        snapshot: Snapshot,
+        decision: Decision,
+        environment: Mapping[str, str],
+    ) -> None:
+        self._number += self._open is None
+        outcome = _outcome(decision, sum(rank.alive for rank in snapshot.ranks))
+        self._save(
+            Incident(
+                SCHEMA,
+                self._events.attempt,
+                decision.action,
+                verdict,
+                snapshot.ranks,
+                snapshot.gpus,
+                snapshot.versions,
+                snapshot.failed,
+                snapshot.overheating,
+                run_id=self._run.id,
+                node=self._events.node,
+                timestamp=datetime.now(timezone.utc).isoformat(timespec="milliseconds"),
+                outcome=outcome,
+                command=self._command,
+                environment=incidents.scrub_environment(environment),
+            )
+        )
+        name = self._incidents.name(self._number)
+        evidence = f"{self._run.shown / name}/"
+        lines = console.verdict_lines(verdict, ("action", outcome), ("evidence", evidence))
+        message = f"{verdict.tier}: {verdict.summary}"
+        where = next(iter(verdict.where), None)
+        if event == "stall_detected":  # the full verdict is printed once, if it comes to that
+            at = f" ({console.short_path(where.file)}:{where.line})" if where else ""
+            message = f"no progress for {text.duration(verdict.stalled_s)}: {verdict.summary}{at}"
+            lines = [
+                text.printable(line)
+                for line in (
+                    message,
+                    f"  {verdict.gpu or 'still watching'}; stacks are in {evidence}",
+                )
+            ]
+        self._events.emit(
+            event,
+            "warning" if event == "stall_detected" else "error",
+            message,
+            lines=lines,
+            # Shown once the ranks are gone, so that their last output does not bury it.
+            hold=decision.action is not Action.REPORT,
+            tier=str(verdict.tier),
+            cause=verdict.cause,
+            culprits=verdict.culprits,
+            suspects=verdict.suspects,
+            waiting=verdict.waiting,
+            file=where and where.file,
+            line=where and where.line,
+            phase=where and str(where.phase),
+            advice=verdict.advice,
+            gpu=verdict.gpu,
+            stalled_s=verdict.stalled_s,
+            action=str(decision.action),
+            incident=str(self._run.path / name),
+        )
+
+    def overrule(self, reason: str) -> None:
+        """The restart that the incident promised will not happen."""
+        self._events.emit("restart_cancelled", "error", f"not restarting after all: {reason}")
+        if self._open:
+            self._save(replace(self._open, action=Action.KILL, outcome=f"not restarting: {reason}"))
+
+    def _save(self, incident: Incident) -> None:
+        self._open = incident
+        number = self._number
+
+        def save() -> None:
+            try:
+                self._incidents.save(number, incident)
+            except OSError as error:
+                self._events.once(
+                    "write_failed",
+                    "warning",
+                    f"can't write to {self._run.path} ({error.strerror}); the job goes on",
+                )
+
+        # A dead mount may be why the job hangs.
+        thread = threading.Thread(target=save, daemon=True)
+        thread.start()
+        thread.join(SAVE_S)
+
+
+def _outcome(decision: Decision, live: int) -> str:
+    if decision.action is Action.REPORT:
+        return f"none: {decision.reason}" if decision.reason else "none yet"
+    stopped = f"stopped {text.count(live, 'rank')}; " if live else ""
+    if decision.action is Action.RESTART:
+        return f"{stopped}restarting ({decision.reason})"
+    return f"{stopped}not restarting: {decision.reason}"

@@ -1,0 +1,58 @@
+"""What lasts from one attempt to the next."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ddpwatch import text
+from ddpwatch.diagnose import gpu_health
+from ddpwatch.diagnose.gpu_alarms import GpuAlarms
+from ddpwatch.diagnose.policy import Restarts
+from ddpwatch.jobs.job import Job
+from ddpwatch.jobs.reaper import Reaper
+from ddpwatch.jobs.signals import Signals
+from ddpwatch.model import GpuSample, RankSample
+from ddpwatch.observe.gpus import GpuMonitor
+from ddpwatch.observe.heartbeats import Heartbeats
+from ddpwatch.report.events import Events
+from ddpwatch.report.reporter import Reporter
+from ddpwatch.report.runs import RunFolder
+from ddpwatch.settings import Settings
+
+
+@dataclass
+class Parts:
+    settings: Settings
+    job: Job
+    signals: Signals
+    reaper: Reaper
+    heartbeats: Heartbeats
+    gpus: GpuMonitor
+    run: RunFolder
+    events: Events
+    reporter: Reporter
+    restarts: Restarts
+    alarms: GpuAlarms = field(default_factory=GpuAlarms)
+    first_seen: dict[int, GpuSample] = field(default_factory=dict)  # by index, before the job grew
+    snooze_until: float = 0.0
+
+    def snoozed(self) -> str | None:
+        if (seconds := self.run.take_snooze()) is not None:
+            self.snooze_until = time.monotonic() + seconds
+        left_s = self.snooze_until - time.monotonic()
+        return f"snoozed for {text.duration(left_s)}" if left_s > 0 else None
+
+    def watch_gpus(self, ranks: Sequence[RankSample]) -> tuple[int, ...]:
+        """Raise the alarms that are due. Returns the GPUs that --on-overheat ends the job for."""
+        now, gpus = time.monotonic(), self.gpus.poll()
+        if self.gpus.absent:
+            self.events.once("gpu_unavailable", "info", self.gpus.absent)
+        for gpu in gpus:
+            if gpu.memory_used is not None:
+                self.first_seen.setdefault(gpu.index, gpu)
+        for notice in self.alarms.update(now, gpus, ranks):
+            self.events.notice(notice)
+        if self.settings.on_overheat != "kill":
+            return ()
+        used = {gpu.index for gpu in gpu_health.gpus_of(ranks, gpus)}
+        return tuple(gpu.index for gpu in self.alarms.overheating(now) if gpu.index in used)

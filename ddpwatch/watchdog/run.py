@@ -1,0 +1,208 @@
+"""A whole run: start an attempt, watch it, stop it cleanly, and start the next."""
+
+import signal
+import time
+from collections.abc import Sequence
+
+import psutil
+
+from ddpwatch import text
+from ddpwatch.diagnose import gpu_health
+from ddpwatch.jobs import reaper, writes
+from ddpwatch.jobs.job import LaunchError
+from ddpwatch.jobs.signals import Interrupted
+from ddpwatch.model import Action, Decision, Exit, GpuSample, Outcome, RankSample, UsageError
+from ddpwatch.watchdog.attempt import Attempt
+from ddpwatch.watchdog.parts import Parts
+
+GRACE_S = 2.0
+COOL_S, FREE_S = 300.0, 20.0
+MEMORY_SLACK = 256 << 20
+
+
+class Watchdog:
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._events, self._signals = parts.events, parts.signals
+
+    def run(self) -> int:
+        started = time.monotonic()
+        try:
+            while (code := self._attempt()) is None:
+                self._events.attempt += 1
+        except Interrupted:
+            self._parts.reaper.kill(self._impatient)
+            code = 128 + self._signals.stops[0]
+        except (LaunchError, UsageError) as error:
+            if not self._events.attempt and isinstance(error, UsageError):
+                raise
+            self._events.emit("launch_failed", "error", str(error))
+            code = Exit.FAILED
+        restarts = (
+            f", after {text.count(self._events.attempt, 'restart')}" if self._events.attempt else ""
+        )
+        self._events.emit(
+            "job_finished",
+            "error" if code else "info",
+            f"finished with exit code {int(code)}{restarts}",
+            exit_code=int(code),
+            duration_s=time.monotonic() - started,
+        )
+        return int(code)
+
+    def _attempt(self) -> int | None:
+        """The exit code, or None to go again."""
+        parts = self._parts
+        if self._signals.stops:
+            raise Interrupted
+        parts.heartbeats.install()
+        parts.reporter.close()
+        parts.job.start(self._events.attempt)
+        self._events.emit(
+            "job_started",
+            "info",
+            f"watching attempt {self._events.attempt}; events and evidence go to {parts.run.shown}/",
+        )
+        attempt = Attempt(parts)
+        ending = attempt.watch()
+        if ending.outcome is Outcome.SUCCEEDED:
+            return self._succeed(attempt)
+        if ending.outcome is Outcome.RUNNING and ending.decision is None:
+            return self._obey(attempt)
+        if ending.outcome is Outcome.REGROUP:
+            self._events.emit(
+                "job_restarting", "info", "another node waits to join; restarting the ranks"
+            )
+            return Exit.FAILED if self._stop(parts.job.signal_grace_s) else None
+        decision = ending.decision or Decision(Action.KILL, exit_code=Exit.FAILED)
+        writes.await_writes(
+            parts.reaper.members, self._announce_write, lambda: bool(self._signals.stops)
+        )
+        survivors = self._stop(GRACE_S)
+        if decision.action is Action.RESTART:
+            return self._restart(decision, attempt.ranks, survivors)
+        return decision.exit_code
+
+    def _announce_write(self, path: str) -> None:
+        self._events.emit(
+            "awaiting_write",
+            "info",
+            f"letting the write of {path} finish, for up to {writes.LIMIT_S:.0f} s",
+        )
+
+    def _impatient(self) -> bool:
+        """A second Ctrl+C. Schedulers repeat SIGTERM without meaning that."""
+        return len(self._signals.stops) > 1 and self._signals.stops[-1] == signal.SIGINT
+
+    def _stop(self, grace_s: float) -> list[int]:
+        """End every process of the job. Returns those that survived SIGKILL."""
+        parts = self._parts
+        parts.reaper.terminate()
+        parts.reaper.wait(grace_s, self._impatient)
+        survivors = parts.reaper.kill(self._impatient)
+        parts.job.release(succeeded=False)
+        self._events.release()
+        if survivors:
+            self._events.emit(
+                "kill_failed",
+                "error",
+                f"pid {text.ranges(survivors)} survived SIGKILL, probably inside a driver or on a dead mount; the node may need a reboot",
+            )
+        return survivors
+
+    def _succeed(self, attempt: Attempt) -> int:
+        parts = self._parts
+        # A brief job ends before the sampler has said whether there is a GPU.
+        deadline = time.monotonic() + 0.5
+        while not parts.gpus.ready and time.monotonic() < deadline:
+            time.sleep(0.02)
+        parts.watch_gpus(attempt.ranks)
+        if not parts.reaper.wait(1.0):  # an upload, say: torchrun leaves those alone too
+            pids = text.ranges(parts.reaper.parents())
+            self._events.emit(
+                "processes_left", "info", f"the job succeeded and left pid {pids} running"
+            )
+        parts.job.release(succeeded=True)
+        return Exit.SUCCESS
+
+    def _obey(self, attempt: Attempt) -> int:
+        """Pass the user's signal on, and give the ranks time to save, unless they are hung."""
+        parts, number = self._parts, self._signals.stops[0]
+        grace_s = GRACE_S if attempt.hung else parts.job.signal_grace_s
+        self._events.emit(
+            "job_stopping",
+            "warning",
+            f"got {signal.Signals(number).name}; the ranks have {text.duration(grace_s)} to exit (Ctrl+C again ends them now)",
+        )
+        parts.reaper.pass_on(number, parts.job.poll()[1], groups=True)
+        reaper.send(parts.reaper.members(), signal.SIGCONT)
+
+        def over() -> bool:
+            pids = {rank.pid for rank in attempt.ranks} | {w.pid for w in parts.job.poll()[1]}
+            return self._impatient() or not pids & parts.reaper.parents().keys()
+
+        parts.reaper.wait(grace_s, over)
+        self._stop(0.5)
+        return 128 + number
+
+    def _restart(
+        self, decision: Decision, ranks: Sequence[RankSample], survivors: list[int]
+    ) -> int | None:
+        if survivors:
+            self._parts.reporter.overrule("a process survived SIGKILL")
+            return Exit.HARDWARE
+        if reason := self._await_gpus(ranks, decision.delay_s):
+            self._parts.reporter.overrule(reason)
+            return Exit.HARDWARE
+        if self._signals.stops:
+            self._parts.reporter.overrule("ddpwatch was told to stop")
+            raise Interrupted
+        self._events.emit(
+            "job_restarting", "warning", f"restarting ({decision.reason})", delay_s=decision.delay_s
+        )
+        return None
+
+    def _is_freed(self, gpu: GpuSample, job_pids: set[int | None]) -> bool:
+        first = self._parts.first_seen.get(gpu.index)
+        if (
+            first is None
+            or gpu.memory_used is None
+            or gpu.memory_used <= (first.memory_used or 0) + MEMORY_SLACK
+        ):
+            return True
+        # More is in use than before the job. That may be a neighbour's, if NVML's pids are ours to read.
+        return (
+            bool(gpu.pids)
+            and not job_pids & set(gpu.pids or ())
+            and all(map(psutil.pid_exists, gpu.pids or ()))
+        )
+
+    def _await_gpus(self, ranks: Sequence[RankSample], delay_s: float) -> str | None:
+        """Back off, and let the GPUs cool and empty. Returns why one is not fit to restart on."""
+        parts, began = self._parts, time.monotonic()
+        announced = False
+        while not self._signals.stops:
+            waited_s = time.monotonic() - began
+            parts.watch_gpus(ranks)
+            gpus = gpu_health.gpus_of(ranks, parts.gpus.poll())
+            for gpu in gpus:
+                if reason := gpu_health.broken(gpu):
+                    return f"GPU {gpu.index} is not fit to restart on: {reason}"
+            hot = [gpu.index for gpu in gpus if gpu_health.is_hot(gpu) and waited_s < COOL_S]
+            full = [
+                gpu.index
+                for gpu in gpus
+                if not self._is_freed(gpu, {r.pid for r in ranks}) and waited_s < FREE_S
+            ]
+            if not hot and not full and waited_s >= delay_s:
+                break
+            if not announced and (hot or (full and waited_s > 2)):
+                announced = True
+                what = (
+                    f"{text.duration(COOL_S)} for GPU {text.ranges(hot)} to cool"
+                    if hot
+                    else f"{text.duration(FREE_S)} for the memory of GPU {text.ranges(full)} to be freed"
+                )
+                self._events.emit("awaiting_gpu", "info", f"waiting up to {what}")
+            self._signals.sleep(0.1)
+        return None
