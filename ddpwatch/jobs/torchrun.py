@@ -197,11 +197,11 @@ class TorchrunJob:
     def _exit_code(self, local_rank: int) -> int | None:
         # The agent's own poll kills every rank at the first failure, before evidence can be saved.
         context = self._agent._pcontext
-        code: int | None
-        if hasattr(context, "subprocess_handlers"):
-            code = context.subprocess_handlers[local_rank].proc.poll()
-        else:
-            code = context._pc.processes[local_rank].exitcode
+        code: int | None = (
+            context.subprocess_handlers[local_rank].proc.poll()
+            if hasattr(context, "subprocess_handlers")
+            else context._pc.processes[local_rank].exitcode
+        )
         return code
 
     def poll(self) -> tuple[Outcome, list[Worker]]:

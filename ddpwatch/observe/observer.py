@@ -58,7 +58,7 @@ class Observer:
         """The descendants of each rank, by its pid; and the job's processes that are under none."""
         parents = self._job_pids()
         families: dict[int, list[int]] = {p.pid: [] for p in self.census.ranks.values()}
-        loose = []
+        loose: list[int] = []
         for pid in parents.keys() - families.keys():
             above = parents[pid]
             while above in parents and above not in families:

@@ -102,8 +102,9 @@ def threads(frames: dict[int, FrameType], training: int) -> list[dict[str, Any]]
 
 def in_flight(ident: int) -> BaseException | None:
     """The exception that a thread is handling, in an `except`, a `finally` or an `__exit__`."""
-    found = getattr(sys, "_current_exceptions", dict)().get(ident)
-    return found[1] if isinstance(found, tuple) else found
+    found: Any = sys._current_exceptions().get(ident) if sys.version_info >= (3, 10) else None
+    error: BaseException | None = found[1] if isinstance(found, tuple) else found
+    return error
 
 
 def raised_in(error: BaseException) -> list[tuple[FrameType, int]]:

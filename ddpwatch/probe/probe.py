@@ -94,13 +94,13 @@ class Probe:
     def invalidate_caches(self) -> None:
         """Called on every finder."""
 
-    def _stepped(self, optimizer: Any, *_: object) -> None:
+    def _stepped(self, optimizer: Any) -> None:
         self.steps += 1
         if self.steps < 8 or not self.steps & 63:
             self._steppers.add(_thread.get_ident())
             if self.steps < 8:
                 self._devices = self._devices | self._try(
-                    lambda: torch_api.optimizer_devices(optimizer), set()
+                    lambda: torch_api.optimizer_devices(optimizer), self._devices
                 )
 
     def _wrap_exit(self) -> None:

@@ -25,13 +25,17 @@ def imported() -> bool:
     return "torch" in sys.modules
 
 
-def hook_optimizers(hook: Callable[..., None]) -> bool:
+def hook_optimizers(hook: Callable[[Any], None]) -> bool:
     """Call `hook` after each optimizer step. False if torch is not yet that far imported."""
     register = _get("torch.optim.optimizer", "register_optimizer_step_post_hook")
     # Unlike torch.compiler.disable, this does not import dynamo until the first call.
     disable = register and _get("torch._compile", "_disable_dynamo")
+
+    def post_hook(optimizer: Any, _args: object, _kwargs: object) -> None:
+        hook(optimizer)  # torch sets attributes on what it wraps, which a method refuses
+
     if disable:
-        register(disable(hook))
+        register(disable(post_hook))
     return bool(disable)
 
 

@@ -147,6 +147,8 @@ class Attempt:
 
     def _evidence(self, *, final: bool, native: Sequence[int] = ()) -> Snapshot:
         """The last observation, with every stack and the GPUs' history."""
+        self._parts.refresh_gpus()
+        self._parts.watch_gpus(self.ranks)
         snapshot = self._observe()
         ranks = capture(self._observer, self.workers, snapshot.ranks, final=final, native=native)
         return replace(

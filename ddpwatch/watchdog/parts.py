@@ -42,6 +42,13 @@ class Parts:
         left_s = self.snooze_until - time.monotonic()
         return f"snoozed for {text.duration(left_s)}" if left_s > 0 else None
 
+    def refresh_gpus(self) -> None:
+        """Get a new reading, briefly: a job can die of a fault that is younger than the last one."""
+        self.gpus.refresh()
+        deadline = time.monotonic() + 0.5
+        while not self.gpus.ready and time.monotonic() < deadline:
+            time.sleep(0.02)
+
     def watch_gpus(self, ranks: Sequence[RankSample]) -> tuple[int, ...]:
         """Raise the alarms that are due. Returns the GPUs that --on-overheat ends the job for."""
         now, gpus = time.monotonic(), self.gpus.poll()

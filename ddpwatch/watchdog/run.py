@@ -112,10 +112,7 @@ class Watchdog:
 
     def _succeed(self, attempt: Attempt) -> int:
         parts = self._parts
-        # A brief job ends before the sampler has said whether there is a GPU.
-        deadline = time.monotonic() + 0.5
-        while not parts.gpus.ready and time.monotonic() < deadline:
-            time.sleep(0.02)
+        parts.refresh_gpus()  # a brief job ends before the sampler has said whether there is a GPU
         parts.watch_gpus(attempt.ranks)
         if not parts.reaper.wait(1.0):  # an upload, say: torchrun leaves those alone too
             pids = text.ranges(parts.reaper.parents())
