@@ -1,0 +1,135 @@
+"""`ddpwatch doctor`: what can be observed on this machine, and whether it is fit to train."""
+
+import os
+import signal
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ddpwatch.commands.doctor_checks import Check, Status, has_problem
+from ddpwatch.commands.doctor_machine import examine
+from ddpwatch.commands.doctor_stress import Result, plan, run_stage
+from ddpwatch.model import SCHEMA, Exit, UsageError, encode
+from ddpwatch.observe.gpus import GpuMonitor
+from ddpwatch.settings import Settings, parse_duration
+from ddpwatch.text import count, printable
+
+USAGE = "ddpwatch doctor [--json] [--stress DURATION]"
+_STYLES = {
+    Status.OK: "green",
+    Status.SKIPPED: "dim",
+    Status.WARNING: "yellow",
+    Status.PROBLEM: "bold red",
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    json: bool = False
+    stress_s: float | None = None
+
+
+class _Interrupted(BaseException):
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+def parse(arguments: Sequence[str]) -> Request:
+    json, stress_s, words = False, None, iter(arguments)
+    for word in words:
+        flag, equals, value = word.partition("=")
+        if word == "--json":
+            json = True
+        elif flag == "--stress":
+            try:
+                stress_s = parse_duration(value if equals else next(words))
+            except StopIteration:
+                raise UsageError("--stress needs a duration, as in --stress 5m") from None
+            except ValueError as error:
+                raise UsageError(f"--stress: {error}") from None
+        else:
+            raise UsageError(f"doctor does not take {word!r}; use {USAGE}")
+    return Request(json, stress_s)
+
+
+@contextmanager
+def _unwind_on_signals() -> Iterator[None]:
+    """Turn the first signal into an exception, so that whatever doctor started is stopped."""
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    received: list[int] = []
+
+    def interrupt(number: int, _: object) -> None:
+        if not received:  # a second Ctrl+C must not cut the cleaning short
+            received.append(number)
+            raise _Interrupted(number)
+
+    nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+    previous = {n: signal.signal(n, interrupt) for n in (numbers[:2] if nohup else numbers)}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def show(checks: Sequence[Check], console: Console) -> None:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(width=7)
+    table.add_column(width=15)
+    table.add_column(overflow="fold")
+    for check in checks:
+        detail = Text(printable(check.detail))
+        if check.advice:
+            detail.append(f"\n{printable(check.advice)}", style="italic")
+        table.add_row(Text(check.status.value, _STYLES[check.status]), Text(check.name), detail)
+    # A log has no width to wrap to, and a wrapped path can't be copied.
+    width = console.width if console.is_terminal else 2000
+    for line in console.render_lines(table, console.options.update_width(width), pad=False):
+        text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
+        text.rstrip()
+        console.print(text, soft_wrap=True)
+
+
+def summary(checks: Sequence[Check]) -> str:
+    statuses = [check.status for check in checks]
+    problems, warnings = statuses.count(Status.PROBLEM), statuses.count(Status.WARNING)
+    found = count(problems, "problem") if problems else "No problems"
+    return f"{found}, {count(warnings, 'warning')}." if warnings else f"{found}."
+
+
+def _diagnose(request: Request, settings: Settings) -> list[Check]:
+    out, errors = Console(quiet=request.json), Console(stderr=True)
+    results: list[Result] = []
+    with closing(GpuMonitor(os.environ)) as monitor:
+        checks, facts = examine(monitor)
+        show(checks, out)
+        if request.stress_s and facts and facts.complete and facts.distributed:
+            for stage in plan(len(facts.gpus), request.stress_s):
+                result, findings = run_stage(stage, settings, monitor, errors)
+                show(findings, out)
+                results.append(result)
+                checks += findings
+        elif request.stress_s:
+            checks.append(Check("stress", Status.PROBLEM, "not run: this torch can't run it"))
+            show(checks[-1:], out)
+    out.print(Text(f"\n{summary(checks)}"))
+    if request.json:
+        report = {"ok": not has_problem(checks), "checks": checks, "stress": results}
+        print(encode({"schema": SCHEMA, **report}).decode())
+    return checks
+
+
+def main(arguments: list[str], settings: Settings) -> int:
+    if {"-h", "--help"} & set(arguments):
+        print(f"usage: {USAGE}\n\n{__doc__}")
+        return Exit.SUCCESS
+    request = parse(arguments)
+    try:
+        with _unwind_on_signals():
+            return Exit.FAILED if has_problem(_diagnose(request, settings)) else Exit.SUCCESS
+    except _Interrupted as interruption:
+        return 128 + interruption.number
