@@ -66,16 +66,16 @@ def near_shutdown(gpu: GpuSample) -> bool:
 
 
 def broken(gpu: GpuSample) -> str | None:
-    """Why no job should start on this GPU, as a clause that begins with its name."""
+    """Why no job should start on this GPU, as a clause: "it is lost"."""
     damage = damage_of(gpu)
-    return damage and f"GPU {gpu.index} {damage}"
+    return damage and f"it {damage}"
 
 
 def damage_of(gpu: GpuSample) -> str | None:
     if fatal := [xid.code for xid in gpu.xids if xid.code in FATAL_XIDS]:
         return f"reported {name_xid(fatal[0])}"
     if gpu.lost:
-        return "is lost: the driver can no longer reach it"
+        return "is lost to the driver"
     if gpu.needs_reset:
         return "needs a reset, says the driver"
     return "has memory rows that could not be remapped" if gpu.remap_failed else None
@@ -221,6 +221,8 @@ def _advise(finding: _Finding, verdict: Verdict) -> str:
         if any(xid.code in APPLICATION_XIDS for xid in finding.gpu.xids):
             return f"The Xid on {name} likely comes from a kernel's bug: try compute-sanitizer."
         return f"If the Xid on {name} comes back, the card is likely at fault."
+    if verdict.cause == "gpu_overheated":
+        return ""  # its own advice is about cooling
     cause, check = (
         ("Heat", "cooling") if finding.kind == HOT else ("Throttling", "cooling and power")
     )

@@ -111,6 +111,7 @@ class GpuMonitor:
         return self._samples(history=False)
 
     def evidence(self) -> tuple[GpuSample, ...]:
+        self.refresh()  # too late for this evidence, but in time for the check before a restart
         return self._samples(history=True)
 
     def close(self) -> None:

@@ -10,6 +10,7 @@ import pytest
 from ddpwatch.diagnose.gpu_health import broken
 from ddpwatch.model import HELPER_VARIABLE, GpuSample, Throttle
 from ddpwatch.observe.gpus import GpuMonitor
+from ddpwatch.observe.kernel_log import KernelLog
 from tests import nvml
 from tests.harness import wait_for
 from tests.nvml import StandIn, uuid_of
@@ -134,6 +135,16 @@ def test_a_broken_gpu_keeps_its_name_and_spares_its_neighbour(machine, watch, ch
     bad, good = reread(monitor)
     assert reason in broken(bad)
     assert (bad.uuid, broken(good), good.temperature_c) == (uuid_of(0), None, 33)
+
+
+def test_the_kernel_log_speaks_while_the_driver_blocks(machine, watch, tmp_path, monkeypatch):
+    log = tmp_path / "kmsg"
+    log.touch()
+    monkeypatch.setattr("ddpwatch.observe.gpus.KernelLog", lambda: KernelLog(str(log)))
+    monitor = watch(machine.env)
+    machine.set(1, block=1)
+    log.write_text("4,1,1,-;NVRM: Xid (PCI:0000:62:00): 79, GPU has fallen off the bus.\n")
+    assert [[xid.code for xid in gpu.xids] for gpu in monitor.poll()] == [[], [79]]
 
 
 def test_a_gpu_lost_from_the_start_is_listed_and_a_forbidden_one_is_not(tmp_path, watch):

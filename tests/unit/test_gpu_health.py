@@ -52,7 +52,7 @@ def test_is_hot(changes, hot):
 
 @pytest.mark.parametrize("code", [48, 74, 79, 95, 119])
 def test_a_hardware_xid_forbids_a_restart_however_old(code):
-    assert f"GPU 1 reported Xid {code}" in broken(gpu(xids=(Xid(13), Xid(code, 9000))))
+    assert f"it reported Xid {code}" in broken(gpu(xids=(Xid(13), Xid(code, 9000))))
 
 
 def test_what_does_not_forbid_a_restart():
