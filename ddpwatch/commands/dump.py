@@ -22,7 +22,8 @@ def main(arguments: list[str], _settings: Settings) -> int:
         raise UsageError(f"there is no process {pid}; find the job's pid with ps") from None
     if not found.ranks:
         raise UsageError(
-            f"no Python process can be seen at or below pid {pid}; check the pid, and run as the job's user"
+            f"no Python process can be seen at or below pid {pid}; check the pid, and run as the"
+            " job's user"
         )
     if found.error:
         advice = f"ptrace is denied: {stacks.PTRACE_ADVICE}" if found.denied else found.error
@@ -37,7 +38,8 @@ def main(arguments: list[str], _settings: Settings) -> int:
     lines = [f"{text.count(len(ranks), 'rank')}{order}:"]
     for site in sites:
         at = (
-            f"{console.short_path(site.where.file)}:{site.where.line}  {site.where.code or site.where.function}"
+            f"{console.short_path(site.where.file)}:{site.where.line} "
+            f" {site.where.code or site.where.function}"
             if site.where
             else "(no stack)"
         )

@@ -35,7 +35,7 @@ def _aborted_in_wait(rank: RankSample) -> bool:
     return (
         _signal(rank) == signal.SIGABRT
         and rank.distributed
-        and bool(rank.threads)
+        and rank.training_thread is not None
         and not own
         and not rank.failure
     )
@@ -63,7 +63,10 @@ def _how(rank: RankSample) -> tuple[str, str, str, Retry]:
             Retry.MAYBE,
         )
     if rank.oom_killed:
-        advice = "the host, or the job's cgroup, ran out of memory. Use fewer loader workers, or ask for more."
+        advice = (
+            "the host, or the job's cgroup, ran out of memory. Use fewer loader workers, or ask for"
+            " more."
+        )
         return (
             "oom_killed",
             "was killed by SIGKILL, from the kernel's OOM killer",
@@ -131,8 +134,14 @@ def _mismatched(ranks: Ranks, failed: list[RankSample]) -> Verdict | None:
         return None
     involved = [rank for side in sides.values() for rank in side]
     culprits = minority(list(sides.values()), len(ranks) - len(involved))
-    summary = f"{text.name_ranks([r.rank for r in failed])} {_how(failed[0])[1]} while ranks were in different collective calls"
-    advice = "the calls' sizes don't match. Look for a collective under a condition on the rank or the data."
+    summary = (
+        f"{text.name_ranks([r.rank for r in failed])} {_how(failed[0])[1]} while ranks were in"
+        " different collective calls"
+    )
+    advice = (
+        "the calls' sizes don't match. Look for a collective under a condition on the rank or the"
+        " data."
+    )
     return Verdict(
         Tier.CRASH,
         "collective_mismatch",
@@ -155,8 +164,14 @@ def _only_symptoms(ranks: Ranks, failed: list[RankSample]) -> Verdict:
         return _blame(hidden)
     left = [rank.rank for rank in others if rank.phase is Phase.EXIT and not rank.failure]
     if left:
-        summary = f"{text.name_ranks(left)} finished while {text.name_ranks(victims)} still needed it, and so failed"
-        advice = f"{text.name_ranks(left)} left the loop early: uneven batches or a skipped step. See DDP's join()."
+        summary = (
+            f"{text.name_ranks(left)} finished while {text.name_ranks(victims)} still needed it,"
+            " and so failed"
+        )
+        advice = (
+            f"{text.name_ranks(left)} left the loop early: uneven batches or a skipped step. See"
+            " DDP's join()."
+        )
         return Verdict(
             Tier.CRASH,
             "holdout_ended",

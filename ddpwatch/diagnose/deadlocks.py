@@ -10,8 +10,14 @@ from ddpwatch.diagnose.waits import Ranks, Wait
 from ddpwatch.model import Group, Op, Phase, RankSample, Tier, Verdict, members_of
 
 _EQUAL_SIZES = {"all_reduce", "broadcast", "reduce", "all_gather_base", "reduce_scatter_base"}
-_UNEVEN = "left the loop early or skipped a step: uneven batches, or a `continue` on some ranks only. See DDP's join(), or all-reduce the decision to skip."
-_EXCEPTION = "the exception is the cause; the hang only hides it. Fix it, and keep collectives out of `finally` and `except` blocks."
+_UNEVEN = (
+    "left the loop early or took another branch: uneven batches, or a step skipped on some ranks"
+    " only. See DDP's join(), or all-reduce the decision to skip."
+)
+_EXCEPTION = (
+    "the exception is the cause; the hang only hides it. Fix it, and keep collectives out of"
+    " `finally` and `except` blocks."
+)
 
 
 def _blame(
@@ -78,12 +84,23 @@ def _mismatch_advice(ranks: Ranks, sides: dict[str, list[int]]) -> str:
         for r in sides.get("broadcast", ())
     )
     if forward:
-        return "{who} ran the DDP wrapper alone, and its forward broadcasts buffers. Evaluate with model.module, or on every rank."
-    if len(steps) > 1:
+        return (
+            "{who} ran the DDP wrapper alone, and its forward broadcasts buffers. Evaluate with"
+            " model.module, or on every rank."
+        )
+    # Ranks in backward are in a step that the others never began.
+    in_backward = [all(ranks[r].phase is Phase.BACKWARD for r in side) for side in sides.values()]
+    if len(steps) > 1 or (any(in_backward) and "barrier" in sides):
         return "{who} " + _UNEVEN
     if all(" of " in kind for kind in sides):
-        return "{who} passed a tensor of another size, or made an extra call. Look for a collective under a condition on the rank or the data."
-    return "{who} took another branch, or calls collectives in another order. Every member must make the same calls in the same order."
+        return (
+            "{who} passed a tensor of another size, or made an extra call. Look for a collective"
+            " under a condition on the rank or the data."
+        )
+    return (
+        "{who} took another branch, or calls collectives in another order. Every member must make"
+        " the same calls in the same order."
+    )
 
 
 def mismatch(ranks: Ranks) -> Verdict | None:
@@ -107,7 +124,10 @@ def mismatch(ranks: Ranks) -> Verdict | None:
             f"{text.name_ranks(side)} called {kind}"
             for kind, side in sorted(sides.items(), key=lambda item: (len(item[1]), item[0]))
         ]
-        summary = f"{first} while {' and '.join(others[:3])} (collective {key[2]}, {waits.group_label(group)})"
+        summary = (
+            f"{first} while {' and '.join(others[:3])} (collective {key[2]},"
+            f" {waits.group_label(group)})"
+        )
         undecided = [member for member in members if member in ranks and member not in ops]
         return _blame(
             ranks,
@@ -133,17 +153,28 @@ def cycle(ranks: Ranks, found: list[Wait], knot: set[int]) -> Verdict | None:
         by_waits[tuple(i for i, wait in enumerate(inside) if rank in wait.waiters)].append(rank)
     inside.sort(key=lambda wait: (len(wait.waiters), min(wait.waiters)))
     parts = [
-        f"{text.name_ranks(wait.waiters & knot)} in {wait.operation}{f' ({wait.detail})' if wait.detail else ''} for {text.name_ranks(wait.holdouts)}"
+        f"{text.name_ranks(wait.waiters & knot)} in"
+        f" {wait.operation}{f' ({wait.detail})' if wait.detail else ''} for"
+        f" {text.name_ranks(wait.holdouts)}"
         for wait in inside[:3]
     ]
     summary = "ranks wait for each other: " + "; ".join(parts) + ("; …" if len(inside) > 3 else "")
     operations = {wait.operation for wait in inside}
     if operations <= {"send", "recv"}:
-        advice = "sends and receives are out of order. Let one side send first, check the tags, or use batch_isend_irecv."
+        advice = (
+            "sends and receives are out of order. Let one side send first, check the tags, or use"
+            " batch_isend_irecv."
+        )
     elif "new_group" in operations:
-        advice = "new_group is not called by every rank in the same order. All ranks must call it, members or not."
+        advice = (
+            "new_group is not called by every rank in the same order. All ranks must call it,"
+            " members or not."
+        )
     else:
-        advice = "{who} used another group, or uses its groups in another order. Check each `group=` argument."
+        advice = (
+            "{who} used another group, or uses its groups in another order. Check each `group=`"
+            " argument."
+        )
     return _blame(ranks, list(by_waits.values()), (), "wait_cycle", summary, advice)
 
 
@@ -172,7 +203,10 @@ def departed(ranks: Ranks, found: list[Wait]) -> Verdict | None:
             continue
         if not any(work.blocked(ranks[r]) and ranks[r].ended_s is None for r in wait.waiters):
             continue
-        tail = f"while {text.name_ranks(wait.waiters)} still wait{'s' * (len(wait.waiters) == 1)} in {wait.operation}"
+        tail = (
+            f"while {text.name_ranks(wait.waiters)} still wait{'s' * (len(wait.waiters) == 1)} in"
+            f" {wait.operation}"
+        )
         failed = {rank for rank in gone if ranks[rank].failure}
         if failed and (failure := ranks[min(failed)].failure):
             lingers = (
@@ -181,7 +215,10 @@ def departed(ranks: Ranks, found: list[Wait]) -> Verdict | None:
                 else ""
             )
             summary = f"{text.name_ranks(failed)} raised {headline(failure)}{lingers} {tail}"
-            advice = "the exception is the cause; the hang only hides it. Fix it, and make background threads daemons."
+            advice = (
+                "the exception is the cause; the hang only hides it. Fix it, and make background"
+                " threads daemons."
+            )
             return Verdict(
                 Tier.DEADLOCK,
                 "hidden_exception",

@@ -19,13 +19,15 @@ class Kind:
 KINDS = (
     Kind(
         "gpu_hardware",
-        r"uncorrectable (ECC|NVLink) error|Invalid access of peer GPU memory|GPU is lost|fallen off the bus",
+        r"uncorrectable (ECC|NVLink) error|Invalid access of peer GPU memory|GPU is lost|fallen off"
+        r" the bus",
         Retry.ELSEWHERE,
         "a fault of the GPU or its links. Take the node out of service, and see dmesg for an Xid.",
     ),
     Kind(
         "cuda_version",
-        r"no kernel image|driver version is insufficient|unsupported toolchain|unsupported display driver|driver on your system is too old|CUDNN_STATUS_(ARCH|\w*VERSION)_MISMATCH",
+        r"no kernel image|driver version is insufficient|unsupported toolchain|unsupported display"
+        r" driver|driver on your system is too old|CUDNN_STATUS_(ARCH|\w*VERSION)_MISMATCH",
         Retry.NO,
         "this torch build does not fit the GPU or the driver. `ddpwatch doctor` compares them.",
     ),
@@ -33,53 +35,66 @@ KINDS = (
         "gpu_out_of_memory",
         r"(CUDA|Cuda)[^\n]*out of memory|_ALLOC_FAILED|CUDNN_STATUS_NOT_INITIALIZED",
         Retry.NO,
-        "the GPU is full. Lower the batch size, or look for other processes on it with `ddpwatch doctor`.",
+        "the GPU is full. Lower the batch size, or look for other processes on it with `ddpwatch"
+        " doctor`.",
     ),
     Kind(
         "device_assert",
         r"device-side assert triggered",
         Retry.NO,
-        "an index or a label out of range. The line may be later than the cause: run with CUDA_LAUNCH_BLOCKING=1.",
+        "an index or a label out of range. The line may be later than the cause: run with"
+        " CUDA_LAUNCH_BLOCKING=1.",
     ),
     Kind(
         "cuda_bad_argument",
-        r"misaligned address|(CUDA error|Cuda failure)[^\n]*invalid (configuration )?argument|CUDNN_STATUS_(BAD_PARAM|NOT_SUPPORTED)",
+        r"misaligned address|(CUDA error|Cuda failure)[^\n]*invalid (configuration"
+        r" )?argument|CUDNN_STATUS_(BAD_PARAM|NOT_SUPPORTED)",
         Retry.NO,
-        "a shape or a layout that the kernel can't take, or a GPU newer than this torch build supports well. Run with CUDA_LAUNCH_BLOCKING=1, and try a newer torch.",
+        "a shape or a layout that the kernel can't take, or a GPU newer than this torch build"
+        " supports well. Run with CUDA_LAUNCH_BLOCKING=1, and try a newer torch.",
     ),
     Kind(
         "cuda_execution",
-        r"illegal memory access|an illegal instruction|unspecified launch failure|launch timed out|CUDA error: unknown error|CU(DNN|BLAS)_STATUS_(EXECUTION_FAILED|INTERNAL_ERROR)",
+        r"illegal memory access|an illegal instruction|unspecified launch failure|launch timed"
+        r" out|CUDA error: unknown error|CU(DNN|BLAS)_STATUS_(EXECUTION_FAILED|INTERNAL_ERROR)",
         Retry.MAYBE,
-        "the code or the hardware. At random steps and always on one card, suspect that card: see dmesg for an Xid and run `ddpwatch doctor --stress 5m`. At the same step, run with CUDA_LAUNCH_BLOCKING=1.",
+        "the code or the hardware. At random steps and always on one card, suspect that card: see"
+        " dmesg for an Xid and run `ddpwatch doctor --stress 5m`. At the same step, run with"
+        " CUDA_LAUNCH_BLOCKING=1.",
     ),
     Kind(
         "gpu_configuration",
-        r"invalid device ordinal|ncclInvalid(Usage|Argument)|Duplicate GPU detected|No CUDA GPUs are available|Found no NVIDIA driver|not compiled with CUDA",
+        r"invalid device ordinal|ncclInvalid(Usage|Argument)|Duplicate GPU detected|No CUDA GPUs"
+        r" are available|Found no NVIDIA driver|not compiled with CUDA",
         Retry.NO,
-        "more ranks than GPUs, or two ranks on one. Check --nproc-per-node, CUDA_VISIBLE_DEVICES and torch.cuda.set_device.",
+        "more ranks than GPUs, or two ranks on one. Check --nproc-per-node, CUDA_VISIBLE_DEVICES"
+        " and torch.cuda.set_device.",
     ),
     Kind(
         "gpu_unavailable",
         r"busy or unavailable|system not yet initialized",
         Retry.MAYBE,
-        "another process holds the GPU in exclusive mode, or the fabric manager is not up. Try again later.",
+        "another process holds the GPU in exclusive mode, or the fabric manager is not up. Try"
+        " again later.",
     ),
     Kind(
         "ddp_unused_parameters",
         r"Expected to have finished reduction",
         Retry.NO,
-        "some parameters got no gradient in the step before. Pass find_unused_parameters=True to DDP, or use every output in the loss.",
+        "some parameters got no gradient in the step before. Pass find_unused_parameters=True to"
+        " DDP, or use every output in the loss.",
     ),
     Kind(
         "ddp_marked_twice",
         r"mark a variable ready only once|marked as ready twice",
         Retry.NO,
-        "a parameter is used in two backward passes, as under reentrant checkpointing. Pass use_reentrant=False, or static_graph=True to DDP.",
+        "a parameter is used in two backward passes, as under reentrant checkpointing. Pass"
+        " use_reentrant=False, or static_graph=True to DDP.",
     ),
     Kind(
         "ddp_models_differ",
-        r"DDP expects same model across all ranks|appears not to match (sizes|strides) of the same param",
+        r"DDP expects same model across all ranks|appears not to match (sizes|strides) of the same"
+        r" param",
         Retry.NO,
         "the ranks built different models. Build the same one everywhere before wrapping it.",
     ),
@@ -87,7 +102,8 @@ KINDS = (
         "collective_mismatch",
         r"op\.preamble\.length <= op\.nbytes|Detected mismatch between collectives",
         Retry.NO,
-        "ranks made different collective calls. Look for one under a condition on the rank or the data.",
+        "ranks made different collective calls. Look for one under a condition on the rank or the"
+        " data.",
     ),
     Kind(
         "port_in_use",
@@ -103,28 +119,37 @@ KINDS = (
     ),
     Kind(
         "shared_memory",
-        r"insufficient shared memory|out of shared memory|unable to (write to|allocate) (file|shared memory)",
+        r"insufficient shared memory|out of shared memory|unable to (write to|allocate)"
+        r" (file|shared memory)",
         Retry.NO,
-        "/dev/shm is full. Enlarge it (docker --shm-size, or an emptyDir in memory), or use fewer loader workers.",
+        "/dev/shm is full. Enlarge it (docker --shm-size, or an emptyDir in memory), or use fewer"
+        " loader workers.",
     ),
     Kind(
         "loader_worker_died",
         r"DataLoader worker \(pid",
         Retry.MAYBE,
-        "a loader worker was killed, often for lack of memory. Use fewer workers; num_workers=0 shows a crash in place.",
+        "a loader worker was killed, often for lack of memory. Use fewer workers; num_workers=0"
+        " shows a crash in place.",
     ),
     Kind(
         "collective_timeout",
-        r"Watchdog caught collective operation timeout|Timed out waiting \d+ms|wait timeout after|Timed out after \d+ seconds waiting for clients|failed to pass monitoredBarrier|[Ss]ocket Timeout",
+        r"Watchdog caught collective operation timeout|Timed out waiting \d+ms|wait timeout"
+        r" after|Timed out after \d+ seconds waiting for clients|failed to pass"
+        r" monitoredBarrier|[Ss]ocket Timeout",
         Retry.MAYBE,
-        "torch's own timeout ended a wait. If the holdout was only slow, raise `timeout=` in init_process_group.",
+        "torch's own timeout ended a wait. If the holdout was only slow, raise `timeout=` in"
+        " init_process_group.",
         symptom=True,
     ),
     Kind(
         "peer_lost",
-        r"(?s)(gloo|^Dist\w*Error).*(Connection (closed|reset|refused)|Broken pipe|Socket closed|(Read|Write) error|Failed to recv|pair closure)|nccl(Remote|System)Error|NCCL communicator was aborted",
+        r"(?s)(gloo|^Dist\w*Error).*(Connection (closed|reset|refused)|Broken pipe|Socket"
+        r" closed|(Read|Write) error|Failed to recv|pair closure)|nccl(Remote|System)Error|NCCL"
+        r" communicator was aborted",
         Retry.YES,
-        "a peer died or the network failed. Look at the other nodes' logs; NCCL_DEBUG=INFO shows the connection.",
+        "a peer died or the network failed. Look at the other nodes' logs; NCCL_DEBUG=INFO shows"
+        " the connection.",
         symptom=True,
     ),
     Kind(

@@ -10,7 +10,10 @@ from ddpwatch.model import Phase, RankSample, State, Tier, Verdict
 
 WORKING_S = 5.0  # work comes in bursts, so it counts for this long
 _STUCK_IN = (Phase.BACKWARD, Phase.OPTIMIZER, *work.DEVICE_PHASES)
-_GPU_ADVICE = "a kernel that never ends, or a GPU or driver fault. Run `ddpwatch doctor --stress 2m`; CUDA_LAUNCH_BLOCKING=1 finds the kernel."
+_GPU_ADVICE = (
+    "a kernel that never ends, or a GPU or driver fault. Run `ddpwatch doctor --stress 2m`;"
+    " CUDA_LAUNCH_BLOCKING=1 finds the kernel."
+)
 # Cause, place, advice.
 _STANDING = {
     Phase.BACKWARD: (
@@ -23,7 +26,7 @@ _STANDING = {
         "in the optimizer",
         "a step hook that blocks, or else " + _GPU_ADVICE,
     ),
-    Phase.DEVICE: ("stuck_on_device", "waiting for the GPU", _GPU_ADVICE),
+    Phase.DEVICE: ("stuck_on_device", "in a wait for the GPU", _GPU_ADVICE),
     Phase.HOST_TO_DEVICE: (
         "stuck_in_copy",
         "in a host-to-device copy",
@@ -32,7 +35,10 @@ _STANDING = {
     Phase.LOADER: (
         "loader_blocked",
         "in the data loader",
-        "a read that never returns (a dead mount?) or a lock copied by fork. Try num_workers=0, or the loader's timeout.",
+        (
+            "a read that never returns (a dead mount?) or a lock copied by fork. Try num_workers=0,"
+            " or the loader's timeout."
+        ),
     ),
     Phase.COMPILE: (
         "compile_blocked",
@@ -42,20 +48,33 @@ _STANDING = {
     Phase.STARTUP: (
         "startup_blocked",
         "before training has started",
-        "it waits for something that another rank does only after init_process_group, or for a file or a server.",
+        (
+            "it waits for something that another rank does only after init_process_group, or for a"
+            " file or a server."
+        ),
     ),
     Phase.EXIT: (
         "exit_blocked",
         "while exiting",
-        "an exit handler, a thread that is no daemon, a child process or destroy_process_group does not end.",
+        (
+            "an exit handler, a thread that is no daemon, a child process or destroy_process_group"
+            " does not end."
+        ),
     ),
 }
 _ELSEWHERE = (
     "holdout_blocked",
     "in the script",
-    "a lock, a queue, a sleep or a read that never returns. If the wait is meant, wrap it in ddpwatch.pause().",
+    (
+        "a lock, a queue, a sleep or a read that never returns. If the wait is meant, wrap it in"
+        " ddpwatch.pause()."
+    ),
 )
-_NEVER_ENDS = "the transport, not the script. Try NCCL_P2P_DISABLE=1 (if that helps, turn off PCIe ACS or the IOMMU), check the network and NCCL_SOCKET_IFNAME, and set TORCH_NCCL_ENABLE_TIMING=1 to find a wedged GPU."
+_NEVER_ENDS = (
+    "the transport, not the script. Try NCCL_P2P_DISABLE=1 (if that helps, turn off PCIe ACS or the"
+    " IOMMU), check the network and NCCL_SOCKET_IFNAME, and set TORCH_NCCL_ENABLE_TIMING=1 to find"
+    " a wedged GPU."
+)
 
 
 def paused(ranks: Collection[RankSample]) -> str | None:
@@ -92,7 +111,10 @@ def _standing(ranks: Ranks, holdouts: Collection[int]) -> Verdict:
         summary = (
             f"{are(working)} {work.doing(ranks[working[0]]) or 'working'} but making no progress"
         )
-        advice = "a checkpoint, an evaluation or a compilation; if not, a loop that never ends. --max-stall sets a ceiling."
+        advice = (
+            "a checkpoint, an evaluation or a compilation; if not, a loop that never ends."
+            " --max-stall sets a ceiling."
+        )
         return Verdict(
             Tier.WORKING, "holdout_working", ordered(working), summary=summary, advice=advice
         )
@@ -185,39 +207,57 @@ def _all_joined(ranks: Ranks, found: list[Wait]) -> tuple[Verdict, set[int]]:
     if absent := {rank for wait in joined for rank in wait.absent}:
         unseen = f"{are(absent)} not among this node's processes"
         advice = "look at the other nodes' logs, or check that every rank was started."
-        return Verdict(
-            Tier.SILENT,
-            "holdout_unseen",
-            summary=f"{inside}, waiting for ranks that can't be seen from here",
-            advice=advice,
-            unseen=unseen,
-        ), members
+        return (
+            Verdict(
+                Tier.SILENT,
+                "holdout_unseen",
+                summary=f"{inside}, waiting for ranks that can't be seen from here",
+                advice=advice,
+                unseen=unseen,
+            ),
+            members,
+        )
     if not all(wait.recorded for wait in joined):
-        advice = "an isend or irecv without a partner, a store key that nobody sets, or NCCL failing to connect (see NCCL_DEBUG=INFO)."
-        return Verdict(
-            Tier.SILENT,
-            "unrecorded_wait",
-            suspects=ordered(members),
-            summary=f"{inside} that does not return",
-            advice=advice,
-        ), members
+        advice = (
+            "an isend or irecv without a partner, a store key that nobody sets, or NCCL failing to"
+            " connect (see NCCL_DEBUG=INFO)."
+        )
+        return (
+            Verdict(
+                Tier.SILENT,
+                "unrecorded_wait",
+                suspects=ordered(members),
+                summary=f"{inside} that does not return",
+                advice=advice,
+            ),
+            members,
+        )
     if wait.operation in ("init_process_group", "new_group"):
-        advice = "the ranks can't reach each other. Check MASTER_ADDR, the firewall, and GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME."
-        return Verdict(
-            Tier.SILENT,
-            "connection_blocked",
-            summary=f"{inside}, which does not return",
-            advice=advice,
-        ), members
+        advice = (
+            "the ranks can't reach each other. Check MASTER_ADDR, the firewall, and"
+            " GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME."
+        )
+        return (
+            Verdict(
+                Tier.SILENT,
+                "connection_blocked",
+                summary=f"{inside}, which does not return",
+                advice=advice,
+            ),
+            members,
+        )
     advice = _NEVER_ENDS
     if len(joined) > 1:
         advice = "ranks queued operations of several groups in different orders; or else " + advice
-    return Verdict(
-        Tier.STUCK,
-        "collective_never_ends",
-        summary=f"{inside}; every member has joined, but it does not finish",
-        advice=advice,
-    ), members
+    return (
+        Verdict(
+            Tier.STUCK,
+            "collective_never_ends",
+            summary=f"{inside}; every member has joined, but it does not finish",
+            advice=advice,
+        ),
+        members,
+    )
 
 
 def _polls(rank: RankSample) -> bool:
@@ -249,13 +289,16 @@ def _nobody_waits(ranks: Ranks) -> tuple[Verdict, set[int]] | None:
     ]
     if verdict.tier is Tier.STUCK and inside and set(verdict.culprits) != watched:
         summary = f"{are(watched)} standing still, at different places"
-        return Verdict(
-            Tier.SILENT,
-            _ELSEWHERE[0],
-            suspects=ordered(watched),
-            summary=summary,
-            advice=_ELSEWHERE[2],
-        ), watched
+        return (
+            Verdict(
+                Tier.SILENT,
+                _ELSEWHERE[0],
+                suspects=ordered(watched),
+                summary=summary,
+                advice=_ELSEWHERE[2],
+            ),
+            watched,
+        )
     spots = {place(places.where(ranks[n])) for n in verdict.culprits}
     return (
         verdict if len(spots) == 1 and not inside else _undecided(verdict, verdict.culprits)

@@ -134,7 +134,7 @@ def _device_phase(thread: Thread) -> Phase | None:
 def phase(rank: RankSample) -> Phase:
     thread, frames = acting(rank)
     everything = [*rank.threads, *(t for child in rank.children for t in child.threads)]
-    if any(_in_debugger(t.frames) for t in everything):
+    if rank.alive and any(_in_debugger(t.frames) for t in everything if not t.stale):
         return Phase.DEBUGGER
     c10d = "/torch/distributed/distributed_c10d.py"
     if rank.ended_s is not None or _within(frames, c10d, "destroy_process_group") is not None:
@@ -210,7 +210,10 @@ def where(rank: RankSample, *, at_raise: bool = False) -> Where | None:
         frames = worker.frames
     elif rank.phase is Phase.EXIT and not any(is_users(frame.file) for frame in frames):
         # Python is joining a thread or a child that does not end.
-        lingering = [*rank.threads, *(t for child in rank.children for t in child.threads)]
+        lingering = [
+            *(t for t in rank.threads if not t.stale),
+            *(t for child in rank.children for t in child.threads),
+        ]
         frames = next(
             (t.frames for t in lingering if any(is_users(f.file) for f in t.frames)), frames
         )

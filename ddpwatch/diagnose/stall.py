@@ -86,8 +86,9 @@ class Stall:
             return None
         self._warned = True
         message = (
-            f"{verdict.summary}. In {text.duration(max(0.0, verdict.timeout_left_s or 0))} torch's own timeout of "
-            f"{text.duration(verdict.timeout_s or 0)} will end the job; raise it with `timeout=` in init_process_group or new_group"
+            f"{verdict.summary}. In {text.duration(max(0.0, verdict.timeout_left_s or 0))} torch's"
+            f" own timeout of {text.duration(verdict.timeout_s or 0)} will end the job; raise it"
+            " with `timeout=` in init_process_group or new_group"
         )
         return Notice(
             "timeout_near", "warning", text.redact(message), {"timeout_s": verdict.timeout_s}

@@ -85,7 +85,11 @@ def with_places(verdict: Verdict, ranks: Ranks) -> Verdict:
     for rank, where in found.items():
         sites[rank not in named, place(where)].append(rank)
     unseen = [
-        n for n, rank in ranks.items() if rank.alive and not any(t.frames for t in rank.threads)
+        n
+        for n, rank in ranks.items()
+        if rank.alive
+        and rank.ended_s is None
+        and not any(t.frames and not t.stale for t in rank.threads)
     ]
     return replace(
         verdict,

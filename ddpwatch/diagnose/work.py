@@ -11,6 +11,7 @@ SOME_CORES = 0.03  # work too, in bursts longer than a polling loop's
 BURST_S = 0.001
 SUBSTANTIAL_CORES = 0.15
 SUBSTANTIAL_BYTES = 32_000
+KEEPALIVE_BYTES = 2_000  # NCCL keeps its own connections warm
 DEVICE_PHASES = (Phase.DEVICE, Phase.HOST_TO_DEVICE)
 _SPINS_WHILE_WAITING = (Phase.BACKWARD, Phase.COLLECTIVE, *DEVICE_PHASES)
 _NETWORK_FILE = re.compile(
@@ -43,7 +44,11 @@ def _receives(rank: RankSample, activity: Activity) -> bool:
     ):
         return True
     alone = not any(t.woke for t in rank.threads if not t.training)
-    return alone and rank.phase not in (Phase.LOADER, *_SPINS_WHILE_WAITING)
+    return (
+        alone
+        and activity.socket_io >= KEEPALIVE_BYTES * rank.cuda
+        and rank.phase not in (Phase.LOADER, *_SPINS_WHILE_WAITING)
+    )
 
 
 def _threads_compute(rank: RankSample) -> bool:
@@ -63,7 +68,7 @@ def doing(rank: RankSample) -> str | None:
     activity = rank.activity
     if activity is None:
         return None
-    # The first second decides nothing: a rank that has just begun to spin looks like one at work.
+    # CPU burnt with no Python run is a wait, in the places where waits spin.
     spinning = rank.phase in _SPINS_WHILE_WAITING and rank.still_s != 0
     # While NCCL waits, a thread of its own spins.
     native_cpu = (
@@ -71,10 +76,10 @@ def doing(rank: RankSample) -> str | None:
     )
     if activity.io:
         return "reading or writing"
-    if transfers(rank) or _receives(rank, activity):
-        return "using the network"
     if _computes(activity) and not spinning:
         return "computing"
+    if transfers(rank) or _receives(rank, activity):
+        return "using the network"
     if activity.gpu_computing or (
         activity.gpu_busy and rank.still_s == 0 and rank.phase in DEVICE_PHASES
     ):

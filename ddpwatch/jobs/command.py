@@ -16,7 +16,8 @@ from ddpwatch.model import Outcome, UsageError, Worker
 def check(command: Sequence[str]) -> None:
     if not shutil.which(command[0]):
         raise UsageError(
-            f"{command[0]!r} is not a program that can be run; give its path, or put `python` before a script"
+            f"{command[0]!r} is not a program that can be run; give its path, or put `python`"
+            " before a script"
         )
     script = (
         command[1]

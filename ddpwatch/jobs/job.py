@@ -30,11 +30,11 @@ class Job(Protocol):
 def rank_variables(environ: Mapping[str, str], probe: Path, attempt: int) -> dict[str, str]:
     """What is added to the ranks' environment."""
     path = environ.get("PYTHONPATH")
-    # The recorder is off by default up to torch 2.10, and the variable has had two names.
-    size = next((environ[name] for name in _RECORDER_SIZES if environ.get(name)), "2000")
+    # The recorder is off by default up to torch 2.10. The probe sees to the variable's older name.
+    sized = any(environ.get(name) for name in _RECORDER_SIZES)
     return {
         "PYTHONPATH": f"{probe}{os.pathsep}{path}" if path else str(probe),
         "DDPWATCH_ATTEMPT": str(attempt),
         JOB_VARIABLE: str(probe),
-        **{name: environ.get(name) or size for name in _RECORDER_SIZES},
+        **({} if sized else {"TORCH_FR_BUFFER_SIZE": "2000"}),
     }

@@ -73,7 +73,8 @@ def _explain(error: BaseException) -> Exception:
     if "EADDRINUSE" in said or "address already in use" in said.lower():
         port = said.partition("port: ")[2].partition(",")[0]
         return UsageError(
-            f"port {port or 'for the rendezvous'} is already in use; choose another --master-port or --rdzv-endpoint"
+            f"port {port or 'for the rendezvous'} is already in use; choose another --master-port"
+            " or --rdzv-endpoint"
         )
     if isinstance(error, (ValueError, AssertionError, OSError)) or "MIN:MAX" in said:
         return UsageError(

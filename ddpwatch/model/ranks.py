@@ -45,6 +45,7 @@ class Thread:
     tid: int | None = None
     training: bool = False
     foreign: bool = False  # started by native code, as autograd's threads are
+    stale: bool = False  # the last that was seen of a rank with no stack now; not evidence
     call: str | None = None  # source of the expression that the innermost frame is evaluating
     native: tuple[str, ...] = ()  # native functions inside the innermost frame, innermost first
     cpu: float | None = None  # cores

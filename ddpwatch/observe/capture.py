@@ -49,7 +49,7 @@ def capture(
         ANSWER_S,
     )
     beats = answers()
-    threads = {pid: beat.threads for pid, beat in beats.items()}
+    threads = {pid: b.threads for pid, b in beats.items() if any(t.frames for t in b.threads)}
     # The samples' own stacks are the ones that the verdict was reached on.
     threads |= {
         r.pid: r.threads
@@ -86,13 +86,16 @@ def capture(
         )
 
     def complete(rank: RankSample) -> RankSample:
+        process = observer.census.ranks.get(rank.rank)
+        seen = process.last_stack if process else ()
+        last = (Thread("training thread, when last seen", seen, stale=True),) if seen else ()
         if not rank.alive or rank.pid is None:
-            return rank
+            return replace(rank, threads=rank.threads or last)
         family = [pid for pid in sorted(families.get(rank.pid, ())) if pid in children]
         beat = beats.get(rank.pid)
         return replace(
             rank,
-            threads=threads.get(rank.pid, ()),
+            threads=threads.get(rank.pid) or last,
             position=rank.position or (beat.position if beat else None),
             children=tuple(
                 Child(pid, children[pid].name, children[pid].state, threads.get(pid, ()))

@@ -78,6 +78,9 @@ class Census:
                 process.died_at, process.exit_code = now, stat.exit_code
         if process.died_at in (None, now) or process.beat is None:
             process.beat = self._heartbeats.read(process.identity) or process.beat
+            for thread in process.beat.threads if process.beat else ():
+                if thread.training and thread.frames:
+                    process.last_stack = thread.frames
 
     def _assign(self, workers: Sequence[Worker], newcomers: Sequence[Process]) -> None:
         known = list(self.processes.values())

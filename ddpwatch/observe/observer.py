@@ -15,7 +15,7 @@ from ddpwatch.observe.spy_cache import SpyCache
 
 FRESH_S = 1.5
 NATIVE_AFTER_S = 5.0
-GPU_MEMORY_BUSY_PERCENT = 3
+GPU_MEMORY_BUSY_PERCENT = 1  # on an H200, spin-waits read 0, and fp32 matmuls as little as 2
 
 
 class Observer:

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from ddpwatch.model import Frame
 from ddpwatch.observe.heartbeats import Beat, Identity
 
 
@@ -16,6 +17,7 @@ class Process:
     identity: Identity
     ancestors: Sequence[int]
     beat: Beat | None = None
+    last_stack: tuple[Frame, ...] = ()
     died_at: float | None = None
     exit_code: int | None = None
 

@@ -84,9 +84,10 @@ def parse_spy(traces: Sequence[dict[str, Any]], pid: int) -> Dump:
         frames: list[Frame] = []
         native: list[str] = []
         for frame in trace["frames"]:
-            if frame["filename"].endswith((".py", ">")) or not frame.get("module"):
+            address = frame["name"].startswith("0x")
+            if frame["filename"].endswith((".py", ">")) or not (frame.get("module") or address):
                 frames.append(_frame(frame["filename"], frame["line"], frame["name"]))
-            elif not frames and not frame["name"].startswith("0x"):
+            elif not frames and not address:
                 native.append(frame["name"].partition("(")[0][:120] or frame["name"][:120])
         if frames and _PROBE not in frames[-1].file:
             name, tid = trace.get("thread_name"), trace.get("os_thread_id")

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import sys
 from types import FrameType
 from typing import Any, Callable, Iterable
@@ -36,7 +37,16 @@ def hook_optimizers(hook: Callable[[Any], None]) -> bool:
 
     if disable:
         register(disable(post_hook))
+        _enable_old_recorder()
     return bool(disable)
+
+
+def _enable_old_recorder() -> None:
+    """Before 2.8, torch knows only the variable's older name; later, it warns of that name."""
+    version = re.findall(r"\d+", _get("torch.version", "__version__") or "")[:2]
+    if version and tuple(map(int, version)) < (2, 8):
+        size = os.environ.get("TORCH_FR_BUFFER_SIZE", "2000")
+        os.environ.setdefault("TORCH_NCCL_TRACE_BUFFER_SIZE", size)
 
 
 def optimizer_devices(optimizer: Any) -> set[int]:

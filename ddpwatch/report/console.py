@@ -86,7 +86,10 @@ def stacks_text(ranks: Sequence[RankSample], first: Sequence[int] = ()) -> str:
         states = ", ".join(sorted({str(rank.state) for rank in group}))
         lines += [
             "",
-            f"=== {text.name_ranks([r.rank for r in group], 64)} ({states}; rank {shown.rank} is pid {shown.pid})",
+            (
+                f"=== {text.name_ranks([r.rank for r in group], 64)} ({states}; rank {shown.rank}"
+                f" is pid {shown.pid})"
+            ),
         ]
         if failure := shown.failure:
             lines += [

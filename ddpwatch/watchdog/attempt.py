@@ -61,7 +61,8 @@ class Attempt:
                 parts.events.once(
                     "watchdog_error",
                     "error",
-                    f"ddpwatch met an error of its own; the job goes on: {text.redact(repr(error))}",
+                    "ddpwatch met an error of its own; the job goes on:"
+                    f" {text.redact(repr(error))}",
                 )
                 ending = None if outcome is Outcome.RUNNING else Ending(outcome)
             if ending:

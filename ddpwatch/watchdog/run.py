@@ -61,7 +61,8 @@ class Watchdog:
         self._events.emit(
             "job_started",
             "info",
-            f"watching attempt {self._events.attempt}; events and evidence go to {parts.run.shown}/",
+            f"watching attempt {self._events.attempt}; events and evidence go to"
+            f" {parts.run.shown}/",
         )
         attempt = Attempt(parts)
         ending = attempt.watch()
@@ -106,7 +107,8 @@ class Watchdog:
             self._events.emit(
                 "kill_failed",
                 "error",
-                f"pid {text.ranges(survivors)} survived SIGKILL, probably inside a driver or on a dead mount; the node may need a reboot",
+                f"pid {text.ranges(survivors)} survived SIGKILL, probably inside a driver or on a"
+                " dead mount; the node may need a reboot",
             )
         return survivors
 
@@ -129,7 +131,8 @@ class Watchdog:
         self._events.emit(
             "job_stopping",
             "warning",
-            f"got {signal.Signals(number).name}; the ranks have {text.duration(grace_s)} to exit (Ctrl+C again ends them now)",
+            f"got {signal.Signals(number).name}; the ranks have {text.duration(grace_s)} to exit"
+            " (Ctrl+C again ends them now)",
         )
         parts.reaper.pass_on(number, parts.job.poll()[1], groups=True)
         reaper.send(parts.reaper.members(), signal.SIGCONT)
@@ -198,7 +201,10 @@ class Watchdog:
                 what = (
                     f"{text.duration(COOL_S)} for GPU {text.ranges(hot)} to cool"
                     if hot
-                    else f"{text.duration(FREE_S)} for the memory of GPU {text.ranges(full)} to be freed"
+                    else (
+                        f"{text.duration(FREE_S)} for the memory of GPU {text.ranges(full)} to be"
+                        " freed"
+                    )
                 )
                 self._events.emit("awaiting_gpu", "info", f"waiting up to {what}")
             self._signals.sleep(0.1)
