@@ -166,7 +166,7 @@ def classify(message: str) -> Kind | None:
 
 
 def unsupported_gpu(gpu: GpuSample, architectures: str) -> str | None:
-    """A sentence, if a build for `architectures` ("sm_80 sm_90a compute_90") has no kernels for `gpu`."""
+    """A sentence, if a build for `architectures` ("sm_80 compute_90") has no kernels for it."""
     built = [(int(m[1]), int(m[2])) for m in re.finditer(r"sm_(\d+)(\d)", architectures)]
     if gpu.capability is None or not built:
         return None

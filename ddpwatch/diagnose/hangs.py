@@ -9,6 +9,7 @@ from ddpwatch.diagnose.waits import Ranks, Wait
 from ddpwatch.model import Phase, RankSample, State, Tier, Verdict
 
 WORKING_S = 5.0  # work comes in bursts, so it counts for this long
+POLLING_S = 3.0  # a rank that wakes, but has not left the phase for this long
 _STUCK_IN = (Phase.BACKWARD, Phase.OPTIMIZER, *work.DEVICE_PHASES)
 _GPU_ADVICE = (
     "a kernel that never ends, or a GPU or driver fault. Run `ddpwatch doctor --stress 2m`;"
@@ -101,7 +102,7 @@ def _stuck(rank: RankSample) -> bool:
         rank.phase in _STUCK_IN
         and rank.state is not State.STOPPED
         and rank.reporting
-        and work.stands_still(rank)
+        and (work.stands_still(rank) or rank.phase_s >= POLLING_S)
     )
 
 
@@ -155,7 +156,7 @@ def _standing(ranks: Ranks, holdouts: Collection[int]) -> Verdict:
     failure = places.failure_of(first)
     if failure:
         summary += f", after {headline(failure)}"
-    shown = failure if failure and failure.fatal else None
+    shown = failure if first.phase is Phase.EXIT else None
     return Verdict(
         Tier.STUCK if stuck else Tier.SILENT,
         cause,
@@ -273,7 +274,7 @@ def _nobody_waits(ranks: Ranks) -> tuple[Verdict, set[int]] | None:
     # A rank that has finished may still be doing what the others wait for.
     watched |= {n for n in live if _works(ranks[n])}
     verdict = _standing(ranks, watched)
-    failed = any(rank.exit_code or (rank.failure and rank.failure.fatal) for rank in ranks.values())
+    failed = any(rank.exit_code or places.failure_of(rank) for rank in ranks.values())
     if not training and not failed:
         done = f"training has finished, but {verdict.summary}"
         return replace(verdict, cause="exit_hang", summary=done), watched
@@ -305,12 +306,18 @@ def _nobody_waits(ranks: Ranks) -> tuple[Verdict, set[int]] | None:
     ), watched
 
 
+def _abandoned(wait: Wait, ranks: Ranks) -> bool:
+    """An async operation that its holdouts will never join, and that nobody is waiting on."""
+    gone = bool(wait.holdouts) and not any(ranks[n].alive for n in wait.holdouts)
+    return gone and all(_works(ranks[n]) and not work.blocked(ranks[n]) for n in wait.waiters)
+
+
 def diagnose(ranks: Ranks) -> Verdict | None:
     if reason := paused(ranks.values()):
         return Verdict(Tier.PAUSED, "paused", summary=reason)
     if not any(rank.reporting for rank in ranks.values() if rank.alive):
         return None
-    found = waits.find(ranks)
+    found = [wait for wait in waits.find(ranks) if not _abandoned(wait, ranks)]
     knot = waits.knot(found)
     proof = (
         deadlocks.mismatch(ranks)

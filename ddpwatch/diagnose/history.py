@@ -1,4 +1,4 @@
-"""Turns counters into ages: how long since each rank made progress, and how long it usually takes."""
+"""Turns counters into ages: how long since each rank made progress, and how long is usual."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ class _Record:
     last: RankSample
     progress_at: float
     quiet_since: float
+    phase_since: float
     stepped_at: float | None = None
     step_at: float | None = None
     worked_at: float | None = None
@@ -27,7 +28,9 @@ class History:
         self._records: dict[int | None, _Record] = {}
 
     def update(self, now: float, ranks: Sequence[RankSample]) -> tuple[RankSample, ...]:
-        self._records = {r.pid: self._records.get(r.pid) or _Record(r, now, now) for r in ranks}
+        self._records = {
+            r.pid: self._records.get(r.pid) or _Record(r, now, now, now) for r in ranks
+        }
         return tuple(self._update(now, rank, self._records[rank.pid]) for rank in ranks)
 
     def _update(self, now: float, rank: RankSample, record: _Record) -> RankSample:
@@ -36,6 +39,8 @@ class History:
         steps = (rank.steps or 0) - (last.steps or 0)
         stepped = steps > 0 or rank.heartbeats != last.heartbeats
         advanced = stepped or (rank.collectives or 0) != (last.collectives or 0)
+        if rank.phase is not last.phase:
+            record.phase_since = now
         if steps > 0:
             if record.step_at is not None:
                 record.step_s = (now - record.step_at) / steps
@@ -49,7 +54,7 @@ class History:
         if advanced or (not rank.steps and not rank.heartbeats and rank.modules > last.modules):
             record.progress_at = now
             record.under_way = record.under_way or advanced
-            # Collectives of a background thread say nothing for a training thread that stands still.
+            # A background thread's collectives don't excuse a training thread that stands still.
             if stepped or not work.stands_still(rank):
                 record.quiet_since, record.worked_at = now, None
         if rank.activity is None:
@@ -66,6 +71,7 @@ class History:
             stepped_s=age(record.stepped_at),
             worked_s=age(record.worked_at),
             quiet_s=round(now - record.quiet_since, 3),
+            phase_s=round(now - record.phase_since, 3),
             gap_s=sorted(record.gaps)[len(record.gaps) * 3 // 4] if record.gaps else None,
             step_s=record.step_s,
             longest_step_s=record.longest_step_s,

@@ -60,6 +60,13 @@ def second_look_s(verdict: Verdict) -> float:
     )
 
 
+def is_hung(verdict: Verdict | None) -> bool:
+    """Whether it is idle to wait long for the ranks to act on a signal."""
+    if verdict is None or verdict.tier is Tier.WORKING:
+        return False
+    return verdict.tier is Tier.DEADLOCK or verdict.quiet_s >= 3
+
+
 def _margin_s(timeout_s: float) -> float:
     return min(15.0, max(1.5, timeout_s * 0.02))
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from ddpwatch import text
 from ddpwatch.diagnose import places, work
 from ddpwatch.diagnose.waits import Ranks, Wait
-from ddpwatch.model import Failure, RankSample, Site, Verdict, Where
+from ddpwatch.model import Failure, RankSample, Site, Tier, Verdict, Where
 
 
 def ordered(ranks: Iterable[int]) -> tuple[int, ...]:
@@ -30,7 +30,7 @@ def headline(failure: Failure) -> str:
 
 
 def minority(sides: Sequence[Collection[int]], undecided: int = 0) -> set[int]:
-    """All but the largest side; nobody if another is as large, or `undecided` ranks could make it so."""
+    """All but the largest side; nobody if another is as large, or `undecided` could make it so."""
     by_size = sorted(sides, key=len, reverse=True)
     if len(by_size) < 2 or len(by_size[0]) <= len(by_size[1]) + undecided:
         return set()
@@ -53,6 +53,14 @@ def _stalled_s(rank: RankSample) -> float:
     return max(rank.idle_s, still_s)
 
 
+def _quiet_s(rank: RankSample, verdict: Verdict) -> float:
+    if verdict.tier is not Tier.STUCK:
+        return rank.quiet_s
+    # A rank that slept for an hour and has just come to backward has not been stuck for an hour.
+    joined_s = rank.waiting_s if rank.waiting_s is not None else rank.quiet_s
+    return min(rank.quiet_s, rank.phase_s, joined_s)
+
+
 def with_clocks(
     verdict: Verdict, ranks: Ranks, waits: Sequence[Wait], watched: Collection[int]
 ) -> Verdict:
@@ -68,7 +76,7 @@ def with_clocks(
         verdict,
         waiting=ordered(waiters - named),
         stalled_s=min(stalls, default=0.0),
-        quiet_s=min((ranks[rank].quiet_s for rank in watched), default=0.0),
+        quiet_s=min((_quiet_s(ranks[rank], verdict) for rank in watched), default=0.0),
         timeout_s=first.timeout_s if first else None,
         timeout_left_s=first.timeout_left_s if first else None,
     )

@@ -94,7 +94,7 @@ def doing(rank: RankSample) -> str | None:
 
 
 def blocked(rank: RankSample) -> bool:
-    """Whether it can do nothing until an operation finishes. Merely having one pending is not that."""
+    """Whether it can do nothing until an operation finishes. Having one pending is not that."""
     activity = rank.activity
     if not rank.fresh or activity is None or not stands_still(rank):
         return False

@@ -79,7 +79,7 @@ class Reaper:
                 os.waitpid(found.si_pid, os.WNOHANG)
 
     def pass_on(self, number: int, workers: Collection[Worker], *, groups: bool) -> None:
-        """Signal the workers; with `groups`, their process groups, as torchrun and a terminal do."""
+        """Signal the workers; with `groups`, their process groups, as torchrun does."""
         pids = {worker.pid for worker in workers}
         for process in self.members():
             with contextlib.suppress(OSError):

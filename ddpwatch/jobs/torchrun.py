@@ -6,7 +6,6 @@ import os
 import runpy
 import signal
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
@@ -20,6 +19,7 @@ from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElas
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.launcher import api as launcher
 
+from ddpwatch.jobs import rendezvous
 from ddpwatch.jobs.job import Job, LaunchError, rank_variables
 from ddpwatch.jobs.signals import Interrupted, Signals
 from ddpwatch.model import Outcome, UsageError, Worker
@@ -57,30 +57,18 @@ def launch(
             super()._shutdown(*args, **kwargs)
 
     launcher.LocalElasticAgent = Agent
+    launcher.rdzv_registry = rendezvous.Registry(launcher.rdzv_registry, signals)
     try:
         torch_run.run(arguments)
+    except Interrupted:
+        return 128 + signals.stops[0]
     except Exception as error:
         if results:
             return results[0]  # torch takes any end of ours for a failure
-        if reached:
+        if reached or isinstance(error, (UsageError, LaunchError)):
             raise
-        raise _explain(error) from None
+        raise rendezvous.explain(error) from None
     return results[0]
-
-
-def _explain(error: BaseException) -> Exception:
-    said = " ".join(str(e).partition("\n")[0] for e in (error, error.__cause__) if e)
-    if "EADDRINUSE" in said or "address already in use" in said.lower():
-        port = said.partition("port: ")[2].partition(",")[0]
-        return UsageError(
-            f"port {port or 'for the rendezvous'} is already in use; choose another --master-port"
-            " or --rdzv-endpoint"
-        )
-    if isinstance(error, (ValueError, AssertionError, OSError)) or "MIN:MAX" in said:
-        return UsageError(
-            f"torchrun: {said or 'its arguments are not valid'}; see `ddpwatch torchrun --help`"
-        )
-    return LaunchError(f"the rendezvous failed: {type(error).__name__}: {said}")
 
 
 @contextlib.contextmanager
@@ -125,25 +113,6 @@ class TorchrunJob:
 
         os.register_at_fork(after_in_child=start_probe)
 
-    def _interruptibly(self, action: Callable[[], None]) -> None:
-        """Run a call that blocks in C++, where Python's signal handlers would wait for it."""
-        errors: list[BaseException] = []
-
-        def run() -> None:
-            try:
-                action()
-            except BaseException as error:
-                errors.append(error)
-
-        thread = threading.Thread(target=run, daemon=True)
-        thread.start()
-        while thread.is_alive():
-            if self._signals.stops:
-                raise Interrupted
-            thread.join(0.05)
-        if errors:
-            raise _explain(errors[0])
-
     def _meet(self) -> None:
         if not self._starts or not self._one_node:
             self._agent._rendezvous(self._group)
@@ -175,7 +144,7 @@ class TorchrunJob:
         group.master_port = int(group.store.get(key))
 
     def start(self, attempt: int) -> None:
-        self._interruptibly(self._meet)
+        rendezvous.interruptibly(self._signals, self._meet)
         # torch takes TORCHELASTIC_RESTART_COUNT, and the name of its log folder, from this.
         self._agent._remaining_restarts = self.max_restarts - attempt
         try:
@@ -230,4 +199,6 @@ class TorchrunJob:
             context.close(signal.SIGKILL, 0)  # flushes --tee
         if succeeded and not self._one_node:
             with contextlib.suppress(Interrupted):
-                self._interruptibly(self._agent._exit_barrier)  # the store may be ours
+                rendezvous.interruptibly(
+                    self._signals, self._agent._exit_barrier
+                )  # the store may be ours

@@ -157,6 +157,7 @@ class RankSample:
     stepped_s: float | None = None  # since an optimizer step or heartbeat()
     worked_s: float | None = None  # since it was seen to work, if it was in this stall
     quiet_s: float = 0.0  # for how long it has been seen not to work
+    phase_s: float = 0.0  # since its phase last changed
     still_s: float | None = None  # since the training thread ran Python
     waiting_s: float | None = None  # since a group with an unfinished operation last moved
     gap_s: float | None = None  # usual time between signs of progress

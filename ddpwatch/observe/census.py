@@ -22,6 +22,7 @@ class Census:
         self._next_full = 0.0
         self.ranks: dict[int, Process] = {}
         self.clash = False
+        self._heard: set[Identity] = set()
 
     def update(self, now: float, workers: Sequence[Worker], *, full: bool) -> None:
         """Read the ranks; read all other processes once a second, or if `full`."""
@@ -49,13 +50,19 @@ class Census:
         if full:
             self._next_full = now + 1
             self._assign(workers, newcomers)
+            self._heard |= {p.identity for p in self.ranks.values() if p.beat}
             self._read_launchers()
             self._forget(present)
+
+    @property
+    def reporters(self) -> int:
+        """How many ranks have ever been heard from."""
+        return len(self._heard)
 
     def exit_code(self, rank: int, workers: Sequence[Worker]) -> int | None:
         process = self.ranks[rank]
         known = [process.exit_code, *(w.exit_code for w in workers if w.rank == rank)]
-        if process.beat and process.beat.ended_s is not None:
+        if process.exit_code is None and process.beat and process.beat.ended_s is not None:
             known.append(process.beat.exit_code or 0)
         return next((code for code in known if code), 0 if 0 in known else None)
 

@@ -48,7 +48,7 @@ def under(worker: Process, candidates: Sequence[Process]) -> Process:
 
 
 def claims(candidates: Sequence[Process]) -> tuple[dict[int, Process], bool]:
-    """Number the ranks of a command that starts its own. The flag says that two claim one number."""
+    """Number the ranks of a command that starts its own. The flag: two claim one number."""
     beats = [(p, p.beat) for p in candidates if p.beat]
     ranks: dict[int, Process] = {}
     clash = False

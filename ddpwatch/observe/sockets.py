@@ -13,7 +13,7 @@ _BYTES_ACKED = 120  # offset in struct tcp_info; bytes_received follows
 
 
 def socket_bytes(ignore_port: int | None) -> dict[int, int] | None:
-    """By inode, or None where the kernel won't say. `ignore_port` is the store's, which torch polls."""
+    """By inode; None if the kernel won't say. `ignore_port` is the store's, which torch polls."""
     found: dict[int, int] = {}
     try:
         with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG) as link:

@@ -51,7 +51,7 @@ def _frame(file: str, line: int, function: str) -> Frame:
 
 
 def spy(pid: int, *, native: bool = False, limit_s: float = 5.0) -> Dump:
-    """Every Python thread. Only `native` pauses the process, and only that fails on a stopped one."""
+    """Every Python thread. Only `native` pauses the process, or fails on a stopped one."""
     program = py_spy()
     if program is None:
         return Dump(error="py-spy is not installed; pip install py-spy")

@@ -10,7 +10,7 @@ import re
 import sys
 import threading
 import zlib
-from types import FrameType, TracebackType
+from types import FrameType, ModuleType, TracebackType
 from typing import Any, Iterable, Iterator
 
 MAX_FRAMES = 200
@@ -139,9 +139,25 @@ def position(frames: Iterable[FrameType]) -> str:
     """
     numbers = []
     for frame in frames:
-        scope = dict(frame.f_locals)
-        owner = getattr(scope.get("self"), "__dict__", None)
-        for name, value in [*scope.items(), *(dict(owner).items() if owner else ())]:
-            if type(value) is int and abs(value) < 10**9 and not _NOT_A_POSITION.search(name):
-                numbers.append((name, value))
+        if not frame.f_code.co_filename.startswith(_OURS):
+            scope = dict(frame.f_locals)
+            inner = [_fields(value) for name, value in scope.items() if not name.startswith("_")]
+            numbers += [
+                (name, value)
+                for fields in (scope, *inner)
+                for name, value in fields.items()
+                if type(name) is str and type(value) is int and abs(value) < 10**9
+                if not _NOT_A_POSITION.search(name)
+            ]
     return format(zlib.crc32(repr(sorted(numbers)).encode()), "08x")
+
+
+def _fields(value: object) -> dict[Any, Any]:
+    """A state object's attributes, or a small dict's items, without running any code of theirs."""
+    if issubclass(type(value), (type, ModuleType)):
+        return {}
+    try:
+        fields = value if type(value) is dict else object.__getattribute__(value, "__dict__")
+    except Exception:
+        return {}
+    return dict(fields) if type(fields) is dict and len(fields) <= 200 else {}

@@ -50,3 +50,10 @@ class Mailbox:
             faulthandler.enable(descriptor, all_threads=True)
         faulthandler.register(STACK_SIGNAL, descriptor, all_threads=True)
         return descriptor
+
+    def disown(self, descriptor: int) -> None:
+        """Silence a parent's file, unless the script has closed it and used the number again."""
+        with contextlib.suppress(OSError):
+            if os.readlink(f"/proc/self/fd/{descriptor}").endswith(".stack"):
+                with open(os.devnull, "wb") as nowhere:
+                    os.dup2(nowhere.fileno(), descriptor, inheritable=False)

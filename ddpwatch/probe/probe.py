@@ -6,16 +6,15 @@ import _thread
 import atexit
 import contextlib
 import faulthandler
-import functools
 import os
 import signal
 import sys
 import threading
 from time import monotonic, sleep
 from types import FrameType
-from typing import Any, Callable, NoReturn, TypeVar
+from typing import Any, Callable, TypeVar
 
-from . import frames, libc, torch_api
+from . import ending, frames, libc, torch_api
 from .mailbox import Mailbox
 from .recorder import Recorder, spans
 
@@ -65,7 +64,7 @@ class Probe:
         self._sent = self._samples = self._wait_samples = self._loader_samples = 0
         self._fingerprint, self._moved_at = 0, monotonic()
         self._ended_at: float | None = None
-        self._exit: dict[str, Any] = {}
+        self._ending = ending.Ending()
         self._announced: object = None
         self._stacks_sent = self._mailbox.request().get("stacks", 0)
         self._watcher = self._own_ident = self._own_tid = 0
@@ -79,7 +78,7 @@ class Probe:
         self._last_words = self._mailbox.open_last_words(self._owns_faulthandler)
         sys.meta_path.insert(0, self)
         self.find_spec()
-        self._wrap_exit()
+        sys.exit = ending.NotingExit(self._note_exit)
         atexit.register(self._at_exit)
         # Runs before Python joins the script's threads, and in forked children, which skip atexit.
         getattr(threading, "_register_atexit", id)(self._script_ended)
@@ -87,7 +86,7 @@ class Probe:
         _thread.start_new_thread(self._run, ())  # unlisted, so no script waits to join it
 
     def find_spec(self, *_: object, **__: object) -> None:
-        """Finds nothing. It only gets a turn on the importing thread, where adding a hook is safe."""
+        """Finds nothing, but gets a turn on the importing thread, where adding a hook is safe."""
         if not self._hooked:
             self._hooked = self._try(lambda: torch_api.hook_optimizers(self._stepped), True)
 
@@ -103,38 +102,10 @@ class Probe:
                     lambda: torch_api.optimizer_devices(optimizer), self._devices
                 )
 
-    def _wrap_exit(self) -> None:
-        """mp.spawn, Hydra and many scripts catch the exception and call sys.exit(1) in its place."""
-        real_exit = sys.exit
-
-        @functools.wraps(real_exit)
-        def exit_(status: Any = None, /) -> NoReturn:
-            if _thread.get_ident() == self._main:
-                self._try(lambda: self._note_exit(status), None)
-            real_exit(status)
-
-        sys.exit = exit_
-
     def _note_exit(self, status: object) -> None:
-        code = status & 0xFF if isinstance(status, int) else int(status is not None)
-        error, caller = sys.exc_info()[1], sys._getframe()
-        if (
-            code
-            and self._exit.get("exit_code") == code
-            and "multiprocessing" in frames.stack(caller, False)[0]["file"]
-        ):
-            return  # multiprocessing repeats the call, further from the cause
-        self._identify()
-        self._exit = {"exit_code": code}
-        if code and error is not None and not isinstance(error, SystemExit):
-            self._exit.update(self._fatal(error))
-        elif code:
-            failure = frames.failure(SystemExit(status), fatal=True)
-            self._exit["failure"] = {**failure, "frames": frames.stack(caller, source=True)}
-
-    def _fatal(self, error: BaseException) -> dict[str, Any]:
-        position = frames.position(frame for frame, _ in frames.raised_in(error))
-        return {"failure": frames.failure(error, fatal=True), "position": position}
+        if _thread.get_ident() == self._main:
+            self._try(self._identify, None)
+            self._try(lambda: self._ending.note_exit(status, self.steps + self.heartbeats), None)
 
     def _script_ended(self) -> None:
         if self._is_rank or not self._forked or self._interesting():
@@ -150,8 +121,7 @@ class Probe:
             self._forked = True
             self._reset()
             if self._last_words is not None:  # a child's crash is not its parent's
-                with open(os.devnull, "wb") as nowhere:
-                    os.dup2(nowhere.fileno(), self._last_words, inheritable=False)
+                self._mailbox.disown(self._last_words)
                 self._last_words = None
             _thread.start_new_thread(self._run, ())
 
@@ -259,7 +229,7 @@ class Probe:
             self._try(lambda: self._recorder.poll(now), None)
         current = frames.current()
         current.pop(self._own_ident, None)
-        shutting_down = self._shutting_down(current)
+        shutting_down = self._finalizing or ending.shutting_down(current.get(self._main))
         training = self._training_thread(current, shutting_down)
         if shutting_down and training == self._main and self._ended_at is None:
             self._ended_at = now
@@ -294,20 +264,12 @@ class Probe:
             beat["threads"] = [{"name": "MainThread", "training": True, "frames": stack}]
         if self._ended_at is not None:
             beat.update(
-                self._ending(), ended_s=max(0.0, now - self._ended_at), environment=_environment()
+                self._ending.describe(self.steps + self.heartbeats),
+                ended_s=max(0.0, now - self._ended_at),
+                environment=_environment(),
             )
         beat["error"] = self._error
         return beat
-
-    def _shutting_down(self, current: dict[int, FrameType]) -> bool:
-        return (
-            self._finalizing
-            or getattr(threading, "_SHUTTING_DOWN", False)
-            or any(
-                frame.f_code.co_name == "_exit_function"
-                for frame in frames.walk(current.get(self._main))
-            )
-        )
 
     def _sample(self, now: float, current: dict[int, FrameType], training: int, look: int) -> None:
         """Note whether the training thread moves, and whether it is waiting."""
@@ -366,15 +328,6 @@ class Probe:
         if request.get("final"):
             details["position"] = self._try(lambda: frames.position(stack), None)
         return details
-
-    def _ending(self) -> dict[str, Any]:
-        error = getattr(sys, "last_value", None)
-        # pytest and debuggers set last_value too; an uncaught exception reached the outermost frame.
-        places = frames.raised_in(error) if isinstance(error, BaseException) else []
-        uncaught = error is not None and (not places or places[-1][0].f_back is None)
-        if uncaught and error is not None and not self._exit.get("uncaught"):
-            self._exit = {"exit_code": 1, "uncaught": True, **self._fatal(error)}
-        return self._exit
 
 
 def _environment() -> dict[str, str]:

@@ -113,7 +113,7 @@ def _seconds(timeout: Any) -> float | None:
 
 
 def group_timeout(group: Any) -> float | None:
-    """Of `group`, or of the default group. It releases the GIL: call it only on a rank that stands still."""
+    """Of `group` or the default group. It releases the GIL, so the rank must stand still."""
     try:
         group = group or _world().default_pg
         return _seconds(group._get_backend(group._device_types[0]).options._timeout)
@@ -139,7 +139,7 @@ def _transfer(name: str, scope: dict[str, Any]) -> dict[str, Any]:
 
 
 def blocking_call(frames: Iterable[FrameType]) -> dict[str, Any] | None:
-    """The send, recv or group creation that a stack is in. The recorder shows none of them on gloo."""
+    """The send, recv or group creation that a stack is in, which gloo's recorder omits."""
     for frame in frames:
         name = frame.f_code.co_name
         if not frame.f_code.co_filename.endswith(_C10D):

@@ -93,9 +93,7 @@ class Attempt:
         if pause:
             return None
         verdict = diagnose(snapshot) if look and not self._observer.census.clash else None
-        self.hung = (
-            verdict is not None and verdict.tier is not Tier.WORKING and verdict.quiet_s >= 3
-        )
+        self.hung = policy.is_hung(verdict)
         if cleared := self._stall.clear(verdict, looking=bool(look)):
             self._say(cleared)
             self._parts.reporter.close()
@@ -180,9 +178,10 @@ class Attempt:
         return None
 
     def _succeeded(self) -> Ending:
-        if self.workers[0].rank is not None and (
-            silent := [r.rank for r in self.ranks if not r.reporting]
-        ):
+        census = self._observer.census
+        silent = [rank for rank, process in census.ranks.items() if process.beat is None]
+        # A shell that outlives its ranks stands in for them, and has no probe.
+        if silent and census.reporters < len(census.ranks):
             notice = blind_spots.never_reported(silent)
             self._parts.events.once(notice.event, notice.level, notice.message)
         return Ending(Outcome.SUCCEEDED)

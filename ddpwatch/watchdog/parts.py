@@ -43,7 +43,7 @@ class Parts:
         return f"snoozed for {text.duration(left_s)}" if left_s > 0 else None
 
     def refresh_gpus(self) -> None:
-        """Get a new reading, briefly: a job can die of a fault that is younger than the last one."""
+        """Get a new reading: a job can die of a fault that is younger than the last one."""
         self.gpus.refresh()
         deadline = time.monotonic() + 0.5
         while not self.gpus.ready and time.monotonic() < deadline:
@@ -53,7 +53,7 @@ class Parts:
         """Raise the alarms that are due. Returns the GPUs that --on-overheat ends the job for."""
         now, gpus = time.monotonic(), self.gpus.poll()
         if self.gpus.absent:
-            self.events.once("gpu_unavailable", "info", self.gpus.absent)
+            self.events.once("gpu_unavailable", "info", f"no GPU readings: {self.gpus.absent}")
         for gpu in gpus:
             if gpu.memory_used is not None:
                 self.first_seen.setdefault(gpu.index, gpu)

@@ -170,7 +170,7 @@ class Watchdog:
             or gpu.memory_used <= (first.memory_used or 0) + MEMORY_SLACK
         ):
             return True
-        # More is in use than before the job. That may be a neighbour's, if NVML's pids are ours to read.
+        # More is in use than before the job. It is a neighbour's if its users are all alive.
         return (
             bool(gpu.pids)
             and not job_pids & set(gpu.pids or ())

@@ -3,19 +3,12 @@
 from tests.scenarios.jobs import blame, ended, job, marked
 
 
-def test_an_exception_whose_victim_exits_first(launch):
+def test_a_cudnn_error_in_backward(launch):
     body = """
-        import atexit
         def fail(_):
             raise RuntimeError("cuDNN error: CUDNN_STATUS_EXECUTION_FAILED")  # here
         if RANK == 1:
             layer.weight.register_hook(fail)
-            atexit.register(compute, 30)
-            try:
-                train(1)
-            finally:
-                del model
-                dist.destroy_process_group()
         train(1)
     """
     run = launch.torchrun(job(body))

@@ -55,7 +55,7 @@ def test_an_exception_hidden_by_finally_is_shown_without_its_secret(launch):
     body = """
         try:
             if RANK == 1:
-                raise ValueError("bad \\x1b[2J sample at https://ann:" + "hunter" + "2@host/x")  # here
+                raise ValueError("bad \\x1b[2J sample at https://ann:hunter2@host/x")  # here
             train(1)
         finally:
             dist.barrier()

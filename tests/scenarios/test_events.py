@@ -11,7 +11,9 @@ def test_json_events_are_whole_lines_even_after_a_ranks_half_line(launch):
     script = """
         import os
         os.write(2, b"50%|#####")
-        os._exit(3) if os.environ["DDPWATCH_ATTEMPT"] == "0" else exec("raise ValueError('é' * 99999)")
+        if os.environ["DDPWATCH_ATTEMPT"] == "0":
+            os._exit(3)
+        raise ValueError("é" * 99999)
     """
     run = launch.run(
         script,

@@ -59,7 +59,8 @@ def test_rank_0_keeps_the_others_waiting_for_good_reasons(launch, slow_server):
             weight.register_hook(lambda _: compute(6))
             weight.sum().backward()
 
-        for pause in checkpoint, download, preprocess_in_a_child, preprocess_in_a_thread, slow_hook_in_backward:
+        preprocessing = preprocess_in_a_child, preprocess_in_a_thread
+        for pause in checkpoint, download, *preprocessing, slow_hook_in_backward:
             if RANK == 0:
                 pause()
             train(2)
@@ -105,7 +106,8 @@ def test_pending_operations_in_a_cycle_are_no_deadlock_while_a_rank_is_free(laun
         # The new default group takes the old one's name, and counts from 1 again.
         del model
         dist.destroy_process_group()
-        dist.init_process_group("gloo", init_method="file://" + os.path.abspath("store"), rank=RANK, world_size=WORLD)
+        store = "file://" + os.path.abspath("store")
+        dist.init_process_group("gloo", init_method=store, rank=RANK, world_size=WORLD)
         time.sleep(4 * RANK)
         dist.barrier()
     """

@@ -89,7 +89,7 @@ LIGHTNING = """
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), lr=0.01)
 
-    trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, logger=False)
+    trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=1)
     trainer.fit(Net(), torch.utils.data.DataLoader(torch.randn(80, 8), batch_size=4))
     print("finished")
 """
@@ -107,7 +107,8 @@ ACCELERATE = """
     print("finished")
 """
 TRANSFORMERS = """
-    from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
+    from transformers import GPT2Config, GPT2LMHeadModel
+    from transformers import Trainer, TrainerCallback, TrainingArguments
 
     class Hang(TrainerCallback):
         def on_step_begin(self, arguments, state, control, **_):
@@ -115,7 +116,7 @@ TRANSFORMERS = """
 
     model = GPT2LMHeadModel(GPT2Config(vocab_size=32, n_positions=8, n_embd=8, n_layer=1, n_head=1))
     data = [{"input_ids": ids, "labels": ids} for ids in torch.randint(32, (64, 8))]
-    arguments = TrainingArguments("out", max_steps=10, use_cpu=True, ddp_backend="gloo", report_to=[])
+    arguments = TrainingArguments("out", max_steps=10, use_cpu=True, ddp_backend="gloo")
     Trainer(model, arguments, train_dataset=data, callbacks=[Hang()]).train()
     print("finished")
 """

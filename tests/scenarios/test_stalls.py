@@ -25,6 +25,15 @@ HOLDOUTS = {
             layer.weight.register_hook(spin)
         """,
     ),
+    "a hook polls in backward": (
+        ("stuck", "stuck_in_backward"),
+        """
+        def poll(_):
+            while True: time.sleep(0.1)  # here
+        if RANK == 1:
+            layer.weight.register_hook(poll)
+        """,
+    ),
     "a step hook blocks": (
         ("stuck", "stuck_in_optimizer"),
         """

@@ -1,0 +1,72 @@
+"""How the script ended: its exit code, and the exception behind it."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+from types import FrameType
+from typing import Any, Callable, NoReturn
+
+from . import frames
+
+
+class NotingExit:
+    """Stands in for sys.exit, which mp.spawn and many scripts call in place of their exception.
+
+    An object, since a function would bind as a method where the builtin does not.
+    """
+
+    def __init__(self, note: Callable[[object], None]) -> None:
+        self._note, self._exit = note, sys.exit
+        functools.update_wrapper(self, sys.exit)
+
+    def __call__(self, status: Any = None, /) -> NoReturn:
+        self._note(status)
+        self._exit(status)
+
+    def __reduce__(self) -> str:
+        return "exit"
+
+
+def shutting_down(main: FrameType | None) -> bool:
+    return getattr(threading, "_SHUTTING_DOWN", False) or any(
+        frame.f_code.co_name == "_exit_function" for frame in frames.walk(main)
+    )
+
+
+def _fatal(error: BaseException) -> dict[str, Any]:
+    position = frames.position(frame for frame, _ in frames.raised_in(error))
+    return {"failure": frames.failure(error, fatal=True), "position": position}
+
+
+class Ending:
+    def __init__(self) -> None:
+        self._known: dict[str, Any] = {}
+        self._progress = 0
+        self._uncaught = False
+
+    def note_exit(self, status: object, progress: int) -> None:
+        code = status & 0xFF if isinstance(status, int) else int(status is not None)
+        error, stack = sys.exc_info()[1], frames.stack(sys._getframe(), source=bool(code))
+        repeated = self._known.get("exit_code") == code
+        if repeated and stack and "multiprocessing" in stack[0]["file"]:
+            return  # multiprocessing repeats the call, further from the cause
+        self._known, self._progress = {"exit_code": code}, progress
+        if code and error is not None and not isinstance(error, SystemExit):
+            self._known.update(_fatal(error))
+        elif code:
+            failure = frames.failure(SystemExit(status), fatal=True)
+            self._known["failure"] = {**failure, "frames": stack}
+            self._known["position"] = frames.position(frames.walk(sys._getframe()))
+
+    def describe(self, progress: int) -> dict[str, Any]:
+        error = getattr(sys, "last_value", None)
+        if isinstance(error, BaseException) and not self._uncaught:
+            # Debuggers set last_value too; an uncaught exception reached the outermost frame.
+            places = frames.raised_in(error)
+            if not places or places[-1][0].f_back is None:
+                self._uncaught = True
+                self._known = {"exit_code": 1, **_fatal(error)}
+        # If training went on after sys.exit, the script caught that.
+        return self._known if self._uncaught or progress == self._progress else {}

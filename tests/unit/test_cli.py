@@ -1,0 +1,89 @@
+import os
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import ddpwatch
+from ddpwatch import cli, settings
+from ddpwatch.model import UsageError
+from ddpwatch.report.runs import RunFolder, live_run
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"), [("90", 90), ("90s", 90), ("5m", 300), ("1h30m", 5400), ("1.5h", 5400)]
+)
+def test_durations(text, seconds):
+    assert settings.parse_duration(text) == seconds
+
+
+@pytest.mark.parametrize(
+    "text", ["", "0", "-5", "5x", "m", "30m1h", "nan", "inf", "1e9", "1,5h", "5ms"]
+)
+def test_bad_durations(text):
+    with pytest.raises(ValueError, match="90s"):
+        settings.parse_duration(text)
+
+
+@given(st.integers(0, 99), st.integers(0, 99), st.integers(1, 99))
+def test_units_add_up(hours, minutes, seconds):
+    assert (
+        settings.parse_duration(f"{hours}h{minutes}m{seconds}s")
+        == (hours * 60 + minutes) * 60 + seconds
+    )
+
+
+def test_a_flag_beats_a_variable_and_an_empty_variable_is_unset():
+    environ = {"DDPWATCH_ON_HANG": "kill", "DDPWATCH_MAX_STALL": "5m", "DDPWATCH_DIR": ""}
+    assert settings.load({"--on-hang": "report"}, environ) == settings.Settings(
+        on_hang="report", max_stall_s=300
+    )
+
+
+def test_a_bad_variable_is_named():
+    with pytest.raises(UsageError, match="DDPWATCH_ON_HANG: 'maybe' is not one of restart"):
+        settings.load({}, {"DDPWATCH_ON_HANG": "maybe"})
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ([], "a command is needed"),
+        (["--hang", "5", "run", "true"], "unknown option --hang"),
+        (["--hang-timeout", "soon", "torchrun", "x.py"], "--hang-timeout: 'soon'"),
+        (["run", "--dir"], "--dir needs a value"),
+        (["run", "--"], "run needs a command"),
+        (["run", "--max-restarts=-1", "true"], "--max-restarts"),
+        (["run", "--", "no-such-program"], "'no-such-program' is not a program"),
+        (["python", "train.py"], "ddpwatch run -- COMMAND"),
+        (["dump", "me"], "dump takes the pid"),
+        (["snooze", "soon"], "not a duration"),
+    ],
+)
+def test_bad_usage(words, said):
+    with pytest.raises(UsageError, match=said):
+        cli.dispatch(words)
+
+
+def test_an_unwritable_dir(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(UsageError, match="--dir: can't write"):
+        RunFolder(tmp_path / "file" / "runs")
+
+
+def test_runs_are_private_and_several_live_ones_need_a_choice(tmp_path):
+    first, second = RunFolder(tmp_path), RunFolder(tmp_path)
+    assert os.stat(first.path).st_mode & 0o077 == 0
+    with pytest.raises(UsageError, match="2 live runs"):
+        live_run(tmp_path)
+    assert live_run(first.path) == first.path
+    first.close()
+    assert live_run(tmp_path) == second.path
+    second.close()
+
+
+def test_the_api_is_harmless_without_the_watchdog(monkeypatch):
+    monkeypatch.delenv("DDPWATCH_ATTEMPT", raising=False)
+    with ddpwatch.pause():
+        ddpwatch.heartbeat()
+    assert ddpwatch.attempt() == 0

@@ -1,0 +1,47 @@
+"""Which process is which rank."""
+
+from ddpwatch.observe import roster
+from ddpwatch.observe.heartbeats import Beat, Identity
+from ddpwatch.observe.roster import Process
+
+
+def process(pid, *ancestors, **beat):
+    return Process(Identity(pid, pid), ancestors, Beat(0, **beat))
+
+
+def pids(*processes):
+    return {rank: found.pid for rank, found in roster.claims(processes)[0].items()}
+
+
+def test_a_worker_that_inherits_rank_is_not_the_rank():
+    trainer, loader = process(10, env_rank=3, torch=True), process(11, 10, env_rank=3, torch=True)
+    assert roster.under(trainer, [trainer, loader]) is trainer
+    assert pids(trainer, loader, process(12, env_rank=4)) == {3: 10, 4: 12}
+
+
+def test_a_spawning_parent_is_no_rank_even_with_rank_in_its_environment():
+    parent = process(1, env_rank=0, torch=True)
+    children = (
+        process(2, 1, env_rank=0, spawn_index=0, rank=8),
+        process(3, 1, env_rank=0, spawn_index=1),
+    )
+    assert pids(parent, *children) == {8: 2, 9: 3}
+
+
+def test_lightnings_parent_is_rank_0():
+    assert pids(process(1, env_local_rank=0, rank=0), process(2, 1, env_local_rank=1)) == {
+        0: 1,
+        1: 2,
+    }
+
+
+def test_a_lone_process_is_rank_0_whatever_its_environment():
+    assert pids(process(1), process(2, 1, torch=True, env_rank=5)) == {0: 2}
+
+
+def test_every_process_that_trains_is_watched():
+    assert pids(process(1), process(2, 1, steps=5), process(3, 1, steps=5)) == {0: 2, 1: 3}
+
+
+def test_two_jobs_under_one_command_clash():
+    assert roster.claims([process(1, rank=0), process(2, rank=0)])[1]

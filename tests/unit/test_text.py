@@ -1,0 +1,74 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ddpwatch import text
+from ddpwatch.model import members_of
+from ddpwatch.probe.recorder import spans
+
+
+@pytest.mark.parametrize(
+    "secret",
+    [
+        "https://ann:hunter2@host/path",
+        'login(token="hunter2")',
+        "wandb.login(key='hunter2')",
+        '{"api_key": "hunter2"}',
+        'os.environ["HF_TOKEN"] = "hunter2"',
+        "GET /x?password=hunter2&y=1",
+        "Authorization: Bearer hunter2hunter2",
+        "failed: upload --api-key hunter2",
+        "bad credentials hf_hunter2hunter2hunter2",
+    ],
+)
+def test_secrets_are_masked(secret):
+    assert "hunter2" not in text.redact(secret)
+
+
+@pytest.mark.parametrize(
+    "plain", ["tokenizer = load('gpt2')", "max_tokens=512", "pad_token_id=0", "key = k @ q"]
+)
+def test_ordinary_code_is_not(plain):
+    assert text.redact(plain) == plain
+
+
+def test_command_lines():
+    words = [
+        "train.py",
+        "--hf-token",
+        "a",
+        "--wandb_api_key=b",
+        "db.password=c",
+        "--tokenizer",
+        "gpt2",
+    ]
+    assert text.redact_command(words) == (
+        "train.py",
+        "--hf-token",
+        "***",
+        "--wandb_api_key=***",
+        "db.password=***",
+        "--tokenizer",
+        "gpt2",
+    )
+
+
+@given(st.binary())
+def test_any_bytes_become_one_harmless_line(data):
+    shown = text.printable(data.decode(errors="surrogateescape"))
+    assert len(shown.splitlines()) <= 1
+    assert b"\x1b" not in shown.encode()
+
+
+def test_ranges():
+    assert text.ranges([7, 0, 2, 3, 5, 6]) == "0, 2, 3, 5-7"
+    assert text.ranges(range(0, 100, 2), most=2) == "0, 2 and 48 more"
+
+
+@given(st.lists(st.integers(0, 40), unique=True))
+def test_spans_keep_members_and_their_order(members):
+    assert members_of(spans(members)) == members
+
+
+def test_a_large_group_is_one_span():
+    assert spans(range(3, 16384, 8)) == [[3, 16380, 8]]
