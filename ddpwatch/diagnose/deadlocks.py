@@ -179,7 +179,7 @@ def cycle(ranks: Ranks, found: list[Wait], knot: set[int]) -> Verdict | None:
 
 
 def _is_over(rank: RankSample) -> bool:
-    """It will call nothing more. An exit handler of the script's own still might."""
+    """It will call nothing more. An exit handler or a thread that is at work still might."""
     if rank.ended_s is None:
         return False
     if not rank.alive:
@@ -189,8 +189,7 @@ def _is_over(rank: RankSample) -> bool:
     # An interpreter that is only slow to exit will make a crash of this, which says more.
     if rank.failure is not None and rank.failure.fatal and (joining or rank.ended_s >= 20):
         return True
-    in_handler = any(places.is_users(frame.file) for frame in frames) and not rank.failure
-    return rank.quiet_s >= 2 and not in_handler
+    return rank.quiet_s >= 2
 
 
 def departed(ranks: Ranks, found: list[Wait]) -> Verdict | None:

@@ -179,12 +179,15 @@ class Probe:
         if group is not None and group != self._inherited_group:
             if group != self._group:
                 rank, world = torch_api.rank_and_size()
-                self._claim, self._group = {**self._claim, "rank": rank, "world": world}, group
+                self._claim, self._group = {**self._hints(), "rank": rank, "world": world}, group
         else:
             self._group = None
             if torch_api.imported() and "rank" not in self._claim and not self._inherited_group:
-                found = torch_api.rank_in_frames(frames.walk(frames.current().get(self._main)))
-                self._claim = {name: value for name, value in found.items() if value is not None}
+                self._claim = self._hints()
+
+    def _hints(self) -> dict[str, int | None]:
+        found = torch_api.rank_in_frames(frames.walk(frames.current().get(self._main)))
+        return {**self._claim, **{name: n for name, n in found.items() if n is not None}}
 
     def _identity(self) -> dict[str, Any]:
         variables = {
