@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 import time
 from collections.abc import Callable, Iterable
 
@@ -14,7 +15,15 @@ LOOK_S, LIMIT_S = 2.0, 60.0
 
 def _written(processes: Iterable[psutil.Process]) -> dict[str, int]:
     """Large files that are open for writing and were written lately, with how far that has got."""
-    found = {}
+    found: dict[str, int] = {}
+    # A file on a dead mount, which may be why the job hangs, blocks whoever looks at it.
+    thread = threading.Thread(target=_scan, args=(processes, found), daemon=True)
+    thread.start()
+    thread.join(LOOK_S)
+    return dict(found)
+
+
+def _scan(processes: Iterable[psutil.Process], found: dict[str, int]) -> None:
     for process in processes:
         with contextlib.suppress(psutil.Error, OSError):
             for file in process.open_files():
@@ -22,7 +31,6 @@ def _written(processes: Iterable[psutil.Process]) -> dict[str, int]:
                     status = os.stat(file.path)
                     if time.time() - status.st_mtime < LOOK_S and status.st_size >= GROWTH_BYTES:
                         found[file.path] = status.st_size + file.position
-    return found
 
 
 def await_writes(

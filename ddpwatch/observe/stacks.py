@@ -19,6 +19,8 @@ PTRACE_ADVICE = (
     "run as root or with sudo, or set kernel.yama.ptrace_scope=0; in Docker add "
     "--cap-add SYS_PTRACE, and in Kubernetes add SYS_PTRACE to securityContext.capabilities"
 )
+# Read now, since sysconfig's first use is not safe from several threads.
+_SCRIPTS = (sysconfig.get_path("scripts"), sysconfig.get_path("scripts", "posix_user"))
 _PROBE = "/_ddpwatch_probe/"
 _ENVIRONMENT = {HELPER_VARIABLE: "1"}
 _FAULT_THREAD = re.compile(r"^(Current thread|Thread) 0x[0-9a-f]+.*:$")
@@ -36,12 +38,7 @@ class Dump:
 @cache
 def py_spy() -> str | None:
     # Its wheel puts it beside the interpreter, which need not be on PATH.
-    folders = [
-        os.path.dirname(sys.executable),
-        sysconfig.get_path("scripts"),
-        os.environ.get("PATH", ""),
-        sysconfig.get_path("scripts", "posix_user"),
-    ]
+    folders = [os.path.dirname(sys.executable), *_SCRIPTS, os.environ.get("PATH", "")]
     return shutil.which("py-spy", path=os.pathsep.join(folders))
 
 

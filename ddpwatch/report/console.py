@@ -1,5 +1,6 @@
 """A verdict as a few lines of text, and stacks grouped by likeness."""
 
+import contextlib
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,8 +13,9 @@ _RETRY = {Retry.NO: " A restart is unlikely to help.", Retry.ELSEWHERE: " Restar
 
 
 def short_path(file: str) -> str:
-    cwd = os.getcwd() + os.sep if os.path.isdir(os.curdir) and os.stat(os.curdir).st_nlink else "\0"
-    return file.removeprefix(cwd).rpartition("site-packages/")[2]
+    with contextlib.suppress(OSError):  # the working directory may have been deleted
+        file = file.removeprefix(os.getcwd() + os.sep) if os.getcwd() != os.sep else file
+    return file.rpartition("site-packages/")[2]
 
 
 def _site(site: Site, verdict: Verdict) -> str:

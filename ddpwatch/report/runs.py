@@ -2,9 +2,10 @@
 
 import contextlib
 import fcntl
-import math
 import os
 import secrets
+import threading
+import time
 from datetime import datetime, timezone
 from pathlib import Path
 
@@ -29,18 +30,22 @@ class RunFolder:
             ) from None
         with contextlib.suppress(OSError):  # some cluster file systems have no locks
             fcntl.flock(self._lock, fcntl.LOCK_EX)
+        self._snooze_until = 0.0
+        self._closed = threading.Event()
+        threading.Thread(target=self._listen, daemon=True).start()
 
-    def take_snooze(self) -> float | None:
-        """The seconds that `ddpwatch snooze` has asked for, if it has."""
-        try:
-            asked = (self.path / _SNOOZE).read_bytes()
-            (self.path / _SNOOZE).unlink()
-            seconds = float(asked)
-        except (OSError, ValueError):
-            return None
-        return seconds if math.isfinite(seconds) else None
+    def snooze_left_s(self) -> float:
+        return self._snooze_until - time.monotonic()
+
+    def _listen(self) -> None:
+        """Take requests to snooze. On a thread of its own, since the folder's mount may block."""
+        while not self._closed.wait(0.3):
+            with contextlib.suppress(OSError, ValueError):
+                self._snooze_until = time.monotonic() + float((self.path / _SNOOZE).read_bytes())
+                (self.path / _SNOOZE).unlink()
 
     def close(self) -> None:
+        self._closed.set()
         os.close(self._lock)
         with contextlib.suppress(OSError):
             (self.path / _LOCK).unlink()

@@ -34,12 +34,9 @@ class Parts:
     restarts: Restarts
     alarms: GpuAlarms = field(default_factory=GpuAlarms)
     first_seen: dict[int, GpuSample] = field(default_factory=dict)  # by index, before the job grew
-    snooze_until: float = 0.0
 
     def snoozed(self) -> str | None:
-        if (seconds := self.run.take_snooze()) is not None:
-            self.snooze_until = time.monotonic() + seconds
-        left_s = self.snooze_until - time.monotonic()
+        left_s = self.run.snooze_left_s()
         return f"snoozed for {text.duration(left_s)}" if left_s > 0 else None
 
     def refresh_gpus(self) -> None:

@@ -53,6 +53,7 @@ def ended(run, code):
     """The last verdict of a run that must exit with `code`, leave nothing, and replay alike."""
     run.finish(code)
     assert not run.processes()
+    assert not run.events("watchdog_error") + run.events("probe_error")
     incident = incidents.load(run.incident_paths()[-1])
     assert diagnose(incident.snapshot) == incident.verdict
     for rank in incident.ranks:

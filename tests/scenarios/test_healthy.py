@@ -168,7 +168,7 @@ def paused_job(launch, script):
 @pytest.mark.parametrize(
     ("script", "reason"),
     [
-        ("breakpoint()\nprint('finished')", "debugger"),
+        ("breakpoint()\npass\nprint('finished')", "debugger"),
         ("import ddpwatch\nwith ddpwatch.pause(): input()\nprint('finished')", "ddpwatch.pause()"),
     ],
 )
