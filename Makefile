@@ -26,7 +26,10 @@ scenarios: .venv/installed
 test-gpu:
 	PYTHONPATH=$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m pytest tests/gpu
 
+# Three ranks make a majority; but where there are exactly two GPUs, use them.
+DEMO_RANKS = $$($(BIN)/python -c 'import torch; print(2 if torch.cuda.device_count() == 2 else 3)')
+
 demo: .venv/installed
 	rm -f ddpwatch-runs/demo.pt
-	$(BIN)/ddpwatch --log-format=console torchrun --standalone --nproc-per-node=2 --max-restarts=1 \
-		examples/deadlock_and_resume.py --checkpoint=ddpwatch-runs/demo.pt
+	$(BIN)/ddpwatch --log-format=console torchrun --standalone --max-restarts=1 \
+		--nproc-per-node=$(DEMO_RANKS) examples/deadlock_and_resume.py --checkpoint=ddpwatch-runs/demo.pt

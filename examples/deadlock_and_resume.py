@@ -3,7 +3,7 @@
 It saves a checkpoint after each step and loads it at start-up, which is what lets a restart resume.
 It does not import ddpwatch. It uses NCCL if every rank can have a GPU, and gloo otherwise.
 
-    ddpwatch torchrun --nproc-per-node=2 --max-restarts=1 examples/deadlock_and_resume.py
+    ddpwatch torchrun --nproc-per-node=3 --max-restarts=1 examples/deadlock_and_resume.py
 """
 
 import argparse

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from ddpwatch import text
-from ddpwatch.diagnose import errors, places
+from ddpwatch.diagnose import errors, gpu_health, places
 from ddpwatch.diagnose.verdicts import headline, minority, ordered, place
 from ddpwatch.diagnose.waits import Ranks
 from ddpwatch.model import Phase, RankSample, Retry, Snapshot, State, Tier, Verdict
@@ -242,7 +242,7 @@ def diagnose(ranks: Ranks, snapshot: Snapshot) -> Verdict:
             retry=Retry.MAYBE,
         )
     if verdict.cause.startswith("cuda_"):
-        for gpu in snapshot.gpus:
+        for gpu in gpu_health.gpus_of([ranks[n] for n in verdict.culprits], snapshot.gpus):
             if note := errors.unsupported_gpu(gpu, snapshot.versions.get("architectures", "")):
                 verdict = replace(verdict, cause="cuda_version", advice=f"{note}.", retry=Retry.NO)
                 break

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from ddpwatch.diagnose import policy, work
+from ddpwatch.diagnose import blind_spots, policy, work
 from ddpwatch.diagnose.history import History
 from ddpwatch.diagnose.policy import Due
 from ddpwatch.model import Activity, Failure, Frame, Look, Phase, State, Thread, Tier
@@ -212,3 +212,17 @@ def test_a_moving_job_is_not_looked_at():
     assert policy.look([rank(0, for_s=0.2), rank(1, for_s=99)]) is Look.STATUS
     assert policy.look([rank(0), rank(1)]) is Look.THREADS
     assert policy.look([rank(0, for_s=0.2), waiter(1)]) is Look.OPS
+
+
+@pytest.mark.parametrize(
+    ("version", "collectives", "said"),
+    [
+        ("2.7.1+cu126", None, "records no gloo"),
+        ("2.10.0", None, "shows no collectives"),
+        ("2.10.0", 5, None),
+    ],
+)
+def test_a_torch_or_a_backend_that_limits_what_is_seen(version, collectives, said):
+    ranks = [rank(number, collectives=collectives) for number in PAIR]
+    notices = blind_spots.find(ranks, {"torch": version}, clash=False)
+    assert [said in notice.message for notice in notices] == [True] * bool(said)

@@ -1,0 +1,145 @@
+"""What a holdout is doing, which sets the tier: working, stuck or silent."""
+
+from collections.abc import Collection
+
+from ddpwatch.diagnose import places, work
+from ddpwatch.diagnose.verdicts import are, have, headline, ordered
+from ddpwatch.diagnose.waits import Ranks
+from ddpwatch.model import Phase, RankSample, State, Tier, Verdict
+
+WORKING_S = 5.0  # work comes in bursts, so it counts for this long
+POLLING_S = 3.0  # a rank that wakes, but has not left the phase for this long
+_STUCK_IN = (Phase.BACKWARD, Phase.OPTIMIZER, *work.DEVICE_PHASES)
+_GPU_ADVICE = (
+    "a kernel that never ends, or a GPU or driver fault. Run `ddpwatch doctor --stress 2m`;"
+    " CUDA_LAUNCH_BLOCKING=1 finds the kernel."
+)
+# Cause, place, advice.
+_STANDING = {
+    Phase.BACKWARD: (
+        "stuck_in_backward",
+        "in backward",
+        "a hook or a custom backward that blocks, or else " + _GPU_ADVICE,
+    ),
+    Phase.OPTIMIZER: (
+        "stuck_in_optimizer",
+        "in the optimizer",
+        "a step hook that blocks, or else " + _GPU_ADVICE,
+    ),
+    Phase.DEVICE: ("stuck_on_device", "in a wait for the GPU", _GPU_ADVICE),
+    Phase.HOST_TO_DEVICE: (
+        "stuck_in_copy",
+        "in a host-to-device copy",
+        "a copy waits for earlier kernels, so: a PCIe or IOMMU fault, " + _GPU_ADVICE,
+    ),
+    Phase.LOADER: (
+        "loader_blocked",
+        "in the data loader",
+        (
+            "a read that never returns (a dead mount?) or a lock copied by fork. Try num_workers=0,"
+            " or the loader's timeout."
+        ),
+    ),
+    Phase.COMPILE: (
+        "compile_blocked",
+        "in a compiler or on a build lock",
+        "a lock file left by a killed run. Clear the torch extensions or inductor cache.",
+    ),
+    Phase.STARTUP: (
+        "startup_blocked",
+        "before training has started",
+        (
+            "it waits for something that another rank does only after init_process_group, or for a"
+            " file or a server."
+        ),
+    ),
+    Phase.EXIT: (
+        "exit_blocked",
+        "while exiting",
+        (
+            "an exit handler, a thread that is no daemon, a child process or destroy_process_group"
+            " does not end."
+        ),
+    ),
+}
+ELSEWHERE = (
+    "holdout_blocked",
+    "in the script",
+    (
+        "a lock, a queue, a sleep or a read that never returns. If the wait is meant, wrap it in"
+        " ddpwatch.pause()."
+    ),
+)
+
+
+def works(rank: RankSample) -> bool:
+    advancing = rank.idle_s < 1 and not work.stands_still(rank)
+    return rank.alive and (advancing or (rank.worked_s is not None and rank.worked_s < WORKING_S))
+
+
+def _stuck(rank: RankSample) -> bool:
+    return (
+        rank.phase in _STUCK_IN
+        and rank.state is not State.STOPPED
+        and rank.reporting
+        and (work.stands_still(rank) or rank.phase_s >= POLLING_S)
+    )
+
+
+def judge(ranks: Ranks, holdouts: Collection[int]) -> Verdict:
+    """Judge the ranks that the job is waiting for."""
+    if working := [n for n in sorted(holdouts) if works(ranks[n])]:
+        summary = (
+            f"{are(working)} {work.doing(ranks[working[0]]) or 'working'} but making no progress"
+        )
+        advice = (
+            "a checkpoint, an evaluation or a compilation; if not, a loop that never ends."
+            " --max-stall sets a ceiling."
+        )
+        return Verdict(
+            Tier.WORKING, "holdout_working", ordered(working), summary=summary, advice=advice
+        )
+    if frozen := [n for n in holdouts if ranks[n].state is State.STOPPED]:
+        advice = f"something sent it SIGSTOP. `kill -CONT {ranks[min(frozen)].pid}` resumes it."
+        return Verdict(
+            Tier.SILENT,
+            "rank_frozen",
+            ordered(frozen),
+            summary=f"{are(frozen)} frozen",
+            advice=advice,
+        )
+    stuck = [n for n in holdouts if _stuck(ranks[n])]
+    named = ordered(stuck or holdouts)
+    first = ranks[named[0]]
+    if not first.alive:
+        return Verdict(
+            Tier.SILENT,
+            "holdout_ended",
+            named,
+            summary=f"{have(named)} exited",
+            advice="it ended before its peers were done with it.",
+        )
+    alike = all(ranks[n].phase is first.phase for n in named)
+    cause, location, advice = _STANDING.get(first.phase, ELSEWHERE) if alike or stuck else ELSEWHERE
+    if first.phase is Phase.FORWARD and alike:
+        location = "in forward"
+    summary = f"{are(named)} standing still {location}"
+    if first.state is State.DISK_SLEEP:
+        summary, advice = (
+            f"{summary}, in uninterruptible sleep",
+            "a dead mount, a failing disk or a driver. See dmesg.",
+        )
+    elif first.reporting and not first.fresh and first.ended_s is None:
+        summary += ", in native code that holds the GIL"
+    failure = places.failure_of(first)
+    if failure:
+        summary += f", after {headline(failure)}"
+    shown = failure if first.phase is Phase.EXIT else None
+    return Verdict(
+        Tier.STUCK if stuck else Tier.SILENT,
+        cause,
+        named,
+        summary=summary,
+        advice=advice,
+        exception=shown,
+    )
