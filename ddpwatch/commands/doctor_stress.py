@@ -17,8 +17,9 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from ddpwatch.commands.doctor_checks import Check, Status, judge_gpu
 from ddpwatch.commands.doctor_machine import last_line
-from ddpwatch.model import Action, GpuSample, Incident, UsageError, decode
+from ddpwatch.model import Action, GpuSample, UsageError
 from ddpwatch.observe.gpus import GpuMonitor
+from ddpwatch.report import incidents
 from ddpwatch.settings import Settings
 from ddpwatch.text import count, duration
 
@@ -161,7 +162,7 @@ def judge_stage(result: Result, readings: Readings) -> Check:
     why = last_line((folder / "output.txt").read_text(errors="replace"))
     for path in folder.rglob("incident.json"):
         with suppress(OSError, ValueError):
-            incident = decode(path.read_bytes(), Incident)
+            incident = incidents.load(path)
             if incident.action is not Action.REPORT:
                 why = f"{incident.verdict.tier}: {incident.verdict.summary}"
     detail = f"{result.name} failed with exit code {result.exit_code}: {why}{peaks}"

@@ -43,8 +43,7 @@ def _aborted_in_wait(rank: RankSample) -> bool:
 
 def _is_symptom(rank: RankSample) -> bool:
     kind = _kind(rank)
-    mismatched = kind is not None and kind.cause == "collective_mismatch"
-    return mismatched or (kind is not None and kind.symptom) or _aborted_in_wait(rank)
+    return (kind is not None and kind.symptom) or _aborted_in_wait(rank)
 
 
 def _how(rank: RankSample) -> tuple[str, str, str, Retry]:

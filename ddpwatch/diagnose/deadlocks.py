@@ -55,8 +55,7 @@ def _blame(
 
 
 def _kind(op: Op, sized: bool) -> str:
-    # On NCCL a barrier is an all-reduce of one number, and does match one.
-    name = "all_reduce" if op.name == "all_reduce_barrier" and sized else waits.op_name(op)
+    name = waits.op_name(op)
     return f"{name} of {text.count(op.numel or 0, 'element')}" if sized else name
 
 
@@ -64,6 +63,7 @@ def _sides(ops: dict[int, Op], complete: bool) -> dict[str, list[int]]:
     names = {op.name for op in ops.values()}
     alike = {name.removesuffix("_barrier") for name in names}
     one_number = all(op.numel == 1 for op in ops.values())
+    # On NCCL a barrier is an all-reduce of one number, and does match one.
     if len(alike) == 1 and one_number:
         return {}
     comparable = complete and len({op.dtype for op in ops.values()}) == 1

@@ -104,6 +104,7 @@ KINDS = (
         Retry.NO,
         "ranks made different collective calls. Look for one under a condition on the rank or the"
         " data.",
+        symptom=True,
     ),
     Kind(
         "port_in_use",

@@ -71,6 +71,14 @@ def broken(gpu: GpuSample) -> str | None:
     return damage and f"it {damage}"
 
 
+def unfit(gpus: Iterable[GpuSample]) -> str | None:
+    """Why the job must not restart on these GPUs, if one of them is broken."""
+    for gpu in gpus:
+        if reason := broken(gpu):
+            return f"GPU {gpu.index} is not fit to restart on: {reason}"
+    return None
+
+
 def damage_of(gpu: GpuSample) -> str | None:
     if fatal := [xid.code for xid in gpu.xids if xid.code in FATAL_XIDS]:
         return f"reported {name_xid(fatal[0])}"

@@ -146,11 +146,7 @@ def _nobody_waits(ranks: Ranks) -> tuple[Verdict, set[int]] | None:
     if not training and verdict.exception:
         return verdict, watched
     # With no recorded wait, a rank inside torch may be a waiter on a backend that keeps no record.
-    inside = [
-        n
-        for n in verdict.culprits
-        if places.in_engine(places.acting(ranks[n])[1]) or ranks[n].phase in work.DEVICE_PHASES
-    ]
+    inside = [n for n in verdict.culprits if work.inside_torch(ranks[n])]
     if verdict.tier is Tier.STUCK and inside and set(verdict.culprits) != watched:
         summary = f"{are(watched)} standing still, at different places"
         return (

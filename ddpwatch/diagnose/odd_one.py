@@ -16,10 +16,7 @@ def odd_ones(samples: Sequence[RankSample]) -> tuple[tuple[int, ...], list[Site]
     for rank in ranks:
         spots[place(places.where(rank))].append(rank)
     waiters = {
-        rank.rank
-        for rank in ranks
-        if rank.phase in (Phase.COLLECTIVE, *work.DEVICE_PHASES)
-        or places.in_engine(places.acting(rank)[1])
+        rank.rank for rank in ranks if rank.phase is Phase.COLLECTIVE or work.inside_torch(rank)
     }
     seen = {rank.rank for rank in ranks if rank.threads}
     frozen = {rank.rank for rank in ranks if rank.state is State.STOPPED}

@@ -138,13 +138,8 @@ class Restarts:
         repeats = self._signatures[-SAME_FAILURES:].count(self._signatures[-1])
         if verdict.cause == "exit_hang":
             return Decision(Action.KILL, "training had finished", Exit.HUNG_AT_EXIT)
-        for gpu in gpu_health.gpus_of(snapshot.ranks, snapshot.gpus):
-            if reason := gpu_health.broken(gpu):
-                return Decision(
-                    Action.KILL,
-                    f"GPU {gpu.index} is not fit to restart on: {reason}",
-                    Exit.HARDWARE,
-                )
+        if reason := gpu_health.unfit(gpu_health.gpus_of(snapshot.ranks, snapshot.gpus)):
+            return Decision(Action.KILL, reason, Exit.HARDWARE)
         if verdict.retry is Retry.ELSEWHERE:
             return Decision(Action.KILL, "try another node", Exit.HARDWARE)
         if verdict.retry is Retry.NEVER:

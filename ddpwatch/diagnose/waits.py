@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from ddpwatch.diagnose import places, work
+from ddpwatch.diagnose import work
 from ddpwatch.model import Call, Group, Op, Phase, RankSample, State, members_of
 
 Ranks = Mapping[int, RankSample]
@@ -190,8 +190,7 @@ def _unrecorded(ranks: Ranks, waiters: set[int]) -> Iterable[Wait]:
         if not rank.distributed or not rank.fresh or not work.stands_still(rank):
             return False
         unseen = rank.collectives is None or (rank.waiting_s is not None and rank.groups is None)
-        inside = places.in_engine(places.acting(rank)[1]) or rank.phase in work.DEVICE_PHASES
-        return rank.phase is Phase.COLLECTIVE or (unseen and inside)
+        return rank.phase is Phase.COLLECTIVE or (unseen and work.inside_torch(rank))
 
     found = {n for n, rank in ranks.items() if n not in waiters and waits(rank)}
     if found and len(ranks) > 1:

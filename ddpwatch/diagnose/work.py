@@ -24,6 +24,11 @@ def stands_still(rank: RankSample) -> bool:
     return (rank.still_s or 0) >= STILL_S
 
 
+def inside_torch(rank: RankSample) -> bool:
+    """In a device call or in autograd's C++, where a wait for a peer looks like any other stall."""
+    return rank.phase in DEVICE_PHASES or places.in_engine(places.acting(rank)[1])
+
+
 def _computes(activity: Activity) -> bool:
     bursts = activity.cpu >= SOME_CORES and activity.cpu >= activity.wakeups * BURST_S
     return activity.cpu >= BUSY_CORES or bursts
@@ -102,5 +107,4 @@ def blocked(rank: RankSample) -> bool:
         return False
     if not rank.cuda and _computes(activity):
         return False  # gloo waits asleep
-    frames = places.acting(rank)[1]
-    return places.in_collective(rank) or rank.phase in DEVICE_PHASES or places.in_engine(frames)
+    return places.in_collective(rank) or inside_torch(rank)

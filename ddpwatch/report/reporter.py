@@ -22,10 +22,6 @@ class Reporter:
         self._number = 0
         self._open: Incident | None = None
 
-    @property
-    def is_open(self) -> bool:
-        return self._open is not None
-
     def close(self) -> None:
         """The stall is over; the next is another incident."""
         self._open = None

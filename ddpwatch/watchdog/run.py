@@ -185,9 +185,8 @@ class Watchdog:
             waited_s = time.monotonic() - began
             parts.watch_gpus(ranks)
             gpus = gpu_health.gpus_of(ranks, parts.gpus.poll())
-            for gpu in gpus:
-                if reason := gpu_health.broken(gpu):
-                    return f"GPU {gpu.index} is not fit to restart on: {reason}"
+            if reason := gpu_health.unfit(gpus):
+                return reason
             hot = [gpu.index for gpu in gpus if gpu_health.is_hot(gpu) and waited_s < COOL_S]
             full = [
                 gpu.index
