@@ -14,12 +14,16 @@ from ddpwatch.model import Exit, UsageError
 _USAGE = """\
 usage: ddpwatch [OPTIONS] torchrun ARGS...    watch a torchrun job; OPTIONS may stand among ARGS
        ddpwatch [OPTIONS] run -- COMMAND...   watch any other launcher, or a plain script
+       ddpwatch install-probe DIR             a trainer with PYTHONPATH=DIR then reports into DIR
+       ddpwatch [OPTIONS] sidecar DIR         watch that trainer
+       ddpwatch top | status [--json]         how the live run in --dir is doing
+       ddpwatch explain INCIDENT [--json]     diagnose saved evidence again
        ddpwatch dump PID                      stacks of a job that was started without ddpwatch
        ddpwatch snooze DURATION               stop a live run's clocks for a while
        ddpwatch doctor [--json] [--stress T]  check this machine
 
 options, each also a variable such as DDPWATCH_HANG_TIMEOUT; T is 90, 90s, 5m, 1h30m or 1.5h:"""
-_TOOLS = ("dump", "snooze", "doctor")
+_TOOLS = ("install-probe", "sidecar", "top", "status", "explain", "dump", "snooze", "doctor")
 _HELP = ("-h", "--help")
 
 
@@ -48,7 +52,7 @@ def _tool(name: str, words: list[str], given: dict[str, str]) -> int:
         words = words[taken or 1 :]
     if name != "doctor" and set(arguments) & set(_HELP):
         return _help()
-    module = importlib.import_module(f"ddpwatch.commands.{name}")
+    module = importlib.import_module(f"ddpwatch.commands.{name.replace('-', '_')}")
     return int(module.main(arguments, settings.load(given, os.environ)))
 
 

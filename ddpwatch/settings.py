@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,10 @@ from ddpwatch.model import UsageError
 
 _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
 _DURATION = re.compile(rf"(?:{_NUMBER}d)?(?:{_NUMBER}h)?(?:{_NUMBER}m)?(?:{_NUMBER}s)?", re.ASCII)
+_ADDRESS = re.compile(r"(?:\[([\w:.%]+)\]|([\w.-]*)):(\d{1,5})", re.ASCII)
+_SWITCH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+
+Address = tuple[str, int]
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,13 @@ class Settings:
     max_stall_s: float | None = None
     on_overheat: str = "warn"
     log_format: str = "auto"
+    log_to: tuple[str, ...] = field(default=(), repr=False)
+    metrics: Address | None = None
+    notify: str | None = field(default=None, repr=False)
+    on_incident: str | None = field(default=None, repr=False)
+    warm_restart: bool = False
+    store: Address | None = None
+    token: str | None = field(default=None, repr=False)
 
 
 def parse_duration(text: str, *, zero: bool = False) -> float:
@@ -49,12 +60,36 @@ def _folder(text: str) -> Path:
     return Path(text).expanduser()
 
 
+def _text(text: str) -> str:
+    if not text.strip():
+        raise ValueError("it is empty; give a value, or leave it out")
+    return text.strip()
+
+
+def _urls(text: str) -> tuple[str, ...]:
+    """Repeats of the flag, or a variable's list. A comma may also be part of a URL."""
+    return tuple(filter(None, re.split(r"[\s,]*\s[\s,]*|,(?=[\w+]+://)", _text(text))))
+
+
+def _address(text: str) -> Address:
+    match = _ADDRESS.fullmatch(text.strip())
+    if not match or not 0 < int(match[3]) < 65536:
+        raise ValueError("write HOST:PORT, such as 127.0.0.1:9400, with a port from 1 to 65535")
+    return match[1] or match[2], int(match[3])
+
+
+def _switch(text: str) -> bool:
+    if text.lower() not in _SWITCH:
+        raise ValueError(f"{text!r} is neither 1 nor 0")
+    return _SWITCH[text.lower()]
+
+
 @dataclass(frozen=True)
 class Option:
     flag: str
     field: str
     parse: Callable[[str], Any]
-    metavar: str
+    metavar: str  # empty for a switch
     help: str
 
     @property
@@ -99,6 +134,30 @@ OPTIONS = (
         "auto|console|json",
         "of events on stderr (console on a terminal)",
     ),
+    Option(
+        "--log-to",
+        "log_to",
+        _urls,
+        "URL",
+        "send events to tcp://, syslog+tcp://, syslog+udp:// or otlp+http(s)://; repeatable",
+    ),
+    Option("--metrics", "metrics", _address, "HOST:PORT", "serve /metrics, /healthz and /status"),
+    Option("--notify", "notify", _text, "URL", "post each verdict to a webhook, such as Slack's"),
+    Option(
+        "--on-incident",
+        "on_incident",
+        _text,
+        "COMMAND",
+        "run this for each incident, with its folder as the last argument",
+    ),
+    Option("--warm-restart", "warm_restart", _switch, "", "keep ranks ready, with torch imported"),
+    Option(
+        "--store",
+        "store",
+        _address,
+        "HOST:PORT",
+        "where nodes meet under run and sidecar (MASTER_ADDR, MASTER_PORT + 137)",
+    ),
 )
 MAX_RESTARTS = "--max-restarts"  # torchrun's own, which `run` takes too
 
@@ -107,11 +166,16 @@ def take_option(words: Sequence[str], given: dict[str, str], also: str | None = 
     """If `words` start with one of our options, add it to `given`. Returns how many it took."""
     flag, equals, value = words[0].partition("=")
     flag = flag.replace("_", "-")  # torchrun accepts both spellings, so its users type both
-    if flag != also and all(flag != option.flag for option in OPTIONS):
+    option = next((option for option in OPTIONS if option.flag == flag), None)
+    if option is None and flag != also:
         return 0
+    if option and not option.metavar and not equals:
+        equals, value = "=", "1"
     if not equals and (len(words) < 2 or words[1].startswith("--")):
         raise UsageError(f"{flag} needs a value; see `ddpwatch --help`")
-    given[flag] = value if equals else words[1]
+    value = value if equals else words[1]
+    repeated = option and option.parse is _urls and flag in given
+    given[flag] = f"{given[flag]} {value}" if repeated else value
     return 1 if equals else 2
 
 
@@ -128,4 +192,5 @@ def load(given: Mapping[str, str], environ: Mapping[str, str]) -> Settings:
             values[option.field] = option.parse(text)
         except ValueError as error:
             raise UsageError(f"{source}: {error}") from None
-    return Settings(**values)
+    # The token has no flag, since any user can read a command line.
+    return Settings(**values, token=environ.get("DDPWATCH_TOKEN", "").strip() or None)

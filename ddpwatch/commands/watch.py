@@ -6,20 +6,15 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from ddpwatch import settings as options
-from ddpwatch.diagnose.policy import Restarts
+from ddpwatch.commands.wiring import wired
 from ddpwatch.jobs import command, scratch, torchrun_arguments
-from ddpwatch.jobs.job import Job, LaunchError
+from ddpwatch.jobs.job import Job
 from ddpwatch.jobs.reaper import Reaper
 from ddpwatch.jobs.signals import Signals
 from ddpwatch.model import Exit, UsageError
-from ddpwatch.observe.gpus import GpuMonitor
 from ddpwatch.observe.heartbeats import Heartbeats
-from ddpwatch.report.events import Events
-from ddpwatch.report.reporter import Reporter
-from ddpwatch.report.runs import RunFolder
 from ddpwatch.settings import Settings
 from ddpwatch.watchdog import Watchdog
-from ddpwatch.watchdog.parts import Parts
 
 
 @contextlib.contextmanager
@@ -27,34 +22,8 @@ def _wired(
     settings: Settings, words: Sequence[str]
 ) -> Iterator[tuple[Path, Signals, Callable[[Job], int]]]:
     signals, reaper = Signals(), Reaper()
-    with contextlib.ExitStack() as stack:
-        run = stack.enter_context(contextlib.closing(RunFolder(settings.dir)))
-        events = Events(run.path, run.id, settings.log_format)
-        stack.callback(events.flush)
-        probe = stack.enter_context(scratch.guarded_folder())
-        gpus = stack.enter_context(contextlib.closing(GpuMonitor(dict(os.environ))))
-
-        def watch(job: Job) -> int:
-            reporter, restarts = Reporter(run, events, words), Restarts(job.max_restarts, settings)
-            return Watchdog(
-                Parts(
-                    settings,
-                    job,
-                    signals,
-                    reaper,
-                    Heartbeats(probe),
-                    gpus,
-                    run,
-                    events,
-                    reporter,
-                    restarts,
-                )
-            ).run()
-
-        try:
-            yield probe, signals, watch
-        except LaunchError as error:
-            events.emit("launch_failed", "error", str(error))
+    with wired(settings, words, signals) as parts, scratch.guarded_folder() as probe:
+        yield probe, signals, lambda job: Watchdog(parts(job, reaper, Heartbeats(probe))).run()
 
 
 def torchrun(words: list[str], given: dict[str, str]) -> int:

@@ -122,7 +122,8 @@ def due(verdict: Verdict, ranks: Sequence[RankSample], settings: Settings, held_
 class Restarts:
     """The budget, the back-off, and the reasons not to try again."""
 
-    def __init__(self, budget: int, settings: Settings) -> None:
+    def __init__(self, budget: int | None, settings: Settings) -> None:
+        """With no budget, restarts are somebody else's business."""
         self.budget, self.used = budget, 0
         self._settings = settings
         self._signatures: list[object] = []
@@ -146,6 +147,8 @@ class Restarts:
             return Decision(Action.KILL, "a restart can't help", code)
         if not crashed and self._settings.on_hang == "kill":
             return Decision(Action.KILL, "--on-hang is kill", code)
+        if self.budget is None:
+            return Decision(Action.KILL, "that is up to whoever started the trainer", code)
         if self.used >= self.budget:
             spent = (
                 f"all {text.count(self.budget, 'restart')} used"

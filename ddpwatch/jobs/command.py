@@ -30,6 +30,7 @@ def check(command: Sequence[str]) -> None:
 
 class CommandJob:
     signal_grace_s = 30.0
+    meeting = None
 
     def __init__(
         self, command: Sequence[str], max_restarts: int, probe: Path, signals: Signals
@@ -55,6 +56,6 @@ class CommandJob:
         outcome = Outcome.RUNNING if code is None else Outcome.FAILED if code else Outcome.SUCCEEDED
         return outcome, [Worker(self._process.pid, None, code)]
 
-    def release(self, *, succeeded: bool) -> None:
+    def release(self) -> None:
         if self._process:
             self._process.poll()

@@ -15,15 +15,28 @@ class LaunchError(Exception):
     """The ranks could not be started, through no fault of the arguments."""
 
 
+class Meeting(Protocol):
+    def meet(self) -> None: ...
+
+    def part(self) -> None: ...
+
+
 class Job(Protocol):
-    max_restarts: int
     signal_grace_s: float
+
+    @property
+    def max_restarts(self) -> int | None:
+        """None for a job that ddpwatch does not start."""
+
+    @property
+    def meeting(self) -> Meeting | None:
+        """None for a job without an agent."""
 
     def start(self, attempt: int) -> None: ...
 
     def poll(self) -> tuple[Outcome, list[Worker]]: ...
 
-    def release(self, *, succeeded: bool) -> None:
+    def release(self) -> None:
         """Let go of an attempt whose processes have ended."""
 
 

@@ -6,13 +6,10 @@ import os
 import runpy
 import signal
 import sys
-import time
 from collections.abc import Callable, Iterator, Mapping
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from torch.distributed import TCPStore
 from torch.distributed import run as torch_run
 from torch.distributed.elastic.agent.server.api import RunResult, WorkerState
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
@@ -21,6 +18,7 @@ from torch.distributed.launcher import api as launcher
 
 from ddpwatch.jobs import rendezvous
 from ddpwatch.jobs.job import Job, LaunchError, rank_variables
+from ddpwatch.jobs.meeting import Meeting
 from ddpwatch.jobs.signals import Interrupted, Signals
 from ddpwatch.model import Outcome, UsageError, Worker
 
@@ -91,11 +89,7 @@ class TorchrunJob:
     ) -> None:
         self._agent, self._probe, self._signals = agent, probe, signals
         self._group = agent.get_worker_group()
-        self._handler = self._group.spec.rdzv_handler
-        self._one_node = torch_run.parse_min_max_nnodes(arguments.nnodes)[1] == 1
-        self._store: Any = None
-        self._starts = 0
-        self._next_poll = 0.0
+        self.meeting = Meeting(agent, arguments, signals)
         self.max_restarts: int = self._group.spec.max_restarts
         self.signal_grace_s = float(getattr(agent, "_shutdown_timeout", 30))
         if arguments.run_path and arguments.start_method == "fork":
@@ -113,38 +107,7 @@ class TorchrunJob:
 
         os.register_at_fork(after_in_child=start_probe)
 
-    def _meet(self) -> None:
-        if not self._starts or not self._one_node:
-            self._agent._rendezvous(self._group)
-        if self._starts and self._handler.use_agent_store:
-            self._fresh_store()
-        self._starts += 1
-
-    def _fresh_store(self) -> None:
-        """In a used store, ranks find the last attempt's addresses and connect to the dead."""
-        group = self._group
-        static = self._handler.get_backend() == "static"
-        if static and self._one_node and hasattr(TCPStore, "list_keys"):
-            # Emptied in place, for those who chose this port because it is the one that is open.
-            store = TCPStore(group.master_addr, group.master_port, wait_for_workers=False)
-            for key in store.list_keys():
-                store.delete_key(key)
-            return
-        key = f"ddpwatch/store/{self._starts if static or self._one_node else ''}"
-        if group.group_rank == 0:
-            self._store = TCPStore(
-                group.master_addr,
-                0,
-                is_master=True,
-                multi_tenant=True,
-                wait_for_workers=False,
-                timeout=timedelta(seconds=60),
-            )
-            group.store.set(key, str(self._store.port))
-        group.master_port = int(group.store.get(key))
-
     def start(self, attempt: int) -> None:
-        rendezvous.interruptibly(self._signals, self._meet)
         # torch takes TORCHELASTIC_RESTART_COUNT, and the name of its log folder, from this.
         self._agent._remaining_restarts = self.max_restarts - attempt
         try:
@@ -182,23 +145,9 @@ class TorchrunJob:
             return Outcome.FAILED, workers
         if all(worker.exit_code == 0 for worker in workers):
             return Outcome.SUCCEEDED, workers
-        return Outcome.REGROUP if self._nodes_waiting() else Outcome.RUNNING, workers
+        return Outcome.REGROUP if self.meeting.nodes_waiting() else Outcome.RUNNING, workers
 
-    def _nodes_waiting(self) -> bool:
-        if self._one_node or time.monotonic() < self._next_poll:
-            return False
-        self._next_poll = time.monotonic() + 1
-        try:
-            return bool(self._handler.num_nodes_waiting())
-        except Exception:
-            return False  # a lost rendezvous store is no reason to end ranks that still train
-
-    def release(self, *, succeeded: bool) -> None:
+    def release(self) -> None:
         context, self._agent._pcontext = self._agent._pcontext, None
         if context is not None:
             context.close(signal.SIGKILL, 0)  # flushes --tee
-        if succeeded and not self._one_node:
-            with contextlib.suppress(Interrupted):
-                rendezvous.interruptibly(
-                    self._signals, self._agent._exit_barrier
-                )  # the store may be ours

@@ -143,10 +143,16 @@ class RankSample:
     cuda: bool = False
     gpu_uuids: tuple[str, ...] = ()
 
+    # In a job on several nodes
+    node: int | None = None
+    unheard_s: float | None = None  # since its node was last heard from, if it is unreachable
+    left: bool = False  # its node said that it was leaving, and ended its ranks
+
     # Counters
     steps: int | None = None
     heartbeats: int = 0
     collectives: int | None = None  # changes whenever one completes
+    last_collective: int | None = None  # the latest that it issued, numbered within its group
     modules: int = 0
     samples: int = 0
     wait_samples: int = 0

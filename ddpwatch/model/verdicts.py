@@ -53,6 +53,7 @@ class Snapshot:
     versions: dict[str, str] = field(default_factory=dict)
     failed: bool = False  # the launcher says that the job failed
     overheating: tuple[int, ...] = ()  # GPUs, by index, for which the job is to be ended
+    cut_off: bool = False  # this node has lost the store, and so sight of every other
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,6 +94,7 @@ class Verdict:
     quiet_s: float = 0.0  # since they were seen to work
     timeout_s: float | None = None  # torch's own, for the wait that expires first
     timeout_left_s: float | None = None
+    nodes: str | None = None  # where the named ranks run, if the job has several nodes
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,7 +122,11 @@ class Incident:
     outcome: str = ""
     command: tuple[str, ...] = ()
     environment: dict[str, str] = field(default_factory=dict)
+    cut_off: bool = False
+    leader: str | None = None  # the node with the whole incident, if this is one node's part
 
     @property
     def snapshot(self) -> Snapshot:
-        return Snapshot(self.ranks, self.gpus, self.versions, self.failed, self.overheating)
+        return Snapshot(
+            self.ranks, self.gpus, self.versions, self.failed, self.overheating, self.cut_off
+        )

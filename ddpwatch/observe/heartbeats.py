@@ -24,6 +24,8 @@ class Beat:
     forked: bool = False
     torch: bool = False
     rank: int | None = None
+    world: int | None = None
+    place: dict[str, str] = field(default_factory=dict)
     spawn_index: int | None = None
     env_rank: int | None = None
     env_local_rank: int | None = None
@@ -31,6 +33,7 @@ class Beat:
     steps: int = 0
     heartbeats: int = 0
     collectives: int | None = None
+    last_collective: int | None = None
     modules: int = 0
     samples: int = 0
     wait_samples: int = 0

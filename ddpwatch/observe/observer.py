@@ -196,6 +196,7 @@ def _from_beat(sample: RankSample, beat: Beat, now: float) -> RankSample:
         steps=beat.steps,
         heartbeats=beat.heartbeats,
         collectives=beat.collectives,
+        last_collective=beat.last_collective,
         modules=beat.modules,
         samples=beat.samples,
         wait_samples=beat.wait_samples,

@@ -33,6 +33,15 @@ ENVIRONMENT = (
     "FI_",
     "UCX_",
 )
+PLACE = (  # where this node stands in the job, for a watchdog that was not told
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "GROUP_RANK",
+    "GROUP_WORLD_SIZE",
+    "NODE_RANK",
+    "NNODES",
+    "WORLD_SIZE",
+)
 _WAITS_IN = ("torch/distributed/", "torch/autograd/", "torch/nn/parallel/", "torch/futures/")
 
 T = TypeVar("T")
@@ -197,7 +206,13 @@ class Probe:
         }
         values = {name: os.environ.get(variable, "") for name, variable in variables.items()}
         numbers = {name: int(value) for name, value in values.items() if value.isdecimal()}
-        return {**numbers, **self._claim, "torch": torch_api.imported(), "forked": self._forked}
+        return {
+            **numbers,
+            **self._claim,
+            "place": {name: frames.text(os.environ[name]) for name in PLACE if name in os.environ},
+            "torch": torch_api.imported(),
+            "forked": self._forked,
+        }
 
     def _training_thread(self, current: dict[int, FrameType], shutting_down: bool) -> int:
         if self._main in self._steppers:
@@ -251,6 +266,7 @@ class Probe:
             "steps": self.steps,
             "heartbeats": self.heartbeats,
             "collectives": self._recorder.completed,
+            "last_collective": self._recorder.latest,
             "waiting_s": self._recorder.waiting_s(now) if self._group else None,
             "modules": len(sys.modules),
             "samples": self._samples,

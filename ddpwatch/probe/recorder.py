@@ -101,6 +101,12 @@ class Recorder:
     def completed(self) -> int | None:
         return sum(max(done, 0) for _, done in self.counters.values()) if self.counters else None
 
+    @property
+    def latest(self) -> int | None:
+        """The number of the last collective that was issued in the group that moved last."""
+        key = max(self._changed, key=self._changed.__getitem__, default=None)
+        return None if key is None or self.counters[key][0] < 0 else self.counters[key][0]
+
     def unfinished(self) -> list[Key]:
         return [k for k, v in self.counters.items() if v[0] != v[1] and self._idle.get(k) != v]
 

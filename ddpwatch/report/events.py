@@ -7,7 +7,7 @@ import queue
 import socket
 import stat
 import threading
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ import structlog
 
 from ddpwatch import text
 from ddpwatch.model import Notice
+from ddpwatch.settings import Settings
 
 MAX_LINE_BYTES = 4000  # a pipe takes this much in one piece
 FLUSH_S = 3.0
@@ -80,7 +81,8 @@ def _at_line_start() -> bool:
 
 
 class Events:
-    def __init__(self, folder: Path, run_id: str, log_format: str) -> None:
+    def __init__(self, folder: Path, run_id: str, settings: Settings) -> None:
+        log_format = settings.log_format
         self.node = text.unicode(socket.gethostname())
         self.attempt = 0
         self._path = folder / "events.jsonl"
@@ -88,6 +90,7 @@ class Events:
         self._warned: set[str] = set()
         self._held: list[bytes] = []
         self._first = True
+        self.listeners: list[Callable[[Mapping[str, Any]], None]] = []  # which must not block
         processors: list[Any] = [structlog.processors.TimeStamper(fmt="iso", utc=True), _render]
         # Wrapped, not configured: configuration is global.
         self._log = structlog.wrap_logger(
@@ -109,6 +112,8 @@ class Events:
         """`lines` replace the message on a console. `hold` keeps it from stderr until `release`."""
         line = self._log.msg(event, level=level, message=message, attempt=self.attempt, **fields)
         self._file.put(f"{line}\n".encode())
+        for listener in self.listeners:
+            listener(json.loads(line))
         shown = line if self._json else "ddpwatch: " + "\n".join(lines or [text.printable(message)])
         (self._held.append if hold else self._stderr.put)(f"{shown}\n".encode())
 
@@ -125,7 +130,7 @@ class Events:
         while self._held:
             self._stderr.put(self._held.pop(0))
 
-    def flush(self) -> None:
+    def close(self) -> None:
         self._file.flush()
         self._stderr.flush()
 

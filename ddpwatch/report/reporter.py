@@ -1,9 +1,10 @@
 """Tells of a verdict: saves its incident, and logs its event."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime, timezone
+from pathlib import Path
 
 from ddpwatch import text
 from ddpwatch.model import SCHEMA, Action, Decision, Incident, Snapshot, Verdict
@@ -15,7 +16,14 @@ SAVE_S = 5.0
 
 
 class Reporter:
-    def __init__(self, run: RunFolder, events: Events, command: Sequence[str]) -> None:
+    def __init__(
+        self,
+        run: RunFolder,
+        events: Events,
+        command: Sequence[str],
+        on_saved: Callable[[Path, Incident], None],
+    ) -> None:
+        self._on_saved = on_saved
         self._run, self._events = run, events
         self._command = text.redact_command(command)
         self._incidents = incidents.Incidents(run.path)
@@ -23,6 +31,9 @@ class Reporter:
         self._open: Incident | None = None
 
     def close(self) -> None:
+        """The run is over."""
+
+    def end_stall(self) -> None:
         """The stall is over; the next is another incident."""
         self._open = None
 
@@ -33,7 +44,9 @@ class Reporter:
         snapshot: Snapshot,
         decision: Decision,
         environment: Mapping[str, str],
+        leader: str | None = None,
     ) -> None:
+        """With `leader`, the verdict is that node's, and `snapshot` is this node's part."""
         self._number += self._open is None
         outcome = _outcome(decision, sum(rank.alive for rank in snapshot.ranks))
         self._save(
@@ -53,6 +66,8 @@ class Reporter:
                 outcome=outcome,
                 command=self._command,
                 environment=incidents.scrub_environment(environment),
+                cut_off=snapshot.cut_off,
+                leader=leader,
             )
         )
         name = self._incidents.name(self._number)
@@ -111,6 +126,7 @@ class Reporter:
                     "warning",
                     f"can't write to {self._run.path} ({error.strerror}); the job goes on",
                 )
+            self._on_saved(self._run.path / self._incidents.name(number), incident)
 
         # A dead mount may be why the job hangs.
         thread = threading.Thread(target=save, daemon=True)

@@ -91,12 +91,14 @@ class Attempt:
         look = policy.look(self.ranks)
         self._observer.ask(look)
         if pause:
+            self._parts.board.show(snapshot, None, pause)
             return None
         verdict = diagnose(snapshot) if look and not self._observer.census.clash else None
+        self._parts.board.show(snapshot, verdict, None)
         self.hung = policy.is_hung(verdict)
         if cleared := self._stall.clear(verdict, looking=bool(look)):
             self._say(cleared)
-            self._parts.reporter.close()
+            self._parts.reporter.end_stall()
         self._say(self._stall.timeout_warning(verdict))
         due = self._stall.due(self._clock.time, verdict, self.ranks)
         return self._act(due, verdict) if due and verdict else None

@@ -14,6 +14,7 @@ from ddpwatch.jobs.signals import Signals
 from ddpwatch.model import GpuSample, RankSample
 from ddpwatch.observe.gpus import GpuMonitor
 from ddpwatch.observe.heartbeats import Heartbeats
+from ddpwatch.report.board import Board
 from ddpwatch.report.events import Events
 from ddpwatch.report.reporter import Reporter
 from ddpwatch.report.runs import RunFolder
@@ -31,6 +32,7 @@ class Parts:
     run: RunFolder
     events: Events
     reporter: Reporter
+    board: Board
     restarts: Restarts
     alarms: GpuAlarms = field(default_factory=GpuAlarms)
     first_seen: dict[int, GpuSample] = field(default_factory=dict)  # by index, before the job grew

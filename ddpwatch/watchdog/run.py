@@ -38,6 +38,7 @@ class Watchdog:
                 raise
             self._events.emit("launch_failed", "error", str(error))
             code = Exit.FAILED
+        self._parts.board.summarize()
         restarts = (
             f", after {text.count(self._events.attempt, 'restart')}" if self._events.attempt else ""
         )
@@ -56,7 +57,9 @@ class Watchdog:
         if self._signals.stops:
             raise Interrupted
         parts.heartbeats.install()
-        parts.reporter.close()
+        parts.reporter.end_stall()
+        if parts.job.meeting:
+            parts.job.meeting.meet()
         parts.job.start(self._events.attempt)
         self._events.emit(
             "job_started",
@@ -101,7 +104,7 @@ class Watchdog:
         parts.reaper.terminate()
         parts.reaper.wait(grace_s, self._impatient)
         survivors = parts.reaper.kill(self._impatient)
-        parts.job.release(succeeded=False)
+        parts.job.release()
         self._events.release()
         if survivors:
             self._events.emit(
@@ -121,7 +124,9 @@ class Watchdog:
             self._events.emit(
                 "processes_left", "info", f"the job succeeded and left pid {pids} running"
             )
-        parts.job.release(succeeded=True)
+        parts.job.release()
+        if parts.job.meeting:
+            parts.job.meeting.part()
         return Exit.SUCCESS
 
     def _obey(self, attempt: Attempt) -> int:

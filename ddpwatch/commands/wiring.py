@@ -1,0 +1,55 @@
+"""Puts together what every watching command needs, whatever its job."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+
+from ddpwatch.diagnose.policy import Restarts
+from ddpwatch.jobs.job import Job, LaunchError
+from ddpwatch.jobs.reaper import Reaper
+from ddpwatch.jobs.signals import Signals
+from ddpwatch.observe.gpus import GpuMonitor
+from ddpwatch.observe.heartbeats import Heartbeats
+from ddpwatch.report.board import Board
+from ddpwatch.report.events import Events
+from ddpwatch.report.hooks import Hooks
+from ddpwatch.report.reporter import Reporter
+from ddpwatch.report.runs import RunFolder
+from ddpwatch.settings import Settings
+from ddpwatch.watchdog.parts import Parts
+
+
+@contextlib.contextmanager
+def wired(
+    settings: Settings, words: Sequence[str], signals: Signals
+) -> Iterator[Callable[[Job, Reaper, Heartbeats], Parts]]:
+    """Bad settings raise here, before any rank starts. A LaunchError is logged and swallowed."""
+    with contextlib.ExitStack() as stack:
+        run = stack.enter_context(contextlib.closing(RunFolder(settings.dir)))
+        events = stack.enter_context(contextlib.closing(Events(run.path, run.id, settings)))
+        board = stack.enter_context(contextlib.closing(Board(run, events, settings)))
+        hooks = stack.enter_context(contextlib.closing(Hooks(settings, events)))
+        reporter = stack.enter_context(
+            contextlib.closing(Reporter(run, events, words, hooks.incident_saved))
+        )
+        gpus = stack.enter_context(contextlib.closing(GpuMonitor(dict(os.environ))))
+
+        def parts(job: Job, reaper: Reaper, heartbeats: Heartbeats) -> Parts:
+            return Parts(
+                settings,
+                job,
+                signals,
+                reaper,
+                heartbeats,
+                gpus,
+                run,
+                events,
+                reporter,
+                board,
+                Restarts(job.max_restarts, settings),
+            )
+
+        try:
+            yield parts
+        except LaunchError as error:
+            events.emit("launch_failed", "error", str(error))
