@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ddpwatch.model import Activity, Thread
-from ddpwatch.observe import procfs
+from ddpwatch.observe.procfs import Proc
 
 WINDOW_S, SHORTEST_S = 2.0, 0.4
 # These wake or spin whatever the script does.
@@ -26,8 +26,8 @@ class _Reading:
 class Meter:
     """Rates for one rank, from the readings of the last two seconds."""
 
-    def __init__(self, pid: int) -> None:
-        self._pid = pid
+    def __init__(self, pid: int, proc: Proc) -> None:
+        self._pid, self._proc = pid, proc
         self._readings: deque[_Reading] = deque()
 
     def read(
@@ -38,9 +38,11 @@ class Meter:
         probe_tids: Mapping[int, int],
         sockets: Mapping[int, int] | None,
     ) -> None:
-        pid, family = self._pid, [self._pid, *children]
+        if self._readings and now <= self._readings[-1].at:
+            return
+        proc, pid, family = self._proc, self._pid, [self._pid, *children]
         python = {pid, *(thread.tid for thread in threads if thread.tid)}
-        stats = {tid: procfs.stat(pid, tid) for tid in procfs.thread_ids(pid)}
+        stats = {tid: proc.stat(pid, tid) for tid in proc.thread_ids(pid)}
         cpu = {
             tid: stat.cpu_s
             for tid, stat in stats.items()
@@ -49,20 +51,20 @@ class Meter:
             and (tid in python or not stat.name.startswith(_HOUSEKEEPING))
         }
         # A child's counters pass to its parent when it is reaped, so these sums don't fall.
-        whole = {member: stat for member in family if (stat := procfs.stat(member))}
+        whole = {member: stat for member in family if (stat := proc.stat(member))}
         child_cpu = sum(s.reaped_cpu_s + (s.cpu_s if p != pid else 0) for p, s in whole.items())
-        total_io = sum(procfs.io_bytes(member) for member in family)
-        total_io -= sum(procfs.io_bytes(p, probe_tids[p]) for p in family if p in probe_tids)
+        total_io = sum(proc.io_bytes(member) for member in family)
+        total_io -= sum(proc.io_bytes(p, probe_tids[p]) for p in family if p in probe_tids)
         own = None
         if sockets is not None:
             own = {
                 i: sockets[i]
                 for member in family
-                for i in procfs.socket_inodes(member)
+                for i in proc.socket_inodes(member)
                 if i in sockets
             }
-        io = {tid: procfs.io_bytes(pid, tid) for tid in python}
-        wakeups = {tid: procfs.wakeups(pid, tid) for tid in python}
+        io = {tid: proc.io_bytes(pid, tid) for tid in python}
+        wakeups = {tid: proc.wakeups(pid, tid) for tid in python}
         self._readings.append(_Reading(now, cpu, io, wakeups, child_cpu, total_io, own))
         while len(self._readings) > 2 and now - self._readings[1].at >= WINDOW_S:
             self._readings.popleft()

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from ddpwatch.model import Child, Look, RankSample, State, Thread, Worker
-from ddpwatch.observe import procfs, stacks
+from ddpwatch.observe import stacks
 from ddpwatch.observe.heartbeats import Beat
 from ddpwatch.observe.observer import Observer
 from ddpwatch.observe.roster import Process
@@ -29,14 +29,15 @@ def capture(
 ) -> list[RankSample]:
     """Complete `ranks`. `final` allows means that may disturb a rank: it is about to be killed."""
     number = observer.ask(Look.OPS, capture=True, final=final)
+    proc = observer.heartbeats.proc
     families, _ = observer.families()
     children = {
         pid: stat
         for family in families.values()
         for pid in family
-        if (stat := procfs.stat(pid)) and stat.state is not State.EXITED
+        if (stat := proc.stat(pid)) and stat.state is not State.EXITED
     }
-    pythons = {pid for pid in children if is_python(pid)}
+    pythons = {pid for pid in children if proc.is_python(pid)}
 
     def answers() -> dict[int, Beat]:
         observer.census.update(time.monotonic(), workers, full=True)
@@ -45,7 +46,7 @@ def capture(
 
     expected = {rank.pid for rank in ranks if rank.fresh} | pythons
     _wait(
-        lambda: expected <= answers().keys() | {p for p in expected if p and not procfs.stat(p)},
+        lambda: expected <= answers().keys() | {p for p in expected if p and not proc.stat(p)},
         ANSWER_S,
     )
     beats = answers()
@@ -57,8 +58,8 @@ def capture(
         if r.pid and any(f.code for t in r.threads for f in t.frames)
     }
 
-    live = [rank.pid for rank in ranks if rank.alive and rank.pid]
-    missing = [pid for pid in (*live, *pythons) if not threads.get(pid)]
+    live = [rank.pid for rank in ranks if rank.alive and rank.pid and proc.local]
+    missing = [pid for pid in (*live, *pythons) if not threads.get(pid) and proc.local]
     deep = [
         r.pid
         for r in ranks
@@ -106,14 +107,6 @@ def capture(
     return [complete(rank) for rank in ranks]
 
 
-def is_python(pid: int) -> bool:
-    try:
-        return "python" in os.path.basename(os.readlink(f"/proc/{pid}/exe"))
-    except OSError:
-        stat = procfs.stat(pid)
-        return stat is not None and stat.name.startswith(("python", "pt_"))
-
-
 def _wait(condition: Callable[[], bool], limit_s: float) -> None:
     deadline = time.monotonic() + limit_s
     while not condition() and time.monotonic() < deadline:
@@ -122,11 +115,11 @@ def _wait(condition: Callable[[], bool], limit_s: float) -> None:
 
 def _last_words(observer: Observer, processes: Sequence[Process]) -> dict[int, tuple[Thread, ...]]:
     """Without the GIL and without ptrace, only faulthandler is left, and it can crash a rank."""
-    read = observer.heartbeats.last_words
+    read, proc = observer.heartbeats.last_words, observer.heartbeats.proc
     asked = [p for p in processes if read(p.identity) is not None]
     frozen = []
     for process in asked:
-        stat = procfs.stat(process.pid)
+        stat = proc.stat(process.pid)
         if stat and stat.started == process.identity.started:
             with contextlib.suppress(OSError):
                 os.kill(process.pid, STACK_SIGNAL)
@@ -145,4 +138,4 @@ def _last_words(observer: Observer, processes: Sequence[Process]) -> dict[int, t
     for pid in frozen:
         with contextlib.suppress(OSError):
             os.kill(pid, signal.SIGSTOP)
-    return {p.pid: stacks.parse_faulthandler(read(p.identity) or "") for p in asked}
+    return {p.pid: stacks.parse_faulthandler(read(p.identity) or "", p.pid) for p in asked}

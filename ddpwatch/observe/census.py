@@ -5,7 +5,7 @@ import signal
 from collections.abc import Sequence
 
 from ddpwatch.model import State, Worker
-from ddpwatch.observe import procfs, roster
+from ddpwatch.observe import roster
 from ddpwatch.observe.heartbeats import Heartbeats, Identity
 from ddpwatch.observe.roster import Process
 
@@ -16,7 +16,7 @@ _TORCHRUN_DEATH = re.compile(r"exitcode\s*: (-?\d+) \(pid: (\d+)\)")
 
 class Census:
     def __init__(self, heartbeats: Heartbeats) -> None:
-        self._heartbeats = heartbeats
+        self._heartbeats, self._proc = heartbeats, heartbeats.proc
         self.processes: dict[Identity, Process] = {}
         self._workers: dict[int, Process] = {}
         self._next_full = 0.0
@@ -28,7 +28,7 @@ class Census:
         """Read the ranks; read all other processes once a second, or if `full`."""
         for worker in workers:
             if worker.pid not in self._workers:
-                stat = procfs.stat(worker.pid)
+                stat = self._proc.stat(worker.pid)
                 self._workers[worker.pid] = self._add(
                     Identity(stat.started if stat else 0, worker.pid)
                 )
@@ -73,18 +73,25 @@ class Census:
                 worker.identity = identity
                 self.processes[identity] = worker
         return self.processes.setdefault(
-            identity, Process(identity, procfs.ancestors(identity.pid))
+            identity, Process(identity, self._proc.ancestors(identity.pid))
         )
 
     def _refresh(self, process: Process, now: float) -> None:
         if process.died_at is None:
-            stat = procfs.stat(process.pid)
+            stat = self._proc.stat(process.pid)
             if stat is None or stat.started != process.identity.started:
                 process.died_at = now
             elif stat.state is State.EXITED:
                 process.died_at, process.exit_code = now, stat.exit_code
         if process.died_at in (None, now) or process.beat is None:
-            process.beat = self._heartbeats.read(process.identity) or process.beat
+            try:
+                process.beat = self._heartbeats.load(process.identity)
+                process.corrupt = False
+            except ValueError as error:
+                process.corrupt = True
+                self._heartbeats.trouble = f"a heartbeat of pid {process.pid} is corrupt: {error}"
+            except OSError:
+                pass
             for thread in process.beat.threads if process.beat else ():
                 if thread.training and thread.frames:
                     process.last_stack = thread.frames
@@ -127,7 +134,7 @@ class Census:
             if (
                 process.died_at is not None
                 if process
-                else procfs.stat(identity.pid) is None and not self._heartbeats.read(identity)
+                else self._proc.stat(identity.pid) is None and not self._heartbeats.read(identity)
             ):
                 self.processes.pop(identity, None)
                 self._heartbeats.forget(identity)

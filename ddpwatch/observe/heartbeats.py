@@ -1,15 +1,24 @@
 """The watchdog's side of the probe's folder: install it, ask, and read what comes back."""
 
 import contextlib
+import itertools
 import os
+import re
 import shutil
 import stat
+import tempfile
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ddpwatch.model import Call, Failure, Group, Look, Thread, decode, encode
+from ddpwatch.observe import procfs
 
+PACKAGE, REQUEST = "_ddpwatch_probe", "request.json"
 MAX_BEAT_BYTES = 16 << 20
+MOST_FILES = 20_000
+MOST_RANKS = 1 << 20
+_NAME = re.compile(r"([1-9][0-9]{0,6})-([1-9][0-9]{0,17}|0)")
 _PROBE_SOURCE = Path(__file__).parent.parent / "probe"
 
 
@@ -18,6 +27,8 @@ class Beat:
     """One report of one probe. RankSample says what most of the fields mean."""
 
     at: float  # on the machine's monotonic clock
+    parent: int = 0
+    job: str | None = None  # under a sidecar, the first Python of those that led to this one
     probe_tid: int = 0
     look: int = 0
     stacks: int = 0
@@ -67,82 +78,137 @@ class Identity:
     def __str__(self) -> str:
         return f"{self.pid}-{self.started}"
 
+    @staticmethod
+    def parse(name: str | None) -> "Identity | None":
+        match = _NAME.fullmatch(name or "")
+        return Identity(int(match[2]), int(match[1])) if match else None
+
+
+def copy_probe(folder: Path) -> None:
+    """Make `folder` ready to stand on PYTHONPATH."""
+    skipped = shutil.ignore_patterns("sitecustomize.*")
+    shutil.copytree(_PROBE_SOURCE, folder / PACKAGE, ignore=skipped, dirs_exist_ok=True)
+    shutil.copy(_PROBE_SOURCE / "sitecustomize.py", folder)
+
+
+def _check(beat: Beat) -> None:
+    """Refuse numbers that no job has, and that would cost the reader its memory or its clock."""
+    spans = [span for group in beat.groups or () for span in group.spans]
+    spans += beat.call.spans if beat.call else ()
+    ranks = (beat.rank, beat.world, beat.env_rank, beat.env_local_rank, beat.spawn_index)
+    numbers = [*(n or 0 for n in ranks), *(n for span in spans for n in span)]
+    if not all(0 <= n <= MOST_RANKS for n in numbers) or not all(step for _, _, step in spans):
+        raise ValueError("a rank is out of range")
+    if sum(len(range(*span)) for span in spans) > 8 * MOST_RANKS:
+        raise ValueError("its groups are too large")
+    if not all(abs(n) < 1 << 62 for n in (beat.steps, beat.samples, beat.collectives or 0)):
+        raise ValueError("a counter is out of range")
+    if beat.at > time.monotonic() + 1:
+        raise ValueError("it is dated in the future")
+
 
 class Heartbeats:
     def __init__(self, folder: Path) -> None:
         self._folder, self._beats = folder, folder / "beats"
-        self._asked = b""
-        self._namespace = os.stat("/proc/self/ns/pid").st_ino
+        self._request: dict[str, object] = {
+            "watcher": os.getpid(),
+            "namespace": os.stat("/proc/self/ns/pid").st_ino,
+        }
+        self._asked: tuple[bytes, int, int] | None = None
+        self.proc = procfs.LOCAL  # where the senders' pids mean something
+        self.trouble: str | None = None  # what has kept a rank from being read
 
     def install(self) -> None:
         """Make the folder ready to stand on PYTHONPATH, with no trace of an earlier attempt."""
         shutil.rmtree(self._beats, ignore_errors=True)
         self._folder.mkdir(mode=0o700, exist_ok=True)
         self._beats.mkdir(exist_ok=True)
-        self._asked = b""
         if not (self._folder / "sitecustomize.py").exists():
-            skipped = shutil.ignore_patterns("sitecustomize.*")
-            package = self._folder / "_ddpwatch_probe"
-            shutil.copytree(_PROBE_SOURCE, package, ignore=skipped, dirs_exist_ok=True)
-            shutil.copy(_PROBE_SOURCE / "sitecustomize.py", self._folder)
+            copy_probe(self._folder)
         self.ask(Look.STATUS, [], 0, final=False)
 
     def ask(self, look: Look, ranks: list[Identity], stacks: int, *, final: bool) -> None:
-        request = encode(
-            {
-                "look": look,
-                "ranks": [str(rank) for rank in ranks],
-                "stacks": stacks,
-                "final": final,
-                "watcher": os.getpid(),
-                "namespace": self._namespace,
-            }
-        )
-        if request != self._asked:
-            (self._beats / "request.tmp").write_bytes(request)
-            os.replace(self._beats / "request.tmp", self._beats / "request.json")
-            self._asked = request
+        self.tell(look=look, ranks=[str(rank) for rank in ranks], stacks=stacks, final=final)
+
+    def tell(self, **changes: object) -> None:
+        """Update the request that every probe reads, and mend it if somebody has touched it."""
+        self._request.update(changes)
+        request, path = encode(self._request), f"{self._beats}/{REQUEST}"
+        with contextlib.suppress(FileNotFoundError):
+            status = os.lstat(path)
+            if self._asked == (request, status.st_ino, status.st_mtime_ns):
+                return
+            if stat.S_ISDIR(status.st_mode):
+                shutil.rmtree(path)
+        descriptor, draft = tempfile.mkstemp(".tmp", "request.", self._beats)
+        try:
+            with open(descriptor, "wb") as file:
+                os.fchmod(descriptor, 0o644)
+                file.write(request)
+            status = os.lstat(draft)
+            os.replace(draft, path)
+        except OSError:
+            os.unlink(draft)
+            raise
+        self._asked = request, status.st_ino, status.st_mtime_ns
 
     def senders(self) -> tuple[set[Identity], set[Identity]]:
         """The processes that have reported, and all that have a file here."""
         try:
-            names = os.listdir(self._beats)
+            with os.scandir(self._beats) as entries:
+                names = [entry.name for entry in itertools.islice(entries, MOST_FILES)]
         except FileNotFoundError:
             self.install()  # somebody cleaned the temporary folder
             names = []
         reported, present = set(), set()
         for name in names:
             stem, _, suffix = name.partition(".")
-            pid, _, started = stem.partition("-")
-            if pid.isdecimal() and started.isdecimal():
-                present.add(Identity(int(started), int(pid)))
+            if sender := Identity.parse(stem):
+                present.add(sender)
                 if suffix == "beat":
-                    reported.add(Identity(int(started), int(pid)))
+                    reported.add(sender)
         return reported, present
 
-    def _read(self, name: str) -> bytes:
-        descriptor = os.open(f"{self._beats}/{name}", os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
-        try:
+    def _open(self, name: str) -> int:
+        """A plain file, for reading; ValueError for anything else."""
+        path = f"{self._beats}/{name}"
+        if stat.S_ISREG(os.lstat(path).st_mode):
+            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
             status = os.fstat(descriptor)
-            regular = stat.S_ISREG(status.st_mode)
-            return os.read(descriptor, min(status.st_size, MAX_BEAT_BYTES)) if regular else b""
+            if stat.S_ISREG(status.st_mode) and status.st_nlink <= 1:
+                return descriptor
+            os.close(descriptor)
+        raise ValueError("it is not a plain file")
+
+    def _read(self, name: str, limit: int = MAX_BEAT_BYTES) -> bytes:
+        descriptor = self._open(name)
+        try:
+            if (size := os.fstat(descriptor).st_size) > limit:
+                raise ValueError(f"it is larger than {limit >> 20} MB")
+            return os.read(descriptor, size)
         finally:
             os.close(descriptor)
 
+    def load(self, sender: Identity) -> Beat:
+        """Raises OSError if there is no report, and ValueError if it is corrupt."""
+        beat = decode(self._read(f"{sender}.beat"), Beat)
+        _check(beat)
+        return beat
+
     def read(self, sender: Identity) -> Beat | None:
         try:
-            return decode(self._read(f"{sender}.beat"), Beat)
+            return self.load(sender)
         except (OSError, ValueError):
             return None
 
     def last_words(self, sender: Identity) -> str | None:
         """What faulthandler wrote; None if the process never set it up."""
         try:
-            return self._read(f"{sender}.stack").decode(errors="replace")
-        except OSError:
+            return self._read(f"{sender}.stack", 2 << 20).decode(errors="replace")
+        except (OSError, ValueError):
             return None
 
     def forget(self, sender: Identity) -> None:
-        for suffix in ("beat", "stack", "tmp"):
+        for suffix in ("beat", "stack", "tmp", "lock", "proc"):
             with contextlib.suppress(OSError):
                 os.unlink(f"{self._beats}/{sender}.{suffix}")

@@ -22,7 +22,7 @@ class Observer:
     def __init__(self, heartbeats: Heartbeats, job_pids: Callable[[], dict[int, int]]) -> None:
         """`job_pids` gives the parent of every process of the job."""
         self.heartbeats, self.census = heartbeats, Census(heartbeats)
-        self._job_pids = job_pids
+        self._job_pids, self._proc = job_pids, heartbeats.proc
         self._oom_kills = procfs.oom_kills()
         self._meters: dict[int, Meter] = {}
         self._spies: dict[tuple[int, bool], SpyCache] = {}
@@ -52,7 +52,11 @@ class Observer:
         ]
 
     def beats(self) -> list[Beat]:
-        return [process.beat for process in self.census.ranks.values() if process.beat]
+        """The ranks' latest reports. Trouble in reading them shows as the first one's error."""
+        beats = [process.beat for process in self.census.ranks.values() if process.beat]
+        if self.heartbeats.trouble:
+            beats[:1] = [replace(beats[0] if beats else Beat(0), error=self.heartbeats.trouble)]
+        return beats
 
     def families(self) -> tuple[dict[int, list[int]], list[int]]:
         """The descendants of each rank, by its pid; and the job's processes that are under none."""
@@ -67,6 +71,10 @@ class Observer:
         return families, loose
 
     def _read_meters(self, now: float) -> None:
+        read_at = self._proc.read_at(now)
+        if read_at is None:
+            self._meters = {}
+            return
         families, loose = self.families()
         tids = {p.pid: p.beat.probe_tid for p in self.census.processes.values() if p.beat}
         moved = sockets.socket_bytes(next((beat.store_port for beat in self.beats()), None))
@@ -75,8 +83,8 @@ class Observer:
                 threads = process.beat.threads if process.beat else ()
                 # A rank may be waiting for any process of the job, not only for its own children.
                 others = families[process.pid] + loose
-                self._meters.setdefault(process.pid, Meter(process.pid)).read(
-                    now, threads, others, tids, moved
+                self._meters.setdefault(process.pid, Meter(process.pid, self._proc)).read(
+                    read_at, threads, others, tids, moved
                 )
 
     def _sample(
@@ -87,10 +95,10 @@ class Observer:
         workers: Sequence[Worker],
         gpus: Sequence[GpuSample],
     ) -> RankSample:
-        stat = procfs.stat(process.pid) if process.died_at is None else None
+        stat = self._proc.stat(process.pid) if process.died_at is None else None
         # A death that the census has yet to see, with the last beat, shows on the next tick.
         state = State.EXITED if process.died_at is not None else State.SLEEPING
-        tracer = procfs.tracer_name(process.pid) if stat and stat.traced else None
+        tracer = self._proc.tracer_name(process.pid) if stat and stat.traced else None
         if (
             stat
             and stat.state is not State.EXITED
@@ -100,6 +108,8 @@ class Observer:
         sample = RankSample(rank, state, pid=process.pid)
         if beat := process.beat:
             sample = _from_beat(sample, beat, now)
+            if process.corrupt and not sample.fresh:  # it may be making progress
+                sample = replace(sample, reporting=False, still_s=None, paused=None)
         if tracer not in (None, "py-spy", "strace"):
             sample = replace(sample, paused=f"{tracer} has stopped rank {rank}")
         if process.died_at is not None:
@@ -124,11 +134,13 @@ class Observer:
         )
 
     def _spy(self, now: float, pid: int, *, native: bool, wanted: bool) -> SpyCache | None:
-        if not wanted:
+        if not wanted or not self._proc.local:
             self._spies.pop((pid, native), None)
             return None
         spy = self._spies.setdefault((pid, native), SpyCache(pid, native=native))
         spy.refresh(now)
+        if spy.dump and spy.dump.broken:
+            self.heartbeats.trouble = spy.dump.error
         return spy
 
     def _look_at(

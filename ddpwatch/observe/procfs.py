@@ -1,12 +1,15 @@
 """What /proc says of a process or a thread. psutil has no per-thread I/O and no start ticks."""
 
+import contextlib
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from ddpwatch.model import State
 
-_TICK_S = 1 / os.sysconf("SC_CLK_TCK")
+TICK_S = 1 / os.sysconf("SC_CLK_TCK")
+_SOCKET = re.compile(r"socket:\[(\d{1,20})\]")
 _STATES = {
     "R": State.RUNNING,
     "D": State.DISK_SLEEP,
@@ -23,26 +26,20 @@ class Stat:
     state: State
     traced: bool
     parent: int
+    group: int
+    terminal: bool
     cpu_s: float
     reaped_cpu_s: float
     started: int
     exit_code: int | None
 
 
-def _read(path: str) -> str:
-    try:
-        with open(f"/proc/{path}", "rb", buffering=0) as file:
-            return file.read(8192).decode(errors="replace")
-    except OSError:
-        return ""
-
-
 def _base(pid: int, tid: int | None) -> str:
     return str(pid) if tid is None else f"{pid}/task/{tid}"
 
 
-def stat(pid: int, tid: int | None = None) -> Stat | None:
-    head, _, tail = _read(f"{_base(pid, tid)}/stat").rpartition(")")
+def _parse_stat(line: str) -> Stat | None:
+    head, _, tail = line.rpartition(")")
     fields = tail.split()
     if len(fields) < 20:
         return None
@@ -53,8 +50,10 @@ def stat(pid: int, tid: int | None = None) -> Stat | None:
         state=state,
         traced=fields[0] == "t",
         parent=int(fields[1]),
-        cpu_s=(int(fields[11]) + int(fields[12])) * _TICK_S,
-        reaped_cpu_s=(int(fields[13]) + int(fields[14])) * _TICK_S,
+        group=int(fields[2]),
+        terminal=fields[4] != "0",
+        cpu_s=(int(fields[11]) + int(fields[12])) * TICK_S,
+        reaped_cpu_s=(int(fields[13]) + int(fields[14])) * TICK_S,
         started=int(fields[19]),
         exit_code=None if status is None else -(status & 0x7F) or status >> 8,
     )
@@ -65,56 +64,86 @@ def _numbers(text: str, separator: str = ":") -> dict[str, int]:
     return {name: int(value) for name, value in pairs if value.strip().isdecimal()}
 
 
-def io_bytes(pid: int, tid: int | None = None) -> int:
-    """Through system calls, and through the page cache, where mmap and one long write show."""
-    counters = _numbers(_read(f"{_base(pid, tid)}/io"))
-    return sum(counters.get(name, 0) for name in ("rchar", "wchar", "read_bytes", "write_bytes"))
+class Proc:
+    """A view of /proc: our own, unless a subclass reads another's."""
 
+    local = True  # its pids can be given to py-spy, and signalled
 
-def wakeups(pid: int, tid: int) -> int:
-    return _numbers(_read(f"{pid}/task/{tid}/status")).get("voluntary_ctxt_switches", 0)
-
-
-def tracer_name(pid: int) -> str | None:
-    tracer = _numbers(_read(f"{pid}/status")).get("TracerPid")
-    found = stat(tracer) if tracer else None
-    return found.name if found else None
-
-
-def thread_ids(pid: int) -> list[int]:
-    try:
-        return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
-    except OSError:
-        return []
-
-
-def socket_inodes(pid: int) -> set[int]:
-    inodes = set()
-    try:
-        descriptors = os.listdir(f"/proc/{pid}/fd")
-    except OSError:
-        return set()
-    for descriptor in descriptors:
+    def _read(self, path: str) -> str:
         try:
-            target = os.readlink(f"/proc/{pid}/fd/{descriptor}")
+            with open(f"/proc/{path}", "rb", buffering=0) as file:
+                return file.read(8192).decode(errors="replace")
         except OSError:
-            continue
-        if target.startswith("socket:["):
-            inodes.add(int(target[8:-1]))
-    return inodes
+            return ""
+
+    def _list(self, path: str) -> list[str]:
+        try:
+            return os.listdir(f"/proc/{path}")
+        except OSError:
+            return []
+
+    def _links(self, path: str) -> list[str]:
+        targets = []
+        for name in self._list(path):
+            with contextlib.suppress(OSError):
+                targets.append(os.readlink(f"/proc/{path}/{name}"))
+        return targets
+
+    def read_at(self, now: float) -> float | None:
+        """When the counters that it gives were true; None if that was too long ago."""
+        return now
+
+    def stat(self, pid: int, tid: int | None = None) -> Stat | None:
+        try:
+            return _parse_stat(self._read(f"{_base(pid, tid)}/stat"))
+        except (ValueError, IndexError, OverflowError):
+            return None
+
+    def io_bytes(self, pid: int, tid: int | None = None) -> int:
+        """Through system calls, and through the page cache, where mmap and one long write show."""
+        counters = _numbers(self._read(f"{_base(pid, tid)}/io"))
+        names = ("rchar", "wchar", "read_bytes", "write_bytes")
+        return sum(counters.get(name, 0) for name in names)
+
+    def wakeups(self, pid: int, tid: int) -> int:
+        return _numbers(self._read(f"{pid}/task/{tid}/status")).get("voluntary_ctxt_switches", 0)
+
+    def tracer_name(self, pid: int) -> str | None:
+        tracer = _numbers(self._read(f"{pid}/status")).get("TracerPid")
+        found = self.stat(tracer) if tracer else None
+        return found.name if found else None
+
+    def pids(self) -> list[int]:
+        return [int(name) for name in self._list("") if name.isdecimal()]
+
+    def thread_ids(self, pid: int) -> list[int]:
+        return [int(name) for name in self._list(f"{pid}/task") if name.isdecimal()]
+
+    def socket_inodes(self, pid: int) -> set[int]:
+        return {int(m[1]) for link in self._links(f"{pid}/fd") if (m := _SOCKET.fullmatch(link))}
+
+    def ancestors(self, pid: int) -> list[int]:
+        found: list[int] = []
+        while (current := self.stat(pid)) and current.parent > 1 and current.parent not in found:
+            pid = current.parent
+            found.append(pid)
+        return found
+
+    def is_python(self, pid: int) -> bool:
+        if self.local:
+            with contextlib.suppress(OSError):
+                return "python" in os.path.basename(os.readlink(f"/proc/{pid}/exe"))
+        found = self.stat(pid)
+        return found is not None and found.name.startswith(("python", "pt_"))
 
 
-def ancestors(pid: int) -> list[int]:
-    found: list[int] = []
-    while (current := stat(pid)) and current.parent > 1 and current.parent not in found:
-        pid = current.parent
-        found.append(pid)
-    return found
+LOCAL = Proc()
+stat, thread_ids = LOCAL.stat, LOCAL.thread_ids
 
 
 def oom_kills() -> int | None:
     """How often the OOM killer has struck: in our cgroup if that can be read, else anywhere."""
-    for line in _read("self/cgroup").splitlines():
+    for line in LOCAL._read("self/cgroup").splitlines():
         if line.startswith("0::"):
             try:
                 events = Path("/sys/fs/cgroup", line[3:].lstrip("/"), "memory.events").read_text()

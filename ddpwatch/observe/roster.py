@@ -17,6 +17,7 @@ class Process:
     identity: Identity
     ancestors: Sequence[int]
     beat: Beat | None = None
+    corrupt: bool = False  # its latest report, so `beat` is an older one
     last_stack: tuple[Frame, ...] = ()
     died_at: float | None = None
     exit_code: int | None = None

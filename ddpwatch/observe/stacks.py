@@ -1,10 +1,12 @@
 """Stacks from outside a process: py-spy's, and those that faulthandler leaves."""
 
+import contextlib
+import itertools
 import json
-import linecache
 import os
 import re
 import shutil
+import stat
 import subprocess
 import sys
 import sysconfig
@@ -19,12 +21,14 @@ PTRACE_ADVICE = (
     "run as root or with sudo, or set kernel.yama.ptrace_scope=0; in Docker add "
     "--cap-add SYS_PTRACE, and in Kubernetes add SYS_PTRACE to securityContext.capabilities"
 )
+MAX_SOURCE_BYTES = 4 << 20
+MOST_FAULT_LINES = 10_500  # faulthandler stops at 100 threads of 100 frames
 # Read now, since sysconfig's first use is not safe from several threads.
 _SCRIPTS = (sysconfig.get_path("scripts"), sysconfig.get_path("scripts", "posix_user"))
 _PROBE = "/_ddpwatch_probe/"
 _ENVIRONMENT = {HELPER_VARIABLE: "1"}
 _FAULT_THREAD = re.compile(r"^(Current thread|Thread) 0x[0-9a-f]+.*:$")
-_FAULT_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$')
+_FAULT_FRAME = re.compile(r'^  File "(.*)", line (\d{1,9}) in (.*)$')
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +36,7 @@ class Dump:
     threads: tuple[Thread, ...] = ()
     gil_held: bool = False
     denied: bool = False
+    broken: bool = False  # py-spy itself is missing, or hangs
     error: str | None = None
 
 
@@ -42,16 +47,29 @@ def py_spy() -> str | None:
     return shutil.which("py-spy", path=os.pathsep.join(folders))
 
 
-def _frame(file: str, line: int, function: str) -> Frame:
-    code = linecache.getline(file, line).strip()[:300] if os.path.isfile(file) else ""
-    return Frame(file, line, function.rpartition(".")[2], code or None)
+def _source(file: str, line: int, pid: int | None) -> str | None:
+    """The process may be in another container, and what it names may not be source at all."""
+    if not file.endswith(".py"):
+        return None
+    for path in (f"/proc/{pid}/root{file}", file) if pid else (file,):
+        with contextlib.suppress(OSError, ValueError):
+            status = os.lstat(path)
+            if stat.S_ISREG(status.st_mode) and status.st_size <= MAX_SOURCE_BYTES:
+                with open(path, errors="replace") as source:
+                    found = next(itertools.islice(source, line - 1, None), "")
+                return found.strip()[:300] or None
+    return None
+
+
+def _frame(file: str, line: int, function: str, pid: int | None) -> Frame:
+    return Frame(file, line, function.rpartition(".")[2], _source(file, line, pid))
 
 
 def spy(pid: int, *, native: bool = False, limit_s: float = 5.0) -> Dump:
     """Every Python thread. Only `native` pauses the process, or fails on a stopped one."""
     program = py_spy()
     if program is None:
-        return Dump(error="py-spy is not installed; pip install py-spy")
+        return Dump(broken=True, error="py-spy is not installed; pip install py-spy")
     command = [program, "dump", "--json", "--native" if native else "--nonblocking", f"--pid={pid}"]
     try:
         done = subprocess.run(
@@ -64,9 +82,9 @@ def spy(pid: int, *, native: bool = False, limit_s: float = 5.0) -> Dump:
             check=False,
         )
     except subprocess.TimeoutExpired:
-        return Dump(error=f"py-spy did not answer in {limit_s:g} s")
+        return Dump(broken=True, error=f"py-spy did not answer in {limit_s:g} s")
     except OSError as error:
-        return Dump(error=f"py-spy did not start: {error.strerror}")
+        return Dump(broken=True, error=f"py-spy did not start: {error.strerror}")
     try:
         return parse_spy(json.loads(done.stdout.decode(errors="replace")), pid)
     except (ValueError, KeyError, TypeError):
@@ -83,7 +101,7 @@ def parse_spy(traces: Sequence[dict[str, Any]], pid: int) -> Dump:
         for frame in trace["frames"]:
             address = frame["name"].startswith("0x")
             if frame["filename"].endswith((".py", ">")) or not (frame.get("module") or address):
-                frames.append(_frame(frame["filename"], frame["line"], frame["name"]))
+                frames.append(_frame(frame["filename"], frame["line"], frame["name"], pid))
             elif not frames and not address:
                 native.append(frame["name"].partition("(")[0][:120] or frame["name"][:120])
         if frames and _PROBE not in frames[-1].file:
@@ -122,16 +140,16 @@ def with_native(threads: Sequence[Thread], dump: Dump) -> tuple[Thread, ...]:
     )
 
 
-def parse_faulthandler(text: str) -> tuple[Thread, ...]:
+def parse_faulthandler(text: str, pid: int | None = None) -> tuple[Thread, ...]:
     """The last dump in `text`. The thread that took the signal is named `current thread`."""
     stacks: list[tuple[bool, list[Frame]]] = []
-    for line in text.rpartition("Fatal Python error")[2].splitlines():
+    for line in text.rpartition("Fatal Python error")[2].splitlines()[-MOST_FAULT_LINES:]:
         if heading := _FAULT_THREAD.match(line):
             stacks.append((heading[1] != "Thread", []))
         elif stacks and (frame := _FAULT_FRAME.match(line)):
             file = frame[1].encode("ascii", "replace").decode("unicode_escape", "replace")
             stacks[-1][1].append(
-                _frame(file.encode(errors="replace").decode(), int(frame[2]), frame[3])
+                _frame(file.encode(errors="replace").decode(), int(frame[2]), frame[3], pid)
             )
     stacks = [(own, frames) for own, frames in stacks if frames and _PROBE not in frames[-1].file]
     # The oldest thread comes last.

@@ -8,7 +8,6 @@ import psutil
 
 from ddpwatch.model import Child, RankSample, State
 from ddpwatch.observe import procfs, stacks
-from ddpwatch.observe.capture import is_python
 from ddpwatch.observe.stacks import Dump
 
 _JOB_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
@@ -57,12 +56,12 @@ def _family(process: psutil.Process) -> list[psutil.Process]:
         and (
             _number(top) is not None
             or _spawned(top)
-            or (is_python(parent.pid) and _has_group(parent))
+            or (procfs.LOCAL.is_python(parent.pid) and _has_group(parent))
         )
     ):
         top = parent
     members = [top, *top.children(recursive=True)]
-    if top != process and not is_python(
+    if top != process and not procfs.LOCAL.is_python(
         top.pid
     ):  # a shell or a scheduler, which may have other jobs
         own = [_variables(process).get(name) for name in _JOB_VARIABLES]
@@ -72,7 +71,10 @@ def _family(process: psutil.Process) -> list[psutil.Process]:
             if [_variables(p).get(name) for name in _JOB_VARIABLES] == own
             and _number(p) is not None
         ]
-    return sorted((p for p in members if is_python(p.pid)), key=lambda p: (p.create_time(), p.pid))
+    return sorted(
+        (p for p in members if procfs.LOCAL.is_python(p.pid)),
+        key=lambda p: (p.create_time(), p.pid),
+    )
 
 
 def _pick(

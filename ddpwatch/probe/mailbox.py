@@ -10,7 +10,10 @@ import signal
 from typing import Any
 
 REQUEST = "request.json"
+SIDECAR_LOCK = "sidecar.lock"  # beside the probe, if `install-probe` put it there
+CLAIMED_BYTE = 0x64647077  # no other program locks just this one
 STACK_SIGNAL = signal.SIGRTMIN + 7
+_GUARDED = os.O_NOFOLLOW | os.O_NONBLOCK  # opening a FIFO would wait for its other end
 
 
 class Mailbox:
@@ -20,32 +23,48 @@ class Mailbox:
             self.started = int(stat.read().rpartition(b")")[2].split()[19])
         self.namespace = os.stat("/proc/self/ns/pid").st_ino
         self.name = f"{os.getpid()}-{self.started}"
+        self.has_sidecar = os.path.lexists(os.path.join(os.path.dirname(folder), SIDECAR_LOCK))
         self._request: dict[str, Any] = {}
         self._version: tuple[int, int] | None = None
 
-    def _open(self, suffix: str) -> int:
-        flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
-        return os.open(os.path.join(self._folder, self.name + suffix), flags, 0o660)
+    def _create(self, suffix: str) -> int:
+        path = os.path.join(self._folder, self.name + suffix)
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+        try:
+            return os.open(path, flags, 0o660)
+        except FileExistsError:  # from before an exec, or somebody's link
+            os.unlink(path)
+            return os.open(path, flags, 0o660)
 
     def request(self) -> dict[str, Any]:
         path = os.path.join(self._folder, REQUEST)
-        with contextlib.suppress(OSError, ValueError):
-            status = os.stat(path)
+        with contextlib.suppress(OSError, ValueError, TypeError, RecursionError):
+            status = os.lstat(path)
             if (status.st_ino, status.st_mtime_ns) != self._version:
-                with open(path, "rb") as file:
-                    self._request = dict(json.loads(file.read(1 << 20)))
                 self._version = status.st_ino, status.st_mtime_ns
+                with open(path, "rb", opener=lambda p, flags: os.open(p, flags | _GUARDED)) as file:
+                    self._request = dict(json.loads(file.read(1 << 20)))
         return self._request
 
-    def send(self, beat: dict[str, Any]) -> None:
-        with open(self._open(".tmp"), "wb") as file:
-            file.write(json.dumps(beat, separators=(",", ":")).encode())
+    def send(self, message: dict[str, Any], suffix: str = ".beat") -> None:
         path = os.path.join(self._folder, self.name)
-        os.replace(path + ".tmp", path + ".beat")
+        if self.has_sidecar and not os.path.exists(path + ".lock"):
+            self._claim()
+        with open(self._create(".tmp"), "wb") as file:
+            file.write(json.dumps(message, separators=(",", ":")).encode())
+        os.replace(path + ".tmp", path + suffix)
+
+    def _claim(self) -> None:
+        """Hold a lock for life. The kernel tells a sidecar whose it is, which no file can forge."""
+        import fcntl
+
+        fcntl.lockf(self._create(".tmp"), fcntl.LOCK_EX | fcntl.LOCK_NB, 1, CLAIMED_BYTE)
+        path = os.path.join(self._folder, self.name)
+        os.replace(path + ".tmp", path + ".lock")
 
     def open_last_words(self, fatal_signals: bool) -> int:
         """Have faulthandler write stacks to a file, which needs neither the GIL nor ptrace."""
-        descriptor = self._open(".stack")
+        descriptor = self._create(".stack")
         if fatal_signals:
             faulthandler.enable(descriptor, all_threads=True)
         faulthandler.register(STACK_SIGNAL, descriptor, all_threads=True)
@@ -57,3 +76,11 @@ class Mailbox:
             if os.readlink(f"/proc/self/fd/{descriptor}").endswith(".stack"):
                 with open(os.devnull, "wb") as nowhere:
                     os.dup2(nowhere.fileno(), descriptor, inheritable=False)
+
+    def set_variables(self) -> None:
+        """What ddpwatch gives the ranks that it starts. The job is named for its first Python."""
+        attempt = self.request().get("attempt")
+        os.environ.setdefault("DDPWATCH_JOB", self.name)
+        os.environ.setdefault("DDPWATCH_ATTEMPT", str(attempt if type(attempt) is int else 0))
+        if not os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE"):
+            os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")

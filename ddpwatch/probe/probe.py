@@ -54,6 +54,7 @@ class Probe:
         self._owns_faulthandler = not faulthandler.is_enabled()
         self._last_words: int | None = None
         self._forked = False
+        self._job: str | None = None
         self._reset()
 
     def _reset(self) -> None:
@@ -83,6 +84,9 @@ class Probe:
     # Hooks, which run in the script's threads
 
     def install(self) -> None:
+        if self._mailbox.has_sidecar:
+            self._mailbox.set_variables()
+            self._job = frames.text(os.environ["DDPWATCH_JOB"])
         # Now, so that a runtime that handles SIGSEGV itself, such as a JVM, comes after us.
         self._last_words = self._mailbox.open_last_words(self._owns_faulthandler)
         sys.meta_path.insert(0, self)
@@ -169,6 +173,8 @@ class Probe:
         ):
             self._watcher = request["watcher"]
             libc.allow_tracer(self._watcher)
+        if self._mailbox.has_sidecar and self._mailbox.name in request.get("deputies", ()):
+            self._deputize(request)
         self._is_rank = self._mailbox.name in request.get("ranks", ())
         if self._is_rank and self._last_words is None:
             self._last_words = self._mailbox.open_last_words(self._owns_faulthandler)
@@ -178,6 +184,16 @@ class Probe:
         if self._is_rank or news or request.get("stacks", 0) != self._stacks_sent:
             self._beat()
             self._announced = identity
+
+    def _deputize(self, request: dict[str, Any]) -> None:
+        from . import deputy
+
+        if request.get("ending"):
+            deputy.end(request["termination_log"], request["verdict"])
+        if request.get("look"):
+            files = deputy.relay(request["ranks"])
+            with self._lock:
+                self._mailbox.send(files, ".proc")
 
     def _interesting(self) -> bool:
         """Whether a forked child is more than a loader worker or the like."""
@@ -259,6 +275,7 @@ class Probe:
             "format": FORMAT,
             "namespace": self._mailbox.namespace,
             "parent": os.getppid(),
+            "job": self._job,
             "probe_tid": self._own_tid,
             "at": now,
             "look": look,

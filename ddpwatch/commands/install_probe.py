@@ -1,0 +1,42 @@
+"""`ddpwatch install-probe DIR`: a trainer with PYTHONPATH=DIR then reports into DIR."""
+
+import os
+from pathlib import Path
+
+from ddpwatch import text
+from ddpwatch.model import Exit, UsageError
+from ddpwatch.observe import volume
+from ddpwatch.observe.heartbeats import PACKAGE
+from ddpwatch.settings import Settings
+
+
+def folder_of(command: str, arguments: list[str]) -> Path:
+    if option := next((word for word in arguments if word.startswith("-")), None):
+        raise UsageError(
+            f"{command} has no option {option.partition('=')[0]}; see `ddpwatch --help`"
+        )
+    if len(arguments) != 1 or not arguments[0]:
+        raise UsageError(f"{command} takes one folder, as in `ddpwatch {command} /ddpwatch`")
+    return Path(os.path.abspath(os.path.expanduser(arguments[0])))
+
+
+def main(arguments: list[str], _settings: Settings) -> int:
+    folder = folder_of("install-probe", arguments)
+    if os.pathsep in str(folder):
+        raise UsageError(
+            f"{str(folder)!r} can't stand on PYTHONPATH; choose a path without a colon"
+        )
+    try:
+        hook = folder / "sitecustomize.py"
+        if hook.is_file() and PACKAGE.encode() not in hook.read_bytes():
+            raise UsageError(
+                f"{str(hook)!r} is not ddpwatch's; choose another folder. The probe runs any"
+                " sitecustomize that comes later on PYTHONPATH"
+            )
+        volume.install(folder)
+    except OSError as error:
+        raise UsageError(
+            f"can't write to {str(folder)!r} ({error.strerror}); name a folder on a writable volume"
+        ) from None
+    print(text.printable(f"the probe is installed; start the trainer with PYTHONPATH={folder}"))
+    return Exit.SUCCESS

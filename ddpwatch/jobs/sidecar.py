@@ -1,0 +1,118 @@
+"""`ddpwatch sidecar`: a trainer that somebody else starts, and starts again."""
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import psutil
+
+from ddpwatch.jobs import reaper
+from ddpwatch.model import Outcome, Worker
+
+DEPUTY_S = 8.0  # for a launcher's probe to end the trainer
+
+
+class Trainer(Protocol):
+    direct: bool  # its pids are ours to signal; otherwise they may be anybody's here
+
+    def poll(self) -> tuple[Outcome, list[Worker]]: ...
+
+    def parents(self) -> Mapping[int, int]: ...
+
+    def starters(self) -> Collection[int]:
+        """The launchers and shells that are not ranks themselves."""
+
+
+class SidecarJob:
+    signal_grace_s = 0.0
+    max_restarts = None
+    meeting = None
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self.on_poll: Callable[[], None] = lambda: None
+
+    def start(self, attempt: int) -> None:
+        """It is running already."""
+
+    def poll(self) -> tuple[Outcome, list[Worker]]:
+        self.on_poll()
+        return self._trainer.poll()
+
+    def release(self) -> None:
+        """Its parent reaps it."""
+
+
+class _OpenFile(NamedTuple):
+    path: str
+    fd: int
+    position: int
+    mode: str
+
+
+class _Contained(psutil.Process):
+    def open_files(self) -> list[Any]:
+        """psutil leaves out the files that our own container lacks, such as a checkpoint."""
+        found, base = [], f"/proc/{self.pid}"
+        for descriptor in os.listdir(f"{base}/fd"):
+            with contextlib.suppress(OSError), open(f"{base}/fdinfo/{descriptor}") as info:
+                position, flags = (info.readline().split()[1] for _ in range(2))
+                path = os.readlink(f"{base}/fd/{descriptor}")
+                written = int(flags, 8) & os.O_ACCMODE != os.O_RDONLY
+                if written and path.startswith("/") and not path.startswith("/dev/"):
+                    found.append(
+                        _OpenFile(f"{base}/root{path}", int(descriptor), int(position), "w")
+                    )
+        return found
+
+
+class TrainerReaper(reaper.Reaper):
+    """Sends no signal until a verdict ends the trainer, and none to a pid of another namespace."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        super().__init__()
+        self._trainer = trainer
+        self._held: Collection[int] | None = None  # None unless the trainer is being ended
+
+    def parents(self) -> dict[int, int]:
+        return dict(self._trainer.parents())
+
+    def members(self) -> dict[psutil.Process, int]:
+        processes: dict[int, psutil.Process] = {}
+        for pid in self.parents() if self._trainer.direct else ():
+            with contextlib.suppress(psutil.Error):
+                processes[pid] = _Contained(pid)
+        # Asked again, since a pid may have been reused before psutil noted whose it was.
+        parents = self.parents() if processes else {}
+        return {processes[pid]: parents[pid] for pid in processes.keys() & parents.keys()}
+
+    def pass_on(self, number: int, workers: Collection[Worker], *, groups: bool) -> None:
+        """A signal to the sidecar is not one to the trainer."""
+
+    def terminate(self) -> None:
+        """Launchers stay stopped until they are killed, so that none restarts a rank or exits 0."""
+        self._held = self._trainer.starters()
+        members = self.members()
+        reaper.send(members, signal.SIGSTOP)
+        for number in (signal.SIGTERM, signal.SIGCONT):
+            reaper.send([p for p in members if p.pid not in self._held], number)
+
+    def wait(self, limit_s: float, give_up: Callable[[], bool] = lambda: False) -> bool:
+        deadline = time.monotonic() + limit_s
+        while self.parents().keys() - set(self._held or ()):
+            if time.monotonic() >= deadline or give_up():
+                return False
+            time.sleep(0.03)
+            self._trainer.poll()
+        return True
+
+    def kill(self, give_up: Callable[[], bool]) -> list[int]:
+        ending, self._held = self._held is not None, None
+        if not ending:
+            return []
+        if self._trainer.direct:
+            return super().kill(give_up)
+        return [] if self.wait(DEPUTY_S, give_up) else sorted(self.parents())

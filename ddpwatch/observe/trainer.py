@@ -1,0 +1,179 @@
+"""Finds the trainer among the Pythons that report into a sidecar's folder, and follows it."""
+
+import re
+import signal
+import time
+from collections import deque
+from pathlib import Path
+
+from ddpwatch.model import Exit, Look, Outcome, Worker
+from ddpwatch.observe import family, procfs
+from ddpwatch.observe.heartbeats import Beat, Identity
+from ddpwatch.observe.relay import Relay
+from ddpwatch.observe.volume import Volume, exists
+
+MOST_SWEPT = 200  # in one look
+_SIGNALLED = re.compile(r"SignalException: Process \d+ got signal: (\d{1,2})\b")
+
+
+def _is_numbered(beat: Beat) -> bool:
+    """Some operators set RANK for the whole container, so alone it proves nothing."""
+    numbered = (beat.rank, beat.env_local_rank) != (None, None)
+    return numbered or (beat.torch and (beat.env_rank, beat.spawn_index) != (None, None))
+
+
+def _stop_signal(beat: Beat | None) -> int | None:
+    """The signal by which somebody told a launcher to stop, as when its pod is deleted."""
+    failure = beat.failure if beat else None
+    if failure and failure.type == "KeyboardInterrupt":
+        return signal.SIGINT
+    match = _SIGNALLED.match(f"{failure.type}: {failure.message}") if failure else None
+    return int(match[1]) if match else None
+
+
+class Trainer:
+    """One life of the trainer at a time: its ranks, what started them, and all below those."""
+
+    def __init__(self, volume: Volume, folder: Path) -> None:
+        self._volume, self._folder = volume, folder
+        self.launchers: dict[Identity, Beat | None] = {}  # the outermost Pythons, at their last
+        self.wrappers: set[Identity] = set()  # shells and the like, above them
+        self.direct = self.seen = True  # see Claim
+        self.stopped_by: int | None = None
+        self._known: set[Identity] = set()
+        self._over: deque[Identity] = deque(maxlen=100)  # launchers of earlier lives
+        self._relay = Relay(volume)
+        self._ending = False
+
+    def find(self) -> bool:
+        """Take in newcomers. Whether there is a trainer."""
+        volume = self._volume
+        reported, present = volume.scan()
+        live = {sender for sender in present if volume.claim(sender) and volume.alive(sender)}
+        beats = {sender: beat for sender in live & reported if (beat := volume.read(sender))}
+        for sender in sorted(present - live, reverse=True)[:MOST_SWEPT]:
+            # A rank can fail before it is first seen. It is believed if it can't be signalled.
+            beat = volume.read(sender)
+            job = Identity.parse(beat.job) if beat else None
+            if beat and job and volume.alive(job) and not (self._reaches(job) and exists(sender)):
+                beats[sender] = beat
+            if not (self._may_be_starting(sender) or (sender in beats and self._counts(beat))):
+                volume.forget(sender)
+        for sender, beat in sorted(beats.items()):
+            trains = bool(beat.steps or beat.heartbeats) and not self.launchers
+            job = Identity.parse(beat.job)
+            if (
+                sender not in volume.admitted
+                and job not in self._over
+                and (_is_numbered(beat) or trains)
+            ):
+                self._adopt(sender, job)
+        for sender, beat in beats.items():
+            if sender not in volume.admitted and self._is_below(sender, beat):
+                volume.admitted.add(sender)
+        return bool(self.launchers)
+
+    def _counts(self, beat: Beat | None) -> bool:
+        return beat is not None and (_is_numbered(beat) or bool(self.launchers))
+
+    def _may_be_starting(self, sender: Identity) -> bool:
+        """A probe makes its first file a moment before it takes its lock."""
+        age_s = time.clock_gettime(time.CLOCK_BOOTTIME) - sender.started * procfs.TICK_S
+        return sender not in self._volume.claims and (0 <= age_s < 60 or exists(sender))
+
+    def _reaches(self, sender: Identity) -> bool:
+        return self._volume.claims[sender].direct
+
+    def _adopt(self, rank: Identity, job: Identity | None) -> None:
+        volume = self._volume
+        start = rank if volume.alive(rank) else job
+        if start is None or start not in volume.claims:
+            return
+        claim = volume.claims[start]
+        if not self.launchers:
+            self.direct, self.seen = claim.direct, claim.seen
+            volume.proc = procfs.LOCAL if claim.direct else self._relay
+        if claim.direct != self.direct:
+            return
+        if self.direct:
+            line = family.lineage(start, volume.claims, self._folder)
+        else:
+            line = [start, job] if job and volume.alive(job) else [start]
+        pythons = [process for process in line if process in volume.claims]
+        if not (volume.admitted & set(line) or job in self.launchers):
+            self.launchers[pythons[-1]] = None
+            self.wrappers.update(line[line.index(pythons[-1]) + 1 :])
+            names = [str(launcher) for launcher in self.launchers]
+            volume.tell(launchers=names, deputies=[] if self.direct else names)
+        volume.admitted.update(pythons, [rank])
+
+    def _is_below(self, sender: Identity, beat: Beat) -> bool:
+        if sender in self._volume.claims and self._reaches(sender) != self.direct:
+            return False
+        above = procfs.LOCAL.ancestors(sender.pid) if self.direct else ()
+        named = Identity.parse(beat.job) in self.launchers
+        return named or any(launcher.pid in above for launcher in self.launchers)
+
+    def poll(self) -> tuple[Outcome, list[Worker]]:
+        volume = self._volume
+        running = [launcher for launcher in self.launchers if volume.alive(launcher)]
+        # The next life may begin before this one has been reported.
+        if running and not self._ending:
+            self.find()
+            running = [launcher for launcher in self.launchers if volume.alive(launcher)]
+        else:
+            volume.scan()
+        if not self.direct:
+            self._relay.refresh(time.monotonic(), running)
+        workers = []
+        for launcher in self.launchers:
+            code = None
+            if launcher not in running:
+                beat = self.launchers[launcher] = volume.read(launcher) or self.launchers[launcher]
+                code = beat.exit_code or 0 if beat and beat.ended_s is not None else None
+            workers.append(Worker(launcher.pid, None, code))
+        if running:
+            return Outcome.RUNNING, workers
+        if not self._ending:  # a shell that goes on to other work is left to it
+            self.wrappers, self._known = set(), set()
+        self.stopped_by = next(filter(None, map(_stop_signal, self.launchers.values())), None)
+        well = self.stopped_by or all(worker.exit_code == Exit.SUCCESS for worker in workers)
+        return Outcome.SUCCEEDED if well else Outcome.FAILED, workers
+
+    def parents(self) -> dict[int, int]:
+        """The parent of every live process of this life."""
+        if not self.launchers:
+            return {}
+        probed = {sender for sender in self._volume.admitted if sender in self._volume.claims}
+        jobs = {str(launcher) for launcher in self.launchers}
+        found = family.members(self._volume.proc, self._known | self.wrappers | probed, jobs)
+        self._known = set(found)  # so that one whose parent dies is not lost
+        return {process.pid: parent for process, parent in found.items()}
+
+    def starters(self) -> set[int]:
+        beats = {launcher: self._volume.read(launcher) for launcher in self.launchers}
+        idle = {p for p, b in beats.items() if b and b.rank is None and not b.steps + b.heartbeats}
+        return {process.pid for process in idle | self.wrappers}
+
+    def beats(self) -> list[Beat]:
+        return [beat for sender in self._volume.admitted if (beat := self._volume.read(sender))]
+
+    def condemn(self, next_attempt: int, termination_log: str, verdict: str) -> None:
+        """Put the end on record: deputies carry it out, and a sidecar after us would finish it."""
+        self._ending = True
+        self._volume.tell(
+            ending=True, attempt=next_attempt, termination_log=termination_log, verdict=verdict
+        )
+
+    def release(self, next_attempt: int) -> None:
+        """Let go of this life. Whatever it left running is nobody's."""
+        volume = self._volume
+        self._over.extend(s for s in self.launchers if not volume.alive(s))
+        for sender in list(volume.admitted):
+            if not volume.alive(sender):
+                volume.forget(sender)
+        volume.admitted.clear()
+        self.launchers, self.wrappers, self._known = {}, set(), set()
+        self._ending, self.stopped_by = False, None
+        volume.tell(launchers=[], deputies=[], ending=False, verdict="", attempt=next_attempt)
+        volume.ask(Look.STATUS, [], 0, final=False)

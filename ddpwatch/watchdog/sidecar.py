@@ -1,0 +1,159 @@
+"""The same watch, over each life of a trainer that somebody else starts."""
+
+import os
+import signal
+import time
+
+from ddpwatch.jobs.sidecar import SidecarJob
+from ddpwatch.model import Look, Outcome
+from ddpwatch.observe.heartbeats import Identity
+from ddpwatch.observe.trainer import Trainer
+from ddpwatch.observe.volume import Volume
+from ddpwatch.report.termination import TerminationLog
+from ddpwatch.watchdog.attempt import TICK_S, Attempt
+from ddpwatch.watchdog.parts import Parts
+from ddpwatch.watchdog.run import Watchdog
+
+CHECK_S = 2.0  # probes take up to half a second to allow us ptrace
+UNHEARD_S = 120.0
+_DEPUTY = (
+    "; the launcher's probe reads and ends the ranks in the sidecar's place. There are no native"
+    " frames, no stack of a rank that is stopped or holds the GIL, and no wait for a file write"
+)
+_MISSING = {
+    "process_namespace": "the trainer's processes are in another PID namespace (set"
+    " shareProcessNamespace: true in the pod)" + _DEPUTY,
+    "user": "the trainer runs as another user (give both containers the same runAsUser)" + _DEPUTY,
+    "files": "the trainer's reports can't be read, so hangs are NOT detected: give both containers"
+    " the same runAsUser",
+    "ptrace": "ptrace is denied, so stacks have no native frames; the SYS_PTRACE capability allows"
+    " it. Python stacks and verdicts don't need it",
+    "gpu": "the trainer uses GPUs that the sidecar can't read, so heat and faults are not seen:"
+    " give the sidecar NVIDIA_VISIBLE_DEVICES=all and NVIDIA_DRIVER_CAPABILITIES=utility",
+    "trainer": "no rank has reported yet, so nothing is watched: the trainer needs the shared"
+    " folder on its PYTHONPATH, the right to write there, and a Python run without -I, -E or -S",
+}
+
+
+class _Leave(Exception):
+    """The sidecar was told to stop, which is no reason to touch the trainer."""
+
+
+def _may_trace(pid: int) -> bool:
+    try:
+        os.close(os.open(f"/proc/{pid}/mem", os.O_RDONLY))
+    except OSError as error:
+        return not isinstance(error, PermissionError)
+    return True
+
+
+class Sidecar(Watchdog):
+    def __init__(self, parts: Parts, job: SidecarJob, trainer: Trainer, volume: Volume) -> None:
+        super().__init__(parts)
+        self._trainer, self._volume = trainer, volume
+        self._log = TerminationLog(os.environ, self._reachable_launchers)
+        self._events.listeners.append(self._log)
+        self._said: set[str] = set()
+        self._next_check = 0.0
+        job.on_poll = self._check_limits
+
+    def run(self) -> int:
+        """Until a signal. Each life of the trainer is an attempt, with its own `job_finished`."""
+        self._events.attempt = self._volume.memory.attempt
+        self._events.emit("sidecar_started", "info", "waiting for the trainer's ranks to report")
+        try:
+            self._take_over()
+            while True:
+                self._await_trainer()
+                super().run()
+                self._next_life()
+        except _Leave:
+            number = self._signals.stops[0]
+            self._events.emit(
+                "sidecar_stopped",
+                "info",
+                f"got {signal.Signals(number).name}; the trainer is left as it is",
+            )
+            return 128 + number
+        finally:
+            self._volume.ask(Look.STATUS, [], 0, final=False)
+            self._log.flush()
+
+    def _take_over(self) -> None:
+        """Go on from where an earlier sidecar stopped."""
+        memory = self._volume.memory
+        self._trainer.find()
+        same = self._trainer.launchers.keys() & set(map(Identity.parse, memory.launchers))
+        if same and memory.ending:
+            self._events.emit("job_stopping", "warning", "ending the trainer, as was decided")
+            self._events.attempt = max(0, memory.attempt - 1)
+            self._stop(0.0)
+            self._next_life()
+        elif not same:
+            self._events.attempt += bool(memory.launchers) and not memory.ending
+            names = [str(launcher) for launcher in self._trainer.launchers]
+            self._volume.tell(attempt=self._events.attempt, launchers=names, ending=False)
+
+    def _await_trainer(self) -> None:
+        unheard_at = time.monotonic() + UNHEARD_S
+        while not self._signals.stops:
+            self._volume.tell()
+            if self._trainer.find():
+                self._next_check = time.monotonic() + CHECK_S
+                return
+            if self._volume.denied:
+                self._lacks("files")
+            if time.monotonic() > unheard_at and not self._events.attempt:
+                self._lacks("trainer")
+            self._signals.take_others()
+            self._signals.sleep(TICK_S)
+        raise _Leave
+
+    def _next_life(self) -> None:
+        self._events.attempt += 1
+        self._trainer.release(self._events.attempt)
+
+    def _reachable_launchers(self) -> list[int]:
+        return [launcher.pid for launcher in self._trainer.launchers if self._trainer.direct]
+
+    def _lacks(self, what: str) -> None:
+        if what not in self._said:
+            self._said.add(what)
+            self._events.emit("sidecar_limited", "warning", _MISSING[what], missing=what)
+
+    def _check_limits(self) -> None:
+        trainer = self._trainer
+        if not trainer.direct:
+            self._lacks("user" if trainer.seen else "process_namespace")
+        if time.monotonic() >= self._next_check:
+            self._next_check = time.monotonic() + 5 * CHECK_S
+            if not all(map(_may_trace, self._reachable_launchers())):
+                self._lacks("ptrace")
+            blind = self._parts.gpus.absent and "gpu" not in self._said
+            if blind and any(beat.cuda for beat in trainer.beats()):
+                self._lacks("gpu")
+
+    def _obey(self, attempt: Attempt) -> int:
+        """Kubernetes stops a sidecar as soon as the trainer has ended: say how it ended first."""
+        if self._parts.job.poll()[0] is Outcome.RUNNING:
+            raise _Leave
+        stops, self._signals.stops = self._signals.stops, []
+        try:
+            ending = attempt.watch()
+        finally:
+            self._signals.stops[:0] = stops
+            self._events.release()
+        if ending.decision:
+            return ending.decision.exit_code
+        if ending.outcome is not Outcome.SUCCEEDED:
+            raise _Leave
+        return self._succeed(attempt)
+
+    def _succeed(self, attempt: Attempt) -> int:
+        number = self._trainer.stopped_by
+        return 128 + number if number else super()._succeed(attempt)
+
+    def _stop(self, grace_s: float) -> list[int]:
+        self._log.flush()
+        self._trainer.condemn(self._events.attempt + 1, self._log.path, self._log.message)
+        return super()._stop(grace_s)
