@@ -106,6 +106,16 @@ class Decision:
 
 
 @dataclass(frozen=True, slots=True)
+class Excerpt:
+    """The source around a line that the verdict points at, as it was then, with secrets masked."""
+
+    file: str
+    line: int
+    first: int  # the number of lines[0]
+    lines: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class Incident:
     schema: int
     attempt: int
@@ -124,6 +134,8 @@ class Incident:
     environment: dict[str, str] = field(default_factory=dict)
     cut_off: bool = False
     leader: str | None = None  # the node with the whole incident, if this is one node's part
+    excerpts: tuple[Excerpt, ...] = ()
+    trimmed: int = 0  # how many ranks lost detail, to keep the file within its size
 
     @property
     def snapshot(self) -> Snapshot:

@@ -3,12 +3,15 @@
 import contextlib
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from operator import attrgetter
 
 from ddpwatch import text
-from ddpwatch.model import Frame, RankSample, Retry, Site, Thread, Verdict
+from ddpwatch.model import Child, Frame, Incident, RankSample, Retry, Site, State, Thread, Verdict
 
 MOST_SITES = 6
+MOST_CHARACTERS = 480  # of a row: six lines of a narrow terminal
+_PLACE = attrgetter("file", "line")
 _RETRY = {Retry.NO: " A restart is unlikely to help.", Retry.ELSEWHERE: " Restart on another node."}
 
 
@@ -16,6 +19,29 @@ def short_path(file: str) -> str:
     with contextlib.suppress(OSError):  # the working directory may have been deleted
         file = file.removeprefix(os.getcwd() + os.sep) if os.getcwd() != os.sep else file
     return file.rpartition("site-packages/")[2]
+
+
+def moment(timestamp: str) -> str:
+    """One of our timestamps, to the second."""
+    return f"{timestamp[:19].replace('T', ' ')} UTC" if timestamp else ""
+
+
+def advice(verdict: Verdict) -> str:
+    return verdict.advice + _RETRY.get(verdict.retry, "")
+
+
+def hosts_of(ranks: Sequence[RankSample]) -> dict[int, str]:
+    """Each rank's host; nothing if they all share one."""
+    hosts = {rank.rank: host for rank in ranks if (host := rank.host)}
+    return hosts if len(set(hosts.values())) > 1 else {}
+
+
+def on_hosts(numbers: Iterable[int], hosts: Mapping[int, str], most: int = 2) -> str:
+    """`on a, b`, `on 9 nodes`, or nothing."""
+    names = list(dict.fromkeys(hosts[number] for number in numbers if number in hosts))
+    if len(names) > most:
+        return f"on {len(names)} nodes"
+    return "on " + ", ".join(text.shorten(name, 64) for name in names) if names else ""
 
 
 def _site(site: Site, verdict: Verdict) -> str:
@@ -34,9 +60,15 @@ def _site(site: Site, verdict: Verdict) -> str:
     return f"{line}  ({where.phase})" if where else line
 
 
-def verdict_lines(verdict: Verdict, *rows: tuple[str, str]) -> list[str]:
+def verdict_lines(
+    verdict: Verdict, *rows: tuple[str, str], ranks: Sequence[RankSample] = ()
+) -> list[str]:
+    hosts = hosts_of(ranks)
     table = [
-        (text.name_ranks(site.ranks, 3), _site(site, verdict))
+        (
+            text.name_ranks(site.ranks, 3),
+            f"{_site(site, verdict)}  {on_hosts(site.ranks, hosts)}".rstrip(),
+        )
         for site in verdict.sites[:MOST_SITES]
     ]
     if rest := verdict.sites[MOST_SITES:]:
@@ -45,15 +77,31 @@ def verdict_lines(verdict: Verdict, *rows: tuple[str, str]) -> list[str]:
         table.append(
             ("suspects", f"{text.name_ranks(verdict.suspects)}: the evidence names no one culprit")
         )
-    optional = [("gpu", verdict.gpu), ("unseen", verdict.unseen)]
+    optional = [("nodes", verdict.nodes), ("gpu", verdict.gpu), ("unseen", verdict.unseen)]
     table += [(label, value) for label, value in optional if value]
-    table += [("likely", verdict.advice + _RETRY.get(verdict.retry, "")), *rows]
+    table.append(("likely", advice(verdict)))
+    table = [*((label, text.shorten(value, MOST_CHARACTERS)) for label, value in table), *rows]
     width = max(len(label) for label, _ in table)
     lines = [
-        f"{verdict.tier}: {verdict.summary}",
+        f"{verdict.tier}: {text.shorten(verdict.summary, MOST_CHARACTERS)}",
         *(f"  {label:{width}}  {value}" for label, value in table),
     ]
     return [text.printable(line) for line in lines]
+
+
+def whole_is_elsewhere(incident: Incident) -> str | None:
+    if incident.leader is None:
+        return None
+    return (
+        f"this is one node's part; the whole incident is in the run's folder on {incident.leader}"
+    )
+
+
+def incident_lines(incident: Incident, evidence: str) -> list[str]:
+    rows = [("action", incident.outcome or str(incident.action)), ("evidence", evidence)]
+    if elsewhere := whole_is_elsewhere(incident):
+        rows.append(("note", elsewhere))
+    return verdict_lines(incident.verdict, *rows, ranks=incident.ranks)
 
 
 def _frame_lines(frames: Sequence[Frame], indent: str) -> Iterator[str]:
@@ -71,43 +119,72 @@ def _thread_lines(threads: Sequence[Thread], indent: str) -> Iterator[str]:
 
 
 def _likeness(threads: Sequence[Thread]) -> object:
-    return tuple(sorted((t.training, tuple((f.file, f.line) for f in t.frames)) for t in threads))
+    return tuple(sorted([(t.training, *map(_PLACE, t.frames)) for t in threads]))
 
 
-def stacks_text(ranks: Sequence[RankSample], first: Sequence[int] = ()) -> str:
-    """Identical stacks once each: those of the ranks in `first`, then the rarest."""
+def alike_ranks(ranks: Sequence[RankSample], first: Collection[int]) -> list[list[RankSample]]:
+    """Ranks with the same stacks: those in `first`, then the rarest. The first of each is the
+    one to show."""
     groups: dict[object, list[RankSample]] = defaultdict(list)
     odd = set(first)
     for rank in ranks:
-        children = frozenset(_likeness(child.threads) for child in rank.children)
-        raised = rank.failure and (rank.failure.type, rank.failure.frames)
-        groups[rank.rank in odd, rank.alive, raised, _likeness(rank.threads), children].append(rank)
-    lines = ["Innermost frames come first."]
-    for group in sorted(groups.values(), key=lambda g: (g[0].rank not in odd, len(g), g[0].rank)):
-        shown = max(group, key=lambda rank: any(thread.native for thread in rank.threads))
-        states = ", ".join(sorted({str(rank.state) for rank in group}))
-        lines += [
-            "",
-            (
-                f"=== {text.name_ranks([r.rank for r in group], 64)} ({states}; rank {shown.rank}"
-                f" is pid {shown.pid})"
-            ),
-        ]
-        if failure := shown.failure:
-            lines += [
-                f"  exception {failure.type}",
-                *(f"    {line}" for line in failure.message.splitlines()),
-            ]
-            lines += _frame_lines(failure.frames, "    ")
-        lines += (
-            _thread_lines(shown.threads, "  ")
-            if shown.threads or not shown.alive
-            else ["  no stack could be read"]
-        )
-        alike = defaultdict(list)
-        for child in shown.children:
-            alike[child.name, _likeness(child.threads)].append(child)
-        for same in sorted(alike.values(), key=len):
-            lines.append(f"  child {same[0].name} (pid {text.ranges(child.pid for child in same)})")
-            lines += _thread_lines(same[0].threads, "    ")
-    return "".join(text.printable(line) + "\n" for line in lines)
+        children = frozenset([_likeness(child.threads) for child in rank.children])
+        raised = rank.failure and (rank.failure.type, *map(_PLACE, rank.failure.frames))
+        state = rank.alive or rank.state
+        groups[rank.rank in odd, state, raised, _likeness(rank.threads), children].append(rank)
+    ordered = sorted(groups.values(), key=lambda g: (g[0].rank not in odd, len(g), g[0].rank))
+    for group in ordered:
+        group.sort(key=lambda rank: not any(thread.native for thread in rank.threads))
+    return ordered
+
+
+def alike_children(rank: RankSample) -> list[list[Child]]:
+    """The rarest first."""
+    groups = defaultdict(list)
+    for child in rank.children:
+        groups[child.name, _likeness(child.threads)].append(child)
+    return sorted(groups.values(), key=len)
+
+
+def about_group(group: Sequence[RankSample], hosts: Mapping[int, str]) -> str:
+    """What follows the ranks in the heading of their stacks."""
+    shown = group[0]
+    facts = ", ".join(sorted({str(rank.state) for rank in group}))
+    if shown.pid is not None:
+        host = on_hosts([shown.rank], hosts) if len(group) > 1 else ""
+        facts += f"; rank {shown.rank} is pid {shown.pid} {host}".rstrip()
+    return f"{on_hosts((rank.rank for rank in group), hosts, 4)} ({facts})".lstrip()
+
+
+def why_no_stack(rank: RankSample) -> str | None:
+    if rank.threads or rank.state is State.EXITED:
+        return None
+    return "no stack could be read" + ("" if rank.alive else ": its node does not answer")
+
+
+def _group_lines(group: Sequence[RankSample], hosts: Mapping[int, str]) -> Iterator[str]:
+    shown = group[0]
+    yield ""
+    yield f"=== {text.name_ranks([r.rank for r in group], 64)} {about_group(group, hosts)}"
+    if failure := shown.failure:
+        yield f"  exception {failure.type}"
+        yield from (f"    {line}" for line in failure.message.splitlines())
+        yield from _frame_lines(failure.frames, "    ")
+    if reason := why_no_stack(shown):
+        yield f"  {reason}"
+    yield from _thread_lines(shown.threads, "  ")
+    for same in alike_children(shown):
+        yield f"  child {same[0].name} (pid {text.ranges(child.pid for child in same)})"
+        yield from _thread_lines(same[0].threads, "    ")
+
+
+def stacks_pieces(ranks: Sequence[RankSample], first: Sequence[int] = ()) -> Iterator[str]:
+    """Identical stacks once each, a piece for each group of ranks."""
+    hosts = hosts_of(ranks)
+    yield "Innermost frames come first.\n"
+    for group in alike_ranks(ranks, first):
+        yield "".join(text.printable(line) + "\n" for line in _group_lines(group, hosts))
+
+
+def stacks_text(ranks: Sequence[RankSample], first: Sequence[int] = ()) -> str:
+    return "".join(stacks_pieces(ranks, first))

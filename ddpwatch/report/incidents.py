@@ -1,18 +1,21 @@
-"""Incident folders: written atomically, free of secrets, and bounded in number."""
+"""Incidents: masking the secrets in them, and reading them back from files of any origin."""
 
-import os
-import shutil
+import json
+import re
+import stat
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
 
 from ddpwatch import text
-from ddpwatch.model import SCHEMA, Action, Frame, Incident, RankSample, Thread, decode, encode
-from ddpwatch.report import console
+from ddpwatch.model import SCHEMA, Frame, Incident, RankSample, Thread, decode, encode
 
-MOST_REPORTS = 50  # incidents that ended nothing; the others are bounded by --max-restarts
+FILE, STACKS, PAGE = "incident.json", "stacks.txt", "report.html"
+MOST_BYTES = 256 << 20
+MOST_RANKS = 1 << 20
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 
 
 def _frames(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
@@ -42,41 +45,95 @@ def scrub_environment(variables: Mapping[str, str]) -> dict[str, str]:
     return dict(entry.partition("=")[::2] for entry in masked)
 
 
-def load(path: Path) -> Incident:
-    """Raises OSError or ValueError."""
-    incident = decode(path.read_bytes(), Incident)
-    if incident.schema > SCHEMA:
-        raise ValueError(f"it has schema {incident.schema}; upgrade ddpwatch to read it")
+def _spelled_out(value: object) -> object:
+    if isinstance(value, dict):
+        return {_spelled_out(key): _spelled_out(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_spelled_out(item) for item in value]
+    return text.unicode(value) if isinstance(value, str) else value
+
+
+def to_json(record: object) -> bytes:
+    """As `encode`, but text that is not Unicode is spelled out in place of being refused."""
+    try:
+        return encode(record)
+    except UnicodeEncodeError:
+        return encode(_spelled_out(msgspec.to_builtins(record)))
+
+
+@dataclass(frozen=True, slots=True)
+class _Header:
+    """All that is known of a later schema."""
+
+    schema: int
+
+
+def read(path: Path) -> bytes:
+    """The JSON of an incident in a schema that we know. Raises OSError or ValueError."""
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise ValueError("it is not a regular file; copy the incident to one")
+    if status.st_size > MOST_BYTES:
+        raise ValueError(
+            f"it is too large ({status.st_size >> 20} MiB); no incident exceeds"
+            f" {MOST_BYTES >> 20} MiB, so check that this is the right file"
+        )
+    with path.open("rb") as file:
+        data = file.read(status.st_size)
+    if not data:
+        raise ValueError("it is empty; copy it again")
+    data = data.decode(json.detect_encoding(data), "replace").encode()
+    try:
+        if _SURROGATE.search(data):  # how other programs save bytes that were not UTF-8
+            data = to_json(json.loads(data))
+        schema = decode(data, _Header).schema
+    except (ValueError, RecursionError) as error:
+        cut = data.lstrip().startswith(b"{") and (
+            "truncated" in str(error) or not data.rstrip().endswith(b"}")
+        )
+        raise ValueError(
+            "it is truncated; copy it again" if cut else f"it is not an {FILE} ({error})"
+        ) from None
+    if schema > SCHEMA:
+        raise ValueError(
+            f"it has schema {schema}, which is newer than {SCHEMA}; upgrade ddpwatch to read it"
+        )
+    if schema < 1:
+        raise ValueError(f"it has schema {schema}, which no ddpwatch writes")
+    return data
+
+
+def _check_members(incident: Incident) -> None:
+    """A few bytes can describe a group that is too large to list."""
+    for spans in {
+        holder.spans
+        for rank in incident.ranks
+        for holder in (*(rank.groups or ()), rank.call)
+        if holder
+    }:
+        if (
+            not all(
+                step and 0 <= start <= MOST_RANKS and abs(stop) <= MOST_RANKS
+                for start, stop, step in spans
+            )
+            or sum(len(range(*span)) for span in spans) > MOST_RANKS
+        ):
+            raise ValueError("a group has impossible members")
+
+
+def parse(data: bytes) -> Incident:
+    """Of what `read` returned. Raises ValueError."""
+    try:
+        incident = decode(data, Incident)
+        _check_members(incident)
+    except ValueError as error:
+        raise ValueError(f"it is damaged ({error}); copy it again") from None
+    if b'"phase_s"' not in data:  # the earliest files lack this clock, and its default says "0 s"
+        ranks = tuple(replace(rank, phase_s=rank.quiet_s) for rank in incident.ranks)
+        return replace(incident, ranks=ranks)
     return incident
 
 
-class Incidents:
-    def __init__(self, run: Path) -> None:
-        self._run = run
-        self._reports: dict[int, None] = {}
-
-    @staticmethod
-    def name(number: int) -> str:
-        return f"incident-{number}"
-
-    def save(self, number: int, incident: Incident) -> None:
-        self._run.mkdir(mode=0o700, parents=True, exist_ok=True)
-        folder = self._run / self.name(number)
-        folder.mkdir(exist_ok=True)
-        verdict = incident.verdict
-        # incident.json goes last, so that whoever sees it finds the rest.
-        for name, data in (
-            (
-                "stacks.txt",
-                console.stacks_text(incident.ranks, verdict.culprits or verdict.suspects).encode(),
-            ),
-            ("incident.json", msgspec.json.format(encode(incident), indent=1) + b"\n"),
-        ):
-            (folder / f".{name}").write_bytes(data)
-            os.replace(folder / f".{name}", folder / name)
-        self._reports.pop(number, None)
-        if incident.action is Action.REPORT:
-            self._reports[number] = None
-        for old in list(self._reports)[:-MOST_REPORTS]:
-            del self._reports[old]
-            shutil.rmtree(self._run / self.name(old), ignore_errors=True)
+def load(path: Path) -> Incident:
+    """Raises OSError or ValueError."""
+    return parse(read(path))

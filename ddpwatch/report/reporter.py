@@ -1,6 +1,5 @@
 """Tells of a verdict: saves its incident, and logs its event."""
 
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime, timezone
@@ -8,11 +7,11 @@ from pathlib import Path
 
 from ddpwatch import text
 from ddpwatch.model import SCHEMA, Action, Decision, Incident, Snapshot, Verdict
-from ddpwatch.report import console, incidents
+from ddpwatch.report import console, excerpts, incidents
+from ddpwatch.report.archive import Archive
 from ddpwatch.report.events import Events
 from ddpwatch.report.runs import RunFolder
-
-SAVE_S = 5.0
+from ddpwatch.report.saver import Saver
 
 
 class Reporter:
@@ -23,15 +22,15 @@ class Reporter:
         command: Sequence[str],
         on_saved: Callable[[Path, Incident], None],
     ) -> None:
-        self._on_saved = on_saved
         self._run, self._events = run, events
         self._command = text.redact_command(command)
-        self._incidents = incidents.Incidents(run.path)
+        self._saver = Saver(run.path, events, on_saved)
         self._number = 0
         self._open: Incident | None = None
 
     def close(self) -> None:
-        """The run is over."""
+        """The run is over. Waits for the pages that are still being written."""
+        self._saver.close()
 
     def end_stall(self) -> None:
         """The stall is over; the next is another incident."""
@@ -49,30 +48,30 @@ class Reporter:
         """With `leader`, the verdict is that node's, and `snapshot` is this node's part."""
         self._number += self._open is None
         outcome = _outcome(decision, sum(rank.alive for rank in snapshot.ranks))
-        self._save(
-            Incident(
-                SCHEMA,
-                self._events.attempt,
-                decision.action,
-                verdict,
-                snapshot.ranks,
-                snapshot.gpus,
-                snapshot.versions,
-                snapshot.failed,
-                snapshot.overheating,
-                run_id=self._run.id,
-                node=self._events.node,
-                timestamp=datetime.now(timezone.utc).isoformat(timespec="milliseconds"),
-                outcome=outcome,
-                command=self._command,
-                environment=incidents.scrub_environment(environment),
-                cut_off=snapshot.cut_off,
-                leader=leader,
-            )
+        self._open = Incident(
+            SCHEMA,
+            self._events.attempt,
+            decision.action,
+            verdict,
+            snapshot.ranks,
+            snapshot.gpus,
+            snapshot.versions,
+            snapshot.failed,
+            snapshot.overheating,
+            run_id=self._run.id,
+            node=self._events.node,
+            timestamp=datetime.now(timezone.utc).isoformat(timespec="milliseconds"),
+            outcome=outcome,
+            command=self._command,
+            environment=incidents.scrub_environment(environment),
+            cut_off=snapshot.cut_off,
+            leader=leader,
+            excerpts=excerpts.capture(verdict),
         )
-        name = self._incidents.name(self._number)
-        evidence = f"{self._run.shown / name}/"
-        lines = console.verdict_lines(verdict, ("action", outcome), ("evidence", evidence))
+        failure = self._saver.save(self._number, self._open)
+        name = Archive.name(self._number)
+        evidence = f"{self._run.shown / name}/" + (f" (not saved: {failure})" if failure else "")
+        lines = console.incident_lines(self._open, evidence)
         message = f"{verdict.tier}: {verdict.summary}"
         where = next(iter(verdict.where), None)
         if event == "stall_detected":  # the full verdict is printed once, if it comes to that
@@ -102,6 +101,7 @@ class Reporter:
             phase=where and str(where.phase),
             advice=verdict.advice,
             gpu=verdict.gpu,
+            nodes=verdict.nodes,
             stalled_s=verdict.stalled_s,
             action=str(decision.action),
             incident=str(self._run.path / name),
@@ -111,27 +111,9 @@ class Reporter:
         """The restart that the incident promised will not happen."""
         self._events.emit("restart_cancelled", "error", f"not restarting after all: {reason}")
         if self._open:
-            self._save(replace(self._open, action=Action.KILL, outcome=f"not restarting: {reason}"))
-
-    def _save(self, incident: Incident) -> None:
-        self._open = incident
-        number = self._number
-
-        def save() -> None:
-            try:
-                self._incidents.save(number, incident)
-            except OSError as error:
-                self._events.once(
-                    "write_failed",
-                    "warning",
-                    f"can't write to {self._run.path} ({error.strerror}); the job goes on",
-                )
-            self._on_saved(self._run.path / self._incidents.name(number), incident)
-
-        # A dead mount may be why the job hangs.
-        thread = threading.Thread(target=save, daemon=True)
-        thread.start()
-        thread.join(SAVE_S)
+            outcome = f"not restarting: {reason}"
+            self._open = replace(self._open, action=Action.KILL, outcome=outcome)
+            self._saver.save(self._number, self._open)
 
 
 def _outcome(decision: Decision, live: int) -> str:

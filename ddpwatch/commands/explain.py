@@ -1,0 +1,170 @@
+"""`ddpwatch explain INCIDENT`: the diagnosis again, from saved evidence."""
+
+import io
+import json
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import msgspec
+
+from ddpwatch import text
+from ddpwatch.diagnose.diagnosis import diagnose
+from ddpwatch.model import Exit, Incident, UsageError, Verdict, decode, encode
+from ddpwatch.report import console, incidents
+from ddpwatch.settings import Settings
+
+MOST_DEPTH = 4
+MOST_FOLDERS = 20_000
+
+
+@dataclass(frozen=True, slots=True)
+class _Saved:
+    """What can be had of an incident without building its ranks."""
+
+    verdict: msgspec.Raw
+    attempt: int
+    action: str
+    timestamp: str = ""
+
+
+def main(arguments: list[str], settings: Settings) -> int:
+    words = [word for word in arguments if word not in ("--json", "--")]
+    unknown = [word for word in words if word.startswith("-") and not os.path.lexists(word)]
+    if unknown:
+        raise UsageError(f"explain has no option {unknown[0]}; it takes INCIDENT and --json")
+    if len(words) != 1 or not words[0]:
+        raise UsageError(
+            f"explain takes one incident's folder or its {incidents.FILE}; to list them, write"
+            f" `ddpwatch explain {settings.dir}`"
+        )
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may be ASCII
+    path, as_json = Path(words[0]), "--json" in arguments
+    if path.name in (incidents.STACKS, incidents.PAGE) and _has_incident(path.parent):
+        path = path.parent
+    if _has_incident(path):
+        _explain(path / incidents.FILE, as_json)
+    elif os.path.isdir(path):
+        _list(path, as_json)
+    else:
+        _explain(path, as_json)
+    return Exit.SUCCESS
+
+
+def _has_incident(folder: Path) -> bool:
+    return os.path.lexists(folder / incidents.FILE)
+
+
+def _why(error: OSError | ValueError) -> str:
+    if isinstance(error, FileNotFoundError):
+        return f"there is no such file or folder; give an incident's folder or its {incidents.FILE}"
+    if isinstance(error, PermissionError):
+        return "permission denied; incidents are private, so run this as the job's user"
+    return text.shorten(str(error.strerror if isinstance(error, OSError) else error), 300)
+
+
+def _print(lines: Iterable[str]) -> None:
+    print("\n".join(map(text.printable, lines)))
+
+
+def _print_json(record: object) -> None:
+    print(json.dumps(json.loads(incidents.to_json(record))))  # ASCII can't steer a terminal
+
+
+def _again(incident: Incident) -> tuple[Verdict, str | None]:
+    """The verdict to show, and what must be said about it."""
+    saved = incident.verdict
+    if incident.leader is not None:
+        return saved, None
+    try:
+        verdict = diagnose(incident.snapshot)
+    except Exception as error:  # evidence that contradicts itself
+        raise ValueError(f"its evidence can't be diagnosed ({error!r}); copy it again") from None
+    if verdict == saved:
+        return saved, None
+    if verdict is None or incident.trimmed:
+        return saved, "this is the saved verdict; too little evidence is left to reach it again"
+    if (verdict.tier, verdict.summary) == (saved.tier, saved.summary):
+        return verdict, "this differs in detail from the saved verdict"
+    was = text.shorten(f"{saved.tier}: {saved.summary}", console.MOST_CHARACTERS)
+    return verdict, f"this differs from the saved verdict, which was {was}"
+
+
+def _explain(path: Path, as_json: bool) -> None:
+    try:
+        data = incidents.read(path)
+        incident = incidents.parse(data)
+        verdict, note = _again(incident)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"can't read {str(path)!r}: {_why(error)}") from None
+    if as_json:
+        note = note or console.whole_is_elsewhere(incident)
+        # As it was saved: an older file lacks the fields that were added since.
+        _print_json(decode(data, _Saved).verdict if verdict is incident.verdict else verdict)
+    else:
+        page = path.with_name(incidents.PAGE)
+        evidence = page if path.name == incidents.FILE and os.path.isfile(page) else path
+        _print(console.incident_lines(replace(incident, verdict=verdict), str(evidence)))
+    if note:
+        print(text.printable(f"ddpwatch: {note}"), file=sys.stderr)
+
+
+def _folders(top: Path) -> Iterator[tuple[Path, list[str]]]:
+    def refuse(error: OSError) -> None:
+        if Path(error.filename) == top:
+            raise UsageError(f"can't read {str(top)!r}: {_why(error)}")
+
+    for count, (name, below, files) in enumerate(os.walk(top, onerror=refuse)):
+        if count > MOST_FOLDERS:
+            raise UsageError(f"{str(top)!r} holds too many folders to search; give a run's own")
+        if len(Path(name).relative_to(top).parts) >= MOST_DEPTH:
+            below.clear()
+        below.sort(key=lambda word: re.sub(r"\d+", lambda number: number[0].zfill(20), word))
+        yield Path(name), files
+
+
+def _entry(folder: Path) -> tuple[dict[str, object], list[str]]:
+    """For programs, and for people."""
+    try:
+        saved = decode(incidents.read(folder / incidents.FILE), _Saved)
+        verdict = decode(encode(saved.verdict), Verdict)
+    except (OSError, ValueError) as error:
+        lines = [str(folder), f"  can't be read: {_why(error)}"]
+        return {"incident": str(folder), "error": _why(error)}, lines
+    entry: dict[str, object] = {
+        "incident": str(folder),
+        "timestamp": saved.timestamp,
+        "attempt": saved.attempt,
+        "action": saved.action,
+        "tier": verdict.tier,
+        "cause": verdict.cause,
+        "summary": verdict.summary,
+    }
+    return entry, [
+        f"{folder}  {console.moment(saved.timestamp)}  attempt {saved.attempt}  {saved.action}",
+        f"  {verdict.tier}: {text.shorten(verdict.summary, 200)}",
+    ]
+
+
+def _list(top: Path, as_json: bool) -> None:
+    found, is_run = [], False
+    for folder, files in _folders(top):
+        is_run = is_run or any(re.fullmatch(r"events.*\.jsonl", name) for name in files)
+        if incidents.FILE in files:
+            found.append(_entry(folder))
+    if not found and not is_run:
+        raise UsageError(
+            f"there is no incident or run in {str(top)!r}; give an incident's folder, its"
+            f" {incidents.FILE}, or the job's --dir"
+        )
+    if as_json:
+        _print_json([entry for entry, _ in found])
+    elif found:
+        _print(line for _, lines in found for line in lines)
+        _print([f"{text.count(len(found), 'incident')}; give a folder to `ddpwatch explain`"])
+    else:
+        _print([f"no incidents in {top}"])

@@ -1,0 +1,55 @@
+"""report.html: an incident as one page that needs no network and runs no script."""
+
+import sys
+from pathlib import Path
+
+import jinja2
+from markupsafe import Markup
+
+from ddpwatch import __version__, text
+from ddpwatch.model import Incident
+from ddpwatch.page import gpus, graph, stacks, timeline
+from ddpwatch.page.cast import Cast
+from ddpwatch.report import archive, console, incidents
+
+MOST_CHARACTERS = 4000  # of any one value
+
+
+def _as_text(value: object) -> object:
+    """Escaping deals with markup; this, with control codes and the marks that reorder text."""
+    if isinstance(value, str) and not isinstance(value, Markup):
+        return text.printable(text.shorten(value, MOST_CHARACTERS))
+    return "" if value is None else value
+
+
+def render(incident: Incident) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("ddpwatch.page"),
+        autoescape=True,
+        finalize=_as_text,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    cast = Cast(incident)
+    return environment.get_template("page.html").render(
+        incident=incident,
+        verdict=incident.verdict,
+        cast=cast,
+        graph=graph.draw(cast),
+        timelines=timeline.tables(cast),
+        stacks=stacks.groups(cast),
+        gpus=gpus.cards(cast),
+        console=console,
+        text=text,
+        version=__version__,
+    )
+
+
+def main(folder: str) -> None:
+    """Write the page of the incident in `folder`. The watchdog runs this in another process."""
+    try:
+        page = render(incidents.load(Path(folder, incidents.FILE)))
+        archive.write_atomically(Path(folder, incidents.PAGE), [page.encode()])
+    except OSError as error:
+        sys.exit(error.strerror)

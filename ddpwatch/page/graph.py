@@ -1,0 +1,195 @@
+"""The picture of who waits for whom: a box for ranks that are alike, and arrows to the holdouts."""
+
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from ddpwatch import text
+from ddpwatch.diagnose import waits
+from ddpwatch.diagnose.waits import Wait
+from ddpwatch.model import Tier
+from ddpwatch.page.cast import Cast, doing
+
+MOST_COLUMNS, MOST_ROWS = 3, 4
+WIDTH, GAP, ROW_GAP, MARGIN, LINE, LANE = 264, 92, 18, 24, 19, 12
+CHARACTERS = 32  # that fit on a line of a box
+
+
+@dataclass(slots=True, eq=False)
+class Box:
+    ranks: list[int]
+    role: str
+    column: int  # how many waits lie between it and the ranks at fault
+    lines: list[str] = field(default_factory=list)
+    x: int = 0
+    y: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Arrow:
+    path: str
+    certain: bool
+    label_at: tuple[int, int] | None
+    says: str
+
+
+@dataclass(frozen=True, slots=True)
+class Graph:
+    boxes: list[Box]
+    arrows: list[Arrow]
+    width: int
+    height: int
+    box_width: int
+    box_height: int
+    notes: list[str]
+
+
+def _own_call(cast: Cast, rank: int, wait: Wait) -> str:
+    """In a mismatch, one wait holds ranks that called different operations."""
+    for group in cast.ranks[rank].groups or ():
+        for op in waits.pending(group)[:1]:
+            if wait.detail == f"collective {op.seq}, {waits.group_label(group)}":
+                return waits.op_name(op)
+    return wait.operation
+
+
+def _columns(cast: Cast, found: list[Wait]) -> dict[int, int]:
+    """Outwards from the ranks at fault. A cycle is cut at its first side."""
+    verdict = cast.verdict
+    held = defaultdict(list)
+    for wait in found:
+        for rank in wait.holdouts:
+            held[rank].append(wait)
+    waiters = {rank for wait in found for rank in wait.waiters}
+    start = set(verdict.culprits) or (held.keys() | cast.named) - waiters
+    if not start and cast.named:
+        sides = [site.ranks for site in verdict.sites if not site.waiting]
+        start = set(sides[0]) if len(sides) > 1 else {min(cast.named)} if held else cast.named
+    columns, level = dict.fromkeys(start, 0), start
+    passed: set[int] = set()
+    for distance in itertools.count(1):
+        ahead = {id(w): w for rank in level for w in held.get(rank, ()) if id(w) not in passed}
+        passed.update(ahead)
+        level = {rank for wait in ahead.values() for rank in wait.waiters if rank not in columns}
+        if not level:
+            break
+        columns.update(dict.fromkeys(level, min(distance, MOST_COLUMNS - 1)))
+    rest = waiters | held.keys() | cast.named | set(verdict.waiting)
+    return dict.fromkeys(rest, 1 if start else 0) | columns
+
+
+def _boxes(cast: Cast, found: list[Wait]) -> list[Box]:
+    first = {rank: wait for wait in reversed(found) for rank in wait.waiters}
+    calls = {rank: _own_call(cast, rank, wait) for rank, wait in first.items()}
+    places = {
+        rank: f"{where.file.rpartition('/')[2]}:{where.line}"
+        for rank in (*cast.named, *cast.verdict.waiting)
+        if (where := cast.where(rank))
+    }
+
+    def state(rank: int) -> str:
+        if rank in calls:
+            return f"in {calls[rank]}"
+        return doing(cast.ranks[rank]) if rank in cast.ranks else "on another node"
+
+    alike = defaultdict(list)
+    for rank, column in sorted(_columns(cast, found).items()):
+        alike[column, cast.role(rank), state(rank), places.get(rank)].append(rank)
+    boxes: list[Box] = []
+    for column in range(MOST_COLUMNS):
+        rows = sorted((r for key, r in alike.items() if key[0] == column), key=cast.order)
+        if len(rows) > MOST_ROWS:
+            rows[MOST_ROWS - 1 :] = [[rank for row in rows[MOST_ROWS - 1 :] for rank in row]]
+        for ranks in rows:
+            roles = {cast.role(rank) for rank in ranks}
+            boxes.append(Box(ranks, roles.pop() if len(roles) == 1 else "other", column))
+    for box in boxes:
+        ranks = box.ranks
+        names = (cast.name(ranks, most) for most in (4, 2, 1))
+        lines = [
+            next((n for n in names if len(n) <= CHARACTERS - 5), f"{len(ranks):,} ranks"),
+            _one_of({state(rank) for rank in ranks}, "different calls"),
+            _one_of({first[r].detail for r in ranks if r in first}, "different collectives"),
+            _one_of({places.get(rank, "") for rank in ranks}, "places"),
+            cast.on_hosts(ranks),
+        ]
+        box.lines = [text.shorten(text.printable(line), CHARACTERS) for line in lines if line]
+    return boxes
+
+
+def _one_of(values: set[str], plural: str) -> str:
+    values.discard("")
+    return f"{len(values):,} {plural}" if len(values) > 1 else next(iter(values), "")
+
+
+def _edges(cast: Cast, found: list[Wait], boxes: list[Box]) -> dict[tuple[Box, Box], bool]:
+    """From waiter to holdout, with whether the recorder proves it."""
+    box_of = {rank: box for box in boxes for rank in box.ranks}
+    edges: dict[tuple[Box, Box], bool] = {}
+    for wait in found:
+        inside = dict.fromkeys(box_of[rank] for rank in sorted(wait.waiters))
+        for pair in itertools.product(
+            inside, dict.fromkeys(map(box_of.get, sorted(wait.holdouts)))
+        ):
+            if pair[1]:
+                edges[pair[0], pair[1]] = edges.get((pair[0], pair[1]), False) or wait.certain
+        if cast.verdict.tier is Tier.DEADLOCK:  # each side of a mismatch waits for the other
+            for one, other in itertools.permutations(inside, 2):
+                if one.column != other.column and not wait.holdouts:
+                    edges[one, other] = True
+    linked = {source for source, _ in edges}
+    blamed = [box for box in boxes if box.column == 0 and box.role in ("culprit", "suspect")]
+    for box in boxes:
+        if box.role == "waiting" and box not in linked:
+            edges.update({(box, target): False for target in blamed})
+    return {pair: certain for pair, certain in edges.items() if pair[0] is not pair[1]}
+
+
+def draw(cast: Cast) -> Graph | None:
+    found = waits.find(cast.ranks)
+    boxes = _boxes(cast, found)
+    if not found and not cast.verdict.waiting:
+        return None
+    edges = _edges(cast, found, boxes)
+    used = sorted({box.column for box in boxes}, reverse=True)
+    columns = [[box for box in boxes if box.column == column] for column in used]
+    height = 22 + LINE * max(len(box.lines) for box in boxes)
+    rows = max(map(len, columns))
+    for index, column in enumerate(columns):
+        for row, box in enumerate(column):
+            box.x = MARGIN + index * (WIDTH + GAP)
+            box.y = 12 + (2 * row + rows - len(column)) * (height + ROW_GAP) // 2
+    bottom = rows * (height + ROW_GAP)
+    arrows = []
+    for (source, target), certain in edges.items():
+        shift = 11 * ((target, source) in edges) * (1 if source.x > target.x else -1)
+        y1, y2 = (box.y + height // 2 + shift for box in (source, target))
+        label_at = None
+        if abs(source.x - target.x) == WIDTH + GAP:
+            forward = source.x < target.x
+            x1, x2 = (source.x + WIDTH, target.x) if forward else (source.x, target.x + WIDTH)
+            middle, last = (x1 + x2) // 2, x2 + (-12 if forward else 12)
+            path = f"M{x1} {y1}C{middle} {y1} {middle} {y2} {last} {y2}H{x2}"
+            label_at = (middle, y1 + (-7 if forward else 16)) if y1 == y2 else None
+        else:  # round the boxes, in a lane of its own
+            bottom += LANE
+            path = f"M{source.x + WIDTH} {y1 + 22}h14V{bottom}H{target.x - 20}V{y2 + 22}h20"
+        says = f"{cast.name(source.ranks)} → {cast.name(target.ranks)}"
+        arrows.append(Arrow(path, certain, label_at, says))
+    width = 2 * MARGIN + len(columns) * (WIDTH + GAP) - GAP
+    return Graph(
+        boxes, arrows, width, bottom + 6, WIDTH, height, _notes(cast, found, boxes, arrows)
+    )
+
+
+def _notes(cast: Cast, found: list[Wait], boxes: list[Box], arrows: list[Arrow]) -> list[str]:
+    notes = []
+    if not all(arrow.certain for arrow in arrows):
+        notes.append("A dashed arrow is inferred: the Flight Recorder does not show that wait.")
+    if absent := {rank for wait in found for rank in wait.absent}:
+        notes.append(f"Not seen from this node: {cast.name(absent)}.")
+    elif found and not arrows and not any(wait.holdouts for wait in found):
+        notes.append("Every member has joined, so no rank holds the others up.")
+    if free := cast.ranks.keys() - {rank for box in boxes for rank in box.ranks}:
+        notes.append(f"Neither waiting nor waited for: {cast.name(free)}.")
+    return notes

@@ -1,0 +1,95 @@
+"""Stacks grouped by likeness, with the user's frames apart from the libraries'."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ddpwatch import text
+from ddpwatch.diagnose import places
+from ddpwatch.model import Frame, RankSample, Thread, Where
+from ddpwatch.page.cast import Cast
+from ddpwatch.report import console
+
+MOST_GROUPS, MOST_THREADS = 16, 16
+MOST_FRAMES = 2000  # on the page, after which no further group is shown
+FRAMES_PER_RUN = 60
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """Consecutive frames that are all the user's, or all a library's."""
+
+    users: bool
+    frames: list[Frame]
+    left_out: int
+
+
+@dataclass(frozen=True, slots=True)
+class Stack:
+    title: str
+    runs: list[Run]
+    native: tuple[str, ...]
+    prominent: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Alike:
+    ranks: list[int]
+    shown: RankSample
+    about: str
+    where: Where | None
+    stacks: list[Stack]
+    left_out: int  # threads
+
+
+@dataclass(frozen=True, slots=True)
+class Groups:
+    shown: list[Alike]
+    left_out: int  # ranks
+
+
+def _runs(cast: Cast, frames: Sequence[Frame]) -> list[Run]:
+    runs = []
+    for users, found in itertools.groupby(frames, lambda frame: cast.is_users(frame.file)):
+        run = list(found)
+        runs.append(Run(users, run[:FRAMES_PER_RUN], len(run[FRAMES_PER_RUN:])))
+    return runs
+
+
+def _stacks(cast: Cast, rank: RankSample, where: Where | None) -> list[Stack]:
+    def stack(thread: Thread, owner: str = "") -> Stack:
+        innermost = places.users_frame(thread.frames)
+        pointed = bool(
+            where and innermost and (innermost.file, innermost.line) == (where.file, where.line)
+        )
+        title = f"{owner}thread {thread.name}" + " (as last seen, earlier)" * thread.stale
+        prominent = pointed or (thread.training and not owner)
+        return Stack(title, _runs(cast, thread.frames), thread.native[:FRAMES_PER_RUN], prominent)
+
+    found = [stack(thread) for thread in rank.threads]
+    for same in console.alike_children(rank):
+        owner = f"child {same[0].name} (pid {text.ranges(child.pid for child in same)}), "
+        found += [stack(thread, owner) for thread in same[0].threads]
+    if rank.failure:
+        title = f"exception {rank.failure.type}"
+        found.insert(0, Stack(title, _runs(cast, rank.failure.frames), (), True))
+    return sorted(found, key=lambda stack: not stack.prominent)
+
+
+def groups(cast: Cast) -> Groups:
+    verdict = cast.verdict
+    alike = console.alike_ranks(list(cast.ranks.values()), verdict.culprits or verdict.suspects)
+    # The commonest is the one to compare with, so it is never left out.
+    common = max(alike, key=len, default=None)
+    shown: list[Alike] = []
+    frames = 0
+    for group in alike:
+        if group is common or (len(shown) < MOST_GROUPS and frames < MOST_FRAMES):
+            rank = group[0]
+            where = cast.where(rank.rank) or places.where(rank)
+            stacks = _stacks(cast, rank, where)
+            about = console.about_group(group, cast.hosts)
+            kept, rest = stacks[:MOST_THREADS], stacks[MOST_THREADS:]
+            shown.append(Alike([r.rank for r in group], rank, about, where, kept, len(rest)))
+            frames += sum(len(run.frames) for stack in kept for run in stack.runs)
+    return Groups(shown, len(cast.ranks) - sum(len(group.ranks) for group in shown))

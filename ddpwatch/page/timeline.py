@@ -1,0 +1,150 @@
+"""Each rank's last collectives, side by side, and the point at which they part."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from ddpwatch import text
+from ddpwatch.diagnose import waits
+from ddpwatch.model import Group, Op, RankSample, Tier, members_of
+from ddpwatch.page.cast import Cast, doing
+
+MOST_GROUPS, MOST_ROWS = 4, 12
+BEFORE, AFTER = 5, 1  # collectives around the mark
+
+
+@dataclass(frozen=True, slots=True)
+class Cell:
+    kind: str  # done, pending, missing or unknown
+    name: str
+    detail: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    ranks: list[int]
+    cells: list[Cell]
+    now: str
+
+
+@dataclass(frozen=True, slots=True)
+class Table:
+    title: str
+    numbers: range
+    mark: int | None
+    mark_says: str
+    rows: list[Row]
+    left_out: int  # ranks
+
+
+@dataclass(frozen=True, slots=True)
+class Tables:
+    shown: list[Table]
+    left_out: int  # groups
+
+
+Record = dict[int, Op] | None  # a rank's collectives by number; None if they are not known
+
+
+def _record(rank: RankSample, name: str) -> Record:
+    group = waits.group_of(rank, name)
+    if rank.groups is None or (group and group.ops is None):
+        return None
+    return {op.seq: op for op in (group and group.ops) or () if not op.p2p}
+
+
+def _mark(cast: Cast, records: list[dict[int, Op]]) -> tuple[int | None, str, bool]:
+    """The collective to point at, what to say of it, and whether sizes are what differs."""
+    unfinished = sorted({n for record in records for n, op in record.items() if not op.done})
+    if cast.verdict.tier is Tier.DEADLOCK:
+        # Ranks may have queued more behind the call that does not match.
+        for number in unfinished:
+            if len({waits.op_name(r[number]) for r in records if number in r}) > 1:
+                return number, "diverges here", False
+    if cast.verdict.cause == "collective_mismatch":
+        for number in unfinished:
+            sizes = {r[number].numel for r in records if number in r}
+            if len(sizes) > 1 and f"(collective {number}," in cast.verdict.summary:
+                return number, "diverges here", True
+    lasts = {max(record, default=0) for record in records}
+    if unfinished:
+        parted = min(lasts) < unfinished[0]
+        return unfinished[0], "diverges here" if parted else "unfinished", False
+    return (min(lasts) + 1, "diverges here", False) if len(lasts) > 1 else (None, "", False)
+
+
+def _kind(record: Record, number: int) -> tuple[str, str]:
+    if record is not None and (op := record.get(number)):
+        return "done" if op.done else "pending", waits.op_name(op)
+    if record is None or number < max(record, default=0):
+        return "unknown", "no record"
+    return "missing", "not called"
+
+
+def _cell(record: Record, number: int, sized: bool) -> Cell:
+    op = record.get(number) if record else None
+    if op is None:
+        return Cell(*_kind(record, number))
+    age = text.duration(op.age_s)
+    detail = f"{age} ago" if op.done else f"waiting {age}"
+    return Cell(*_kind(record, number), text.count(op.numel or 0, "element") if sized else detail)
+
+
+def _now(rank: RankSample) -> str:
+    for group in rank.groups or ():
+        for op in waits.pending(group):
+            if op.p2p and rank.alive:
+                return f"in {waits.op_name(op)}"
+    return doing(rank)
+
+
+def _table(cast: Cast, group: Group) -> Table | None:
+    members = members_of(group.spans)
+    records = {n: _record(cast.ranks[n], group.name) for n in members if n in cast.ranks}
+    known = [record for record in records.values() if record is not None]
+    if not any(known):
+        return None
+    mark, says, sized = _mark(cast, known)
+    last = max(max(record, default=0) for record in known)
+    last = last if mark is None else min(last, mark + AFTER)
+    first = min(min(record) for record in known if record)
+    numbers = range(max(min(first, mark or first), (mark or last) - BEFORE), last + 1)
+    alike = defaultdict(list)
+    for rank, record in records.items():
+        size = op.numel if sized and record and (op := record.get(mark or 0)) else None
+        kinds = [_kind(record, number) for number in numbers]
+        alike[(cast.role(rank), _now(cast.ranks[rank]), size, *kinds)].append(rank)
+    cohorts = sorted(alike.values(), key=cast.order)
+    # The commonest is the one to compare with, so it is never left out.
+    common = max(cohorts, key=len)
+    shown = cohorts[:MOST_ROWS]
+    shown[-1] = shown[-1] if common in shown else common
+    rows = [
+        Row(
+            ranks,
+            [_cell(records[ranks[0]], number, sized and number == mark) for number in numbers],
+            _now(cast.ranks[ranks[0]]),
+        )
+        for ranks in shown
+    ]
+    title = ", ".join(filter(None, [waits.group_label(group), group.backend, cast.name(members)]))
+    return Table(title, numbers, mark, says, rows, len(records) - sum(map(len, shown)))
+
+
+def tables(cast: Cast) -> Tables:
+    """Groups with an unfinished operation first, and of those, the groups of the ranks at fault."""
+    groups: dict[str, Group] = {}
+    stalled, involved = set(), set()
+    for rank in cast.ranks.values():
+        for group in rank.groups or ():
+            if group.ops:
+                groups.setdefault(group.name, group)
+            if waits.pending(group):
+                stalled.add(group.name)
+            if rank.rank in cast.named:
+                involved.add(group.name)
+    order = sorted(
+        groups.values(),
+        key=lambda g: (g.name not in stalled, g.name not in involved, not g.default),
+    )
+    shown = [table for group in order[:MOST_GROUPS] if (table := _table(cast, group))]
+    return Tables(shown, len(order[MOST_GROUPS:]))
