@@ -1,16 +1,20 @@
 """Options, from flags and DDPWATCH_* variables."""
 
 import re
+import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ddpwatch import urls
 from ddpwatch.model import UsageError
 
 _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
 _DURATION = re.compile(rf"(?:{_NUMBER}d)?(?:{_NUMBER}h)?(?:{_NUMBER}m)?(?:{_NUMBER}s)?", re.ASCII)
 _ADDRESS = re.compile(r"(?:\[([\w:.%]+)\]|([\w.-]*)):(\d{1,5})", re.ASCII)
+_SHELL_OPERATOR = re.compile(r"(?<!\S)(?:\|\|?|&&?|\d?>>?\S*|<)(?!\S)|;(?!\S)")
+_QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.S)
 _SWITCH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
 Address = tuple[str, int]
@@ -31,6 +35,16 @@ class Settings:
     warm_restart: bool = False
     store: Address | None = None
     token: str | None = field(default=None, repr=False)
+
+    @property
+    def secrets(self) -> set[str]:
+        """What must not be repeated, even if the job quotes it."""
+        found = {self.token} if self.token else set()
+        for url in self.log_to:
+            found |= urls.parse(url, urls.COLLECTORS).secrets
+        if self.notify:
+            found |= {self.notify, *urls.parse(self.notify, urls.WEBHOOKS).secrets}
+        return found
 
 
 def parse_duration(text: str, *, zero: bool = False) -> float:
@@ -68,7 +82,29 @@ def _text(text: str) -> str:
 
 def _urls(text: str) -> tuple[str, ...]:
     """Repeats of the flag, or a variable's list. A comma may also be part of a URL."""
-    return tuple(filter(None, re.split(r"[\s,]*\s[\s,]*|,(?=[\w+]+://)", _text(text))))
+    found = re.split(r"[\s,]*\s[\s,]*|,(?=[\w+]+://)", _text(text.strip().strip(",")))
+    for number, url in enumerate(found, 1):
+        try:
+            urls.parse(url, urls.COLLECTORS)
+        except ValueError as error:
+            which = f" (URL {number} of {len(found)})" if len(found) > 1 else ""
+            raise ValueError(f"{error}{which}") from None
+    return tuple(dict.fromkeys(found))
+
+
+def _webhook(text: str) -> str:
+    urls.parse(_text(text), urls.WEBHOOKS)
+    return text.strip()
+
+
+def _command(text: str) -> str:
+    try:
+        shlex.split(text)
+    except ValueError:
+        raise ValueError("a quote or an escape is left open; close it") from None
+    if _SHELL_OPERATOR.search(_QUOTED.sub("_", text)):
+        raise ValueError("no shell runs it; for pipes and the like, write sh -c '... \"$1\"' sh")
+    return _text(text)
 
 
 def _address(text: str) -> Address:
@@ -142,11 +178,11 @@ OPTIONS = (
         "send events to tcp://, syslog+tcp://, syslog+udp:// or otlp+http(s)://; repeatable",
     ),
     Option("--metrics", "metrics", _address, "HOST:PORT", "serve /metrics, /healthz and /status"),
-    Option("--notify", "notify", _text, "URL", "post each verdict to a webhook, such as Slack's"),
+    Option("--notify", "notify", _webhook, "URL", "post verdicts to a webhook, such as Slack's"),
     Option(
         "--on-incident",
         "on_incident",
-        _text,
+        _command,
         "COMMAND",
         "run this for each incident, with its folder as the last argument",
     ),

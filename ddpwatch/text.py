@@ -8,14 +8,16 @@ _SECRET_NAME = (
     r"[\w.-]{0,64}?(?:token(?!iz|s\b|s_|_id|_len|_type)|secret|passw(?:or)?d|passphrase|credentials?"
     r"|(?:api|access|private|auth|account|wandb)[-_.]?key|authorization|webhook)[\w.-]{0,64}"
 )
-_SECRET_FLAG = re.compile(rf"--?(?:{_SECRET_NAME}|key|auth|pass|pwd)", re.I)
+_OUR_FLAGS = r"(?:ddpwatch_)?(?:notify|log[-_]to|on[-_]incident)"
+_SECRET_FLAG = re.compile(rf"--?(?:{_SECRET_NAME}|{_OUR_FLAGS}|key|auth|pass|pwd)", re.I)
+_WEBHOOK = r"hooks\.slack\.com/|discord(?:app)?\.com/api/webhooks/|webhook\.office\.com/"
 _SECRETS = [
     (re.compile(pattern, re.I), replacement)
     for pattern, replacement in (
         (r"(?<=://)[^/\s]{1,512}@", f"{MASK}@"),
         (r"\b(Bearer|Basic) +[\w.~+/=-]{8,}", rf"\1 {MASK}"),
         (r"([?&](?:sig|signature|key|x-amz-signature|x-goog-signature)=)[^&\s'\"]+", rf"\1{MASK}"),
-        (r"(hooks\.slack\.com/)[^\s'\"]+", rf"\1{MASK}"),
+        (rf"({_WEBHOOK})[^\s'\"]+", rf"\1{MASK}"),
         (rf"(\b(?:{_SECRET_NAME}|key)['\"\]]* *[=:] *[rbf]?)(['\"]).*?\2", rf"\1\2{MASK}\2"),
         (rf"(\b{_SECRET_NAME}=)[^\s&'\",)]+", rf"\1{MASK}"),
         (rf"((?<!\S)--{_SECRET_NAME} +)[^\s'\"-]\S*", rf"\1{MASK}"),
@@ -33,8 +35,31 @@ _HINT = re.compile(
 # C0 and C1 controls, and the marks that reorder text.
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
+_SHORTEST_SECRET = 4
+# For the whole process, since every layer that masks must know them and none may keep a copy.
+_known: list[re.Pattern[str]] = []
+
+
+def keep_secret(secrets: Iterable[str]) -> None:
+    """From now on, mask these whatever they look like. A short one must be a whole word."""
+    patterns = [
+        re.escape(secret) if len(secret) >= 12 else rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])"
+        for secret in sorted(secrets, key=len, reverse=True)
+        if len(secret) >= _SHORTEST_SECRET
+    ]
+    _known[:] = [re.compile("|".join(patterns))] if patterns else []
+
+
+def conceal(text: str) -> str:
+    """Mask only the secrets that ddpwatch was given."""
+    for pattern in _known:
+        text = pattern.sub(MASK, text)
+    return text
+
 
 def redact(text: str) -> str:
+    """Mask those, and whatever looks like a secret."""
+    text = conceal(text)
     if _HINT.search(text):
         for pattern, replacement in _SECRETS:
             text = pattern.sub(replacement, text)

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddpwatch import text
+from ddpwatch import settings, text
 from ddpwatch.model import members_of
 from ddpwatch.probe.recorder import spans
 
@@ -72,3 +72,23 @@ def test_spans_keep_members_and_their_order(members):
 
 def test_a_large_group_is_one_span():
     assert spans(range(3, 16384, 8)) == [[3, 16380, 8]]
+
+
+def test_our_own_options_are_masked_in_a_command_line():
+    words = ["--notify", "https://a/b", "--log_to=tcp://c:1", "--on-incident", "d e", "--dir", "f"]
+    assert " ".join(text.redact_command([*words, "DDPWATCH_NOTIFY=https://g/h"])) == (
+        "--notify *** --log_to=*** --on-incident *** --dir f DDPWATCH_NOTIFY=***"
+    )
+
+
+def test_secrets_that_we_were_given_are_masked_whatever_they_look_like(monkeypatch):
+    monkeypatch.setattr(text, "_known", [])
+    environ = {
+        "DDPWATCH_TOKEN": "rain",
+        "DDPWATCH_NOTIFY": "https://ann:p%40ssw@chat/in/a1b2c3d4e5f6g7?room=training",
+    }
+    text.keep_secret(settings.load({}, environ).secrets)
+    assert (
+        text.redact("rain in training: ann sent p@ssw to a1b2c3d4e5f6g7")
+        == "*** in training: ann sent *** to ***"
+    )

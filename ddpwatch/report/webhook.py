@@ -1,0 +1,103 @@
+"""--notify: a verdict as JSON that Slack's incoming webhooks accept."""
+
+import json
+import queue
+import threading
+import time
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+from ddpwatch import __version__, text, urls
+from ddpwatch.model import Action, Incident
+from ddpwatch.report import console
+from ddpwatch.report.outlet import Refused, http_error, reason
+
+RETRY_DELAYS_S = (0.5, 2.0)
+REPEAT_S = 3600.0
+MOST_RANKS = 256
+# Slack reads mentions and links only between < and >.
+_ESCAPES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
+
+
+def payload(folder: Path, incident: Incident) -> dict[str, object]:
+    """The job's own words are only in `text`, escaped and inside a code block."""
+    verdict = incident.verdict
+    rows = ("action", incident.outcome), ("evidence", f"{incident.node}:{folder}/")
+    lines = [
+        text.shorten(text.conceal(line), 400) for line in console.verdict_lines(verdict, *rows)
+    ]
+    block = "\n".join(lines).replace("```", "'''")
+    title = f"ddpwatch: {verdict.tier} in run {incident.run_id}, attempt {incident.attempt}"
+    return {
+        "text": f"{title}\n```\n{block}\n```".translate(_ESCAPES),
+        "run_id": incident.run_id,
+        "node": incident.node,
+        "attempt": incident.attempt,
+        "action": str(incident.action),
+        "tier": str(verdict.tier),
+        "cause": verdict.cause,
+        "culprits": verdict.culprits[:MOST_RANKS],
+        "suspects": verdict.suspects[:MOST_RANKS],
+        "incident": text.unicode(str(folder)),
+    }
+
+
+class _NoRedirect(urllib.request.HTTPRedirectHandler):
+    """A redirect would turn the POST into a GET, and hand the password to another host."""
+
+    def redirect_request(self, *_: object) -> None:
+        return None
+
+
+class Webhook:
+    flag = "--notify"
+    limit_s = 10.0
+
+    def __init__(self, url: str) -> None:
+        self._url = urls.parse(url, urls.WEBHOOKS)
+        self._told: dict[object, float] = {}
+
+    def run(self, folder: Path, incident: Incident) -> str | None:
+        # A healthy job may stall at every checkpoint.
+        verdict, now = incident.verdict, time.monotonic()
+        likeness = verdict.tier, verdict.cause, verdict.culprits, incident.outcome
+        self._told = {key: at for key, at in self._told.items() if now - at < REPEAT_S}
+        if incident.leader or (incident.action is Action.REPORT and likeness in self._told):
+            return None
+        body = json.dumps(payload(folder, incident)).encode()
+        # A socket's timeout bounds neither a name's look-up nor an answer that trickles in.
+        answer: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        threading.Thread(target=lambda: answer.put(self._deliver(body, now)), daemon=True).start()
+        try:
+            failure = answer.get(timeout=self.limit_s)
+        except queue.Empty:
+            failure = "timed out"
+        if failure:
+            return f"{self._url} ({failure})"
+        self._told[likeness] = now
+        return None
+
+    def close(self) -> None:
+        """No connection is kept."""
+
+    def _deliver(self, body: bytes, began: float) -> str | None:
+        delays_s = list(RETRY_DELAYS_S)
+        while True:
+            try:
+                self._post(body)
+                return None
+            except Exception as error:
+                late = not delays_s or time.monotonic() + delays_s[0] > began + self.limit_s
+                if late or isinstance(error, Refused):
+                    return reason(error)
+                time.sleep(delays_s.pop(0))
+
+    def _post(self, body: bytes) -> None:
+        headers = {"Content-Type": "application/json", "User-Agent": f"ddpwatch/{__version__}"}
+        request = urllib.request.Request(self._url.endpoint(), body, headers | self._url.headers)
+        try:
+            urllib.request.build_opener(_NoRedirect).open(request, timeout=self.limit_s).close()
+        except urllib.error.HTTPError as error:
+            error.close()
+            raise http_error(error.code) from None
