@@ -42,11 +42,9 @@ class Otlp:
         session = importlib.import_module("requests").Session()
         self._post, session.send = session.send, self._send
         self._error: OSError | None = None
+        session.headers.update(url.headers)  # given to the exporter, they may displace OTEL_*'s
         self._exporter = _exporter.OTLPLogExporter(
-            endpoint=url.endpoint("/v1/logs"),
-            headers=url.headers,
-            timeout=TIMEOUT_S,
-            session=session,
+            endpoint=url.endpoint("/v1/logs"), timeout=TIMEOUT_S, session=session
         )
         self._scope = InstrumentationScope("ddpwatch", __version__)
         self._resource = Resource.create()  # with what OTEL_* variables say
