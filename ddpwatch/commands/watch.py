@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from ddpwatch import settings as options
+from ddpwatch.commands import warm
 from ddpwatch.commands.wiring import wired
 from ddpwatch.jobs import command, scratch, torchrun_arguments
 from ddpwatch.jobs.job import Job
@@ -23,7 +24,13 @@ def _wired(
 ) -> Iterator[tuple[Path, Signals, Callable[[Job], int]]]:
     signals, reaper = Signals(), Reaper()
     with wired(settings, words, signals) as parts, scratch.guarded_folder() as probe:
-        yield probe, signals, lambda job: Watchdog(parts(job, reaper, Heartbeats(probe))).run()
+
+        def watch(job: Job) -> int:
+            assembled = parts(job, reaper, Heartbeats(probe))
+            with warm.standing_by(assembled):
+                return Watchdog(assembled).run()
+
+        yield probe, signals, watch
 
 
 def torchrun(words: list[str], given: dict[str, str]) -> int:

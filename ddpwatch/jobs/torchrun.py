@@ -20,6 +20,7 @@ from ddpwatch.jobs import rendezvous
 from ddpwatch.jobs.job import Job, LaunchError, rank_variables
 from ddpwatch.jobs.meeting import Meeting
 from ddpwatch.jobs.signals import Interrupted, Signals
+from ddpwatch.jobs.standbys import Standbys
 from ddpwatch.model import Outcome, UsageError, Worker
 
 
@@ -87,7 +88,9 @@ class TorchrunJob:
     def __init__(
         self, agent: Any, arguments: argparse.Namespace, probe: Path, signals: Signals
     ) -> None:
-        self._agent, self._probe, self._signals = agent, probe, signals
+        self._agent, self._signals = agent, signals
+        self.arguments, self.probe = arguments, probe
+        self.standbys: Standbys | None = None
         self._group = agent.get_worker_group()
         self.meeting = Meeting(agent, arguments, signals)
         self.max_restarts: int = self._group.spec.max_restarts
@@ -102,16 +105,20 @@ class TorchrunJob:
         def start_probe() -> None:
             if os.getppid() == launcher_pid:
                 self._signals.uninstall()
-                sys.path.insert(0, str(self._probe))
-                runpy.run_path(str(self._probe / "sitecustomize.py"))
+                sys.path.insert(0, str(self.probe))
+                runpy.run_path(str(self.probe / "sitecustomize.py"))
 
         os.register_at_fork(after_in_child=start_probe)
 
     def start(self, attempt: int) -> None:
         # torch takes TORCHELASTIC_RESTART_COUNT, and the name of its log folder, from this.
         self._agent._remaining_restarts = self.max_restarts - attempt
+        # Among several nodes, some restarts cost none of the budget.
+        one_node = torch_run.parse_min_max_nnodes(self.arguments.nnodes)[1] == 1
+        last = one_node and attempt >= self.max_restarts
+        warm = self.standbys.taking_over(last=last) if self.standbys else contextlib.nullcontext()
         try:
-            with _environment(rank_variables(os.environ, self._probe, attempt)):
+            with _environment(rank_variables(os.environ, self.probe, attempt)), warm:
                 pids = self._agent._start_workers(self._group)
         except SignalException as error:
             self._signals.note(error.sigval)
@@ -141,6 +148,8 @@ class TorchrunJob:
         workers = [
             Worker(w.id, w.global_rank, self._exit_code(w.local_rank)) for w in self._group.workers
         ]
+        if self.standbys and not self._signals.stops and all(w.exit_code is None for w in workers):
+            self.standbys.tend()
         if any(worker.exit_code for worker in workers):
             return Outcome.FAILED, workers
         if all(worker.exit_code == 0 for worker in workers):
@@ -148,6 +157,8 @@ class TorchrunJob:
         return Outcome.REGROUP if self.meeting.nodes_waiting() else Outcome.RUNNING, workers
 
     def release(self) -> None:
+        if self.standbys:
+            self.standbys.report()
         context, self._agent._pcontext = self._agent._pcontext, None
         if context is not None:
             context.close(signal.SIGKILL, 0)  # flushes --tee
