@@ -1,0 +1,71 @@
+#!/bin/bash
+# Runs a training script under ddpwatch on every node of the allocation; see docs/slurm.md.
+#
+#   sbatch --nodes=4 --gpus-per-node=8 --cpus-per-task=64 --time=8:00:00 \
+#       launch/slurm/train.sbatch [DDPWATCH AND TORCHRUN OPTIONS] train.py [ARGS]
+#
+#SBATCH --job-name=train
+#SBATCH --ntasks-per-node=1
+#SBATCH --signal=USR1@180
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+set -u
+
+if (($# == 0)) || [[ -z ${SLURM_JOB_ID:-} ]]; then
+    echo "usage: sbatch [SBATCH OPTIONS] train.sbatch [OPTIONS] SCRIPT [ARGS]" >&2
+    exit 2
+fi
+
+# The warning of the time limit is an order to stop: the ranks get it, have this long to save, and
+# are not restarted. These are variables since an older torchrun would refuse them as flags.
+export PET_SIGNALS_TO_HANDLE=${PET_SIGNALS_TO_HANDLE:-SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1,SIGUSR2}
+export PET_SHUTDOWN_TIMEOUT=${PET_SHUTDOWN_TIMEOUT:-150}
+export PET_NPROC_PER_NODE=${PET_NPROC_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}
+export PET_MAX_RESTARTS=${PET_MAX_RESTARTS:-3}
+export DDPWATCH_DIR=${DDPWATCH_DIR:-ddpwatch-runs}/slurm-$SLURM_JOB_ID
+if [[ -n ${SLURM_CPUS_PER_TASK:-} ]]; then
+    export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK # srun does not inherit it in every release
+fi
+
+# scancel signals this shell too. If it died, SLURM would end the step without waiting.
+cancelled=0
+trap cancelled=1 TERM
+
+# A node that is done must not end one that still writes its checkpoint: hence the two zeros.
+srun --kill-on-bad-exit=0 --wait=0 ddpwatch torchrun \
+    --nnodes="$SLURM_JOB_NUM_NODES" \
+    --rdzv-backend=c10d \
+    --rdzv-id="$SLURM_JOB_ID" \
+    --rdzv-endpoint="$(hostname):${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}" \
+    "$@"
+code=$?
+
+# Every node exits with 75, so only the events tell whose GPU broke.
+broken_nodes() {
+    grep -rhs --include='events*.jsonl' '"event":"gpu_fault"' "$DDPWATCH_DIR" |
+        grep '"level":"error"' | grep -oP '"node":"\K[\w-]+' | sort -u | paste -sd,
+}
+
+avoid() {
+    local before excluded spare
+    before=$(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%x)
+    excluded=${before:+$before,}$1
+    spare=$(sinfo --noheader --Node --partition="$SLURM_JOB_PARTITION" --format=%N |
+        grep -cvxFf <(scontrol show hostnames "$excluded"))
+    # With too few nodes left, the job would wait for ever.
+    if ((spare >= SLURM_JOB_NUM_NODES)); then
+        scontrol update JobId="$SLURM_JOB_ID" ExcNodeList="$excluded" && echo "avoiding $1" >&2
+    fi
+}
+
+if ((code == 75 && !cancelled && ${SLURM_RESTART_COUNT:-0} < ${MAX_REQUEUES:-3})); then
+    echo "a hardware fault: requeueing job $SLURM_JOB_ID" >&2
+    broken=$(broken_nodes)
+    # Only a waiting job can be changed, and by then SLURM has begun to end this shell.
+    trap '' TERM
+    if scontrol requeue "$SLURM_JOB_ID" && [[ -n $broken ]]; then
+        avoid "$broken"
+    fi
+fi
+exit "$code"

@@ -1,0 +1,214 @@
+"""launch/slurm/train.sbatch on a real SLURM: one controller, and two nodes on this machine."""
+
+import contextlib
+import json
+import os
+import re
+import sys
+import textwrap
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.deploy.sandbox import Sandbox, require
+from tests.harness import ROOT, wait_for
+from tests.nvml import StandIn
+from tests.scenarios.jobs import job
+
+NODES = {"ash": "127.0.0.11", "elm": "127.0.0.12"}
+# KillOnBadExit and WaitTime are set as some sites set them, which the script must withstand.
+CONFIGURATION = """\
+ClusterName=test
+SlurmctldHost=localhost(127.0.0.1)
+SlurmUser=root
+AuthInfo=socket={folder}/munge.sock,cred_expire=5
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/spool-%n
+SlurmctldPidFile={folder}/controller.pid
+SlurmdPidFile={folder}/%n.pid
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+MailProg=/bin/true
+ReturnToService=2
+SlurmdParameters=config_overrides
+SchedulerParameters=sched_interval=1,batch_sched_delay=0
+KillOnBadExit=1
+WaitTime=1
+NodeName=ash NodeAddr=127.0.0.11 Port=7001 CPUs=2
+NodeName=elm NodeAddr=127.0.0.12 Port=7002 CPUs=2
+PartitionName=both Nodes=ash,elm Default=YES State=UP
+PartitionName=lone Nodes=ash State=UP
+"""
+# Saving outlasts the grace of a hung job, and rank 0 takes longest. It ends as a failure would.
+SAVES = """
+    import os, signal, subprocess, time
+    import ddpwatch
+    rank, told = os.environ["RANK"], []
+    for number in (signal.SIGUSR1, signal.SIGTERM):
+        signal.signal(number, lambda number, _: told.append(signal.Signals(number).name))
+    subprocess.run("trap '' TERM USR1; setsid -f sleep 999", shell=True)
+    os.write(1, b"up\\n")
+    while not told:
+        ddpwatch.heartbeat()
+        time.sleep(0.05)
+    time.sleep({seconds} if rank == "0" else 3)
+    os.write(1, f"rank {{rank}} saved on {{told[0]}}\\n".encode())
+    raise SystemExit(1)
+"""
+BREAKS = """
+    import os, socket
+    requeues, host = os.environ.get("SLURM_RESTART_COUNT", "0"), socket.gethostname()
+    print("run", requeues, "on", host, flush=True)
+    if {condition}:
+        raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+"""
+
+
+class Batch:
+    def __init__(self, slurm, folder, script, *flags, options=(), env=None):
+        self.slurm, self.folder = slurm, folder
+        (folder / "train me.py").write_text(textwrap.dedent(script))
+        variables = [f"{name}={value}" for name, value in (env or {}).items()]
+        submit = ["sbatch", "--parsable", f"--chdir={folder}", "--output=out", *flags]
+        words = [ROOT / "launch/slurm/train.sbatch", *options, "train me.py"]
+        self.id = slurm.run("env", *variables, *submit, *words).strip()
+
+    @property
+    def output(self):
+        return "".join(path.read_text() for path in self.folder.glob("out"))
+
+    def facts(self):
+        return dict(re.findall(r"(\w+)=(\S*)", self.slurm.run("scontrol", "show", "job", self.id)))
+
+    def over(self):
+        return self.facts()["JobState"] in ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT")
+
+    def await_ranks(self, count):
+        wait_for(lambda: self.output.count("up\n") >= count or self.over())
+        assert not self.over(), self.output
+
+    def finish(self, state, code=None, requeues=0):
+        wait_for(self.over, 300)
+        facts = self.facts()
+        assert (facts["JobState"], int(facts["Restarts"])) == (state, requeues), self.output
+        assert code is None or facts["ExitCode"] == f"{code}:0", self.output
+        assert not self.processes()
+        return self
+
+    def processes(self):
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.cwd() == str(self.folder):
+                    found.append(process.cmdline())
+        return found
+
+    def events(self, name):
+        texts = [path.read_text() for path in self.folder.rglob("events*.jsonl")]
+        events = [json.loads(line) for text in texts for line in text.splitlines()]
+        return [event for event in events if event["event"] == name]
+
+
+@pytest.fixture(scope="module")
+def slurm(tmp_path_factory):
+    require("munged", "slurmctld", "slurmd", "sbatch")
+    folder = tmp_path_factory.mktemp("slurm")
+    (folder / "slurm.conf").write_text(CONFIGURATION.format(folder=folder))
+    (folder / "munge.key").write_bytes(os.urandom(64))
+    (folder / "munge.key").chmod(0o400)
+    env = {
+        "SLURM_CONF": folder / "slurm.conf",
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": 1,
+    }
+    with contextlib.closing(Sandbox(folder, env)) as box:
+        box.name_hosts(NODES)
+        box.run("hostname", "localhost")
+        files = {"key-file": "key", "socket": "sock", "pid-file": "pid", "seed-file": "seed"}
+        box.serve(
+            "munge", "munged", "-Ff", *(f"--{f}={folder}/munge.{x}" for f, x in files.items())
+        )
+        wait_for((folder / "munge.sock").exists)
+        box.serve("controller", "slurmctld", "-D")
+        for node in NODES:
+            start = f"hostname {node} && exec slurmd -D -N {node}"
+            box.serve(node, "unshare", "--uts", "sh", "-c", start)
+        idle = ["sinfo", "--noheader", "--partition=both", "--format=%D %T"]
+        wait_for(lambda: box.run(*idle, check=False).strip() == "2 idle")
+        yield box
+
+
+@pytest.fixture
+def submit(slurm, tmp_path):
+    yield lambda *words, **options: Batch(slurm, tmp_path, *words, **options)
+    slurm.run("scancel", "--user=root")
+    wait_for(lambda: not slurm.run("squeue", "--noheader"))
+
+
+def saved_once(batch, name, nodes):
+    saves = sorted(re.findall(r"rank (\d) saved on (\w+)", batch.output))
+    assert saves == [("0", name), ("1", name)], batch.output
+    assert len(batch.events("job_started")) == nodes
+    assert len(batch.events("job_finished")) == nodes
+    assert not list(batch.folder.rglob("incident.json"))
+
+
+def test_a_deadlock_is_diagnosed_and_the_job_finishes_after_a_restart(submit):
+    script = job("""
+        if RANK == 1 and os.environ["DDPWATCH_ATTEMPT"] == "0":
+            dist.barrier()
+        train(1)
+    """)
+    batch = submit(script, options=["--nproc-per-node=3"]).finish("COMPLETED", 0)
+    assert [event["culprits"] for event in batch.events("hang_detected")] == [[1]]
+    assert batch.output.count(" finished\n") == 3
+
+
+def test_two_nodes_train_as_one_job(submit):
+    batch = submit(job("say(f'of {WORLD}')"), "--nodes=2").finish("COMPLETED", 0)
+    assert sorted(re.findall(r"rank (\d) of 2", batch.output)) == ["0", "1"]
+    assert {event["node"] for event in batch.events("job_finished")} == set(NODES)
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_the_time_limit_leaves_time_for_a_long_checkpoint(submit, nodes):
+    seconds = 35 if nodes == 1 else 8  # torchrun's own grace is 30 s
+    options = [f"--nproc-per-node={2 // nodes}"]
+    batch = submit(SAVES.format(seconds=seconds), f"--nodes={nodes}", "--time=60", options=options)
+    batch.await_ranks(2)
+    batch.slurm.run("scontrol", "update", f"JobId={batch.id}", "TimeLimit=3")
+    saved_once(batch.finish("FAILED", 138), "SIGUSR1", nodes)
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_scancel_leaves_time_for_a_checkpoint(submit, nodes):
+    options = [f"--nproc-per-node={2 // nodes}"]
+    batch = submit(SAVES.format(seconds=8), f"--nodes={nodes}", options=options)
+    batch.await_ranks(2)
+    batch.slurm.run("scancel", batch.id)
+    saved_once(batch.finish("CANCELLED"), "SIGTERM", nodes)
+
+
+def test_a_broken_gpu_requeues_the_job_onto_another_node(submit, tmp_path):
+    machine = StandIn(tmp_path)
+    machine.xid(0, 79)
+    script = BREAKS.format(condition="host == 'ash'")
+    batch = submit(script, env=machine.env).finish("COMPLETED", 0, requeues=1)
+    assert re.findall(r"run \d on \w+", batch.output) == ["run 0 on ash", "run 1 on elm"]
+    assert batch.facts()["ExcNodeList"] == "ash"
+
+
+def test_requeues_are_bounded_and_a_lone_node_is_not_excluded(submit, tmp_path):
+    machine = StandIn(tmp_path)
+    machine.xid(0, 79)
+    env = {**machine.env, "MAX_REQUEUES": 1}
+    batch = submit(BREAKS.format(condition=True), "--partition=lone", env=env)
+    batch.finish("FAILED", 75, requeues=1)
+    assert re.findall(r"run \d on \w+", batch.output) == ["run 0 on ash", "run 1 on ash"]
+
+
+def test_a_failed_script_is_not_requeued(submit):
+    submit("raise SystemExit(75)", options=["--max-restarts=0"]).finish("FAILED", 1)
