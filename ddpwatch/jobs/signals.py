@@ -4,10 +4,14 @@ import contextlib
 import os
 import select
 import signal
+import time
 from collections.abc import Iterable
 
 STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
+# For how long a rank's failure is taken as its answer to one of those. Under SLURM they warn of the
+# time limit, minutes ahead; elsewhere they may only ask a script for its statistics.
+ANSWER_S, SLURM_ANSWER_S = 60.0, 900.0
 
 
 class Interrupted(Exception):
@@ -17,7 +21,9 @@ class Interrupted(Exception):
 class Signals:
     def __init__(self) -> None:
         self.stops: list[int] = []
+        self.delivered = False  # the ranks have already had the first of `stops`
         self._others: list[int] = []
+        self._warning: tuple[int, float] | None = None
         self._stopping: set[int] = set(STOPPING)
         self._passed_on: set[int] = set(PASSED_ON)
         self._nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
@@ -44,7 +50,19 @@ class Signals:
 
     def take_others(self) -> list[int]:
         taken, self._others = self._others, []
+        for number in taken:
+            if number in PASSED_ON:
+                self._warning = number, time.monotonic()
         return taken
+
+    def heed_warning(self) -> None:
+        """A rank has failed. If it was told to save and go, that was a stop and not a crash."""
+        if self._warning and not self.stops:
+            number, passed_at = self._warning
+            limit_s = SLURM_ANSWER_S if "SLURM_JOB_ID" in os.environ else ANSWER_S
+            if time.monotonic() - passed_at <= limit_s:
+                self.stops.append(number)
+                self.delivered = True
 
     def sleep(self, seconds: float) -> None:
         """Returns early on a signal."""
