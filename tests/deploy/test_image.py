@@ -1,0 +1,123 @@
+"""buildah builds the Dockerfile, and podman runs the sidecar Job's pod from it.
+
+The first run makes a Debian base image and fetches wheels, and keeps both in ~/.cache.
+"""
+
+import contextlib
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.deploy import manifests
+from tests.deploy.sandbox import Sandbox, output_of, require
+from tests.harness import ROOT, wait_for
+from tests.scenarios.jobs import job
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ddpwatch-tests"
+CONTAINERS_CONF = """\
+[containers]
+default_ulimits = ["nofile=1024:1024", "nproc=1024:1024"]
+default_sysctls = []
+log_driver = "k8s-file"
+[engine]
+runtime = "runc"
+cgroup_manager = "cgroupfs"
+events_logger = "file"
+tmp_dir = "{folder}/podman"
+"""
+STORAGE_CONF = """\
+[storage]
+driver = "overlay"
+graphroot = "{folder}/storage"
+runroot = "{folder}/run"
+"""
+# A user's image: torch but no ddpwatch, and at a path that the sidecar's image does not have.
+TRAINER = """\
+FROM localhost/base
+COPY --from=localhost/ddpwatch /opt/ddpwatch/lib /usr/local/lib
+RUN cd /usr/local/lib/python3.11 && rm -rf dist-packages && ln -s site-packages dist-packages \\
+    && rm -r site-packages/ddpwatch* && ! python3 -c "import ddpwatch" \\
+    && printf '#!/usr/bin/python3\\nfrom torch.distributed.run import main\\nmain()\\n' \\
+        >/usr/local/bin/torchrun && chmod +x /usr/local/bin/torchrun
+COPY train.py /job/train.py
+WORKDIR /job
+"""
+# /dev/shm outlives the container, as a checkpoint would.
+SCRIPT = job("""
+    resumed = os.path.exists(f"/dev/shm/tried-{RANK}")
+    open(f"/dev/shm/tried-{RANK}", "w").close()
+    if RANK == int(os.environ["FAULTY"]) and not resumed:
+        dist.barrier()  # here
+    train(200)
+""")
+
+
+def base_archive():
+    archive = CACHE / "bookworm.tar"
+    if not archive.exists():
+        require("debootstrap")
+        tree, draft = CACHE / "bookworm", archive.with_suffix(".draft")
+        shutil.rmtree(tree, ignore_errors=True)
+        CACHE.mkdir(parents=True, exist_ok=True)
+        flags = ["--variant=minbase", "--include=python3,python3-venv"]
+        mirror = os.environ.get("DEBIAN_MIRROR", "").split()
+        output_of("debootstrap", *flags, "bookworm", tree, *mirror, timeout=1800)
+        output_of("tar", "-C", tree, "-cf", draft, ".")
+        shutil.rmtree(tree)
+        draft.rename(archive)
+    return archive
+
+
+def wheels():
+    """Fetched with this machine's pip settings, so that the build needs no network."""
+    tomllib = pytest.importorskip("tomllib")
+    file = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    project, folder = file["project"], CACHE / "wheels"
+    wanted = [*project["dependencies"], *project["optional-dependencies"]["otlp"]]
+    version = (ROOT / "Dockerfile").read_text().partition("ARG TORCH_VERSION=")[2].split()[0]
+    fetch = [sys.executable, "-m", "pip", "download", "--quiet", f"--dest={folder}"]
+    fetch += ["--python-version=3.11", "--only-binary=:all:"]
+    output_of(*fetch, f"torch=={version}+cpu", *wanted, *file["build-system"]["requires"])
+    return folder
+
+
+@pytest.fixture(scope="module")
+def host(tmp_path_factory):
+    require("buildah", "podman", "runc")
+    folder = tmp_path_factory.mktemp("image")
+    env = {"CONTAINERS_CONF": folder / "c.conf", "CONTAINERS_STORAGE_CONF": folder / "s.conf"}
+    for path, text in zip(env.values(), (CONTAINERS_CONF, STORAGE_CONF), strict=True):
+        path.write_text(text.format(folder=folder))
+    (folder / "trainer").mkdir()
+    (folder / "trainer/Containerfile").write_text(TRAINER)
+    (folder / "trainer/train.py").write_text(SCRIPT)
+    build = ["nice", "buildah", "bud", "--isolation=chroot", "--pull-never", "--format=docker"]
+    arguments = ("BASE_IMAGE=localhost/base", "PIP_NO_INDEX=1", "PIP_FIND_LINKS=/wheels")
+    with contextlib.closing(Sandbox(folder, env)) as box:
+        box.name_hosts({"127.0.0.1": "train-0.train"})
+        box.run("podman", "import", base_archive(), "localhost/base")
+        offline = [f"--volume={wheels()}:/wheels:ro", *(f"--build-arg={a}" for a in arguments)]
+        box.run(*build, *offline, "--tag=localhost/ddpwatch", ROOT, timeout=1800)
+        box.run(*build, "--tag=localhost/trainer", "trainer", timeout=1800)
+        yield box
+    shutil.rmtree(folder / "storage")  # gigabytes
+
+
+def contained(host, *words):
+    return host.run("podman", "run", "--rm", "--network=none", "--read-only", *words)
+
+
+def test_the_image_is_non_root_and_has_a_cpu_torch_and_no_cuda(host):
+    (image,) = json.loads(host.run("podman", "image", "inspect", "ddpwatch"))
+    assert image["Config"]["User"] == "1000:1000"
+    assert not [variable for variable in image["Config"]["Env"] if variable.startswith("PIP_")]
+    assert "install-probe" in contained(host, "ddpwatch")
+    assert contained(host, "--user=4321", "ddpwatch", "--version").startswith("ddpwatch ")
+    files = contained(host, "--entrypoint=find", "ddpwatch", "/opt", "/usr", "-name", "*.so*")
+    names = [Path(file).name for file in files.split()]
+    assert "libtorch_cpu.so" in names
+    assert not [n for n in names if n.startswith(("libcud", "libnccl", "libnv", "libtorch_cuda"))]
