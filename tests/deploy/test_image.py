@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
 from tests.deploy import manifests
 from tests.deploy.sandbox import Sandbox, output_of, require
@@ -98,7 +99,7 @@ def host(tmp_path_factory):
     build = ["nice", "buildah", "bud", "--isolation=chroot", "--pull-never", "--format=docker"]
     arguments = ("BASE_IMAGE=localhost/base", "PIP_NO_INDEX=1", "PIP_FIND_LINKS=/wheels")
     with contextlib.closing(Sandbox(folder, env)) as box:
-        box.name_hosts({"127.0.0.1": "train-0.train"})
+        box.name_hosts({"train-0.train": "127.0.0.1"})
         box.run("podman", "import", base_archive(), "localhost/base")
         offline = [f"--volume={wheels()}:/wheels:ro", *(f"--build-arg={a}" for a in arguments)]
         box.run(*build, *offline, "--tag=localhost/ddpwatch", ROOT, timeout=1800)
@@ -121,3 +122,96 @@ def test_the_image_is_non_root_and_has_a_cpu_torch_and_no_cuda(host):
     names = [Path(file).name for file in files.split()]
     assert "libtorch_cpu.so" in names
     assert not [n for n in names if n.startswith(("libcud", "libnccl", "libnv", "libtorch_cuda"))]
+
+
+class Pod:
+    """A pod of the sidecar Job, changed only where podman is no kubelet or there is no GPU."""
+
+    def __init__(self, host, folder, faulty, index=0, nodes=1, ranks=3, share=True):
+        self._host, self.name, self.folder = host, f"train-{index}", folder / str(index)
+        pod = manifests.pod_of("sidecar", index)
+        spec = pod["spec"]
+        own = {"PET_NNODES": nodes, "DDPWATCH_METRICS": f"127.0.0.1:{9400 + index}"}
+        added = {"PET_NPROC_PER_NODE": ranks, "FAULTY": faulty, "GLOO_SOCKET_IFNAME": "lo"}
+        for name, container in manifests.containers(pod).items():
+            found = {k: own.get(k, v) for k, v in manifests.variables(pod, name).items()}
+            found.update(added if name == "trainer" else {})
+            container["env"] = [{"name": k, "value": str(v)} for k, v in found.items()]
+            container.update(image=f"localhost/{container['image']}", imagePullPolicy="Never")
+            for field in ("resources", "ports", "livenessProbe", "restartPolicy"):
+                container.pop(field, None)
+            container["volumeMounts"].append({"name": name, "mountPath": "/dev/termination-log"})
+            spec["volumes"].append({"name": name})
+        for volume in spec["volumes"]:
+            path = self.folder / volume["name"]
+            self.folder.mkdir(exist_ok=True)
+            path.mkdir() if volume.pop("emptyDir", None) is not None else path.touch()
+            path.chmod(0o777)  # as a kubelet makes them
+            volume["hostPath"] = {"path": str(path)}
+        spec["containers"].insert(0, spec["initContainers"].pop())  # podman would await its end
+        spec.update(hostNetwork=True, shareProcessNamespace=share)
+        manifest = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": self.name}}
+        (self.folder / "pod.yaml").write_text(yaml.safe_dump({**manifest, "spec": spec}))
+        host.run("podman", "kube", "play", self.folder / "pod.yaml")
+
+    def inspect(self, container):
+        return json.loads(self._host.run("podman", "inspect", f"{self.name}-{container}"))[0]
+
+    def logs(self, container):
+        return self._host.run("sh", "-c", 'podman logs "$0" 2>&1', f"{self.name}-{container}")
+
+    def events(self, name):
+        lines = (line for line in self.logs("ddpwatch").splitlines() if line.startswith("{"))
+        return [event for event in map(json.loads, lines) if event["event"] == name]
+
+    def await_success(self):
+        def finished():
+            state = self.inspect("trainer")["State"]
+            over = (state["Status"], state["ExitCode"]) == ("exited", 0)
+            return over and 0 in [event["exit_code"] for event in self.events("job_finished")]
+
+        try:
+            wait_for(finished, 180)
+        finally:
+            print(self.logs("ddpwatch"), self.logs("trainer"))  # shown if the test fails
+        assert self.inspect("ddpwatch")["RestartCount"] == 0
+        assert not self.events("watchdog_error") + self.events("write_failed")
+
+    def verdicts(self):
+        found = self.events("hang_detected") + self.events("rank_crashed")
+        return [(event["tier"], event["cause"], event["culprits"]) for event in found]
+
+
+@pytest.fixture
+def play(host, tmp_path):
+    yield lambda **options: Pod(host, tmp_path, **options)
+    host.run("podman", "pod", "rm", "--all", "--force", "--time=0")
+
+
+@pytest.mark.parametrize("share", [True, False], ids=["shared processes", "separate processes"])
+def test_the_sidecar_diagnoses_and_ends_a_deadlocked_trainer(play, share):
+    pod = play(faulty=1, share=share)
+    pod.await_success()
+    assert pod.verdicts() == [("deadlock", "collective_mismatch", [1])]
+    assert pod.inspect("trainer")["RestartCount"] == 1
+    assert pod.logs("trainer").count(" finished") == 3
+    limits = [event["missing"] for event in pod.events("sidecar_limited")]
+    assert ("process_namespace" in limits) != share
+
+    (incident,) = (json.loads(path.read_text()) for path in pod.folder.rglob("incident.json"))
+    (where,) = incident["verdict"]["where"]
+    assert where["file"] == "/job/train.py"
+    assert SCRIPT.splitlines()[where["line"] - 1].endswith("# here")
+    assert [bool(rank["threads"][0]["frames"]) for rank in incident["ranks"]] == [True] * 3
+    assert "rank 1 called barrier" in (pod.folder / "trainer").read_text()
+
+
+def test_a_healthy_trainer_is_left_alone_and_the_sidecar_obeys_sigterm(play, host):
+    pod = play(faulty=-1, ranks=2)
+    pod.await_success()
+    assert (pod.verdicts(), pod.inspect("trainer")["RestartCount"]) == ([], 0)
+    sidecar = pod.inspect("ddpwatch")
+    assert (sidecar["Config"]["User"], sidecar["EffectiveCaps"] or []) == ("1000:1000", [])
+    assert sidecar["HostConfig"]["ReadonlyRootfs"]
+    host.run("podman", "stop", "--time=60", sidecar["Id"])
+    assert pod.inspect("ddpwatch")["State"]["ExitCode"] == 143
