@@ -1,9 +1,11 @@
-"""Run folders: making one, finding the live ones, and asking one to snooze."""
+"""Run folders, from the watchdog's side: making one, keeping it locked, and taking requests."""
 
 import contextlib
 import fcntl
+import itertools
 import os
 import secrets
+import socket
 import threading
 import time
 from datetime import datetime, timezone
@@ -11,70 +13,88 @@ from pathlib import Path
 
 from ddpwatch.model import UsageError
 
-_LOCK, _SNOOZE = ".live", ".snooze"
+LOCK, SNOOZE, LOOK, STATUS = ".live", ".snooze", ".look", "status.json"
+LISTEN_S, CLOSE_S = 0.3, 1.0
+
+
+def _new_folder(parent: Path) -> str:
+    parent.mkdir(parents=True, exist_ok=True)
+    # The nodes of a large job start in the same second, and some draw the same name.
+    for tries in itertools.count():
+        name = f"{datetime.now(timezone.utc):%Y%m%d-%H%M%S}-{secrets.token_hex(2 + tries)}"
+        with contextlib.suppress(FileExistsError):
+            (parent / name).mkdir(mode=0o700)
+            break
+    return name
 
 
 class RunFolder:
     """Private to the user, and locked for as long as the run is live."""
 
     def __init__(self, parent: Path) -> None:
-        self.id = f"{datetime.now(timezone.utc):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
-        self.shown = parent / self.id
-        self.path = self.shown.absolute()
         try:
-            self.path.mkdir(mode=0o700, parents=True)
-            self._lock = os.open(self.path / _LOCK, os.O_RDWR | os.O_CREAT, 0o600)
+            self.id = _new_folder(parent)
+            self.shown = parent / self.id
+            self.path = self.shown.absolute()
+            self._lock = self._take_lock()
         except OSError as error:
             raise UsageError(
                 f"--dir: can't write to {str(parent)!r} ({error.strerror}); choose another folder"
             ) from None
-        with contextlib.suppress(OSError):  # some cluster file systems have no locks
-            fcntl.flock(self._lock, fcntl.LOCK_EX)
+        self.wanted = threading.Event()  # a new status is
         self._snooze_until = 0.0
         self._closed = threading.Event()
-        threading.Thread(target=self._listen, daemon=True).start()
+        self._listener = threading.Thread(target=self._listen, daemon=True)
+        self._listener.start()
 
     def snooze_left_s(self) -> float:
         return self._snooze_until - time.monotonic()
 
-    def _listen(self) -> None:
-        """Take requests to snooze. On a thread of its own, since the folder's mount may block."""
-        while not self._closed.wait(0.3):
-            with contextlib.suppress(OSError, ValueError):
-                self._snooze_until = time.monotonic() + float((self.path / _SNOOZE).read_bytes())
-                (self.path / _SNOOZE).unlink()
+    def publish_status(self, data: bytes) -> None:
+        """May block, or raise OSError."""
+        draft = self.path / f".{STATUS}"
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        draft.write_bytes(data)
+        draft.replace(self.path / STATUS)
+
+    def withdraw_status(self) -> None:
+        with contextlib.suppress(OSError):
+            (self.path / STATUS).unlink()
 
     def close(self) -> None:
         self._closed.set()
-        os.close(self._lock)
+        self._listener.join(CLOSE_S)
+
+    def _take_lock(self) -> int:
+        lock = os.open(self.path / LOCK, os.O_RDWR | os.O_CREAT, 0o600)
+        with contextlib.suppress(OSError):  # some cluster file systems have no locks
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        with contextlib.suppress(OSError):  # and on others they don't reach another host
+            os.write(lock, os.fsencode(socket.gethostname()))
+        return lock
+
+    def _listen(self) -> None:
+        """On a thread of its own, since the folder's mount may block."""
+        while not self._closed.wait(LISTEN_S):
+            with contextlib.suppress(OSError, ValueError):
+                self._take_requests()
+        for name in (LOCK, LOOK, SNOOZE):
+            with contextlib.suppress(OSError):
+                (self.path / name).unlink()
         with contextlib.suppress(OSError):
-            (self.path / _LOCK).unlink()
+            os.close(self._lock)
             self.path.rmdir()  # only if nothing was ever logged
 
-
-def _is_live(folder: Path) -> bool:
-    try:
-        with (folder / _LOCK).open("rb") as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except (FileNotFoundError, PermissionError, NotADirectoryError):
-        return False
-    except OSError:
-        return True  # held; or there are no locks here, and the file's presence must do
-    return False
-
-
-def live_run(parent: Path) -> Path:
-    found = [folder for folder in (parent, *sorted(parent.glob("*"))) if _is_live(folder)]
-    if not found:
-        raise UsageError(f"no live run in {str(parent)!r}; give the job's own --dir")
-    if len(found) > 1:
-        names = ", ".join(folder.name for folder in found)
-        raise UsageError(f"{len(found)} live runs ({names}); choose one with --dir {found[0]}")
-    return found[0]
-
-
-def ask_snooze(run: Path, seconds: float) -> Path:
-    """Returns the request, which the watchdog removes when it has taken it."""
-    draft = run / f"{_SNOOZE}.{os.getpid()}"
-    draft.write_text(repr(seconds))
-    return draft.replace(run / _SNOOZE)
+    def _take_requests(self) -> None:
+        names = os.listdir(self.path)
+        if LOCK not in names:  # the folder was deleted, and has been made again
+            old, self._lock = self._lock, self._take_lock()
+            os.close(old)
+        if LOOK in names:
+            self.wanted.set()
+            (self.path / LOOK).unlink()
+        if SNOOZE in names:
+            request = (self.path / SNOOZE).read_bytes()
+            # Removed first: a request that stayed would start the snooze again for ever.
+            (self.path / SNOOZE).unlink()
+            self._snooze_until = time.monotonic() + float(request)

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 import ddpwatch
 from ddpwatch import cli, settings
 from ddpwatch.model import UsageError
-from ddpwatch.report.runs import RunFolder, live_run
+from ddpwatch.report.finder import live_run
+from ddpwatch.report.runs import RunFolder
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,40 @@
+"""`ddpwatch status [--json]`: how the live run is doing, once."""
+
+import io
+import sys
+
+from rich.console import Console
+
+from ddpwatch.model import Exit, UsageError
+from ddpwatch.report import finder, screen
+from ddpwatch.report.status import Status, as_json
+from ddpwatch.settings import Settings
+
+PIPE_WIDTH = 200
+
+
+def terminal() -> Console:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # its encoding may be ASCII
+    width = None if sys.stdout.isatty() else PIPE_WIDTH
+    return Console(markup=False, emoji=False, highlight=False, width=width)
+
+
+def show(follower: finder.Follower, status: Status, console: Console) -> None:
+    console.print(screen.render(status, console, live=follower.live, silent=follower.silent))
+
+
+def exit_code(follower: finder.Follower) -> int:
+    return Exit.FAILED if follower.silent else Exit.SUCCESS
+
+
+def main(arguments: list[str], settings: Settings) -> int:
+    if strays := [word for word in arguments if word != "--json"]:
+        raise UsageError(f"status takes --json and --dir DIR, not {strays[0]!r}")
+    follower = finder.Follower(finder.live_run(settings.dir, or_named=True))
+    status = follower.first()
+    if arguments:
+        sys.stdout.write(as_json(status, live=follower.live, stale=follower.silent))
+    else:
+        show(follower, status, terminal())
+    return exit_code(follower)

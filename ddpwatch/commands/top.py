@@ -1,0 +1,72 @@
+"""`ddpwatch top`: how the live run is doing, until it ends or the user leaves."""
+
+import contextlib
+import os
+import select
+import signal
+import sys
+import termios
+import tty
+from collections.abc import Iterator
+
+from rich.console import Console
+
+from ddpwatch.commands import status as once
+from ddpwatch.model import Exit, UsageError
+from ddpwatch.report import finder, screen
+from ddpwatch.settings import Settings
+
+REFRESH_S = 0.5
+_LEAVING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGTSTP)
+
+
+@contextlib.contextmanager
+def _keyboard() -> Iterator[list[int]]:
+    """Keys arrive at once and unechoed. Yields what to read them from, if there is a terminal."""
+    try:
+        before = termios.tcgetattr(0)
+    except termios.error:
+        yield []
+        return
+    tty.setcbreak(0)
+    try:
+        yield [0]
+    finally:
+        with contextlib.suppress(termios.error):  # it may have hung up
+            termios.tcsetattr(0, termios.TCSAFLUSH, before)
+
+
+def _follow(follower: finder.Follower, console: Console, signals: list[int]) -> None:
+    """Until the run ends, a signal comes, or the user presses q."""
+    with _keyboard() as keys, console.screen() as page:
+        while follower.live and follower.status and not signals:
+            status, silent, height = follower.status, follower.silent, console.height
+            page.update(screen.render(status, console, live=True, silent=silent, height=height))
+            if select.select(keys, [], [], REFRESH_S)[0]:
+                typed = os.read(0, 64)
+                if not typed or b"q" in typed.lower():
+                    return
+            follower.poll()
+
+
+def main(arguments: list[str], settings: Settings) -> int:
+    if arguments:
+        raise UsageError(f"top takes only --dir DIR, not {arguments[0]!r}; see also `status`")
+    console = once.terminal()
+    if not sys.stdout.isatty() or console.is_dumb_terminal:
+        return once.main([], settings)
+    follower = finder.Follower(finder.live_run(settings.dir, or_named=True))
+    status = follower.first()
+    signals: list[int] = []
+    for number in _LEAVING:
+        signal.signal(number, lambda caught, _: signals.append(caught))
+    with contextlib.suppress(OSError):  # the terminal has gone
+        _follow(follower, console, signals)
+        while signals and set(signals) == {signal.SIGTSTP}:
+            signals.clear()
+            os.kill(os.getpid(), signal.SIGSTOP)
+            follower = finder.Follower(follower.run)
+            _follow(follower, console, signals)
+        if not follower.live:
+            once.show(follower, follower.status or status, console)
+    return 128 + signals[0] if signals else Exit.SUCCESS
