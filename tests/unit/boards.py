@@ -32,7 +32,7 @@ class Stage:
 
     def start(self, attempt=0):
         self.events.attempt, self.steps = attempt, 0
-        self.events.emit("job_started", "info", "watching")
+        self.events.emit("job_started", "info", "watching", hold=True)
 
     def tick(self, after_s, *, steps=0, verdict=None, pause=None, ranks=2, gpus=(), **more):
         self.now += after_s
@@ -50,12 +50,12 @@ class Stage:
 
     def judge(self, event, action, tier="silent", culprits=(1,), file="/job/train.py", words="…"):
         fields = {"tier": tier, "cause": "why", "culprits": culprits, "file": file, "line": 7}
-        self.events.emit(event, "error", f"{tier}: {words}", action=action, **fields)
+        self.events.emit(event, "error", f"{tier}: {words}", hold=True, action=action, **fields)
 
     def finish(self, code=0):
         """The closing summary, if there is one."""
         self.board.summarize()
-        self.events.emit("job_finished", "info", "finished", exit_code=code)
+        self.events.emit("job_finished", "info", "finished", hold=True, exit_code=code)
         assert not self.named("status_error")
         return next(iter(self.named("job_summary")), None)
 
