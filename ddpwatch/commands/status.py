@@ -24,10 +24,6 @@ def show(follower: finder.Follower, status: Status, console: Console) -> None:
     console.print(screen.render(status, console, live=follower.live, silent=follower.silent))
 
 
-def exit_code(follower: finder.Follower) -> int:
-    return Exit.FAILED if follower.silent else Exit.SUCCESS
-
-
 def main(arguments: list[str], settings: Settings) -> int:
     if strays := [word for word in arguments if word != "--json"]:
         raise UsageError(f"status takes --json and --dir DIR, not {strays[0]!r}")
@@ -37,4 +33,4 @@ def main(arguments: list[str], settings: Settings) -> int:
         sys.stdout.write(as_json(status, live=follower.live, stale=follower.silent))
     else:
         show(follower, status, terminal())
-    return exit_code(follower)
+    return Exit.FAILED if follower.silent else Exit.SUCCESS

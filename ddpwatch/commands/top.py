@@ -52,6 +52,8 @@ def _follow(follower: finder.Follower, console: Console, signals: list[int]) -> 
 def main(arguments: list[str], settings: Settings) -> int:
     if arguments:
         raise UsageError(f"top takes only --dir DIR, not {arguments[0]!r}; see also `status`")
+    for variable in ("COLUMNS", "LINES"):  # which would hide a resize
+        os.environ.pop(variable, None)
     console = once.terminal()
     if not sys.stdout.isatty() or console.is_dumb_terminal:
         return once.main([], settings)

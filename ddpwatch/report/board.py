@@ -59,6 +59,8 @@ class Board:
 
     def close(self) -> None:
         """The run is over."""
+        with self._lock:
+            self._course.close(time.monotonic())
         self._closing = True
         self._run.wanted.set()
         self._writer.join(CLOSE_S)
@@ -91,11 +93,7 @@ class Board:
             )
 
     def _state(self, verdict: Finding | None, pause: str | None) -> RunState:
-        state, readings = self._course.state, self._readings
-        if not self._course.watching:
-            ticking = readings.at is not None and not readings.snapshot.ranks
-            idle = ticking and state in (RunState.STARTING, RunState.STOPPING)
-            return RunState.WAITING if idle else state
+        state = self._course.state
         if pause and state is not RunState.STOPPING:
             return RunState.PAUSED
         if verdict is None or state not in _WATCHED:
@@ -107,7 +105,7 @@ class Board:
     def _hear(self, event: Event) -> None:
         with self._contained(), self._lock:
             self._course.hear(time.monotonic(), event)
-            if event["event"] == "job_started":
+            if event["event"] == "job_started" or self._course.state is RunState.WAITING:
                 self._readings = Readings()
             elif event["event"] in ("stall_cleared", "job_resumed"):
                 self._readings.forget_pace()
@@ -119,8 +117,8 @@ class Board:
         try:
             yield
         except Exception as error:
-            message = f"the run's status may be out of date: {text.redact(repr(error))}"
-            self._events.once("status_error", "warning", message)
+            message = f"ddpwatch could not update its status: {text.redact(repr(error))}"
+            self._events.once("watchdog_error", "error", message)
 
     def _publish(self) -> None:
         last = False

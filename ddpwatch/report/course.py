@@ -33,7 +33,7 @@ class Course:
         self._began: float | None = None  # while the last attempt runs
         self._counted: str | None = None  # the cause under which the open incident is counted
         self._tally: Counter[str] = Counter()
-        self._finished_at: float | None = None
+        self._sidecar = False  # which outlives each `job_finished`
 
     @property
     def watching(self) -> bool:
@@ -41,7 +41,7 @@ class Course:
 
     def totals(self, now: float) -> Totals:
         return replace(
-            self.ledger.totals(self._finished_at or now),
+            self.ledger.totals(now),
             stalls=self._tally["stall_detected"],
             hangs=self._tally["hang_detected"],
             crashes=self._tally["rank_crashed"],
@@ -70,7 +70,9 @@ class Course:
             self._clear()
         elif name == "job_restarting":
             self._end(now, "restarted", RunState.RESTARTING)
-        elif name in ("job_stopping", "restart_cancelled"):
+        elif name == "sidecar_started":
+            self._sidecar, self.state = True, RunState.WAITING
+        elif name in ("job_stopping", "restart_cancelled") and self.state is not RunState.WAITING:
             self.state = RunState.STOPPING
         elif name == "job_finished":
             self._finish(now, event["exit_code"])
@@ -79,6 +81,11 @@ class Course:
         # A fault that is only a warning has no all-clear.
         elif name in _GPU_ALARMS and (name != "gpu_fault" or event["level"] == "error"):
             self.alarms.add((event.get("gpu_index"), name))
+
+    def close(self, now: float) -> None:
+        """A sidecar, or a launch that fails, ends without `job_finished`."""
+        self._update(now, outcome="stopped")
+        self._began, self.state = None, RunState.FINISHED
 
     def _update(self, now: float, **changes: Any) -> None:
         if self._began is not None:
@@ -102,15 +109,19 @@ class Course:
 
     def _end(self, now: float, outcome: str, state: RunState) -> None:
         self._update(now, outcome=outcome, verdict=self.verdict)
-        self.ledger.end_attempt(now)
+        self.ledger.end_attempt(now, failed=True)
         self._began, self.state = None, state
 
     def _finish(self, now: float, code: int) -> None:
         outcome = "succeeded" if code == 0 else "stopped" if code > 128 else "failed"
         self.verdict = self.verdict if code else None
         self._update(now, outcome=outcome, verdict=self.verdict)
-        self._began, self._finished_at = None, now
-        self.state, self.exit_code = RunState.FINISHED, code
+        self.ledger.end_attempt(now, failed=self._sidecar and code != 0)
+        self._began = None
+        if self._sidecar:
+            self.state = RunState.WAITING
+        else:
+            self.state, self.exit_code = RunState.FINISHED, code
 
     def _judged(self, now: float, event: Event, message: str) -> None:
         name = event["event"]

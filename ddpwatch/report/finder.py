@@ -13,7 +13,7 @@ from pathlib import Path
 from ddpwatch import text
 from ddpwatch.model import UsageError, decode
 from ddpwatch.report.runs import LOCK, LOOK, SNOOZE, STATUS
-from ddpwatch.report.status import STATUS_SCHEMA, Status
+from ddpwatch.report.status import STATUS_SCHEMA, RunState, Status
 
 MOST_BYTES = 16 << 20
 MOST_NAMED, MOST_DEPTH, MOST_FOLDERS = 8, 3, 20_000
@@ -100,9 +100,11 @@ def _describe(run: Path) -> str:
     except (OSError, ValueError):
         return run.name
     ranks = f", {text.name_ranks([r.rank for r in status.ranks], 2)}" if status.ranks else ""
-    if status.exit_code is not None:
-        return f"{run.name} (exit code {status.exit_code})"
-    return f"{run.name} ({f'{status.state} on {status.node}{ranks}' if is_live(run) else 'killed'})"
+    if status.state is RunState.FINISHED:
+        how = "finished" if status.exit_code is None else f"exit code {status.exit_code}"
+    else:
+        how = f"{status.state} on {status.node}{ranks}" if is_live(run) else "killed"
+    return f"{run.name} ({how})"
 
 
 def live_run(parent: Path, *, or_named: bool = False) -> Path:

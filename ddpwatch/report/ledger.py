@@ -29,9 +29,13 @@ class Ledger:
         """All the time from the last progress to the next is lost."""
         self._losing = True
 
-    def end_attempt(self, now: float) -> None:
+    def end_attempt(self, now: float, *, failed: bool) -> None:
         self.pause(now, False)
-        self._losing, self.under_way = True, False
+        self._losing = self._losing or failed
+        if not self._losing:
+            self._training_s += self._open_s if self.under_way else 0.0
+            self._open_s = 0.0
+        self.under_way = False
 
     def progress(self, now: float) -> None:
         self._advance(now)

@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ddpwatch import text
-from ddpwatch.model import State
+from ddpwatch.model import Phase, State
 from ddpwatch.report import course, summary
 from ddpwatch.report.console import short_path
 from ddpwatch.report.status import GpuStatus, RankStatus, Role, RunState, Status
@@ -18,6 +18,7 @@ MOST_ATTEMPTS, FEWEST_EVENTS, MOST_EVENTS = 3, 3, 8
 _GOOD, _POOR, _BAD = "green", "yellow", "bold red"
 _STATES = {RunState.RUNNING: _GOOD, RunState.STALLED: _BAD, RunState.HUNG: _BAD}
 _LEVELS = {"warning": _POOR, "error": _BAD}
+_NEEDS_WIDTH = {"collective": 76, "step time": 64, "phase": 52}  # so that no number is cut
 _ALARMS = {"gpu_unresponsive": "silent"}
 
 
@@ -46,8 +47,9 @@ def _clock(timestamp: str) -> str:
 
 def _heading(status: Status, live: bool, silent: bool) -> Iterator[Text]:
     state, style, detail = str(status.state), _STATES.get(status.state, _POOR), ""
-    if status.exit_code is not None:
-        style, detail = _BAD if status.exit_code else _GOOD, f"exit code {status.exit_code}"
+    if status.state is RunState.FINISHED:
+        style = _BAD if status.exit_code else _GOOD
+        detail = "" if status.exit_code is None else f"exit code {status.exit_code}"
     elif not live or silent:
         state, style = "not answering" if live else "killed", _BAD
         detail = f"ddpwatch (pid {status.pid}) last wrote at {_clock(status.timestamp)}"
@@ -113,7 +115,20 @@ def _trouble(rank: RankStatus, gpu: GpuStatus | None) -> tuple[int, str, str]:
     return 3 if ailing else 5, "", ""
 
 
-def _ranks(status: Status, room: int) -> Iterator[RenderableType]:
+def _cells(rank: RankStatus, word: str, style: str, gpu: GpuStatus | None) -> dict[str, Text]:
+    return {
+        "rank": _line(str(rank.rank), style),
+        "": _line(word, style),
+        "step": _line(UNKNOWN if rank.step is None else str(rank.step)),
+        "step time": _line(_step_time(rank.step_s)),
+        "phase": _line("to device" if rank.phase == Phase.HOST_TO_DEVICE else rank.phase),
+        "collective": _line(UNKNOWN if rank.last_collective is None else str(rank.last_collective)),
+        "idle": _line(_time(rank.idle_s)),
+        "GPU": _gpu(gpu),
+    }
+
+
+def _ranks(status: Status, width: int, room: int) -> Iterator[RenderableType]:
     """In at most `room` lines, with trouble first."""
     if not status.ranks:
         yield _line("no ranks are running", "dim")
@@ -125,20 +140,14 @@ def _ranks(status: Status, room: int) -> Iterator[RenderableType]:
         key=lambda row: (row[0][0], -((row[1].idle_s or 0) // 5), row[1].rank),
     )
     shown = rows if len(rows) < room else rows[: max(1, room - 2)]
+    cells = [_cells(rank, word, style, gpus.get(rank.gpu)) for (_, word, style), rank in shown]
     table = Table(box=None, pad_edge=False, padding=(0, 0, 0, 2), header_style="bold underline")
-    for title in ("rank", "", "step", "step time", "phase", "collective", "idle", "GPU"):
+    titles = [title for title in cells[0] if width >= _NEEDS_WIDTH.get(title, 0)]
+    for title in titles:
         left = title in ("", "phase", "GPU")
         table.add_column(title, justify="left" if left else "right", no_wrap=title != "GPU")
-    for (_, word, style), rank in shown:
-        step, collective = (UNKNOWN if n is None else n for n in (rank.step, rank.last_collective))
-        phase = rank.phase.removesuffix(" copy").replace("host-to-device", "to device")
-        cells = (step, _step_time(rank.step_s), phase, collective, _time(rank.idle_s))
-        table.add_row(
-            _line(str(rank.rank), style),
-            _line(word, style),
-            *(_line(str(cell)) for cell in cells),
-            _gpu(gpus.get(rank.gpu)),
-        )
+    for row in cells:
+        table.add_row(*(row[title] for title in titles))
     yield table
     if hidden := len(rows) - len(shown):
         yield _line(f"and {text.count(hidden, 'more rank')}; `ddpwatch status` lists all", "dim")
@@ -185,7 +194,7 @@ def render(
                 del section[0]
         room = free - _lines(attempts, events)
     below = [line for section in (attempts, events) if section for line in (Text(), *section)]
-    return Group(*top, Text(), *_ranks(status, room), *gpus, *below)
+    return Group(*top, Text(), *_ranks(status, console.width, room), *gpus, *below)
 
 
 def _lines(*sections: Sequence[Text]) -> int:

@@ -36,6 +36,7 @@ def test_json_events_are_whole_lines_even_after_a_ranks_half_line(launch):
         "job_restarting",
         "job_started",
         "rank_crashed",
+        "job_summary",
         "job_finished",
     ]
     for event in events:

@@ -1,5 +1,6 @@
 """`top` in a real terminal, `status`, `--metrics` and the closing summary, on real jobs."""
 
+import contextlib
 import json
 import os
 import re
@@ -16,6 +17,7 @@ import pytest
 from tests.harness import DDPWATCH, free_port, wait_for
 from tests.nvml import THERMAL, StandIn
 from tests.scenarios.jobs import job, unharmed
+from tests.scenarios.pods import Pod
 from tests.scraping import get, scrape
 
 # It makes progress until it is told how to go on. A later attempt succeeds.
@@ -127,7 +129,7 @@ def test_top_and_metrics_follow_a_job_into_a_hang_and_out(launch, terminal):
     terminal.shows(r"FINISHED +exit code 0(.|\n)*rc=0")
     terminal.assert_restored()
     assert run.events("job_summary")[0]["lost_s"] >= 3
-    assert not run.events("status_error")
+    assert not run.events("watchdog_error")
 
 
 def test_top_minds_its_terminal(launch, terminal):
@@ -201,13 +203,16 @@ def test_two_jobs_in_one_dir_and_one_that_is_suspended_then_killed(launch):
 
 @pytest.mark.parametrize("fault", ["full", "blocked"])
 def test_a_hang_is_ended_though_the_status_cannot_be_written(launch, fault):
-    run = beating(launch, "--hang-timeout=2", env={"CUDA_VISIBLE_DEVICES": ""})
-    run.await_event("gpu_unavailable")
+    run = beating(launch, "--hang-timeout=2")
     [folder] = (run.folder / "ddpwatch-runs").iterdir()
-    draft = folder / "trap"
-    draft.symlink_to("/dev/full") if fault == "full" else os.mkfifo(draft)
-    status(launch)  # after which no write is under way
-    draft.replace(folder / ".status.json")
+    draft = folder / ".status.json"
+
+    def break_the_draft():
+        with contextlib.suppress(FileExistsError):  # a write is under way
+            draft.symlink_to("/dev/full") if fault == "full" else os.mkfifo(draft)
+            return True
+
+    wait_for(break_the_draft)
     run.type("hang\n")
     run.finish(124)
     assert len(run.events("write_failed")) == (fault == "full")
@@ -222,3 +227,14 @@ def test_a_bad_metrics_address_starts_no_rank(launch, address):
     assert run.stdout == ""
     assert re.fullmatch(r"ddpwatch: --metrics: .*\n", run.stderr)
     assert not list(run.folder.glob("ddpwatch-runs/*"))
+
+
+def test_a_sidecar_with_no_trainer_is_healthy_and_waiting(launch):
+    pod, port = Pod(launch), free_port()
+    sidecar = pod.sidecar(f"--metrics=127.0.0.1:{port}")
+    assert get(port, "/healthz") == (200, "ok\n")
+    wait_for(lambda: scrape(port)["state{state=waiting}"])
+    assert "WAITING" in launch.ddpwatch("status", f"--dir={pod.folder}").finish(0).stdout
+    sidecar.process.terminate()
+    sidecar.finish(128 + signal.SIGTERM)
+    assert "(finished)" in launch.ddpwatch("status", f"--dir={pod.folder}").finish(2).stderr

@@ -56,7 +56,7 @@ class Stage:
         """The closing summary, if there is one."""
         self.board.summarize()
         self.events.emit("job_finished", "info", "finished", hold=True, exit_code=code)
-        assert not self.named("status_error")
+        assert not self.named("watchdog_error")
         return next(iter(self.named("job_summary")), None)
 
 

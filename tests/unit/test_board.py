@@ -98,13 +98,26 @@ def test_no_rank_is_named_until_the_stall_is_old_enough(stage):
     assert "hunter2" not in status.verdict.summary
 
 
-def test_a_sidecar_between_trainers_waits(stage):
-    stage.train(2)
-    stage.judge("hang_detected", "kill")
-    assert stage.board.status().state == "stopping"
-    stage.tick(5, ranks=0)
+def test_a_sidecar_waits_between_trainers_and_counts_that_as_lost(tmp_path, monkeypatch):
+    with staged(tmp_path, monkeypatch) as stage:
+        stage.events.emit("sidecar_started", "info", "waiting")
+        assert stage.board.status().state == "waiting"
+        stage.start()
+        stage.tick(1, ranks=0)
+        stage.train(2)
+        stage.judge("hang_detected", "kill")
+        assert stage.board.status().state == "stopping"
+        stage.finish(124)
+        stage.now += 40
+        status = stage.board.status()
+        assert (status.state, status.ranks, status.exit_code) == ("waiting", (), None)
+        stage.start(1)
+        stage.train(3)
+        assert stage.board.status().state == "running"
+        stage.finish(0)
+        stage.now += 1000
     status = stage.board.status()
-    assert (status.state, status.ranks, status.stalled_s) == ("waiting", (), None)
+    assert (status.state, status.totals.lost_s, status.totals.training_s) == ("finished", 41, 3)
 
 
 def test_step_time_is_finer_than_a_tick(stage):
@@ -125,10 +138,10 @@ def test_a_fault_in_the_board_is_one_warning_and_never_reaches_the_loop(stage):
     for _ in range(3):
         stage.events.emit("hang_detected", "error", "without the verdict's fields")
         stage.board.show(Snapshot((None,)), None, None)
-    assert len(stage.named("status_error")) == 1
+    assert len(stage.named("watchdog_error")) == 1
 
 
-MOVES = st.sampled_from(["progress", "lose", "end_attempt", "pause", "resume"])
+MOVES = st.sampled_from(["progress", "lose", "fail", "succeed", "pause", "resume"])
 
 
 @given(st.lists(st.tuples(MOVES, st.integers(0, 1000))))
@@ -139,8 +152,10 @@ def test_counters_never_fall_and_no_second_counts_twice(moves):
         now += seconds
         if move in ("pause", "resume"):
             ledger.pause(now, move == "pause")
+        elif move in ("fail", "succeed"):
+            ledger.end_attempt(now, failed=move == "fail")
         else:
-            ledger.lose() if move == "lose" else getattr(ledger, move)(now)
+            ledger.lose() if move == "lose" else ledger.progress(now)
         after = ledger.totals(now)
         assert after.lost_s >= before.lost_s
         assert after.training_s >= before.training_s
