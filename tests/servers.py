@@ -69,8 +69,9 @@ class Post:
 class Http(http.server.ThreadingHTTPServer):
     """Answers with each of `statuses` in turn, then with 200. A status of None never answers."""
 
-    def __init__(self, *statuses):
+    def __init__(self, *statuses, tls=None):
         super().__init__(("127.0.0.1", 0), _Handler)
+        self.socket = tls.wrap_socket(self.socket, server_side=True) if tls else self.socket
         self.posts, self.statuses, self.closed = [], list(statuses), threading.Event()
         self.address = f"127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()

@@ -12,7 +12,7 @@ from ddpwatch.report.events import Events
 from ddpwatch.report.hook_command import Command
 from ddpwatch.settings import Settings
 
-HURRIED_S = 2.0
+HURRIED_S = 5.0  # Kubernetes stops a sidecar the moment that it has ended the trainer
 MOST_PENDING = 50
 
 

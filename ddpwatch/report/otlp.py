@@ -39,7 +39,7 @@ class Otlp:
             logging.getLogger(name).propagate = False
             logging.getLogger(name).addHandler(logging.NullHandler())
         # The exporter hides why it failed, and sleeps between tries of its own. Its session tells.
-        session = importlib.import_module("requests").Session()
+        self._session = session = importlib.import_module("requests").Session()
         self._post, session.send = session.send, self._send
         self._error: OSError | None = None
         session.headers.update(url.headers)  # given to the exporter, they may displace OTEL_*'s
@@ -58,8 +58,11 @@ class Otlp:
             raise self._error or Refused(0, "the exporter gave up")
 
     def _send(self, request: object, **options: object) -> object:
+        options["allow_redirects"] = False
+        if isinstance(self._session.verify, str):  # or REQUESTS_CA_BUNDLE would overrule OTEL_*'s
+            options["verify"] = self._session.verify
         try:
-            response = self._post(request, **{**options, "allow_redirects": False})
+            response = self._post(request, **options)
         except OSError as error:
             self._error = OSError(0, reason(error))
         else:

@@ -23,10 +23,8 @@ _ESCAPES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 def payload(folder: Path, incident: Incident) -> dict[str, object]:
     """The job's own words are only in `text`, escaped and inside a code block."""
     verdict = incident.verdict
-    rows = ("action", incident.outcome), ("evidence", f"{incident.node}:{folder}/")
-    lines = [
-        text.shorten(text.conceal(line), 400) for line in console.verdict_lines(verdict, *rows)
-    ]
+    shown = console.incident_lines(incident, f"{incident.node}:{folder}/")
+    lines = [text.shorten(text.conceal(line), 400) for line in shown]
     block = "\n".join(lines).replace("```", "'''")
     title = f"ddpwatch: {verdict.tier} in run {incident.run_id}, attempt {incident.attempt}"
     return {

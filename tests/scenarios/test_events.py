@@ -4,8 +4,12 @@ import contextlib
 import json
 import shlex
 import shutil
+import ssl
 import sys
 from datetime import datetime, timedelta
+
+import certifi
+import pytest
 
 from tests import servers
 from tests.harness import DDPWATCH, wait_for
@@ -170,3 +174,32 @@ def test_a_bad_url_starts_no_rank(launch):
     assert (run.stdout, run.stderr.count("\n")) == ("", 1)
     assert "syslog+tcp://" in run.stderr
     assert "hunter2" not in run.stderr
+
+
+def test_json_stays_whole_in_a_pipe_that_progress_bars_flood(launch):
+    bars = "yes '50%|###' | tr '\\n' '\\r' >&2 & sleep 0.3; exit $((DDPWATCH_ATTEMPT + 1))"
+    command = shlex.join([*DDPWATCH, "run", "--max-restarts=1", "--", "sh", "-c", bars])
+    run = launch.command("sh", "-c", f"{command} 2>&1 | grep -a run_id").finish(0)
+    assert len(run.events("rank_crashed")) == 2
+    shown = map(json.loads, run.stdout.split("\n")[:-1])
+    assert sorted(map(str, shown)) == sorted(map(str, run.events()))
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is missing")
+@pytest.mark.parametrize("trusted", [True, False])
+def test_https_certificates_are_checked(launch, trusted):
+    key, certificate = launch.folder / "key.pem", launch.folder / "certificate.pem"
+    launch.command(
+        *("openssl", "req", "-x509", "-nodes", "-newkey", "ed25519", "-subj", "/CN=test"),
+        *("-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate),
+    ).finish(0)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+    trust = dict.fromkeys(("SSL_CERT_FILE", "OTEL_EXPORTER_OTLP_CERTIFICATE"), certificate)
+    trust["REQUESTS_CA_BUNDLE"] = certifi.where()
+    with contextlib.closing(servers.Http(tls=tls)) as server:
+        flags = f"--notify=https://{server.address}/chat", f"--log-to=otlp+https://{server.address}"
+        run = launch.run("raise SystemExit(3)", *flags, env=trust if trusted else {}).finish(1)
+    assert {post.path for post in server.posts} == ({"/chat", "/v1/logs"} if trusted else set())
+    failures = run.events("hook_failed") + run.events("collector_unreachable")
+    assert ["certificate" in event["message"] for event in failures] == [True] * (not trusted) * 2
