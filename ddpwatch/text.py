@@ -1,7 +1,7 @@
 """Wording that every layer shares, and the masking of secrets."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 MASK = "***"
 _SECRET_NAME = (
@@ -110,6 +110,12 @@ def ranges(numbers: Iterable[int], most: int = 8) -> str:
 def name_ranks(numbers: Iterable[int], most: int = 8) -> str:
     found = set(numbers)
     return f"{'rank' if len(found) == 1 else 'ranks'} {ranges(found, most)}"
+
+
+def name_nodes(hosts: Mapping[int, str], most: int = 3) -> str:
+    names = [f"node {index} ({shorten(host, 64)})" for index, host in sorted(hosts.items())[:most]]
+    rest = len(hosts) - len(names)
+    return ", ".join(names) + (f" and {count(rest, 'more node')}" if rest else "")
 
 
 def count(number: int, noun: str) -> str:

@@ -17,6 +17,7 @@ from ddpwatch.report.reporter import Reporter
 from ddpwatch.report.runs import RunFolder
 from ddpwatch.settings import Settings
 from ddpwatch.watchdog.parts import Parts
+from ddpwatch.watchdog.team import Team
 
 
 @contextlib.contextmanager
@@ -35,6 +36,8 @@ def wired(
         gpus = stack.enter_context(contextlib.closing(GpuMonitor(dict(os.environ))))
 
         def parts(job: Job, reaper: Reaper, heartbeats: Heartbeats) -> Parts:
+            restarts = Restarts(job.max_restarts, settings)
+            team = Team(settings, job, restarts, events, signals)
             return Parts(
                 settings,
                 job,
@@ -46,7 +49,8 @@ def wired(
                 events,
                 reporter,
                 board,
-                Restarts(job.max_restarts, settings),
+                restarts,
+                team,
             )
 
         try:

@@ -46,6 +46,19 @@ def _is_symptom(rank: RankSample) -> bool:
     return (kind is not None and kind.symptom) or _aborted_in_wait(rank)
 
 
+def only_victims(ranks: Ranks) -> bool:
+    """Whether every rank that failed did so for want of a peer."""
+    failed = [rank for rank in ranks.values() if _has_failed(rank)]
+    # A launcher ends a victim's siblings with SIGTERM.
+    return any(map(_is_symptom, failed)) and all(_is_symptom(r) or _tidied(r) for r in failed)
+
+
+def _tidied(rank: RankSample) -> bool:
+    """SIGTERM and a death of unknown cause may be a launcher's tidying up after a failure."""
+    unexplained = not rank.failure and not rank.oom_killed
+    return unexplained and (rank.exit_code is None or _signal(rank) == signal.SIGTERM)
+
+
 def _how(rank: RankSample) -> tuple[str, str, str, Retry]:
     """Cause, what happened, advice, and whether a restart can help."""
     failure, number = rank.failure, _signal(rank)
@@ -154,11 +167,12 @@ def _mismatched(ranks: Ranks, failed: list[RankSample]) -> Verdict | None:
 
 def _only_symptoms(ranks: Ranks, failed: list[RankSample]) -> Verdict:
     victims = ordered(rank.rank for rank in failed)
-    others = [rank for rank in ranks.values() if rank.rank not in victims]
+    others = [ranks[number] for number in sorted(ranks.keys() - set(victims))]
+    timed_out = _timed_out(failed)
     if hidden := [
         rank
         for rank in others
-        if places.failure_of(rank) and not _is_symptom(rank) and not _timed_out(failed)
+        if places.failure_of(rank) and not _is_symptom(rank) and not timed_out
     ]:
         return _blame(hidden)
     left = [rank.rank for rank in others if rank.phase is Phase.EXIT and not rank.failure]
@@ -195,7 +209,7 @@ def _only_symptoms(ranks: Ranks, failed: list[RankSample]) -> Verdict:
     first = max(failed, key=lambda rank: rank.ended_s or 0)
     cause, happened, advice, retry = _how(first)
     summary = f"rank {first.rank} {happened}"
-    if away and _timed_out(failed):
+    if away and timed_out:
         summary = f"{text.name_ranks(away)} kept the others waiting until {summary}"
         return Verdict(
             Tier.CRASH, cause, ordered(away), summary=summary, advice=advice, retry=retry
@@ -212,16 +226,10 @@ def _timed_out(failed: list[RankSample]) -> bool:
 
 def diagnose(ranks: Ranks, snapshot: Snapshot) -> Verdict:
     failed = [rank for rank in ranks.values() if _has_failed(rank)]
-    # SIGTERM and a death of unknown cause may be a launcher's tidying up after the real failure.
-    tidied = [
-        r
-        for r in failed
-        if not r.failure
-        and not r.oom_killed
-        and (r.exit_code is None or _signal(r) == signal.SIGTERM)
-    ]
+    tidied = [rank for rank in failed if _tidied(rank)]
     symptoms = [rank for rank in failed if _is_symptom(rank)]
-    own = [rank for rank in failed if rank not in tidied and rank not in symptoms]
+    explained = {rank.rank for rank in (*tidied, *symptoms)}
+    own = [rank for rank in failed if rank.rank not in explained]
     first_symptom_s = max((rank.ended_s or 0 for rank in symptoms), default=None)
     if first_symptom_s is not None:
         # One that failed long after a victim did is not what the victim died of.

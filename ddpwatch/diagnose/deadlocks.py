@@ -42,7 +42,7 @@ def _blame(
             exception=failure,
         )
     culprits = minority(sides, len(undecided))
-    suspects = () if culprits else ordered([*involved, *undecided])
+    suspects = () if culprits else ordered([*involved, *(n for n in undecided if n in ranks)])
     who = text.name_ranks(culprits) if culprits else "one side"
     return Verdict(
         Tier.DEADLOCK,
@@ -128,7 +128,7 @@ def mismatch(ranks: Ranks) -> Verdict | None:
             f"{first} while {' and '.join(others[:3])} (collective {key[2]},"
             f" {waits.group_label(group)})"
         )
-        undecided = [member for member in members if member in ranks and member not in ops]
+        undecided = [member for member in members if member not in ops]
         return _blame(
             ranks,
             list(sides.values()),

@@ -2,31 +2,41 @@
 
 from dataclasses import replace
 
-from ddpwatch.diagnose import crashes, gpu_health, hangs, places
+from ddpwatch.diagnose import crashes, gpu_health, hangs, nodes, places
 from ddpwatch.diagnose.verdicts import ordered, with_places
-from ddpwatch.model import Retry, Snapshot, Tier, Verdict
+from ddpwatch.model import RankSample, Retry, Snapshot, State, Tier, Verdict
 
 
 def diagnose(snapshot: Snapshot) -> Verdict | None:
     """None if there is nothing to say: every rank has exited, or none can be seen."""
-    ranks = {rank.rank: replace(rank, phase=places.phase(rank)) for rank in snapshot.ranks}
+    ranks = {rank.rank: _with_phase(rank) for rank in snapshot.ranks}
+    seen = {n: rank for n, rank in ranks.items() if rank.state is not State.UNREACHABLE}
     if snapshot.overheating:
         verdict: Verdict | None = _overheating(snapshot)
     else:
-        verdict = crashes.diagnose(ranks, snapshot) if snapshot.failed else hangs.diagnose(ranks)
+        verdict = crashes.diagnose(seen, snapshot) if snapshot.failed else hangs.diagnose(seen)
     if verdict is None or verdict.tier is Tier.PAUSED:
         return verdict
-    return with_places(gpu_health.explain(verdict, snapshot), ranks)
+    verdict = gpu_health.explain(nodes.explain(verdict, seen, snapshot), snapshot)
+    return nodes.locate(with_places(verdict, ranks), snapshot)
+
+
+def _with_phase(rank: RankSample) -> RankSample:
+    phase = places.phase(rank)
+    return rank if phase is rank.phase else replace(rank, phase=phase)
 
 
 def _overheating(snapshot: Snapshot) -> Verdict:
-    gpus = [gpu for gpu in snapshot.gpus if gpu.index in snapshot.overheating]
+    # Across nodes an index is ambiguous, so the GPUs are marked as well.
+    gpus = [gpu for gpu in snapshot.gpus if gpu.overheating] or [
+        gpu for gpu in snapshot.gpus if gpu.index in snapshot.overheating
+    ]
     users = [r.rank for r in snapshot.ranks if any(gpu.is_one_of(r.gpu_uuids) for gpu in gpus)]
     return Verdict(
         Tier.CRASH,
         "gpu_overheated",
         suspects=ordered(users),
-        summary=" and ".join(f"GPU {gpu.index}" for gpu in gpus)
+        summary=" and ".join(map(gpu_health.label, gpus))
         + " stayed near its shutdown temperature, and --on-overheat is kill",
         advice="the cooling is not enough.",
         retry=Retry.ELSEWHERE,

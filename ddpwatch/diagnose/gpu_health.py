@@ -1,6 +1,7 @@
 """Whether a GPU is hot or faulty, whose it is, and what that adds to a verdict."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -71,11 +72,15 @@ def broken(gpu: GpuSample) -> str | None:
     return damage and f"it {damage}"
 
 
+def label(gpu: GpuSample) -> str:
+    return f"GPU {gpu.index}" + (f" of {gpu.host}" if gpu.host else "")
+
+
 def unfit(gpus: Iterable[GpuSample]) -> str | None:
     """Why the job must not restart on these GPUs, if one of them is broken."""
     for gpu in gpus:
         if reason := broken(gpu):
-            return f"GPU {gpu.index} is not fit to restart on: {reason}"
+            return f"{label(gpu)} is not fit to restart on: {reason}"
     return None
 
 
@@ -101,7 +106,7 @@ def name_throttle(gpu: GpuSample) -> str:
 
 
 def gpus_of(ranks: Iterable[RankSample], gpus: Iterable[GpuSample]) -> tuple[GpuSample, ...]:
-    uuids = tuple({uuid for rank in ranks for uuid in rank.gpu_uuids})
+    uuids = {uuid for rank in ranks for uuid in rank.gpu_uuids}
     # A driver that blocked before it listed its GPUs is every rank's.
     return tuple(
         gpu
@@ -120,7 +125,7 @@ def ranks_on(gpu: GpuSample, ranks: Iterable[RankSample]) -> tuple[int, ...]:
 def name_gpu(gpu: GpuSample, ranks: Sequence[RankSample]) -> str:
     owners = ranks_on(gpu, ranks)
     if len(owners) != 1:
-        return f"GPU {gpu.index} ({name_ranks(owners)})" if owners else f"GPU {gpu.index}"
+        return f"{label(gpu)} ({name_ranks(owners)})" if owners else label(gpu)
     several = any(rank.rank == owners[0] and len(rank.gpu_uuids) > 1 for rank in ranks)
     return f"rank {owners[0]}'s GPU" + (f" {gpu.index}" if several else "")
 
@@ -138,7 +143,10 @@ class _Finding:
 
 def explain(verdict: Verdict, snapshot: Snapshot) -> Verdict:
     gpus = gpus_of(snapshot.ranks, snapshot.gpus)
-    findings = [found for gpu in gpus if (found := _examine(gpu, verdict, snapshot.ranks))]
+    by_host = defaultdict(list)
+    for rank in snapshot.ranks:
+        by_host[rank.host].append(rank)
+    findings = [found for gpu in gpus if (found := _examine(gpu, verdict, by_host[gpu.host]))]
     silent = any(gpu.unresponsive for gpu in gpus)
     if not findings and not silent:
         return verdict
@@ -222,7 +230,7 @@ def _suspect(verdict: Verdict, findings: Sequence[_Finding]) -> Verdict:
 
 
 def _advise(finding: _Finding, verdict: Verdict) -> str:
-    name = f"GPU {finding.gpu.index}"
+    name = label(finding.gpu)
     if finding.kind == BROKEN:
         return f"{name} likely has a hardware fault: reset it, or move the job to another node."
     if finding.kind == FAULTED:

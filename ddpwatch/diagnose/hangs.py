@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from ddpwatch.diagnose import deadlocks, places, waits, work
+from ddpwatch.diagnose import deadlocks, places, pulses, waits, work
 from ddpwatch.diagnose.holdouts import ELSEWHERE, judge, works
 from ddpwatch.diagnose.verdicts import are, ordered, place, with_clocks
 from ddpwatch.diagnose.waits import Ranks, Wait
@@ -16,27 +16,14 @@ _NEVER_ENDS = (
 )
 
 
-def paused(ranks: Collection[RankSample]) -> str | None:
-    live = [rank for rank in ranks if rank.alive]
-    for rank in live:
-        if rank.paused:
-            return rank.paused
-        if rank.phase is Phase.DEBUGGER:
-            return f"rank {rank.rank} is in a debugger"
-    return (
-        "the whole job is suspended"
-        if live and all(r.state is State.STOPPED for r in live)
-        else None
-    )
-
-
 def _undecided(verdict: Verdict, suspects: Collection[int]) -> Verdict:
     return replace(verdict, culprits=(), suspects=ordered(suspects))
 
 
 def _held_up(ranks: Ranks, found: list[Wait], holdouts: set[int]) -> Verdict:
     verdict = judge(ranks, holdouts)
-    direct = [wait for wait in found if wait.holdouts & set(verdict.culprits)]
+    culprits = set(verdict.culprits)
+    direct = [wait for wait in found if wait.holdouts & culprits]
     if (
         verdict.tier is not Tier.WORKING
         and any(ranks[n].fresh is False and ranks[n].state is not State.STOPPED for n in holdouts)
@@ -172,7 +159,7 @@ def _abandoned(wait: Wait, ranks: Ranks) -> bool:
 
 
 def diagnose(ranks: Ranks) -> Verdict | None:
-    if reason := paused(ranks.values()):
+    if reason := pulses.pause([pulses.take(list(ranks.values()))]):
         return Verdict(Tier.PAUSED, "paused", summary=reason)
     if not any(rank.reporting for rank in ranks.values() if rank.alive):
         return None

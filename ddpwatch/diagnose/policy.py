@@ -9,8 +9,6 @@ from ddpwatch.model import (
     Action,
     Decision,
     Exit,
-    Look,
-    Phase,
     RankSample,
     Retry,
     Snapshot,
@@ -36,17 +34,6 @@ class Due(IntEnum):
 
 def usual_gap_s(ranks: Sequence[RankSample]) -> float:
     return max((rank.gap_s or 0 for rank in ranks), default=0.0)
-
-
-def look(ranks: Sequence[RankSample]) -> Look:
-    live = [rank for rank in ranks if rank.alive]
-    limit = min(4.0, max(0.75, 2 * usual_gap_s(ranks)))
-    waiting = any((rank.waiting_s or 0) >= limit for rank in live)
-    blocked = any(rank.idle_s >= limit and rank.phase is Phase.COLLECTIVE for rank in live)
-    if not live or not (waiting or blocked or all(rank.idle_s >= limit for rank in live)):
-        return Look.STATUS
-    # Entries cost the GIL for tens of milliseconds, and matter only if somebody waits.
-    return Look.OPS if blocked or any(rank.waiting_s is not None for rank in live) else Look.THREADS
 
 
 def second_look_s(verdict: Verdict) -> float:
@@ -89,7 +76,11 @@ def _limit_reached(verdict: Verdict, ranks: Sequence[RankSample], settings: Sett
     if verdict.tier is Tier.WORKING or verdict.cause == "holdout_unseen":
         return False
     quiet_s = min(verdict.quiet_s, verdict.stalled_s)
-    if settings.hang_timeout_s is not None:
+    lost = verdict.cause == "node_unreachable"
+    if lost and verdict.tier is Tier.STUCK:
+        return quiet_s >= (settings.hang_timeout_s or STUCK_S)
+    # A node that was last seen at work may still be.
+    if settings.hang_timeout_s is not None and not lost:
         return quiet_s >= settings.hang_timeout_s
     if verdict.tier is Tier.STUCK and max(rank.steps or 0 for rank in ranks) >= STEPS_TO_TRUST:
         longest_s = max(rank.longest_step_s or 0 for rank in ranks)
@@ -129,8 +120,8 @@ class Restarts:
         self._signatures: list[object] = []
         self._fruitless = 0
 
-    def decide(self, verdict: Verdict, snapshot: Snapshot) -> Decision:
-        """For an attempt that is being ended. Call it once for each."""
+    def decide(self, verdict: Verdict, snapshot: Snapshot, obstacle: str | None = None) -> Decision:
+        """Call it once for each attempt that is being ended. An `obstacle` bars a restart."""
         crashed = verdict.tier is Tier.CRASH
         code = Exit.FAILED if crashed else Exit.HUNG
         steps = max((rank.steps or 0 for rank in snapshot.ranks), default=0)
@@ -156,6 +147,8 @@ class Restarts:
                 else "the one restart is used"
             )
             return Decision(Action.KILL, spent if self.budget else "--max-restarts is 0", code)
+        if obstacle:
+            return Decision(Action.KILL, obstacle, code)
         if repeats >= SAME_FAILURES:
             return Decision(
                 Action.KILL,
@@ -176,7 +169,8 @@ def _signature(verdict: Verdict, snapshot: Snapshot) -> object:
 
     A resumed job counts optimizer steps from 0, so the script's own counters are compared too.
     """
-    named = [r for r in snapshot.ranks if r.rank in (verdict.culprits or verdict.suspects)]
+    numbers = set(verdict.culprits or verdict.suspects)
+    named = [rank for rank in snapshot.ranks if rank.rank in numbers]
     # A rank that was killed or froze could not be asked, and its count of steps is out of date.
     known = (
         [r for r in named if r.position] or [r for r in snapshot.ranks if r.position][:1] or named

@@ -53,11 +53,8 @@ class Stall:
     def due(self, now: float, verdict: Verdict | None, ranks: Sequence[RankSample]) -> Due:
         """What is due and has not been done yet."""
         # A proof must stand on counters that have not moved.
-        counters = [
-            (rank.steps, rank.collectives)
-            for rank in ranks
-            if verdict and rank.rank in (*verdict.culprits, *verdict.suspects)
-        ]
+        named = {*verdict.culprits, *verdict.suspects} if verdict else set()
+        counters = [(rank.steps, rank.collectives) for rank in ranks if rank.rank in named]
         key = verdict and (
             verdict.tier,
             verdict.cause,

@@ -83,7 +83,7 @@ def with_clocks(
 
 
 def with_places(verdict: Verdict, ranks: Ranks) -> Verdict:
-    named = ordered([*verdict.culprits, *verdict.suspects])
+    named = dict.fromkeys(ordered([*verdict.culprits, *verdict.suspects]))
     raised = verdict.exception is not None
     found = {
         rank: places.where(ranks[rank], at_raise=raised and rank in named)

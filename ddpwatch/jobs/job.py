@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from ddpwatch.model import Outcome, Worker
+from ddpwatch.model.nodes import Seat
 
 JOB_VARIABLE = "DDPWATCH_JOB"
 _RECORDER_SIZES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
@@ -16,9 +17,12 @@ class LaunchError(Exception):
 
 
 class Meeting(Protocol):
-    def meet(self) -> None: ...
+    def meet(self, attempt: int, *, together: bool) -> Seat | None:
+        """Returns this node's seat, if the job has several."""
 
     def part(self) -> None: ...
+
+    def close(self) -> None: ...
 
 
 class Job(Protocol):

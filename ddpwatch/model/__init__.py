@@ -17,6 +17,7 @@ from ddpwatch.model.ranks import (
     State,
     Thread,
     members_of,
+    spans_of,
 )
 from ddpwatch.model.verdicts import (
     SCHEMA,
@@ -72,4 +73,5 @@ __all__ = [
     "decode",
     "encode",
     "members_of",
+    "spans_of",
 ]

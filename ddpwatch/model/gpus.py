@@ -1,5 +1,6 @@
 """What is known of one GPU. `None` always means "could not be observed"."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from ddpwatch.model.base import Word
@@ -72,6 +73,6 @@ class GpuSample:
             return None
         return any(reason is not Throttle.POWER_CAP for reason in self.throttle)
 
-    def is_one_of(self, uuids: tuple[str, ...]) -> bool:
+    def is_one_of(self, uuids: Collection[str]) -> bool:
         # torch gives a UUID without NVML's "GPU-" or "MIG-" prefix.
         return any(own[4:] in uuids for own in (self.uuid or "", *self.mig_uuids))

@@ -1,8 +1,10 @@
 """What is known of one rank. `None` always means "could not be observed"."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ddpwatch.model.base import Word
+from ddpwatch.probe import recorder
 
 
 class State(Word):
@@ -66,6 +68,10 @@ Spans = tuple[tuple[int, int, int], ...]
 
 def members_of(spans: Spans) -> list[int]:
     return [rank for span in spans for rank in range(*span)]
+
+
+def spans_of(ranks: Iterable[int]) -> Spans:
+    return tuple((start, stop, step) for start, stop, step in recorder.spans(ranks))
 
 
 @dataclass(frozen=True, slots=True)

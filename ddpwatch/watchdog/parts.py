@@ -19,6 +19,7 @@ from ddpwatch.report.events import Events
 from ddpwatch.report.reporter import Reporter
 from ddpwatch.report.runs import RunFolder
 from ddpwatch.settings import Settings
+from ddpwatch.watchdog.team import Team
 
 
 @dataclass
@@ -34,6 +35,7 @@ class Parts:
     reporter: Reporter
     board: Board
     restarts: Restarts
+    team: Team
     alarms: GpuAlarms = field(default_factory=GpuAlarms)
     first_seen: dict[int, GpuSample] = field(default_factory=dict)  # by index, before the job grew
 

@@ -18,6 +18,7 @@ from ddpwatch.watchdog.parts import Parts
 GRACE_S = 2.0
 COOL_S, FREE_S = 300.0, 20.0
 MEMORY_SLACK = 256 << 20
+_SURVIVOR = "a process survived SIGKILL"
 
 
 class Watchdog:
@@ -38,6 +39,7 @@ class Watchdog:
                 raise
             self._events.emit("launch_failed", "error", str(error))
             code = Exit.FAILED
+        self._parts.team.close()
         self._parts.board.summarize()
         restarts = (
             f", after {text.count(self._events.attempt, 'restart')}" if self._events.attempt else ""
@@ -58,8 +60,7 @@ class Watchdog:
             raise Interrupted
         parts.heartbeats.install()
         parts.reporter.end_stall()
-        if parts.job.meeting:
-            parts.job.meeting.meet()
+        parts.team.meet()
         parts.job.start(self._events.attempt)
         self._events.emit(
             "job_started",
@@ -74,18 +75,23 @@ class Watchdog:
         if ending.outcome is Outcome.RUNNING and ending.decision is None:
             return self._obey(attempt)
         if ending.outcome is Outcome.REGROUP:
-            self._events.emit(
-                "job_restarting", "info", "another node waits to join; restarting the ranks"
-            )
-            return Exit.FAILED if self._stop(parts.job.signal_grace_s) else None
+            return self._regroup()
         decision = ending.decision or Decision(Action.KILL, exit_code=Exit.FAILED)
         writes.await_writes(
             parts.reaper.members, self._announce_write, lambda: bool(self._signals.stops)
         )
+        parts.team.await_saves()
         survivors = self._stop(GRACE_S)
         if decision.action is Action.RESTART:
             return self._restart(decision, attempt.ranks, survivors)
         return decision.exit_code
+
+    def _regroup(self) -> int | None:
+        self._events.emit(
+            "job_restarting", "info", "the job's nodes have changed; restarting the ranks"
+        )
+        survivors = self._stop(self._parts.job.signal_grace_s)
+        return self._agree(_SURVIVOR if survivors else None, Exit.FAILED)
 
     def _announce_write(self, path: str) -> None:
         self._events.emit(
@@ -125,8 +131,7 @@ class Watchdog:
                 "processes_left", "info", f"the job succeeded and left pid {pids} running"
             )
         parts.job.release()
-        if parts.job.meeting:
-            parts.job.meeting.part()
+        parts.team.part()
         return Exit.SUCCESS
 
     def _obey(self, attempt: Attempt) -> int:
@@ -139,6 +144,7 @@ class Watchdog:
             f"got {signal.Signals(number).name}; the ranks have {text.duration(grace_s)} to exit"
             " (Ctrl+C again ends them now)",
         )
+        parts.team.stopping()
         parts.reaper.pass_on(number, parts.job.poll()[1], groups=True)
         reaper.send(parts.reaper.members(), signal.SIGCONT)
 
@@ -153,19 +159,26 @@ class Watchdog:
     def _restart(
         self, decision: Decision, ranks: Sequence[RankSample], survivors: list[int]
     ) -> int | None:
-        if survivors:
-            self._parts.reporter.overrule("a process survived SIGKILL")
-            return Exit.HARDWARE
-        if reason := self._await_gpus(ranks, decision.delay_s):
-            self._parts.reporter.overrule(reason)
-            return Exit.HARDWARE
-        if self._signals.stops:
-            self._parts.reporter.overrule("ddpwatch was told to stop")
-            raise Interrupted
+        unfit = _SURVIVOR if survivors else self._await_gpus(ranks, decision.delay_s)
+        if (code := self._agree(unfit, decision.exit_code)) is not None:
+            return code
         self._events.emit(
             "job_restarting", "warning", f"restarting ({decision.reason})", delay_s=decision.delay_s
         )
         return None
+
+    def _agree(self, unfit: str | None, code: int) -> int | None:
+        """None if every node can start another attempt; else the exit code."""
+        veto = Decision(Action.KILL, unfit, Exit.HARDWARE) if unfit else None
+        if not self._signals.stops:
+            veto = self._parts.team.agree(veto)
+        if self._signals.stops and not unfit:
+            self._parts.reporter.overrule("ddpwatch was told to stop")
+            raise Interrupted
+        if veto is None:
+            return None
+        self._parts.reporter.overrule(veto.reason)
+        return veto.exit_code or code
 
     def _is_freed(self, gpu: GpuSample, job_pids: set[int | None]) -> bool:
         first = self._parts.first_seen.get(gpu.index)
@@ -189,6 +202,7 @@ class Watchdog:
         while not self._signals.stops:
             waited_s = time.monotonic() - began
             parts.watch_gpus(ranks)
+            parts.team.keep_up()
             gpus = gpu_health.gpus_of(ranks, parts.gpus.poll())
             if reason := gpu_health.unfit(gpus):
                 return reason

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from ddpwatch.diagnose import blind_spots, policy, work
+from ddpwatch.diagnose import blind_spots, policy, pulses, work
 from ddpwatch.diagnose.history import History
 from ddpwatch.diagnose.policy import Due
 from ddpwatch.model import Activity, Failure, Frame, Look, Phase, State, Thread, Tier
@@ -209,9 +209,13 @@ def test_the_silent_clock_starts_when_the_work_stops():
 
 
 def test_a_moving_job_is_not_looked_at():
-    assert policy.look([rank(0, for_s=0.2), rank(1, for_s=99)]) is Look.STATUS
-    assert policy.look([rank(0), rank(1)]) is Look.THREADS
-    assert policy.look([rank(0, for_s=0.2), waiter(1)]) is Look.OPS
+    for ranks, look in (
+        ([rank(0, for_s=0.2), rank(1, for_s=99)], Look.STATUS),
+        ([rank(0), rank(1)], Look.THREADS),
+        ([rank(0, for_s=0.2), waiter(1)], Look.OPS),
+    ):
+        assert pulses.look([pulses.take(ranks)]) is look
+        assert pulses.look([pulses.take([sample]) for sample in ranks]) is look
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""The exchange between the nodes of one job, over a c10d store."""

@@ -1,0 +1,133 @@
+"""A connection to a TCPStore that never blocks its owner, and mends itself."""
+
+import socket
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+from ddpwatch.model.nodes import Seat
+
+BLANK = b"-"
+CONNECT_S, RETRY_S = 3.0, 0.25
+STUCK_S = 10.0
+MOST_THREADS = 4
+LONGEST_TICK_S = 1.5  # a longer gap between calls is our own suspension, not the store's silence
+
+
+class _Abandoned(Exception):
+    pass
+
+
+class Store:
+    """Reading a key that is not there would block, so each is made blank first."""
+
+    def __init__(self, store: Any, wanted: Callable[[], bool]) -> None:
+        self._store, self._wanted = store, wanted
+        self._made: set[str] = set()
+
+    def _call(self, name: str, *arguments: object) -> Any:
+        result = getattr(self._store, name)(*arguments)
+        if not self._wanted():
+            raise _Abandoned  # what it has just learnt may be long out of date
+        return result
+
+    def write(self, values: Mapping[str, bytes]) -> None:
+        self._call("multi_set", list(values), list(values.values()))
+
+    def read(self, keys: Sequence[str]) -> list[bytes]:
+        for key in set(keys) - self._made:
+            self.swap(key, b"", BLANK)
+            self._made.add(key)
+        return list(self._call("multi_get", list(keys))) if keys else []
+
+    def swap(self, key: str, expected: bytes, wanted: bytes) -> bytes:
+        """Returns what the key holds afterwards."""
+        return bytes(self._call("compare_set", key, expected, wanted))
+
+    def delete(self, key: str) -> None:
+        self._made.discard(key)
+        self._call("delete_key", key)
+
+
+class Link:
+    def __init__(self, seat: Seat, trade: Callable[[Store], float]) -> None:
+        """`trade` is called over and over on the link's thread, and returns how long to rest."""
+        self._seat, self._trade = seat, trade
+        self._server: Any = None
+        self._wake = threading.Event()
+        self._threads: list[threading.Thread] = []
+        self._closed = self._ready = False
+        self._tended, self._rounds_seen, self._stuck_s = time.monotonic(), 0, 0.0
+        self.rounds = 0
+        self.silent_s = 0.0
+        self.error: str | None = None
+        self._start()
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    def close(self) -> None:
+        self._closed = True
+        self.wake()
+
+    def tend(self) -> None:
+        """Count the silence, and replace a thread that is stuck: torch's client has no deadline."""
+        now = time.monotonic()
+        passed_s, self._tended = min(now - self._tended, LONGEST_TICK_S), now
+        if self.rounds != self._rounds_seen or not self._ready:
+            self._rounds_seen, self.silent_s, self._stuck_s = self.rounds, 0.0, 0.0
+            return
+        self.silent_s += passed_s
+        self._stuck_s += passed_s
+        if self._stuck_s >= STUCK_S:
+            self._stuck_s = 0.0
+            self._threads = [thread for thread in self._threads if thread.is_alive()]
+            if 0 < len(self._threads) < MOST_THREADS:
+                self._start()
+
+    def _start(self) -> None:
+        self._current = threading.Thread(target=self._run, name="ddpwatch-link", daemon=True)
+        self._threads.append(self._current)
+        self._current.start()
+
+    def _wanted(self) -> bool:
+        return not self._closed and threading.current_thread() is self._current
+
+    def _run(self) -> None:
+        try:
+            from torch.distributed import TCPStore
+
+            if self._seat.serves and self._server is None:
+                self._server = TCPStore(
+                    "localhost", self._seat.port, is_master=True, wait_for_workers=False
+                )
+        except Exception as error:
+            self.error, self.silent_s = _first_line(error), float("inf")
+            return
+        finally:
+            self._ready = True
+        while self._wanted():
+            try:
+                store = Store(self._connect(TCPStore), self._wanted)
+                while self._wanted():
+                    self._wake.clear()
+                    rest_s = self._trade(store)
+                    self.rounds += 1
+                    self._wake.wait(rest_s)
+            except _Abandoned:
+                return
+            except Exception as error:
+                self.error = _first_line(error)
+                time.sleep(RETRY_S)
+
+    def _connect(self, kind: Any) -> Any:
+        host, port = "localhost" if self._seat.serves else self._seat.host, self._seat.port
+        # torch retries for its whole timeout, and prints a native stack each time.
+        socket.create_connection((host, port), CONNECT_S).close()
+        return kind(host, port, timeout=timedelta(seconds=STUCK_S), wait_for_workers=False)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0] or type(error).__name__

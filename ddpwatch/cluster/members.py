@@ -1,0 +1,121 @@
+"""What has been heard from the other nodes, and the one snapshot that it adds up to."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from ddpwatch import text
+from ddpwatch.model import Outcome, RankSample, Snapshot, State, members_of
+from ddpwatch.model.nodes import Seat, Stage, Status
+
+LOST_S = 10.0
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    index: int
+    status: Status
+    unheard_s: float = 0.0  # counted only while the store answers
+
+    @property
+    def name(self) -> str:
+        return text.name_nodes({self.index: self.status.host})
+
+    @property
+    def lost(self) -> bool:
+        return self.unheard_s >= LOST_S and self.status.stage not in (Stage.LEFT, Stage.AWAY)
+
+    @property
+    def present(self) -> bool:
+        return self.unheard_s < LOST_S and self.status.stage not in (Stage.LEFT, Stage.AWAY)
+
+    @property
+    def finished(self) -> bool:
+        return self.status.pulse.outcome is Outcome.SUCCEEDED
+
+    @property
+    def missed(self) -> bool:
+        """Its ranks are not known to have finished, and it will start no others."""
+        return not self.finished and (self.lost or self.status.stage is Stage.LEFT)
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    number: int
+    snapshot: Snapshot
+    at: float  # when it came, on this node's monotonic clock
+
+
+def name_all(members: Iterable[Member]) -> str:
+    return text.name_nodes({member.index: member.status.host for member in members})
+
+
+def shortfall(members: Sequence[Member], seat: Seat) -> str | None:
+    """Why there are too few nodes for another attempt, if there are."""
+    gone = [member for member in members if member.lost or member.status.stage is Stage.LEFT]
+    if not gone or (seat.least is not None and seat.count - len(gone) >= seat.least):
+        return None
+    return f"the job can't go on without {name_all(gone)}"
+
+
+def placed(snapshot: Snapshot, index: int, host: str) -> Snapshot:
+    return replace(
+        snapshot,
+        ranks=tuple(replace(rank, node=index, host=host) for rank in snapshot.ranks),
+        gpus=tuple(replace(gpu, host=host) for gpu in snapshot.gpus),
+    )
+
+
+def _stand_ins(member: Member) -> Iterable[RankSample]:
+    """The ranks of a node that gave no details."""
+    status = member.status
+    rank = RankSample(0, State.UNREACHABLE, status.host, node=member.index)
+    if member.finished:
+        rank = replace(rank, state=State.EXITED, exit_code=0, ended_s=member.unheard_s)
+    elif member.missed:
+        unheard_s = round(member.unheard_s, 3)
+        busy = status.pulse.working or status.pulse.pause
+        rank = replace(
+            rank,
+            unheard_s=unheard_s,
+            worked_s=unheard_s if busy else None,
+            left=status.stage is Stage.LEFT,
+        )
+    return (replace(rank, rank=number) for number in members_of(status.ranks))
+
+
+def aged(snapshot: Snapshot, by_s: float) -> Snapshot:
+    """Which rank failed first is told by these ages, so all must be of one moment."""
+    return replace(
+        snapshot,
+        ranks=tuple(
+            r if r.ended_s is None else replace(r, ended_s=round(r.ended_s + by_s, 3))
+            for r in snapshot.ranks
+        ),
+    )
+
+
+def _weight(rank: RankSample) -> tuple[bool, ...]:
+    """Until its ranks appear, a launcher stands in as rank 0 of its node, whichever that is."""
+    return bool(rank.exit_code), rank.worked_s is not None and rank.alive, rank.distributed
+
+
+def merge(
+    answers: Mapping[int, Answer], members: Iterable[Member], world: int | None, now: float
+) -> Snapshot:
+    """Every rank of the world is in it. Those that nobody answered for are unreachable."""
+    parts = [aged(answer.snapshot, now - answer.at) for _, answer in sorted(answers.items())]
+    ranks: dict[int, RankSample] = {}
+    for rank in (rank for part in parts for rank in part.ranks):
+        if rank.rank not in ranks or _weight(rank) > _weight(ranks[rank.rank]):
+            ranks[rank.rank] = rank
+    for member in members:
+        for rank in _stand_ins(member) if member.index not in answers else ():
+            ranks.setdefault(rank.rank, rank)
+    for number in range(world or 0):
+        if number not in ranks:
+            ranks[number] = RankSample(number, State.UNREACHABLE)
+    return Snapshot(
+        tuple(ranks[number] for number in sorted(ranks)),
+        tuple(gpu for part in parts for gpu in part.gpus),
+        next((part.versions for part in parts if "torch" in part.versions), {}),
+    )

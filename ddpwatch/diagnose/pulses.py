@@ -1,0 +1,47 @@
+"""Sums a node's ranks up in a pulse, and tells from all nodes' pulses whether to look closer."""
+
+from collections.abc import Sequence
+
+from ddpwatch.diagnose import work
+from ddpwatch.diagnose.holdouts import WORKING_S
+from ddpwatch.model import Look, Phase, RankSample, State
+from ddpwatch.model.nodes import Pulse
+
+
+def _pause(rank: RankSample) -> str | None:
+    debugged = rank.phase is Phase.DEBUGGER
+    return rank.paused or (f"rank {rank.rank} is in a debugger" if debugged else None)
+
+
+def take(ranks: Sequence[RankSample]) -> Pulse:
+    live = [rank for rank in ranks if rank.alive]
+    return Pulse(
+        live=len(live),
+        gap_s=round(max((rank.gap_s or 0 for rank in ranks), default=0.0), 3),
+        idle_s=min((rank.idle_s for rank in live), default=0.0),
+        waiting_s=max((r.waiting_s for r in live if r.waiting_s is not None), default=None),
+        blocked_s=max((r.idle_s for r in live if r.phase is Phase.COLLECTIVE), default=None),
+        working=any(
+            r.worked_s is not None and r.worked_s < WORKING_S and not work.blocked(r) for r in live
+        ),
+        stopped=all(rank.state is State.STOPPED for rank in live),
+        pause=next(filter(None, map(_pause, live)), None),
+    )
+
+
+def pause(pulses: Sequence[Pulse]) -> str | None:
+    if reason := next((pulse.pause for pulse in pulses if pulse.pause), None):
+        return reason
+    live = [pulse for pulse in pulses if pulse.live]
+    return "the whole job is suspended" if live and all(p.stopped for p in live) else None
+
+
+def look(pulses: Sequence[Pulse]) -> Look:
+    live = [pulse for pulse in pulses if pulse.live]
+    limit = min(4.0, max(0.75, 2 * max((pulse.gap_s for pulse in pulses), default=0.0)))
+    waiting = any((pulse.waiting_s or 0) >= limit for pulse in live)
+    blocked = any((pulse.blocked_s or 0) >= limit for pulse in live)
+    if not live or not (waiting or blocked or all(pulse.idle_s >= limit for pulse in live)):
+        return Look.STATUS
+    # Entries cost the GIL for tens of milliseconds, and matter only if somebody waits.
+    return Look.OPS if blocked or any(p.waiting_s is not None for p in live) else Look.THREADS

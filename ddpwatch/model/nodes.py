@@ -1,0 +1,153 @@
+"""What the nodes of one job tell each other. Every time in here is an age, never a clock's."""
+
+from dataclasses import dataclass
+
+from ddpwatch.model.base import Word
+from ddpwatch.model.gpus import Throttle
+from ddpwatch.model.messages import Look, Notice, Outcome
+from ddpwatch.model.ranks import Spans
+from ddpwatch.model.verdicts import Decision, Verdict
+
+
+@dataclass(frozen=True, slots=True)
+class Seat:
+    """A node's place in the job."""
+
+    host: str  # of the store
+    port: int
+    job: str
+    index: int
+    count: int  # of the nodes, or a bound on it
+    world: int | None = None
+    hosts: bool = False  # the store runs in this process
+    serves: bool = False  # and nothing but the exchange would start it
+    least: int | None = None  # the nodes that an elastic job can go on with; None if it needs all
+
+
+@dataclass(frozen=True, slots=True)
+class Pulse:
+    """The little that must be known of a node's ranks to tell whether to look closer."""
+
+    outcome: Outcome = Outcome.RUNNING
+    live: int = 0
+    gap_s: float = 0.0  # the longest usual gap
+    idle_s: float = 0.0  # of the live rank that last made progress
+    waiting_s: float | None = None  # the longest wait for an operation
+    blocked_s: float | None = None  # the longest that a rank in a collective call has been idle
+    working: bool = False  # some rank is seen to work in a stall
+    stopped: bool = False  # every live rank is
+    pause: str | None = None
+    stopping: bool = False  # the pause is a node's that was signalled
+    overheating: bool = False
+    clash: bool = False  # two processes claim one rank
+
+
+@dataclass(frozen=True, slots=True)
+class Tally:
+    """What finding a straggler takes."""
+
+    rank: int
+    samples: int
+    wait_samples: int
+    loader_samples: int
+    steps: int | None
+    collectives: int | None
+    throttle: tuple[Throttle, ...] | None = None  # of its GPU, if that is slowed
+
+
+@dataclass(frozen=True, slots=True)
+class Ask:
+    """The leader's request for every node's details. Each is answered once."""
+
+    number: int = 0
+    capture: bool = False
+    final: bool = False
+    failed: bool = False
+    native: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Brief:
+    """A verdict whose size does not grow with the world: its lists of ranks are spans."""
+
+    verdict: Verdict
+    culprits: Spans
+    suspects: Spans
+    waiting: Spans
+    sites: tuple[Spans, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    event: str
+    brief: Brief
+    decision: Decision
+    evidence: int  # the number of the Ask that it rests on
+    leader: str
+
+
+@dataclass(frozen=True, slots=True)
+class Bulletin:
+    """Something for every node to log, once."""
+
+    number: int
+    notice: Notice | None = None
+    report: Report | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Orders:
+    look: Look = Look.STATUS
+    ask: Ask | None = None
+    pause: str | None = None
+    brief: Brief | None = None  # of the present stall
+    bulletins: tuple[Bulletin, ...] = ()
+    all_saved: bool = False
+
+
+class Stage(Word):
+    WATCHING = "watching"
+    STOPPING = "stopping"  # it was signalled, and its ranks may be saving
+    SAVED = "saved"  # it has kept its evidence of the ending
+    READY = "ready"  # its ranks are gone
+    LEFT = "left"  # and it will start no others
+    AWAY = "away"  # it has stopped watching ranks that are not its own to stop
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    host: str
+    release: str
+    attempt: int = 0
+    beat: int = 0  # differs in each message
+    hosts: bool = False  # the store
+    stage: Stage = Stage.WATCHING
+    ranks: Spans = ()
+    world: int | None = None
+    pulse: Pulse = Pulse()
+    tallies: tuple[Tally, ...] = ()
+    answered: int | None = None  # the Ask that its details answer
+    veto: Decision | None = None  # why it can't restart
+    orders: Orders | None = None  # the leader's
+
+
+@dataclass(frozen=True, slots=True)
+class Ruling:
+    """How an attempt ends."""
+
+    outcome: Outcome  # RUNNING if a verdict ends it
+    report: Report | None = None
+    barrier: bool = False  # agents that are not ddpwatch's wait at torch's exit barrier
+
+
+@dataclass(frozen=True, slots=True)
+class Ledger:
+    """The one record that decides. It changes only by the store's compare-and-set."""
+
+    epoch: str  # new whenever the store is
+    attempt: int
+    restarts: int  # spent from the budget
+    leader: int | None = None
+    ruling: Ruling | None = None
+    veto: Decision | None = None  # the restart that was ruled will not happen
+    complete: bool = True  # every node of the last attempt took part in its ending

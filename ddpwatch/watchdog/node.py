@@ -1,0 +1,161 @@
+"""This node's ranks during one attempt: observes them, and gathers their evidence."""
+
+import signal
+import time
+from dataclasses import replace
+
+from ddpwatch import text
+from ddpwatch.diagnose import blind_spots, pulses
+from ddpwatch.diagnose.history import History
+from ddpwatch.diagnose.stall import Clock
+from ddpwatch.model import Decision, Look, Notice, Outcome, RankSample, Snapshot, Verdict, Worker
+from ddpwatch.model.nodes import Ask, Pulse
+from ddpwatch.observe.capture import capture
+from ddpwatch.observe.observer import Observer
+from ddpwatch.report import incidents
+from ddpwatch.watchdog.parts import Parts
+
+CRASH_SETTLE_S = 0.6
+
+
+class Node:
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self.observer = Observer(parts.heartbeats, parts.reaper.parents)
+        self.clock, self._history = Clock(time.monotonic()), History()
+        self._next_chores = 0.0
+        self._overheating: tuple[int, ...] = ()
+        self.workers: list[Worker] = []
+        self.snapshot = Snapshot(())
+        self.pulse = Pulse()
+        self.evidence_at = 0.0  # when the last evidence was sampled; its stacks came later
+
+    @property
+    def ranks(self) -> tuple[RankSample, ...]:
+        return self.snapshot.ranks
+
+    def update(self, outcome: Outcome, workers: list[Worker]) -> None:
+        self.workers = workers
+        self._observe()
+        if outcome is not Outcome.FAILED:
+            self._chores()
+        # A launcher may leave its ranks running in the background.
+        if outcome is Outcome.SUCCEEDED and any(
+            r.alive and r.distributed and r.ended_s is None for r in self.ranks
+        ):
+            outcome = Outcome.RUNNING
+        pulse = pulses.take(self.ranks)
+        self.pulse = replace(
+            pulse,
+            outcome=outcome,
+            pause=self._parts.snoozed() or pulse.pause,
+            overheating=bool(self._overheating),
+            clash=self.observer.census.clash,
+        )
+
+    def direct(self, look: Look, pause: str | None) -> None:
+        self.say(self.clock.set_pause(pause))
+        self.observer.ask(look)
+
+    def say(self, notice: Notice | None) -> None:
+        if notice:
+            self._parts.events.notice(notice)
+            if notice.event == "stall_cleared":
+                self._parts.reporter.end_stall()
+
+    def report(
+        self,
+        event: str,
+        verdict: Verdict,
+        snapshot: Snapshot,
+        decision: Decision,
+        leader: str | None = None,
+    ) -> None:
+        environment = next((b.environment for b in self.observer.beats() if b.environment), {})
+        self._parts.reporter.report(event, verdict, snapshot, decision, environment, leader)
+
+    def evidence(self, ask: Ask) -> Snapshot:
+        """A new observation, with every stack and the GPUs' history."""
+        parts = self._parts
+        if ask.failed:
+            self._settle()
+        parts.refresh_gpus()
+        parts.watch_gpus(self.ranks)
+        self._observe()
+        self.evidence_at = time.monotonic()
+        ranks = capture(self.observer, self.workers, self.ranks, final=ask.final, native=ask.native)
+        if not ask.failed:
+            self._observe()
+            now = {rank.pid: rank for rank in self.ranks}
+            ranks = [_unless_moved(rank, now.get(rank.pid)) for rank in ranks]
+        overheating = () if ask.failed else self._overheating
+        return replace(
+            self.snapshot,
+            ranks=tuple(map(incidents.scrub, ranks)),
+            gpus=tuple(
+                replace(gpu, overheating=True) if gpu.index in overheating else gpu
+                for gpu in parts.gpus.evidence()
+            ),
+            failed=ask.failed,
+            overheating=overheating,
+        )
+
+    def name_the_unheard(self) -> None:
+        """For a job that ended before a silent probe would have been missed."""
+        census = self.observer.census
+        silent = [rank for rank, process in census.ranks.items() if process.beat is None]
+        # A shell that outlives its ranks stands in for them, and has no probe.
+        if silent and census.reporters < len(census.ranks):
+            notice = blind_spots.never_reported(silent)
+            self._parts.events.once(notice.event, notice.level, notice.message)
+
+    def _observe(self) -> None:
+        gpus = self._parts.gpus.poll()
+        self.clock.advance(time.monotonic())
+        ranks = self._history.update(self.clock.time, self.observer.sample(self.workers, gpus))
+        versions = next((dict(b.versions) for b in self.observer.beats() if b.versions), {})
+        if driver := self._parts.gpus.driver:
+            versions["driver"] = driver
+        self.snapshot = Snapshot(ranks, gpus, versions)
+
+    def _settle(self) -> None:
+        """The first rank to exit may be a victim of one that is still on its way out."""
+        self.observer.ask(Look.OPS)
+        deadline = time.monotonic() + CRASH_SETTLE_S
+        while any(rank.alive for rank in self.ranks) and time.monotonic() < deadline:
+            self._parts.signals.sleep(0.1)
+            self.workers = self._parts.job.poll()[1]
+            self._observe()
+
+    def _chores(self) -> None:
+        """Signals to pass on, and what needs doing about once a second."""
+        parts, now = self._parts, time.monotonic()
+        for number in parts.signals.take_others():
+            if number == signal.SIGTSTP:
+                parts.reaper.suspend()
+            else:
+                parts.reaper.pass_on(number, self.workers, groups=number == signal.SIGWINCH)
+        if now < self._next_chores:
+            return
+        self._next_chores = now + 0.9
+        parts.reaper.collect_orphans(self.workers)
+        for notice in blind_spots.find(
+            self.ranks, self.snapshot.versions, clash=self.observer.census.clash
+        ):
+            parts.events.once(notice.event, notice.level, notice.message)
+        if error := next((beat.error for beat in self.observer.beats() if beat.error), None):
+            parts.events.once(
+                "probe_error",
+                "warning",
+                f"the probe met an error, and may see less: {text.redact(error)}",
+            )
+        self._overheating = parts.watch_gpus(self.ranks)
+
+
+def _unless_moved(captured: RankSample, now: RankSample | None) -> RankSample:
+    """Taking stacks can take seconds. A rank that went on meanwhile must not be ended as hung."""
+    if now is None or not (
+        now.paused or (now.steps, now.heartbeats) != (captured.steps, captured.heartbeats)
+    ):
+        return captured
+    return replace(now, threads=now.threads or captured.threads, children=captured.children)

@@ -1,0 +1,232 @@
+"""A node's dealings with the others between attempts. On one node, every method does nothing."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from ddpwatch import __version__, text
+from ddpwatch.cluster import members, seats
+from ddpwatch.cluster.exchange import Exchange
+from ddpwatch.cluster.members import LOST_S
+from ddpwatch.diagnose.policy import Restarts
+from ddpwatch.jobs import writes
+from ddpwatch.jobs.job import Job
+from ddpwatch.jobs.signals import Signals
+from ddpwatch.model import Action, Decision, RankSample
+from ddpwatch.model.nodes import Ledger, Orders, Seat, Stage, Status
+from ddpwatch.observe.heartbeats import Beat
+from ddpwatch.report.events import Events
+from ddpwatch.settings import Settings
+
+SETTLE_S = 2.0  # for all of a node's ranks to show up, once they have joined their group
+SAVE_S = writes.LIMIT_S + LOST_S
+READY_S = 600.0  # a node that is heard from is ready sooner: a hot GPU gets half of this
+PARTING_S, HASTY_S = 15.0, 0.7
+
+
+class Team:
+    def __init__(
+        self, settings: Settings, job: Job, restarts: Restarts, events: Events, signals: Signals
+    ) -> None:
+        self._settings, self._job, self._restarts = settings, job, restarts
+        self._events, self._signals = events, signals
+        self._exchange: Exchange | None = None
+        self._epoch: str | None = None
+        self._partial_since: float | None = None
+        self._cut_off = False
+        self._complete = False  # every node took part in the last ending
+
+    @property
+    def _starts_ranks(self) -> bool:
+        return self._job.max_restarts is not None
+
+    def meet(self) -> None:
+        """Before each attempt. Afterwards `events.attempt` is the number that all nodes use."""
+        meeting, before = self._job.meeting, self._exchange
+        seat = meeting.meet(self._events.attempt, together=self._complete) if meeting else None
+        if not meeting and not before:
+            seat = seats.from_variables(os.environ, self._settings.store)
+        if seat and (not before or seat != before.seat or seat.least is not None):
+            self._sit(seat)
+        elif before:
+            self._renew(before)
+        exchange = self._exchange
+        if meeting and exchange:
+            self._wait(exchange, lambda: exchange.link.rounds > 0, LOST_S)
+            self._events.attempt = exchange.status.attempt
+
+    def _sit(self, seat: Seat) -> None:
+        before = self._exchange
+        status = Status(self._events.node, __version__, self._events.attempt, world=seat.world)
+        spare = range(seat.count, before.seat.count if before else 0)
+        self._exchange = Exchange(seat, self._settings.token, status, self._restarts.used, spare)
+        self._epoch = None
+        if before:
+            before.link.close()
+
+    def _renew(self, exchange: Exchange) -> None:
+        old, ledger = exchange.status, exchange.ledger
+        attempt = ledger.attempt if ledger and self.knows(ledger) else self._events.attempt
+        exchange.post(Status(old.host, old.release, attempt, ranks=old.ranks, world=old.world))
+
+    def find(self, beats: Sequence[Beat], ranks: Sequence[RankSample]) -> Exchange | None:
+        """The exchange, once the job is known to have other nodes."""
+        if self._exchange or self._job.meeting:
+            return self._exchange
+        store, now = self._settings.store, time.monotonic()
+        # RANK and WORLD_SIZE in a rank's variables count ranks, which may all be here.
+        seat = next(filter(None, (seats.from_variables(b.place, store) for b in beats)), None)
+        world = max((beat.world or 0 for beat in beats), default=0)
+        if len(ranks) >= world or not all(rank.distributed and rank.alive for rank in ranks):
+            self._partial_since = None
+        elif self._partial_since is None:
+            self._partial_since = now
+        elif seat is None and now - self._partial_since >= SETTLE_S:
+            seat = seats.from_ranks(beats[0].place, store, [rank.rank for rank in ranks], world)
+        if seat:
+            self._sit(seat)
+        return self._exchange
+
+    def knows(self, ledger: Ledger) -> bool:
+        return ledger.epoch == self._epoch
+
+    def keep_up(self) -> None:
+        """Each tick: mind the link, and take the numbers of a ledger that is new to this node."""
+        exchange = self._exchange
+        if exchange is None:
+            return
+        exchange.link.tend()
+        exchange.post(exchange.status)
+        self._mind_link(exchange)
+        ledger, status = exchange.ledger, exchange.status
+        if ledger is None:
+            return
+        # A trainer that ddpwatch does not start may have been restarted along with the others.
+        behind = not self._starts_ranks and ledger.attempt > status.attempt
+        if not self.knows(ledger) or (behind and status.stage is Stage.WATCHING):
+            # An ending that it finds on arrival is not about its ranks, unless it met the others.
+            attempt = ledger.attempt + (ledger.ruling is not None and not self._job.meeting)
+            self._epoch = ledger.epoch
+            exchange.post(replace(status, attempt=attempt), urgent=True)
+        if not exchange.leads or ledger.restarts > self._restarts.used:
+            self._restarts.used = ledger.restarts
+
+    def _mind_link(self, exchange: Exchange) -> None:
+        before, self._cut_off = self._cut_off, exchange.cut_off
+        store = f"the store at {exchange.seat.host}:{exchange.seat.port}"
+        if self._cut_off and not before and not exchange.deserted:
+            why = text.shorten(exchange.link.error or "it is silent", 200)
+            self._events.emit(
+                "store_lost",
+                "warning",
+                f"{store} does not answer ({why}), so this node sees only its own ranks",
+            )
+        elif before and not self._cut_off:
+            self._events.emit("store_found", "info", f"{store} answers; all nodes are in sight")
+
+    def _wait(self, exchange: Exchange, done: Callable[[], bool], limit_s: float) -> None:
+        deadline, stops = time.monotonic() + limit_s, len(self._signals.stops)
+        while True:
+            self.keep_up()
+            if done() or exchange.cut_off or time.monotonic() > deadline:
+                return
+            if len(self._signals.stops) > stops:
+                return
+            self._signals.sleep(0.03)
+
+    def _enter(self, exchange: Exchange, stage: Stage, veto: Decision | None = None) -> None:
+        exchange.post(replace(exchange.status, stage=stage, veto=veto, answered=None), urgent=True)
+
+    def _ruling_stands(self, exchange: Exchange) -> bool:
+        ledger = exchange.ledger
+        if ledger is None or not self.knows(ledger) or ledger.attempt != exchange.status.attempt:
+            return False
+        return ledger.ruling is not None and ledger.veto is None
+
+    def stopping(self) -> None:
+        """This node was signalled: the others must not take its ranks' end for a fault."""
+        if self._exchange and self._starts_ranks:
+            self._enter(self._exchange, Stage.STOPPING)
+
+    def await_saves(self) -> None:
+        """Ranks fail as soon as one peer dies, so none is killed before all nodes have saved."""
+        exchange = self._exchange
+        if exchange is None or self._signals.stops or not self._ruling_stands(exchange):
+            return
+        self._enter(exchange, Stage.SAVED)
+
+        def all_saved() -> bool:
+            if exchange.leads:
+                return exchange.all_past(Stage.WATCHING)
+            orders = exchange.leader and exchange.leader.status.orders
+            return not self._ruling_stands(exchange) or bool(orders and orders.all_saved)
+
+        self._wait(exchange, all_saved, SAVE_S)
+        if exchange.leads:
+            exchange.post(replace(exchange.status, orders=Orders(all_saved=True)), urgent=True)
+
+    def agree(self, veto: Decision | None = None) -> Decision | None:
+        """With the ranks gone, agree on another attempt. Returns the decision against, if any."""
+        exchange = self._exchange
+        if exchange is None or not exchange.link.rounds:
+            return veto
+        attempt, epoch = exchange.status.attempt, self._epoch
+        self._enter(exchange, Stage.READY, veto)
+
+        def settled() -> bool:
+            ledger = exchange.ledger
+            if ledger is None or not self._ruling_stands(exchange):
+                return True
+            if exchange.leads and exchange.all_past(Stage.WATCHING, Stage.SAVED):
+                exchange.propose(ledger, self._next(exchange, ledger))
+            return False
+
+        self._wait(exchange, settled, READY_S)
+        ledger = exchange.ledger
+        if ledger and ledger.epoch == epoch and ledger.attempt > attempt:
+            self._complete = ledger.complete
+            return veto
+        self._epoch = None  # whatever the others decide from here on is not about its next ranks
+        lost = Decision(Action.KILL, "the other nodes can't be reached")
+        return (ledger and ledger.veto) or veto or lost
+
+    def _next(self, exchange: Exchange, ledger: Ledger) -> Ledger:
+        others = list(exchange.members.values())
+        vetoes = [(f"node {exchange.seat.index} ({exchange.status.host})", exchange.status.veto)]
+        vetoes += [(member.name, member.status.veto) for member in others]
+        against = next(
+            (replace(v, reason=f"on {name}, {v.reason}") for name, v in vetoes if v), None
+        )
+        if reason := members.shortfall(others, exchange.seat):
+            against = against or Decision(Action.KILL, reason)
+        if against and self._starts_ranks:
+            return replace(ledger, veto=against)
+        complete = len(others) + 1 == exchange.seat.count
+        return Ledger(ledger.epoch, ledger.attempt + 1, ledger.restarts, complete=complete)
+
+    def part(self) -> None:
+        """After success. An agent that is not ddpwatch's waits for this one at torch's barrier."""
+        exchange, meeting = self._exchange, self._job.meeting
+        ruling = exchange and exchange.ledger and exchange.ledger.ruling
+        if meeting and (not exchange or (ruling and ruling.barrier)):
+            meeting.part()
+
+    def close(self) -> None:
+        """Say so, and if the store ends with this process, let the others hear it first."""
+        exchange = self._exchange
+        if exchange is None:
+            return
+        ruled = exchange.ledger and exchange.ledger.ruling and not self._signals.stops
+        if exchange.leads and ruled and self._job.meeting:
+            self._job.meeting.close()
+        self._enter(exchange, Stage.LEFT if self._starts_ranks else Stage.AWAY)
+        last = exchange.status.stage
+
+        def heard() -> bool:
+            if exchange.sent is None or exchange.sent.stage is not last:
+                return not exchange.link.rounds
+            return not exchange.leads or not any(m.present for m in exchange.members.values())
+
+        self._wait(exchange, heard, PARTING_S if ruled else HASTY_S)
+        exchange.link.close()
