@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 from tests.harness import DDPWATCH, Run, free_port
+from tests.nodes import Loopback, Namespaces
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -14,8 +15,12 @@ settings.load_profile("seeded")
 class Launcher:
     """Starts commands in a scratch folder. A script is a Path, or its source."""
 
-    def __init__(self, folder):
-        self.folder, self.runs = folder, []
+    def __init__(self, folder, runs=None):
+        self.folder, self.runs = folder, [] if runs is None else runs
+
+    def within(self, name):
+        (self.folder / name).mkdir(exist_ok=True)
+        return Launcher(self.folder / name, self.runs)
 
     def command(self, *words, env=None, **popen):
         self.runs.append(Run(self.folder, words, env, **popen))
@@ -46,3 +51,20 @@ def launch(tmp_path):
     yield launcher
     for run in launcher.runs:
         run.close()
+
+
+@pytest.fixture
+def loopback(launch):
+    return Loopback(launch)
+
+
+@pytest.fixture
+def namespaces(launch):
+    network = Namespaces(launch)
+    yield network
+    network.close()
+
+
+@pytest.fixture(params=["loopback", pytest.param("namespaces", marks=pytest.mark.deploy)])
+def cluster(request):
+    return request.getfixturevalue(request.param)

@@ -65,6 +65,12 @@ class Run:
     def stderr(self):
         return self._err.read_text(errors="replace")
 
+    def signal_all(self, number):
+        """As if the machine had: the launcher goes first, so that it sees none of it."""
+        for process in sorted(self.processes(), key=lambda p: p.pid != self.process.pid):
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(number)
+
     def _await(self, find):
         wait_for(lambda: find() or self.process.poll() is not None)
         assert find(), f"it exited with {self.process.returncode}:\n{self.stderr[-4000:]}"

@@ -38,6 +38,7 @@ def wired(
         def parts(job: Job, reaper: Reaper, heartbeats: Heartbeats) -> Parts:
             restarts = Restarts(job.max_restarts, settings)
             team = Team(settings, job, restarts, events, signals)
+            stack.callback(team.close)
             return Parts(
                 settings,
                 job,

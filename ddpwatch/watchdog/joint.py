@@ -35,7 +35,7 @@ class Joint:
         # Left: the others have finished without it. Unmet: it has finished without meeting them.
         left = ledger and ledger.ruling and ledger.attempt == exchange.status.attempt
         unmet = done and not exchange.link.rounds
-        if exchange.cut_off or left or unmet:
+        if exchange.cut_off or left or unmet or self._parts.team.must_go(failed=not done):
             return self._lead(alone=True)
         if exchange.leads and exchange.led_s:  # it has read every node's status
             return self._lead(alone=False) or self._ruled()
@@ -120,6 +120,8 @@ class Joint:
         if ledger is None or ledger.attempt < attempt or not self._parts.team.knows(ledger):
             return None
         if ledger.attempt > attempt:
+            if self._parts.job.max_restarts is None:
+                return None  # its trainer may be of the new attempt already
             message = "the other nodes have gone on without this one"
             self._node.say(Notice("node_left_behind", "warning", message))
         ruling = ledger.ruling if ledger.attempt == attempt else Ruling(Outcome.REGROUP)

@@ -39,7 +39,6 @@ class Watchdog:
                 raise
             self._events.emit("launch_failed", "error", str(error))
             code = Exit.FAILED
-        self._parts.team.close()
         self._parts.board.summarize()
         restarts = (
             f", after {text.count(self._events.attempt, 'restart')}" if self._events.attempt else ""
@@ -84,6 +83,7 @@ class Watchdog:
         survivors = self._stop(GRACE_S)
         if decision.action is Action.RESTART:
             return self._restart(decision, attempt.ranks, survivors)
+        parts.team.move_on()
         return decision.exit_code
 
     def _regroup(self) -> int | None:
@@ -132,6 +132,7 @@ class Watchdog:
             )
         parts.job.release()
         parts.team.part()
+        parts.team.move_on()
         return Exit.SUCCESS
 
     def _obey(self, attempt: Attempt) -> int:

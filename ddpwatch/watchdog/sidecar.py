@@ -137,6 +137,7 @@ class Sidecar(Watchdog):
         """Kubernetes stops a sidecar as soon as the trainer has ended: say how it ended first."""
         if self._parts.job.poll()[0] is Outcome.RUNNING:
             raise _Leave
+        self._parts.team.stopping()
         stops, self._signals.stops = self._signals.stops, []
         try:
             ending = attempt.watch()

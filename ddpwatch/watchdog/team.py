@@ -22,7 +22,7 @@ from ddpwatch.settings import Settings
 SETTLE_S = 2.0  # for all of a node's ranks to show up, once they have joined their group
 SAVE_S = writes.LIMIT_S + LOST_S
 READY_S = 600.0  # a node that is heard from is ready sooner: a hot GPU gets half of this
-PARTING_S, HASTY_S = 15.0, 0.7
+PARTING_S, HASTY_S, LAST_WORD_S = 15.0, 0.7, 4.0
 
 
 class Team:
@@ -34,6 +34,7 @@ class Team:
         self._exchange: Exchange | None = None
         self._epoch: str | None = None
         self._partial_since: float | None = None
+        self._stopping_since: float | None = None
         self._cut_off = False
         self._complete = False  # every node took part in the last ending
 
@@ -146,8 +147,14 @@ class Team:
 
     def stopping(self) -> None:
         """This node was signalled: the others must not take its ranks' end for a fault."""
+        self._stopping_since = time.monotonic()
         if self._exchange and self._starts_ranks:
             self._enter(self._exchange, Stage.STOPPING)
+
+    def must_go(self, *, failed: bool) -> bool:
+        """Whether a sidecar that was signalled has waited long enough for the leader's word."""
+        since = self._stopping_since
+        return since is not None and (not failed or time.monotonic() - since >= LAST_WORD_S)
 
     def await_saves(self) -> None:
         """Ranks fail as soon as one peer dies, so none is killed before all nodes have saved."""
@@ -190,6 +197,15 @@ class Team:
         self._epoch = None  # whatever the others decide from here on is not about its next ranks
         lost = Decision(Action.KILL, "the other nodes can't be reached")
         return (ledger and ledger.veto) or veto or lost
+
+    def move_on(self) -> None:
+        """After the last attempt. A sidecar outlives it, and must be ready for a next trainer."""
+        exchange = self._exchange
+        if exchange is None or self._starts_ranks or self._signals.stops:
+            return
+        if self.agree() is None:
+            self._renew(exchange)
+        self._enter(exchange, Stage.AWAY)
 
     def _next(self, exchange: Exchange, ledger: Ledger) -> Ledger:
         others = list(exchange.members.values())

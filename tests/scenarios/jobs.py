@@ -61,6 +61,18 @@ def ended(run, code):
     return run.verdict
 
 
+def agreed(runs, code):
+    """The one verdict of a job on several nodes, whose first is the leader."""
+    verdict = ended(runs[0], code)
+    for run in runs[1:]:
+        run.finish(code)
+        assert not run.processes()
+        assert not run.events("watchdog_error") + run.events("probe_error")
+        assert run.verdict == verdict
+        assert run.incidents()[-1]["leader"]
+    return verdict
+
+
 def blame(verdict):
     return verdict["tier"], verdict["cause"], verdict["culprits"]
 
