@@ -1,5 +1,6 @@
 """A connection to a TCPStore that never blocks its owner, and mends itself."""
 
+import select
 import socket
 import threading
 import time
@@ -110,23 +111,28 @@ class Link:
             self._ready = True
         while self._wanted():
             try:
-                store = Store(self._connect(TCPStore), self._wanted)
-                while self._wanted():
-                    self._wake.clear()
-                    rest_s = self._trade(store)
-                    self.rounds += 1
-                    self._wake.wait(rest_s)
+                self._connect_and_trade(TCPStore)
             except _Abandoned:
                 return
             except Exception as error:
                 self.error = _first_line(error)
                 time.sleep(RETRY_S)
 
-    def _connect(self, kind: Any) -> Any:
+    def _connect_and_trade(self, kind: Any) -> None:
         host, port = "localhost" if self._seat.serves else self._seat.host, self._seat.port
-        # torch retries for its whole timeout, and prints a native stack each time.
-        socket.create_connection((host, port), CONNECT_S).close()
-        return kind(host, port, timeout=timedelta(seconds=STUCK_S), wait_for_workers=False)
+        # torch prints a native stack for each failure, so an idle socket of ours finds out first.
+        with socket.create_connection((host, port), CONNECT_S) as canary:
+            closed = select.poll()
+            closed.register(canary, select.POLLIN)
+            client = kind(host, port, timeout=timedelta(seconds=STUCK_S), wait_for_workers=False)
+            store = Store(client, self._wanted)
+            while self._wanted():
+                if closed.poll(0):
+                    raise ConnectionError("it has closed the connection")
+                self._wake.clear()
+                rest_s = self._trade(store)
+                self.rounds += 1
+                self._wake.wait(rest_s)
 
 
 def _first_line(error: Exception) -> str:
