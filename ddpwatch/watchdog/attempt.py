@@ -30,6 +30,10 @@ class Attempt:
         parts = self._parts
         while not parts.signals.stops:
             outcome, workers = parts.job.poll()
+            if outcome is Outcome.FAILED and parts.job.max_restarts is not None:
+                parts.signals.heed_warning()
+                if parts.signals.stops:
+                    break
             try:
                 ending = self._tick(outcome, workers)
             except Exception as error:

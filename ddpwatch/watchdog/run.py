@@ -146,7 +146,8 @@ class Watchdog:
             " (Ctrl+C again ends them now)",
         )
         parts.team.stopping()
-        parts.reaper.pass_on(number, parts.job.poll()[1], groups=True)
+        if not self._signals.delivered:
+            parts.reaper.pass_on(number, parts.job.poll()[1], groups=True)
         reaper.send(parts.reaper.members(), signal.SIGCONT)
 
         def over() -> bool:
