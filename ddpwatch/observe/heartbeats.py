@@ -15,7 +15,7 @@ from ddpwatch.model import Call, Failure, Group, Look, Thread, decode, encode
 from ddpwatch.observe import procfs
 
 PACKAGE, REQUEST = "_ddpwatch_probe", "request.json"
-MAX_BEAT_BYTES = 16 << 20
+MAX_BEAT_BYTES = 8 << 20
 MOST_FILES = 20_000
 MOST_RANKS = 1 << 20
 _NAME = re.compile(r"([1-9][0-9]{0,6})-([1-9][0-9]{0,17}|0)")

@@ -5,7 +5,7 @@ import threading
 from ddpwatch.observe import stacks
 from ddpwatch.observe.stacks import Dump
 
-NATIVE_LIMIT_S = 15.0
+LIMIT_S, NATIVE_LIMIT_S = 5.0, 15.0
 
 
 class SpyCache:
@@ -27,7 +27,8 @@ class SpyCache:
 
     def _take(self) -> None:
         try:
-            dump = stacks.spy(self._pid, native=self._native, limit_s=NATIVE_LIMIT_S)
+            limit_s = NATIVE_LIMIT_S if self._native else LIMIT_S
+            dump = stacks.spy(self._pid, native=self._native, limit_s=limit_s)
             if dump.threads:
                 before = self.dump.threads if self.dump else ()
                 moved = bool(before) and [t.frames for t in before] != [

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import stat
 import subprocess
 import sys
@@ -72,23 +73,28 @@ def spy(pid: int, *, native: bool = False, limit_s: float = 5.0) -> Dump:
         return Dump(broken=True, error="py-spy is not installed; pip install py-spy")
     command = [program, "dump", "--json", "--native" if native else "--nonblocking", f"--pid={pid}"]
     try:
-        done = subprocess.run(
+        process = subprocess.Popen(
             command,
             stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=limit_s,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
             env=_ENVIRONMENT,
             start_new_session=True,
-            check=False,
         )
-    except subprocess.TimeoutExpired:
-        return Dump(broken=True, error=f"py-spy did not answer in {limit_s:g} s")
     except OSError as error:
         return Dump(broken=True, error=f"py-spy did not start: {error.strerror}")
     try:
-        return parse_spy(json.loads(done.stdout.decode(errors="replace")), pid)
+        out, err = process.communicate(timeout=limit_s)
+    except subprocess.TimeoutExpired:
+        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+            os.killpg(process.pid, signal.SIGKILL)
+            process.communicate(timeout=0.2)  # it may be unkillable, on a dead mount
+        # A native dump is slow at the best of times.
+        return Dump(broken=not native, error=f"py-spy did not answer in {limit_s:g} s")
+    try:
+        return parse_spy(json.loads(out.decode(errors="replace")), pid)
     except (ValueError, KeyError, TypeError):
-        said = (done.stderr + done.stdout).decode(errors="replace").strip()
+        said = (err + out).decode(errors="replace").strip()
         denied = bool(re.search("permission denied|not permitted", said, re.I))
         return Dump(denied=denied, error=said.partition("\n")[0][:200] or "py-spy printed nothing")
 

@@ -24,6 +24,7 @@ class Mailbox:
         self.namespace = os.stat("/proc/self/ns/pid").st_ino
         self.name = f"{os.getpid()}-{self.started}"
         self.has_sidecar = os.path.lexists(os.path.join(os.path.dirname(folder), SIDECAR_LOCK))
+        self._claimed: int | None = None
         self._request: dict[str, Any] = {}
         self._version: tuple[int, int] | None = None
 
@@ -48,19 +49,28 @@ class Mailbox:
 
     def send(self, message: dict[str, Any], suffix: str = ".beat") -> None:
         path = os.path.join(self._folder, self.name)
-        if self.has_sidecar and not os.path.exists(path + ".lock"):
-            self._claim()
+        if self.has_sidecar:
+            self._claim(path)
         with open(self._create(".tmp"), "wb") as file:
             file.write(json.dumps(message, separators=(",", ":")).encode())
         os.replace(path + ".tmp", path + suffix)
 
-    def _claim(self) -> None:
+    def _claim(self, path: str) -> None:
         """Hold a lock for life. The kernel tells a sidecar whose it is, which no file can forge."""
+        with contextlib.suppress(OSError):  # the script may have closed it, or removed it
+            held = None if self._claimed is None else os.fstat(self._claimed)
+            if held and os.path.samestat(held, os.lstat(path + ".lock")):
+                return
         import fcntl
 
-        fcntl.lockf(self._create(".tmp"), fcntl.LOCK_EX | fcntl.LOCK_NB, 1, CLAIMED_BYTE)
-        path = os.path.join(self._folder, self.name)
-        os.replace(path + ".tmp", path + ".lock")
+        descriptor = self._create(".tmp")
+        try:
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, CLAIMED_BYTE)
+            os.replace(path + ".tmp", path + ".lock")
+        except OSError:
+            os.close(descriptor)
+            raise
+        self._claimed = descriptor
 
     def open_last_words(self, fatal_signals: bool) -> int:
         """Have faulthandler write stacks to a file, which needs neither the GIL nor ptrace."""

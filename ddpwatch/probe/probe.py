@@ -20,6 +20,7 @@ from .recorder import Recorder, spans
 
 FORMAT = 1
 RANK_PERIOD_S, OTHER_PERIOD_S = 0.25, 0.5
+REPEAT_S = 5.0
 LOOK_THREADS, LOOK_OPS = 1, 2
 ENVIRONMENT = (
     "NCCL_",
@@ -179,7 +180,9 @@ class Probe:
         if self._is_rank and self._last_words is None:
             self._last_words = self._mailbox.open_last_words(self._owns_faulthandler)
         self._identify()
-        identity = (self._identity(), self.steps > 0)
+        # Repeated for a sidecar, which may come late, to a folder that anything may have touched.
+        turn = monotonic() // REPEAT_S if self._mailbox.has_sidecar else 0
+        identity = (self._identity(), self.steps + self.heartbeats > 0, turn)
         news = identity != self._announced and (not self._forked or self._interesting())
         if self._is_rank or news or request.get("stacks", 0) != self._stacks_sent:
             self._beat()

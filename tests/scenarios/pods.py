@@ -1,10 +1,26 @@
 """A pod without Kubernetes: a shared folder, a sidecar, and a trainer with only PYTHONPATH."""
 
 import sys
+import textwrap
 
 from tests.harness import DDPWATCH, ROOT, Run, free_port, wait_for
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+HANG = "train(999)\ntime.sleep(999)  # here\n"
+_TORCHLESS = """\
+import os, re, select, signal, subprocess, sys, time
+
+def train(seconds):
+    \"""Until the time is up, or a line is typed.\"""
+    end = time.monotonic() + seconds
+    while time.monotonic() < end and not select.select([0], [], [], 0.05)[0]:
+        sys.modules["_ddpwatch_probe"].heartbeat()
+
+"""
+
+
+def torchless(body):
+    return _TORCHLESS + textwrap.dedent(body)
 
 
 class Pod:
@@ -12,7 +28,7 @@ class Pod:
 
     def __init__(self, launch, name="pod"):
         self._launch, self.folder = launch, launch.folder / name
-        self.folder.mkdir()
+        self.folder.mkdir(exist_ok=True)
         self.volume, self.termination_log = self.folder / "volume", self.folder / "termination-log"
         self.beats = self.volume / "beats"
         self.command(*DDPWATCH, "install-probe", self.volume, env={"PYTHONPATH": ROOT}).finish(0)
@@ -35,8 +51,23 @@ class Pod:
     def torchrun(self, script, *flags, ranks=2, under=(), env=None):
         """Plain torchrun. Without `flags`, on one node."""
         flags = flags or ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-        path = self._launch.script(script, f"{self.folder.name}/train.py")
-        return self.trainer(*under, *TORCHRUN, f"--nproc-per-node={ranks}", *flags, path, env=env)
+        words = [f"--nproc-per-node={ranks}", *flags, self.script(script)]
+        return self.trainer(*under, *TORCHRUN, *words, env=env)
+
+    def script(self, script):
+        return self._launch.script(script, self.folder / "train.py")
+
+    def lone(self, body, python=sys.executable, under=()):
+        """A trainer without torch: one process, in which `train(seconds)` makes progress."""
+        return self.trainer(*under, python, self.script(torchless(body)))
+
+
+def clean(sidecar):
+    assert not sidecar.events("watchdog_error") + sidecar.events("probe_error")
+
+
+def missing(sidecar):
+    return [event["missing"] for event in sidecar.events("sidecar_limited")]
 
 
 def finished(sidecar, attempt=0):

@@ -1,0 +1,86 @@
+"""A corrupt heartbeat, or a py-spy that is missing or hangs, costs one warning and nothing else."""
+
+import os
+import signal
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+
+from tests.harness import ROOT, free_port, wait_for
+from tests.scenarios.pods import Pod, finished, torchless
+
+CORRUPT = """
+    train(1.5)
+    mailbox = sys.modules["_ddpwatch_probe"]._probe._mailbox
+    send = mailbox.send
+    mailbox.send = lambda beat: send({**beat, "steps": "many"})
+    train(5)
+"""
+# One long C call that holds the GIL, so that only py-spy could say where the rank is.
+HOLDS_THE_GIL = """
+    train(1.5)
+    def give_up(*_):
+        raise TimeoutError
+    signal.signal(signal.SIGUSR1, give_up)
+    open("pid", "w").write(str(os.getpid()))
+    try:
+        re.match("(a*)*b", "a" * 99)
+    except TimeoutError:
+        train(0.5)
+"""
+
+
+def under_every_launcher(launch, body, python=sys.executable, env=None):
+    """Yields a pod, its watchdog and its trainer, for three jobs that run side by side."""
+    env = {"PYTHONPATH": ROOT, **(env or {})}
+    ddpwatch = [python, "-m", "ddpwatch", "--hang-timeout=3"]
+    for name in ("run", "torchrun", "sidecar"):
+        pod = Pod(launch, name)
+        script = pod.script(torchless(body))
+        words = {
+            "run": ["--", sys.executable, script],
+            "torchrun": [f"--master-port={free_port()}", script],
+            "sidecar": [pod.volume],
+        }
+        watchdog = pod.command(*ddpwatch, name, *words[name], env=env)
+        if name == "sidecar":
+            watchdog.await_event("sidecar_started")
+        yield pod, watchdog, pod.lone(body) if name == "sidecar" else watchdog
+
+
+def ends_with_one_warning(watchdog, trainer, words):
+    trainer.finish(0)
+    assert trainer is watchdog or finished(watchdog) == 0
+    (warning,) = (event for event in watchdog.events() if event["level"] != "info")
+    assert words in warning["message"]
+
+
+def test_a_corrupt_heartbeat(launch):
+    for _, watchdog, trainer in list(under_every_launcher(launch, CORRUPT)):
+        ends_with_one_warning(watchdog, trainer, "is corrupt")
+
+
+@pytest.mark.parametrize(
+    ("program", "words"),
+    [(None, "py-spy is not installed"), ("exec /bin/sleep 6", "py-spy did not answer")],
+    ids=["missing", "hung"],
+)
+def test_a_broken_py_spy(launch, program, words):
+    venv = launch.folder / "venv"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
+    if program:
+        (venv / "bin/py-spy").write_text(f"#!/bin/sh\n{program}\n")
+        (venv / "bin/py-spy").chmod(0o755)
+    path = f"{ROOT}:{sysconfig.get_path('purelib')}"
+    env = {"PYTHONPATH": path, "PATH": venv / "bin", "PYTHONUSERBASE": venv}
+    jobs = list(under_every_launcher(launch, HOLDS_THE_GIL, venv / "bin/python", env))
+    busy = list(jobs)
+    while busy:
+        warned = wait_for(lambda: [job for job in busy if job[1].events("probe_error")])
+        for job in warned:
+            busy.remove(job)
+            os.kill(int((job[0].folder / "pid").read_text()), signal.SIGUSR1)
+    for _, watchdog, trainer in jobs:
+        ends_with_one_warning(watchdog, trainer, words)
