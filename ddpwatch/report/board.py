@@ -32,7 +32,7 @@ class Board:
         self._closing = False
         self._server = None
         if settings.metrics:
-            from ddpwatch.report.server import Server  # which takes 0.1 s
+            from ddpwatch.report.server import Server  # few runs need its libraries
 
             self._server = Server(settings.metrics, self.status, lambda: self._readings.at)
         events.listeners.append(self._hear)
