@@ -25,6 +25,7 @@ MOST_PLACES = 32
 LARGE_WORLD = 512
 HISTORY_POINTS = 100_000  # of all the job's GPUs together
 THIN_FRAMES = 12
+_STACK, _OPS = tuple[Frame, ...], tuple[Op, ...] | None
 
 
 def shorten(verdict: Verdict) -> Brief:
@@ -124,7 +125,7 @@ class Unpacker:
         self._ops: dict[bytes, tuple[Op, ...] | None] = {}
 
     def unpack(self, details: Details) -> Snapshot:
-        """Raises ValueError."""
+        """Takes `details` over. Raises ValueError."""
         table, rows = list(map(bytes, details.table)), iter(details.rows)
 
         def next_of(known: dict[bytes, T], kind: object) -> T:
@@ -135,16 +136,10 @@ class Unpacker:
                 known[table[row]] = decode(table[row], kind)  # type: ignore[arg-type]
             return known[table[row]]
 
-        def threads(bare: tuple[Thread, ...]) -> tuple[Thread, ...]:
-            return tuple(replace(t, frames=next_of(self._stacks, tuple[Frame, ...])) for t in bare)
-
-        def rank(bare: RankSample) -> RankSample:
-            own = threads(bare.threads)
-            children = tuple(replace(c, threads=threads(c.threads)) for c in bare.children)
-            groups = bare.groups and tuple(
-                replace(group, ops=next_of(self._ops, tuple[Op, ...] | None))
-                for group in bare.groups
-            )
-            return replace(bare, threads=own, children=children, groups=groups)
-
-        return replace(details.snapshot, ranks=tuple(map(rank, details.snapshot.ranks)))
+        # Filled in place: nobody else has these records yet, and copies would take twice as long.
+        for rank in details.snapshot.ranks:
+            for thread in (*rank.threads, *(t for child in rank.children for t in child.threads)):
+                object.__setattr__(thread, "frames", next_of(self._stacks, _STACK))
+            for group in rank.groups or ():
+                object.__setattr__(group, "ops", next_of(self._ops, _OPS))
+        return details.snapshot

@@ -103,17 +103,26 @@ def _mismatch_advice(ranks: Ranks, sides: dict[str, list[int]]) -> str:
     )
 
 
+def _comparable(op: Op) -> bool:
+    return not op.p2p and "coalesced" not in op.name
+
+
 def mismatch(ranks: Ranks) -> Verdict | None:
     """Different operations at one sequence number."""
     calls: dict[tuple[str, str | None, int], dict[int, Op]] = defaultdict(dict)
     unfinished: dict[tuple[str, str | None, int], Group] = {}
-    for rank in ranks.values():
-        for group in rank.groups or ():
-            for op in group.ops or ():
-                if not op.p2p and "coalesced" not in op.name:
-                    calls[group.name, group.backend, op.seq][rank.rank] = op
-                    if not op.done:
-                        unfinished[group.name, group.backend, op.seq] = group
+    groups = [(rank.rank, group) for rank in ranks.values() for group in rank.groups or ()]
+    for _, group in groups:
+        for op in filter(_comparable, waits.pending(group)):
+            unfinished[group.name, group.backend, op.seq] = group
+    open_at: dict[str, set[int]] = defaultdict(set)
+    for name, _, seq in unfinished:
+        open_at[name].add(seq)
+    for number, group in groups:
+        wanted = open_at.get(group.name)
+        for op in group.ops or () if wanted else ():
+            if wanted and op.seq in wanted and _comparable(op):
+                calls[group.name, group.backend, op.seq][number] = op
     for key, group in sorted(unfinished.items(), key=lambda item: (item[0][2], item[0][0])):
         ops = {rank: op for rank, op in calls[key].items() if not (op.done and group.reused)}
         members = members_of(group.spans)

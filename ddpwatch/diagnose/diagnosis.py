@@ -1,15 +1,16 @@
 """One snapshot in, one verdict out. A saved incident replays through this to the same verdict."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from ddpwatch.diagnose import crashes, gpu_health, hangs, nodes, places
 from ddpwatch.diagnose.verdicts import ordered, with_places
-from ddpwatch.model import RankSample, Retry, Snapshot, State, Tier, Verdict
+from ddpwatch.model import Phase, RankSample, Retry, Snapshot, State, Tier, Verdict
 
 
 def diagnose(snapshot: Snapshot) -> Verdict | None:
     """None if there is nothing to say: every rank has exited, or none can be seen."""
-    ranks = {rank.rank: _with_phase(rank) for rank in snapshot.ranks}
+    ranks = {rank.rank: rank for rank in _with_phases(snapshot.ranks)}
     seen = {n: rank for n, rank in ranks.items() if rank.state is not State.UNREACHABLE}
     if snapshot.overheating:
         verdict: Verdict | None = _overheating(snapshot)
@@ -21,9 +22,12 @@ def diagnose(snapshot: Snapshot) -> Verdict | None:
     return nodes.locate(with_places(verdict, ranks), snapshot)
 
 
-def _with_phase(rank: RankSample) -> RankSample:
-    phase = places.phase(rank)
-    return rank if phase is rank.phase else replace(rank, phase=phase)
+def _with_phases(ranks: Iterable[RankSample]) -> Iterator[RankSample]:
+    known: dict[object, Phase] = {}
+    for rank in ranks:
+        key = places.likeness(rank)
+        phase = known[key] = known.get(key) or places.phase(rank)
+        yield rank if phase is rank.phase else replace(rank, phase=phase)
 
 
 def _overheating(snapshot: Snapshot) -> Verdict:

@@ -131,6 +131,20 @@ def _device_phase(thread: Thread) -> Phase | None:
     return Phase.DEVICE if thread.native or name in _SYNCHRONISING or name == "to" else None
 
 
+def likeness(rank: RankSample) -> object:
+    """Equal for ranks of one snapshot that have the same phase and place; and quick to take.
+
+    In a large job, equal stacks are one object. Any others only miss the short cut.
+    """
+    stacks = [
+        (id(t.frames), t.training, t.foreign, t.stale, t.call, t.native) for t in rank.threads
+    ]
+    children = [(id(t.frames), t.stale) for child in rank.children for t in child.threads]
+    begun = bool(rank.steps), bool(rank.collectives or rank.heartbeats)
+    ended = rank.alive, rank.ended_s is None, id(rank.failure)
+    return *stacks, *children, rank.cuda, rank.distributed, begun, ended
+
+
 def phase(rank: RankSample) -> Phase:
     thread, frames = acting(rank)
     everything = [*rank.threads, *(t for child in rank.children for t in child.threads)]

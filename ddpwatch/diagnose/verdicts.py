@@ -85,10 +85,13 @@ def with_clocks(
 def with_places(verdict: Verdict, ranks: Ranks) -> Verdict:
     named = dict.fromkeys(ordered([*verdict.culprits, *verdict.suspects]))
     raised = verdict.exception is not None
-    found = {
-        rank: places.where(ranks[rank], at_raise=raised and rank in named)
-        for rank in (*named, *verdict.waiting)
-    }
+    found = {rank: places.where(ranks[rank], at_raise=raised) for rank in named}
+    alike: dict[object, Where | None] = {}
+    for rank in (rank for rank in verdict.waiting if rank not in named):
+        likeness = places.likeness(ranks[rank])
+        if likeness not in alike:
+            alike[likeness] = places.where(ranks[rank])
+        found[rank] = alike[likeness]  # with the first one's number, which is the one a site shows
     sites: dict[tuple[bool, tuple[str, int] | None], list[int]] = defaultdict(list)
     for rank, where in found.items():
         sites[rank not in named, place(where)].append(rank)

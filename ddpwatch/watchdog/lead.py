@@ -1,5 +1,6 @@
 """The leader's sight: every node's ranks. A node that has lost the store leads itself alone."""
 
+import gc
 import secrets
 import time
 from collections import deque
@@ -20,6 +21,7 @@ from ddpwatch.watchdog.parts import Parts
 
 ANSWER_S = 2 * LOST_S  # long enough to see that a node which does not answer is lost
 RANKS_A_SECOND = 4000  # of details; a long stall of a large job must not keep the store busy
+MANY_NODES = 64
 BULLETIN_S, MOST_BULLETINS = 3 * LOST_S, 8
 
 
@@ -31,6 +33,11 @@ class Lead:
         self._own = Answer(0, Snapshot(()), 0.0)
         self._bulletins: deque[tuple[float, Bulletin]] = deque(maxlen=MOST_BULLETINS)
         self._roll, self._stragglers, self._next_tally = Roll(), Stragglers(), 0.0
+        if exchange.seat.count > MANY_NODES:
+            # Each round of details is a million objects without cycles, which the collector would
+            # walk again and again, along with all of torch's.
+            gc.freeze()
+            gc.set_threshold(200_000, 50, 50)
         self.ruled: tuple[Ruling, Verdict, Snapshot] | None = None
 
     def _members(self) -> list[Member]:
