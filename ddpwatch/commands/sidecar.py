@@ -5,8 +5,7 @@ from dataclasses import replace
 
 from ddpwatch.commands.install_probe import folder_of
 from ddpwatch.commands.wiring import wired
-from ddpwatch.jobs.sidecar import SidecarJob, TrainerReaper
-from ddpwatch.jobs.signals import Signals
+from ddpwatch.jobs.sidecar import OwnSignals, SidecarJob, TrainerReaper
 from ddpwatch.model import Exit, UsageError
 from ddpwatch.observe.trainer import Trainer
 from ddpwatch.observe.volume import Volume
@@ -15,7 +14,7 @@ from ddpwatch.watchdog.sidecar import Sidecar
 
 
 def main(arguments: list[str], settings: Settings) -> int:
-    signals = Signals()
+    signals = OwnSignals()
     folder = folder_of("sidecar", arguments)
     if settings.warm_restart:
         raise UsageError("--warm-restart needs `ddpwatch torchrun`: a sidecar starts no ranks")

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import psutil
 
 from ddpwatch.jobs import reaper
+from ddpwatch.jobs.signals import Signals
 from ddpwatch.model import Outcome, Worker
 
 DEPUTY_S = 8.0  # for a launcher's probe to end the trainer
@@ -44,6 +45,13 @@ class SidecarJob:
 
     def release(self) -> None:
         """Its parent reaps it."""
+
+
+class OwnSignals(Signals):
+    def take_others(self) -> list[int]:
+        """A signal to the sidecar is not one to the trainer."""
+        self._others.clear()
+        return []
 
 
 class _OpenFile(NamedTuple):
@@ -89,9 +97,6 @@ class TrainerReaper(reaper.Reaper):
         parents = self.parents() if processes else {}
         return {processes[pid]: parents[pid] for pid in processes.keys() & parents.keys()}
 
-    def pass_on(self, number: int, workers: Collection[Worker], *, groups: bool) -> None:
-        """A signal to the sidecar is not one to the trainer."""
-
     def terminate(self) -> None:
         """Launchers stay stopped until they are killed, so that none restarts a rank or exits 0."""
         self._held = self._trainer.starters()
@@ -115,4 +120,5 @@ class TrainerReaper(reaper.Reaper):
             return []
         if self._trainer.direct:
             return super().kill(give_up)
-        return [] if self.wait(DEPUTY_S, give_up) else sorted(self.parents())
+        self.wait(DEPUTY_S, give_up)
+        return []

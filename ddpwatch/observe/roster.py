@@ -61,8 +61,11 @@ def claims(candidates: Sequence[Process]) -> tuple[dict[int, Process], bool]:
     by_variables: dict[tuple[int | None, int | None], list[tuple[Process, Beat]]] = defaultdict(
         list
     )
+    # Some operators set RANK for a whole container, and so for its launcher.
+    launchers = {pid for p, beat in beats if beat.env_local_rank is not None for pid in p.ancestors}
     for process, beat in beats:
-        by_variables[beat.env_rank, beat.env_local_rank].append((process, beat))
+        if beat.env_local_rank is not None or beat.rank is not None or process.pid not in launchers:
+            by_variables[beat.env_rank, beat.env_local_rank].append((process, beat))
     offset = next(
         (
             b.rank - b.spawn_index

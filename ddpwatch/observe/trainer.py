@@ -10,16 +10,20 @@ from ddpwatch.model import Exit, Look, Outcome, Worker
 from ddpwatch.observe import family, procfs
 from ddpwatch.observe.heartbeats import Beat, Identity
 from ddpwatch.observe.relay import Relay
-from ddpwatch.observe.volume import Volume, exists
+from ddpwatch.observe.volume import Volume, runs_here
 
 MOST_SWEPT = 200  # in one look
 _SIGNALLED = re.compile(r"SignalException: Process \d+ got signal: (\d{1,2})\b")
 
 
 def _is_numbered(beat: Beat) -> bool:
+    spawned = beat.torch and beat.spawn_index is not None
+    return spawned or (beat.rank, beat.env_local_rank) != (None, None)
+
+
+def _may_train(beat: Beat) -> bool:
     """Some operators set RANK for the whole container, so alone it proves nothing."""
-    numbered = (beat.rank, beat.env_local_rank) != (None, None)
-    return numbered or (beat.torch and (beat.env_rank, beat.spawn_index) != (None, None))
+    return bool(beat.steps or beat.heartbeats) or (beat.torch and beat.env_rank is not None)
 
 
 def _stop_signal(beat: Beat | None) -> int | None:
@@ -52,34 +56,32 @@ class Trainer:
         live = {sender for sender in present if volume.claim(sender) and volume.alive(sender)}
         beats = {sender: beat for sender in live & reported if (beat := volume.read(sender))}
         for sender in sorted(present - live, reverse=True)[:MOST_SWEPT]:
-            # A rank can fail before it is first seen. It is believed if it can't be signalled.
-            beat = volume.read(sender)
-            job = Identity.parse(beat.job) if beat else None
-            if beat and job and volume.alive(job) and not (self._reaches(job) and exists(sender)):
+            if beat := self._last_words(sender):
                 beats[sender] = beat
-            if not (self._may_be_starting(sender) or (sender in beats and self._counts(beat))):
+            elif not self._may_be_starting(sender):
                 volume.forget(sender)
         for sender, beat in sorted(beats.items()):
-            trains = bool(beat.steps or beat.heartbeats) and not self.launchers
             job = Identity.parse(beat.job)
-            if (
-                sender not in volume.admitted
-                and job not in self._over
-                and (_is_numbered(beat) or trains)
-            ):
+            is_rank = _is_numbered(beat) or (_may_train(beat) and not self.launchers)
+            if is_rank and sender not in volume.admitted and job not in self._over:
                 self._adopt(sender, job)
-        for sender, beat in beats.items():
-            if sender not in volume.admitted and self._is_below(sender, beat):
-                volume.admitted.add(sender)
+        volume.admitted.update(s for s, beat in beats.items() if self._is_below(s, beat))
         return bool(self.launchers)
 
-    def _counts(self, beat: Beat | None) -> bool:
-        return beat is not None and (_is_numbered(beat) or bool(self.launchers))
+    def _last_words(self, sender: Identity) -> Beat | None:
+        """A rank can fail before it is first seen. With no lock, it must be beyond a signal."""
+        beat = self._volume.read(sender)
+        job = Identity.parse(beat.job) if beat else None
+        if not (beat and job and self._volume.alive(job)):
+            return None
+        if self._reaches(job) and runs_here(sender):
+            return None
+        return beat if _is_numbered(beat) or job in self.launchers else None
 
     def _may_be_starting(self, sender: Identity) -> bool:
         """A probe makes its first file a moment before it takes its lock."""
         age_s = time.clock_gettime(time.CLOCK_BOOTTIME) - sender.started * procfs.TICK_S
-        return sender not in self._volume.claims and (0 <= age_s < 60 or exists(sender))
+        return sender not in self._volume.claims and (0 <= age_s < 60 or runs_here(sender))
 
     def _reaches(self, sender: Identity) -> bool:
         return self._volume.claims[sender].direct
@@ -114,15 +116,17 @@ class Trainer:
         named = Identity.parse(beat.job) in self.launchers
         return named or any(launcher.pid in above for launcher in self.launchers)
 
+    def running(self) -> list[Identity]:
+        return [launcher for launcher in self.launchers if self._volume.alive(launcher)]
+
     def poll(self) -> tuple[Outcome, list[Worker]]:
         volume = self._volume
-        running = [launcher for launcher in self.launchers if volume.alive(launcher)]
         # The next life may begin before this one has been reported.
-        if running and not self._ending:
+        if self.running() and not self._ending:
             self.find()
-            running = [launcher for launcher in self.launchers if volume.alive(launcher)]
         else:
             volume.scan()
+        running = self.running()
         if not self.direct:
             self._relay.refresh(time.monotonic(), running)
         workers = []
@@ -161,6 +165,8 @@ class Trainer:
     def condemn(self, next_attempt: int, termination_log: str, verdict: str) -> None:
         """Put the end on record: deputies carry it out, and a sidecar after us would finish it."""
         self._ending = True
+        if not self.direct and not self.running():  # what a dead launcher left must end itself
+            self._volume.tell(deputies=sorted(map(str, self._volume.admitted)))
         self._volume.tell(
             ending=True, attempt=next_attempt, termination_log=termination_log, verdict=verdict
         )

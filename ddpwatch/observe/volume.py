@@ -81,9 +81,9 @@ def _holder(descriptor: int) -> int | None:
     return int(pid) if held and pid >= 0 else None
 
 
-def exists(process: Identity) -> bool:
+def runs_here(process: Identity) -> bool:
     found = procfs.stat(process.pid)
-    return found is not None and found.started == process.started
+    return found is not None and found.started == process.started and found.exit_code is None
 
 
 def _may_signal(pid: int) -> bool:
@@ -163,7 +163,7 @@ class Volume(Heartbeats):
                 self.denied = self.denied or isinstance(error, PermissionError)
                 return None
             pid = _holder(descriptor)
-            seen = pid == sender.pid and exists(sender)
+            seen = pid == sender.pid and runs_here(sender)
             direct = seen and _may_signal(sender.pid)
             if pid is None or direct:
                 os.close(descriptor)
@@ -178,8 +178,7 @@ class Volume(Heartbeats):
             return False
         if claim.descriptor is not None:
             return _holder(claim.descriptor) is not None
-        found = procfs.stat(sender.pid)
-        return found is not None and found.started == sender.started and found.exit_code is None
+        return runs_here(sender)
 
     def relayed(self, deputy: Identity) -> bytes:
         return self._read(f"{deputy}.proc")

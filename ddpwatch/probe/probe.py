@@ -56,6 +56,7 @@ class Probe:
         self._last_words: int | None = None
         self._forked = False
         self._job: str | None = None
+        self._torchrun = torch_api.is_torchrun()
         self._reset()
 
     def _reset(self) -> None:
@@ -225,6 +226,8 @@ class Probe:
         }
         values = {name: os.environ.get(variable, "") for name, variable in variables.items()}
         numbers = {name: int(value) for name, value in values.items() if value.isdecimal()}
+        if self._torchrun and not self._forked:  # where it has RANK, that numbers its node
+            numbers = {}
         return {
             **numbers,
             **self._claim,

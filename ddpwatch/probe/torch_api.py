@@ -14,6 +14,7 @@ from types import FrameType
 from typing import Any, Callable, Iterable
 
 RECORDERS = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
+_LAUNCHERS = (b"torchrun", b"torch.distributed.run", b"torch.distributed.launch")
 _C10D = "torch/distributed/distributed_c10d.py"
 
 
@@ -24,6 +25,13 @@ def _get(module: str, name: str) -> Any:
 
 def imported() -> bool:
     return "torch" in sys.modules
+
+
+def is_torchrun() -> bool:
+    with open("/proc/self/cmdline", "rb") as file:
+        words = file.read(4096).split(b"\0")[1:]
+    program = next((word for word in words if not word.startswith(b"-")), b"")
+    return os.path.basename(program) in _LAUNCHERS
 
 
 def hook_optimizers(hook: Callable[[Any], None]) -> bool:

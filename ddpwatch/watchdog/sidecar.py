@@ -15,7 +15,7 @@ from ddpwatch.watchdog.parts import Parts
 from ddpwatch.watchdog.run import Watchdog
 
 CHECK_S = 2.0  # probes take up to half a second to allow us ptrace
-UNHEARD_S = 120.0
+UNHEARD_S = 60.0
 _DEPUTY = (
     "; the launcher's probe reads and ends the ranks in the sidecar's place. There are no native"
     " frames, no stack of a rank that is stopped or holds the GIL, and no wait for a file write"
@@ -157,4 +157,12 @@ class Sidecar(Watchdog):
     def _stop(self, grace_s: float) -> list[int]:
         self._log.flush()
         self._trainer.condemn(self._events.attempt + 1, self._log.path, self._log.message)
-        return super()._stop(grace_s)
+        survivors = super()._stop(grace_s)
+        if not self._trainer.direct and self._trainer.running():
+            self._events.emit(
+                "kill_failed",
+                "error",
+                "the trainer is still running: its probe did not end it, and the sidecar can't"
+                " signal it without shareProcessNamespace and the same user",
+            )
+        return survivors

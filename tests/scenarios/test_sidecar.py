@@ -79,8 +79,9 @@ def test_a_crash_is_explained_though_the_sidecar_is_stopped_with_the_trainer(pod
 
 def test_a_deleted_pod_is_no_crash(pod):
     sidecar = pod.sidecar()
-    trainer = pod.torchrun("import time; time.sleep(999)")
+    trainer = pod.torchrun("import time; time.sleep(999)", env={"RANK": 5})  # as in a PyTorchJob
     sidecar.await_event("job_started")
+    assert psutil.Process(trainer.process.pid).children()
     trainer.process.terminate()
     assert finished(sidecar) == 143
     assert not sidecar.incidents()
@@ -125,15 +126,22 @@ def test_the_trainer_outlives_its_sidecars_and_the_last_one_still_ends_it(pod):
 
 def test_an_ending_that_a_sidecar_began_is_finished_by_the_next(pod):
     sidecar = pod.sidecar("--hang-timeout=1")
-    body = f"signal.signal(signal.SIGTERM, lambda *_: os.kill({sidecar.process.pid}, 9))\n"
-    trainer = pod.lone(body + HANG, under=["sh", "-c", '"$@"; exit 0', "sh"])
+    body = f"""
+        if "LOCAL_RANK" not in os.environ:
+            subprocess.run([sys.executable, __file__], env={{**os.environ, "LOCAL_RANK": "0"}})
+            sys.exit(0)
+        signal.signal(signal.SIGTERM, lambda *_: os.kill({sidecar.process.pid}, 9) or os._exit(0))
+        train(999)
+        time.sleep(999)
+    """
+    trainer = pod.lone(body)
     sidecar.await_event("job_started")
     trainer.type("\n")
     sidecar.finish(-signal.SIGKILL)
     assert psutil.Process(trainer.process.pid).status() == psutil.STATUS_STOPPED
+    wait_for(lambda: len(trainer.processes()) == 1)
     pod.sidecar()
     trainer.finish(-signal.SIGKILL)
-    wait_for(lambda: not trainer.processes())
 
 
 def test_on_hang_report_leaves_the_trainer_and_the_verdict(pod):

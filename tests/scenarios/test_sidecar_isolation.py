@@ -78,7 +78,8 @@ def test_without_shared_pids_the_launchers_probe_acts_for_the_sidecar(launch):
     # The sidecar's namespace has processes with the ranks' pids.
     crowd = ["sh", "-c", 'for n in $(seq 40); do sleep 999 & done; exec "$@"', "sh"]
     sidecar = pod.sidecar("--hang-timeout=2", under=[*OWN_PIDS, *crowd])
-    trainer = pod.torchrun(job(body), under=OWN_PIDS).finish(137)
+    trainer = pod.torchrun(job(body), under=OWN_PIDS)
+    assert trainer.process.wait(180) in (1, 137)  # torchrun's own, if it sees its ranks go first
     assert "computed" in trainer.stdout
     assert finished(sidecar) == 124
     assert blame(sidecar.verdict)[::2] == ("silent", [1])
@@ -164,13 +165,16 @@ def test_as_another_user_it_says_so_and_the_probe_ends_the_trainer(open_pod):
     assert marked(sidecar.verdict)
 
 
-def test_without_ptrace_it_says_so_and_still_has_the_stack(open_pod):
+def test_without_ptrace_or_nvml_it_says_so_and_still_has_the_stack(open_pod):
     pod, python, env = open_pod
     words = [python, "-m", "ddpwatch", "--hang-timeout=1", "sidecar", pod.volume]
     sidecar = pod.command(*as_user(USER), *words, env=env)
     undumpable = "import ctypes; ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)\n"
-    trainer = pod.lone(undumpable + HANG, python, under=as_user(USER))
-    wait_for(lambda: missing(sidecar) == ["ptrace"])
+    cuda = "sys.modules.setdefault('torch.cuda', type(sys)('cuda'))._initialized = True\n"
+    trainer = pod.lone(undumpable + cuda + HANG, python, under=as_user(USER))
+    wait_for(lambda: "ptrace" in missing(sidecar))
+    if sidecar.events("gpu_unavailable"):
+        wait_for(lambda: "gpu" in missing(sidecar))
     trainer.type("\n")
     trainer.finish(-signal.SIGTERM)
     assert marked(sidecar.verdict)

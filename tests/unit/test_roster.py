@@ -45,3 +45,9 @@ def test_every_process_that_trains_is_watched():
 
 def test_two_jobs_under_one_command_clash():
     assert roster.claims([process(1, rank=0), process(2, rank=0)])[1]
+
+
+def test_a_launcher_is_no_rank_though_rank_is_set_for_its_whole_container():
+    launcher = process(1, env_rank=1, torch=True)
+    ranks = (process(2 + n, 1, env_rank=8 + n, env_local_rank=n, rank=8 + n) for n in range(2))
+    assert pids(launcher, *ranks) == {8: 2, 9: 3}
