@@ -152,6 +152,13 @@ class Heartbeats:
             raise
         self._asked = request, status.st_ino, status.st_mtime_ns
 
+    def is_full(self) -> bool:
+        """Whether a probe's report may have failed for want of room."""
+        try:
+            return shutil.disk_usage(self._beats).free < 64 << 10
+        except OSError:
+            return True
+
     def senders(self) -> tuple[set[Identity], set[Identity]]:
         """The processes that have reported, and all that have a file here."""
         try:

@@ -28,6 +28,8 @@ class Observer:
         self._spies: dict[tuple[int, bool], SpyCache] = {}
         self._look, self._captures = Look.STATUS, 0
         self._looking_since = self._next_reading = 0.0
+        if stacks.py_spy() is None:
+            heartbeats.trouble = stacks.NOT_INSTALLED
 
     def ask(self, look: Look, *, capture: bool = False, final: bool = False) -> int:
         """Tell the probes what to report. Returns the number of the latest capture."""
@@ -108,7 +110,8 @@ class Observer:
         sample = RankSample(rank, state, pid=process.pid)
         if beat := process.beat:
             sample = _from_beat(sample, beat, now)
-            if process.corrupt and not sample.fresh:  # it may be making progress
+            silent = not sample.fresh and state not in (State.STOPPED, State.EXITED)
+            if silent and (process.corrupt or self.heartbeats.is_full()):  # it may be training
                 sample = replace(sample, reporting=False, still_s=None, paused=None)
         if tracer not in (None, "py-spy", "strace"):
             sample = replace(sample, paused=f"{tracer} has stopped rank {rank}")

@@ -22,6 +22,7 @@ PTRACE_ADVICE = (
     "run as root or with sudo, or set kernel.yama.ptrace_scope=0; in Docker add "
     "--cap-add SYS_PTRACE, and in Kubernetes add SYS_PTRACE to securityContext.capabilities"
 )
+NOT_INSTALLED = "py-spy is not installed; pip install py-spy"
 MAX_SOURCE_BYTES = 4 << 20
 MOST_FAULT_LINES = 10_500  # faulthandler stops at 100 threads of 100 frames
 # Read now, since sysconfig's first use is not safe from several threads.
@@ -70,7 +71,7 @@ def spy(pid: int, *, native: bool = False, limit_s: float = 5.0) -> Dump:
     """Every Python thread. Only `native` pauses the process, or fails on a stopped one."""
     program = py_spy()
     if program is None:
-        return Dump(broken=True, error="py-spy is not installed; pip install py-spy")
+        return Dump(broken=True, error=NOT_INSTALLED)
     command = [program, "dump", "--json", "--native" if native else "--nonblocking", f"--pid={pid}"]
     try:
         process = subprocess.Popen(

@@ -40,12 +40,13 @@ class Trainer:
 
     def __init__(self, volume: Volume, folder: Path) -> None:
         self._volume, self._folder = volume, folder
-        self.launchers: dict[Identity, Beat | None] = {}  # the outermost Pythons, at their last
+        self.launchers: list[Identity] = []  # the outermost Pythons
         self.wrappers: set[Identity] = set()  # shells and the like, above them
         self.direct = self.seen = True  # see Claim
         self.stopped_by: int | None = None
         self._known: set[Identity] = set()
         self._over: deque[Identity] = deque(maxlen=100)  # launchers of earlier lives
+        self._codes: dict[Identity, int | None] = {}  # of the launchers that have gone
         self._relay = Relay(volume)
         self._ending = False
 
@@ -103,7 +104,7 @@ class Trainer:
             line = [start, job] if job and volume.alive(job) else [start]
         pythons = [process for process in line if process in volume.claims]
         if not (volume.admitted & set(line) or job in self.launchers):
-            self.launchers[pythons[-1]] = None
+            self.launchers.append(pythons[-1])
             self.wrappers.update(line[line.index(pythons[-1]) + 1 :])
             names = [str(launcher) for launcher in self.launchers]
             volume.tell(launchers=names, deputies=[] if self.direct else names)
@@ -129,20 +130,26 @@ class Trainer:
         running = self.running()
         if not self.direct:
             self._relay.refresh(time.monotonic(), running)
-        workers = []
-        for launcher in self.launchers:
-            code = None
-            if launcher not in running:
-                beat = self.launchers[launcher] = volume.read(launcher) or self.launchers[launcher]
-                code = beat.exit_code or 0 if beat and beat.ended_s is not None else None
-            workers.append(Worker(launcher.pid, None, code))
+        for launcher in set(self.launchers) - {*running, *self._codes}:
+            self._codes[launcher] = self._exit_code(launcher)
+        workers = [Worker(p.pid, None, self._codes.get(p)) for p in self.launchers]
         if running:
             return Outcome.RUNNING, workers
         if not self._ending:  # a shell that goes on to other work is left to it
             self.wrappers, self._known = set(), set()
-        self.stopped_by = next(filter(None, map(_stop_signal, self.launchers.values())), None)
         well = self.stopped_by or all(worker.exit_code == Exit.SUCCESS for worker in workers)
         return Outcome.SUCCEEDED if well else Outcome.FAILED, workers
+
+    def _exit_code(self, launcher: Identity) -> int | None:
+        """Only its parent is told the code, so go by its last report. None if it was killed."""
+        beat = self._volume.read(launcher)
+        if beat and beat.ended_s is not None:
+            self.stopped_by = self.stopped_by or _stop_signal(beat)
+            return beat.exit_code or 0
+        if beat and not self._volume.is_full():
+            return None
+        # Its last report is lost, which is no evidence of a crash.
+        return next((other.exit_code for other in self.beats() if other.exit_code), 0)
 
     def parents(self) -> dict[int, int]:
         """The parent of every live process of this life."""
@@ -179,7 +186,7 @@ class Trainer:
             if not volume.alive(sender):
                 volume.forget(sender)
         volume.admitted.clear()
-        self.launchers, self.wrappers, self._known = {}, set(), set()
+        self.launchers, self.wrappers, self._known, self._codes = [], set(), set(), {}
         self._ending, self.stopped_by = False, None
         volume.tell(launchers=[], deputies=[], ending=False, verdict="", attempt=next_attempt)
         volume.ask(Look.STATUS, [], 0, final=False)

@@ -140,8 +140,10 @@ class Volume(Heartbeats):
             _make_beats(self._folder)
 
     def tell(self, **changes: object) -> None:
-        with contextlib.suppress(OSError):  # the volume is full; each tick tries again
+        try:
             super().tell(**changes)
+        except OSError as error:  # each tick tries again
+            self.trouble = f"can't write to {self._beats} ({error.strerror})"
 
     def scan(self) -> tuple[set[Identity], set[Identity]]:
         """Look at the folder anew. Returns the strangers who have reported, and all of them."""

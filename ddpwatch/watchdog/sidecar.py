@@ -6,7 +6,6 @@ import time
 
 from ddpwatch.jobs.sidecar import SidecarJob
 from ddpwatch.model import Look, Outcome
-from ddpwatch.observe.heartbeats import Identity
 from ddpwatch.observe.trainer import Trainer
 from ddpwatch.observe.volume import Volume
 from ddpwatch.report.termination import TerminationLog
@@ -83,7 +82,7 @@ class Sidecar(Watchdog):
         """Go on from where an earlier sidecar stopped."""
         memory = self._volume.memory
         self._trainer.find()
-        same = self._trainer.launchers.keys() & set(map(Identity.parse, memory.launchers))
+        same = set(map(str, self._trainer.launchers)) & set(memory.launchers)
         if same and memory.ending:
             self._events.emit("job_stopping", "warning", "ending the trainer, as was decided")
             self._events.attempt = max(0, memory.attempt - 1)

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import sysconfig
+import time
 
 import pytest
 
@@ -12,7 +13,9 @@ from tests.harness import ROOT, free_port, wait_for
 from tests.scenarios.pods import Pod, finished, torchless
 
 CORRUPT = """
-    train(1.5)
+    while not sys.modules["_ddpwatch_probe"]._probe._is_rank:
+        train(0.1)
+    train(0.5)
     mailbox = sys.modules["_ddpwatch_probe"]._probe._mailbox
     send = mailbox.send
     mailbox.send = lambda beat: send({**beat, "steps": "many"})
@@ -20,12 +23,14 @@ CORRUPT = """
 """
 # One long C call that holds the GIL, so that only py-spy could say where the rank is.
 HOLDS_THE_GIL = """
-    train(1.5)
+    while not sys.modules["_ddpwatch_probe"]._probe._is_rank:
+        train(0.1)
+    train(0.5)
     def give_up(*_):
         raise TimeoutError
     signal.signal(signal.SIGUSR1, give_up)
-    open("pid", "w").write(str(os.getpid()))
     try:
+        os.symlink(str(os.getpid()), "pid")
         re.match("(a*)*b", "a" * 99)
     except TimeoutError:
         train(0.5)
@@ -35,7 +40,7 @@ HOLDS_THE_GIL = """
 def under_every_launcher(launch, body, python=sys.executable, env=None):
     """Yields a pod, its watchdog and its trainer, for three jobs that run side by side."""
     env = {"PYTHONPATH": ROOT, **(env or {})}
-    ddpwatch = [python, "-m", "ddpwatch", "--hang-timeout=3"]
+    ddpwatch = [python, "-m", "ddpwatch", "--hang-timeout=2"]
     for name in ("run", "torchrun", "sidecar"):
         pod = Pod(launch, name)
         script = pod.script(torchless(body))
@@ -55,6 +60,13 @@ def ends_with_one_warning(watchdog, trainer, words):
     assert trainer is watchdog or finished(watchdog) == 0
     (warning,) = (event for event in watchdog.events() if event["level"] != "info")
     assert words in warning["message"]
+
+
+def warned_in_the_call(pod, watchdog, _trainer):
+    """Once the rank's report has gone stale, so that the watchdog has wanted py-spy."""
+    mark = pod.folder / "pid"
+    stale = mark.is_symlink() and time.time() - mark.lstat().st_mtime > 2.5
+    return stale and watchdog.events("probe_error")
 
 
 def test_a_corrupt_heartbeat(launch):
@@ -78,9 +90,8 @@ def test_a_broken_py_spy(launch, program, words):
     jobs = list(under_every_launcher(launch, HOLDS_THE_GIL, venv / "bin/python", env))
     busy = list(jobs)
     while busy:
-        warned = wait_for(lambda: [job for job in busy if job[1].events("probe_error")])
-        for job in warned:
+        for job in wait_for(lambda: [one for one in busy if warned_in_the_call(*one)]):
             busy.remove(job)
-            os.kill(int((job[0].folder / "pid").read_text()), signal.SIGUSR1)
+            os.kill(int(os.readlink(job[0].folder / "pid")), signal.SIGUSR1)
     for _, watchdog, trainer in jobs:
         ends_with_one_warning(watchdog, trainer, words)

@@ -1,6 +1,7 @@
 """The sidecar across what separates containers: users, Pythons, mounts and PID namespaces."""
 
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness import ROOT, wait_for
+from tests.harness import DDPWATCH, ROOT, wait_for
 from tests.scenarios.jobs import blame, job, marked
 from tests.scenarios.pods import HANG, Pod, clean, finished, missing
 
@@ -89,6 +90,33 @@ def test_without_shared_pids_the_launchers_probe_acts_for_the_sidecar(launch):
     sleepers = [process for process in sidecar.processes() if process.name() == "sleep"]
     assert [process.status() for process in sleepers] == ["sleeping"] * 40
     clean(sidecar)
+
+
+def test_a_full_volume_neither_ends_the_trainer_nor_passes_for_a_crash(launch):
+    need_namespaces()
+    pod = Pod(launch)
+    body = """
+        train(999)
+        filler = os.open("volume/filler", os.O_WRONLY | os.O_CREAT)
+        for _ in range(40):  # each report that is replaced frees a little
+            try:
+                os.write(filler, bytes(1 << 20))
+            except OSError:
+                pass
+            sys.modules["_ddpwatch_probe"].heartbeat()
+            time.sleep(0.1)
+    """
+    install = shlex.join([*DDPWATCH, "install-probe", "volume"])
+    small = mounted(f"mount -t tmpfs -o size=1m none volume; {install}")
+    sidecar = pod.sidecar("--hang-timeout=1", under=small)
+    inside = ["nsenter", f"--target={sidecar.process.pid}", "--mount", "--wd"]
+    trainer = pod.lone(body, under=inside)
+    sidecar.await_event("job_started")
+    trainer.type("\n")
+    trainer.finish(0)
+    assert finished(sidecar) == 0
+    assert not sidecar.incidents()
+    assert "No space left" in sidecar.await_event("probe_error")["message"]
 
 
 @pytest.fixture
