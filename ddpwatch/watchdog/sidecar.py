@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import time
 
 from ddpwatch.jobs.sidecar import SidecarJob
@@ -14,6 +15,7 @@ from ddpwatch.watchdog.parts import Parts
 from ddpwatch.watchdog.run import Watchdog
 
 CHECK_S = 2.0  # probes take up to half a second to allow us ptrace
+LAST_LOOK_S = 4.0  # other nodes may keep a verdict waiting
 UNHEARD_S = 60.0
 _DEPUTY = (
     "; the launcher's probe reads and ends the ranks in the sidecar's place. There are no native"
@@ -138,9 +140,12 @@ class Sidecar(Watchdog):
             raise _Leave
         self._parts.team.stopping()
         stops, self._signals.stops = self._signals.stops, []
+        limit = threading.Timer(LAST_LOOK_S, self._signals.note, stops[:1])
+        limit.start()
         try:
             ending = attempt.watch()
         finally:
+            limit.cancel()
             self._signals.stops[:0] = stops
             self._events.release()
         if ending.decision:
