@@ -35,6 +35,7 @@ class Team:
         self._epoch: str | None = None
         self._partial_since: float | None = None
         self._stopping_since: float | None = None
+        self._told = False  # its own variables give its seat
         self._cut_off = False
         self._complete = False  # every node took part in the last ending
 
@@ -48,6 +49,7 @@ class Team:
         seat = meeting.meet(self._events.attempt, together=self._complete) if meeting else None
         if not meeting and not before:
             seat = seats.from_variables(os.environ, self._settings.store)
+            self._told = seat is not None
         if seat and (not before or seat != before.seat or seat.least is not None):
             self._sit(seat)
         elif before:
@@ -73,10 +75,9 @@ class Team:
 
     def find(self, beats: Sequence[Beat], ranks: Sequence[RankSample]) -> Exchange | None:
         """The exchange, once the job is known to have other nodes."""
-        if self._exchange or self._job.meeting:
+        if self._job.meeting or self._told:
             return self._exchange
         store, now = self._settings.store, time.monotonic()
-        # RANK and WORLD_SIZE in a rank's variables count ranks, which may all be here.
         seat = next(filter(None, (seats.from_variables(b.place, store) for b in beats)), None)
         world = max((beat.world or 0 for beat in beats), default=0)
         if len(ranks) >= world or not all(rank.distributed and rank.alive for rank in ranks):
@@ -85,7 +86,8 @@ class Team:
             self._partial_since = now
         elif seat is None and now - self._partial_since >= SETTLE_S:
             seat = seats.from_ranks(beats[0].place, store, [rank.rank for rank in ranks], world)
-        if seat:
+        # A sidecar's next trainer may have met the others at another address.
+        if seat and not (self._exchange and seat == self._exchange.seat):
             self._sit(seat)
         return self._exchange
 

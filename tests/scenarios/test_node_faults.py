@@ -1,6 +1,7 @@
 """Nodes that die, freeze, are cut off, come and go."""
 
 import signal
+import sys
 
 import pytest
 
@@ -122,3 +123,24 @@ def test_an_elastic_job_grows_and_shrinks(loopback, end):
     ends = [i["verdict"]["cause"] for i in first.incidents() if i["action"] != "report"]
     assert ends == ["node_unreachable"] * (end == 9)
     wait_for(lambda: not second.processes())
+
+
+def test_where_the_store_outlives_the_leader_another_node_leads(launch, loopback):
+    serve = f"store = TCPStore('127.0.0.1', {loopback.port}, is_master=True); print('up'); input()"
+    store = launch.command(
+        sys.executable, "-uc", f"from torch.distributed import TCPStore; {serve}"
+    )
+    store.await_output("up")
+    words = [*DDPWATCH, "torchrun", *loopback.c10d(1, 2)]
+    runs = [loopback.start(node, *words, script=UNTIL_TOLD) for node in range(2)]
+    ranks = [int(run.await_output(r"rank (\d) world")[1]) for run in runs]
+    first, second = (runs[ranks.index(rank)] for rank in range(2))
+    # With no node hosting the store, node 0 leads, and a stall's report shows that it has begun to.
+    frozen = next(p for p in second.processes() if p.environ().get("RANK") == "1")
+    frozen.suspend()
+    second.await_event("stall_detected")
+    assert second.incidents()[-1]["leader"]
+    first.signal_all(signal.SIGKILL)
+    frozen.resume()
+    assert blame(ended(second, 1)) == ("crash", "node_unreachable", [0])
+    assert not second.events("store_lost")

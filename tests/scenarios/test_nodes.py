@@ -6,9 +6,10 @@ import sys
 import pytest
 
 from tests.harness import DDPWATCH, free_port
+from tests.nvml import StandIn, uuid_of
 from tests.scenarios.jobs import IMPATIENT, agreed, blame, job, marked, unharmed
+from tests.scenarios.pods import TORCHRUN, Pod, finished
 
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 LAST_ONE_SLEEPS = job("""
     if RANK == WORLD - 1:
         time.sleep(600)  # here
@@ -167,3 +168,54 @@ def test_run_learns_of_other_nodes_from_its_ranks(namespaces):
         for n in range(3)
     ]
     assert blame(agreed(runs, 124)) == ("deadlock", "collective_mismatch", [1])
+
+
+def test_two_sidecars_agree_and_leave_the_healthy_restart_alone(launch, loopback):
+    pods = [Pod(launch, f"pod{node}") for node in range(2)]
+    store = f"--store=127.0.0.1:{free_port()}"
+    sidecars = [pod.sidecar(*IMPATIENT, store) for pod in pods]
+    for node, pod in enumerate(pods):
+        pod.torchrun(LAST_ONE_SLEEPS, *loopback.static(node, 2), ranks=1)
+    for pod, sidecar in zip(pods, sidecars, strict=True):
+        assert finished(sidecar) == 124
+        assert blame(sidecar.verdict) == ("silent", "holdout_blocked", [1])
+        assert "rank 1 is standing still" in pod.termination_log.read_text()
+    assert marked(sidecars[0].verdict)
+
+    script = job("compute(7 * RANK)\ntrain(1)")
+    again = [pod.torchrun(script, *loopback.static(n, 2), ranks=1) for n, pod in enumerate(pods)]
+    for trainer, sidecar in zip(again, sidecars, strict=True):
+        assert "finished" in trainer.finish(0).stdout
+        assert finished(sidecar, attempt=1) == 0
+        assert [i["attempt"] for i in sidecar.incidents() if i["action"] != "report"] == [0]
+        assert not sidecar.events("watchdog_error")
+        sidecar.process.terminate()
+        sidecar.finish(143)
+
+
+def test_a_pause_on_one_node_holds_all_and_its_broken_gpu_ends_all(launch, loopback):
+    script = """
+        import os, time
+        import ddpwatch
+
+        ddpwatch.heartbeat()
+        if os.environ["RANK"] == "1":
+            with ddpwatch.pause():
+                input()
+            raise RuntimeError("CUDA error: unspecified launch failure")
+        time.sleep(600)
+    """
+    machine = StandIn(launch.folder)
+    runs = [
+        loopback.start(n, *DDPWATCH, "torchrun", "--max-restarts=1", *loopback.static(n, 2),
+                       script=script, env=machine.env if n else None)
+        for n in range(2)
+    ]  # fmt: skip
+    assert "rank 1" in runs[0].await_event("job_paused")["message"]
+    machine.xid(1, 79)
+    runs[1].await_event("gpu_fault")
+    runs[1].type("\n")
+    verdict = agreed(runs, 75)
+    assert f"GPU 1 of {runs[1].events()[0]['node']} reported Xid 79" in verdict["gpu"]
+    (gpu,) = (gpu for gpu in runs[0].incidents()[-1]["gpus"] if gpu["uuid"] == uuid_of(1))
+    assert gpu["history"]

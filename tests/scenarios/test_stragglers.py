@@ -17,14 +17,13 @@ SCRIPT = """
 """
 
 
-def test_the_slow_rank_is_named_and_an_even_job_is_left_alone(launch, tmp_path):
-    # Side by side, since each needs most of a minute. The slow job has 60 s of steps.
-    slow = launch.torchrun(SCRIPT, env={"SLOWER": 1.5, "STEPS": 200})
-    even_launch = type(launch)(tmp_path.with_name(f"{tmp_path.name}-even"))
-    even_launch.folder.mkdir()
-    even = even_launch.torchrun(SCRIPT, env={"SLOWER": 1, "STEPS": 250})
-    launch.runs.append(even)
+def test_the_slow_rank_is_named_and_an_even_job_is_left_alone(launch, loopback):
+    # Side by side, since each needs most of a minute. The slow jobs have 60 s of steps.
+    slow = launch.within("slow").torchrun(SCRIPT, env={"SLOWER": 1.5, "STEPS": 200})
+    even = launch.within("even").torchrun(SCRIPT, env={"SLOWER": 1, "STEPS": 250})
+    nodes = loopback.torchrun(SCRIPT, nodes=2, env={"SLOWER": 1.5, "STEPS": 200})
 
+    assert [node.await_event("straggler_detected")["rank"] for node in nodes] == [1, 1]
     event = slow.await_event("straggler_detected")
     assert event["rank"] == 1
     assert 0.15 <= event["lost_share"] <= 0.6

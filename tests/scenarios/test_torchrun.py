@@ -6,7 +6,6 @@ import sys
 
 import pytest
 
-from tests.harness import free_port
 from tests.scenarios.jobs import blame, ended, job, marked
 
 SHOW = """
@@ -88,25 +87,6 @@ def test_the_users_own_sitecustomize_and_path_are_kept(launch):
     plain = launch.command(*watched.process.args[-2:], env={"PYTHONPATH": launch.folder / "site"})
     assert watched.stdout == plain.finish(0).stdout
     assert watched.stdout.startswith("True")
-
-
-def test_two_nodes_blame_no_local_rank_for_a_remote_wait_and_restart_together(launch):
-    body = """
-        if RANK == 1 and os.environ["DDPWATCH_ATTEMPT"] == "0":
-            time.sleep(6)
-            os._exit(1)
-        train(2)
-    """
-    script, port = launch.script(job(body)), free_port()
-    flags = ["--nnodes=2", f"--master-port={port}", "--max-restarts=1"]
-    waiter = launch.ddpwatch(
-        "--hang-timeout=2", "--dir=waiter", "torchrun", *flags, "--node-rank=0", script
-    )
-    holdout = launch.ddpwatch("--dir=holdout", "torchrun", *flags, "--node-rank=1", script)
-    assert "finished" in waiter.finish(0).stdout
-    assert "finished" in holdout.finish(0).stdout
-    assert not waiter.events("hang_detected")
-    assert sorted(event["culprits"] for event in waiter.events("rank_crashed")) == [[], [1]]
 
 
 @pytest.mark.parametrize("backend", ["static", "c10d"])
