@@ -3,8 +3,10 @@
 from dataclasses import replace
 
 from ddpwatch.diagnose.diagnosis import diagnose
+from ddpwatch.model import Action, Call, Incident, RankSample, State
 from ddpwatch.report import incidents
 from tests.harness import ROOT
+from tests.unit import samples
 
 RECORDED = ROOT / "tests/replays/recorded"
 SAMPLE_RUN = ROOT / "tests/replays/run-v1"
@@ -41,5 +43,53 @@ def enlarged(name, world, culprit):
             replace(gpu, index=n % 8, uuid=f"GPU-{n:08x}", host=host)
             for n, host in enumerate(hosts)
         ),
+        action=Action.RESTART,
         outcome=f"stopped {world} ranks; restarting (1 of 3)",
     )
+
+
+def of_ranks(ranks):
+    return rediagnosed(Incident(1, 0, Action.KILL, None, tuple(ranks)))
+
+
+def _in_collective(number, *groups, **more):
+    return samples.rank(number, samples.COLLECTIVE, samples.line(7), groups=groups, **more)
+
+
+def grid(world, culprit):
+    """Tensor-parallel groups of 8, and data-parallel groups across them. One rank is asleep."""
+    done, pending = samples.op(4, done=True), samples.op(5)
+    rows = [range(start, start + 8) for start in range(0, world, 8)]
+    across = [samples.group(range(n, world, 8), done, name=f"dp{n}") for n in range(8)]
+    ranks = []
+    for number in range(world):
+        row, data = rows[number // 8], across[number % 8]
+        tensor = samples.group(row, done, name=f"tp{row.start}")
+        if number == culprit:
+            ranks.append(samples.rank(number, groups=(tensor, data)))
+        elif culprit in row:
+            ranks.append(_in_collective(number, replace(tensor, ops=(done, pending)), data))
+        else:
+            ranks.append(_in_collective(number, tensor, replace(data, ops=(done, pending))))
+    return of_ranks(ranks)
+
+
+def ring(world):
+    """Each rank receives from the next."""
+    peers = [(n + 1) % world for n in range(world)]
+    calls = [Call("recv", "0", ((peer, peer + 1, 1),)) for peer in peers]
+    return of_ranks(_in_collective(n, call=call) for n, call in enumerate(calls))
+
+
+def unequal_sizes():
+    return of_ranks(
+        _in_collective(n, samples.group(range(2), samples.op(3, numel=10 + n))) for n in range(2)
+    )
+
+
+def lost_node():
+    """Ranks 2 and 3 are on a host that does not answer."""
+    group = samples.group(range(4), samples.op(4, done=True), samples.op(5))
+    near = [_in_collective(n, group, host="near", node=0) for n in range(2)]
+    far = [RankSample(n, State.UNREACHABLE, host="far", node=1, unheard_s=30.0) for n in (2, 3)]
+    return of_ranks(near + far)

@@ -1,5 +1,6 @@
 """report.html: an incident as one page that needs no network and runs no script."""
 
+import gc
 import sys
 from pathlib import Path
 
@@ -49,7 +50,9 @@ def render(incident: Incident) -> str:
 def main(folder: str) -> None:
     """Write the page of the incident in `folder`. The watchdog runs this in another process."""
     try:
-        page = render(incidents.load(Path(folder, incidents.FILE)))
+        incident = incidents.load(Path(folder, incidents.FILE))
+        gc.freeze()
+        page = render(incident)
         archive.write_atomically(Path(folder, incidents.PAGE), [page.encode()])
     except OSError as error:
         sys.exit(error.strerror)

@@ -5,11 +5,12 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from ddpwatch import text
-from ddpwatch.diagnose import places
-from ddpwatch.model import Excerpt, Incident, RankSample, State, Where
+from ddpwatch.diagnose import places, waits
+from ddpwatch.model import Excerpt, Group, Incident, RankSample, State, Tier, Where
 from ddpwatch.report import console
 
 ROLES = ("culprit", "suspect", "waiting", "other")  # in the order in which they are shown
+_LABELS = {(Tier.WORKING, "culprit"): "holdout", (Tier.CRASH, "waiting"): "victim"}
 
 
 class Cast:
@@ -35,6 +36,17 @@ class Cast:
 
     def role(self, rank: int) -> str:
         return self._roles.get(rank, "other")
+
+    def label(self, role: str) -> str:
+        """A rank that is only busy is not to blame, and after a crash nobody waits any more."""
+        return _LABELS.get((self.verdict.tier, role), role)
+
+    def sizes_differ(self, group: Group, number: int) -> bool:
+        """Many operations may differ in size, so only the verdict tells that this one must not."""
+        summary = self.verdict.summary
+        return " element" in summary and summary.endswith(
+            f"(collective {number}, {waits.group_label(group)})"
+        )
 
     def order(self, ranks: Collection[int]) -> tuple[int, int, int]:
         """For ranks of one role: those at fault first, then the rarest."""

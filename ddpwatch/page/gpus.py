@@ -9,7 +9,7 @@ from ddpwatch.diagnose import gpu_health
 from ddpwatch.model import GpuPoint, GpuSample
 from ddpwatch.page.cast import Cast
 
-MOST_CARDS, MOST_CARDS_OF_MANY = 16, 6
+MOST_CARDS, MOST_CARDS_OF_MANY = 16, 4
 LEFT, RIGHT = 44, 452  # of the plots
 HEAT, CLOCK = (22, 102), (134, 174)  # the top and the bottom of each
 

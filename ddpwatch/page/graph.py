@@ -49,11 +49,12 @@ def _own_call(cast: Cast, rank: int, wait: Wait) -> str:
     for group in cast.ranks[rank].groups or ():
         for op in waits.pending(group)[:1]:
             if wait.detail == f"collective {op.seq}, {waits.group_label(group)}":
-                return waits.op_name(op)
+                size = f" of {op.numel}" if cast.sizes_differ(group, op.seq) else ""
+                return waits.op_name(op) + size
     return wait.operation
 
 
-def _columns(cast: Cast, found: list[Wait]) -> dict[int, int]:
+def _columns(cast: Cast, found: list[Wait], calls: dict[int, str]) -> dict[int, int]:
     """Outwards from the ranks at fault. A cycle is cut at its first side."""
     verdict = cast.verdict
     held = defaultdict(list)
@@ -63,8 +64,9 @@ def _columns(cast: Cast, found: list[Wait]) -> dict[int, int]:
     waiters = {rank for wait in found for rank in wait.waiters}
     start = set(verdict.culprits) or (held.keys() | cast.named) - waiters
     if not start and cast.named:
-        sides = [site.ranks for site in verdict.sites if not site.waiting]
-        start = set(sides[0]) if len(sides) > 1 else {min(cast.named)} if held else cast.named
+        first = min(cast.named)
+        start = {rank for rank in cast.named if calls.get(rank) == calls.get(first)}
+        start = {first} if start == cast.named and held else start
     columns, level = dict.fromkeys(start, 0), start
     passed: set[int] = set()
     for distance in itertools.count(1):
@@ -93,7 +95,7 @@ def _boxes(cast: Cast, found: list[Wait]) -> list[Box]:
         return doing(cast.ranks[rank]) if rank in cast.ranks else "on another node"
 
     alike = defaultdict(list)
-    for rank, column in sorted(_columns(cast, found).items()):
+    for rank, column in sorted(_columns(cast, found, calls).items()):
         alike[column, cast.role(rank), state(rank), places.get(rank)].append(rank)
     boxes: list[Box] = []
     for column in range(MOST_COLUMNS):
@@ -105,7 +107,7 @@ def _boxes(cast: Cast, found: list[Wait]) -> list[Box]:
             boxes.append(Box(ranks, roles.pop() if len(roles) == 1 else "other", column))
     for box in boxes:
         ranks = box.ranks
-        names = (cast.name(ranks, most) for most in (4, 2, 1))
+        names = (cast.name(ranks), text.name_ranks(ranks), text.name_ranks(ranks, 2))
         lines = [
             next((n for n in names if len(n) <= CHARACTERS - 5), f"{len(ranks):,} ranks"),
             _one_of({state(rank) for rank in ranks}, "different calls"),
@@ -134,8 +136,9 @@ def _edges(cast: Cast, found: list[Wait], boxes: list[Box]) -> dict[tuple[Box, B
             if pair[1]:
                 edges[pair[0], pair[1]] = edges.get((pair[0], pair[1]), False) or wait.certain
         if cast.verdict.tier is Tier.DEADLOCK:  # each side of a mismatch waits for the other
-            for one, other in itertools.permutations(inside, 2):
-                if one.column != other.column and not wait.holdouts:
+            called = {box_of[rank]: _own_call(cast, rank, wait) for rank in sorted(wait.waiters)}
+            for one, other in itertools.permutations(called, 2):
+                if called[one] != called[other]:
                     edges[one, other] = True
     linked = {source for source, _ in edges}
     blamed = [box for box in boxes if box.column == 0 and box.role in ("culprit", "suspect")]
@@ -147,9 +150,9 @@ def _edges(cast: Cast, found: list[Wait], boxes: list[Box]) -> dict[tuple[Box, B
 
 def draw(cast: Cast) -> Graph | None:
     found = waits.find(cast.ranks)
-    boxes = _boxes(cast, found)
     if not found and not cast.verdict.waiting:
         return None
+    boxes = _boxes(cast, found)
     edges = _edges(cast, found, boxes)
     used = sorted({box.column for box in boxes}, reverse=True)
     columns = [[box for box in boxes if box.column == column] for column in used]
@@ -189,7 +192,7 @@ def _notes(cast: Cast, found: list[Wait], boxes: list[Box], arrows: list[Arrow])
     if absent := {rank for wait in found for rank in wait.absent}:
         notes.append(f"Not seen from this node: {cast.name(absent)}.")
     elif found and not arrows and not any(wait.holdouts for wait in found):
-        notes.append("Every member has joined, so no rank holds the others up.")
+        notes.append("Every member has joined; none is missing.")
     if free := cast.ranks.keys() - {rank for box in boxes for rank in box.ranks}:
         notes.append(f"Neither waiting nor waited for: {cast.name(free)}.")
     return notes

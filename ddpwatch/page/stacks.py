@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ddpwatch import text
 from ddpwatch.diagnose import places
+from ddpwatch.diagnose.verdicts import headline
 from ddpwatch.model import Frame, RankSample, Thread, Where
 from ddpwatch.page.cast import Cast
 from ddpwatch.report import console
@@ -57,13 +58,15 @@ def _runs(cast: Cast, frames: Sequence[Frame]) -> list[Run]:
 
 
 def _stacks(cast: Cast, rank: RankSample, where: Where | None) -> list[Stack]:
+    delegates = places.delegates(rank)
+
     def stack(thread: Thread, owner: str = "") -> Stack:
         innermost = places.users_frame(thread.frames)
         pointed = bool(
             where and innermost and (innermost.file, innermost.line) == (where.file, where.line)
         )
-        title = f"{owner}thread {thread.name}" + " (as last seen, earlier)" * thread.stale
-        prominent = pointed or (thread.training and not owner)
+        title = f"{owner}thread {thread.name}"
+        prominent = pointed or (not owner and (thread.training or thread in delegates))
         return Stack(title, _runs(cast, thread.frames), thread.native[:FRAMES_PER_RUN], prominent)
 
     found = [stack(thread) for thread in rank.threads]
@@ -71,7 +74,7 @@ def _stacks(cast: Cast, rank: RankSample, where: Where | None) -> list[Stack]:
         owner = f"child {same[0].name} (pid {text.ranges(child.pid for child in same)}), "
         found += [stack(thread, owner) for thread in same[0].threads]
     if rank.failure:
-        title = f"exception {rank.failure.type}"
+        title = f"exception {headline(rank.failure)}"
         found.insert(0, Stack(title, _runs(cast, rank.failure.frames), (), True))
     return sorted(found, key=lambda stack: not stack.prominent)
 

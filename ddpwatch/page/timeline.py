@@ -52,24 +52,19 @@ def _record(rank: RankSample, name: str) -> Record:
     return {op.seq: op for op in (group and group.ops) or () if not op.p2p}
 
 
-def _mark(cast: Cast, records: list[dict[int, Op]]) -> tuple[int | None, str, bool]:
-    """The collective to point at, what to say of it, and whether sizes are what differs."""
+def _mark(cast: Cast, group: Group, records: list[dict[int, Op]]) -> tuple[int | None, str]:
+    """The collective to point at, and what to say of it."""
     unfinished = sorted({n for record in records for n, op in record.items() if not op.done})
-    if cast.verdict.tier is Tier.DEADLOCK:
-        # Ranks may have queued more behind the call that does not match.
-        for number in unfinished:
-            if len({waits.op_name(r[number]) for r in records if number in r}) > 1:
-                return number, "diverges here", False
-    if cast.verdict.cause == "collective_mismatch":
-        for number in unfinished:
-            sizes = {r[number].numel for r in records if number in r}
-            if len(sizes) > 1 and f"(collective {number}," in cast.verdict.summary:
-                return number, "diverges here", True
+    # Ranks may have queued more before the call that does not match.
+    for number in unfinished if cast.verdict.tier is Tier.DEADLOCK else ():
+        names = {waits.op_name(record[number]) for record in records if number in record}
+        if len(names) > 1 or cast.sizes_differ(group, number):
+            return number, "diverges here"
     lasts = {max(record, default=0) for record in records}
     if unfinished:
         parted = min(lasts) < unfinished[0]
-        return unfinished[0], "diverges here" if parted else "unfinished", False
-    return (min(lasts) + 1, "diverges here", False) if len(lasts) > 1 else (None, "", False)
+        return unfinished[0], "diverges here" if parted else "unfinished"
+    return (min(lasts) + 1, "diverges here") if len(lasts) > 1 else (None, "")
 
 
 def _kind(record: Record, number: int) -> tuple[str, str]:
@@ -103,7 +98,8 @@ def _table(cast: Cast, group: Group) -> Table | None:
     known = [record for record in records.values() if record is not None]
     if not any(known):
         return None
-    mark, says, sized = _mark(cast, known)
+    mark, says = _mark(cast, group, known)
+    sized = mark is not None and cast.sizes_differ(group, mark)
     last = max(max(record, default=0) for record in known)
     last = last if mark is None else min(last, mark + AFTER)
     first = min(min(record) for record in known if record)

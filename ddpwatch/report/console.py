@@ -31,8 +31,12 @@ def advice(verdict: Verdict) -> str:
 
 
 def hosts_of(ranks: Sequence[RankSample]) -> dict[int, str]:
-    """Each rank's host; nothing if they all share one."""
-    hosts = {rank.rank: host for rank in ranks if (host := rank.host)}
+    """The name of each rank's node; nothing if they all share one."""
+    hosts = {rank.rank: rank.host for rank in ranks if rank.host}
+    numbered = [rank for rank in ranks if rank.node is not None]
+    # Containers on the host's network share its name.
+    if len({rank.node for rank in numbered}) > len({rank.host for rank in numbered}):
+        hosts.update({rank.rank: f"{rank.host} node {rank.node}".strip() for rank in numbered})
     return hosts if len(set(hosts.values())) > 1 else {}
 
 
@@ -151,7 +155,8 @@ def about_group(group: Sequence[RankSample], hosts: Mapping[int, str]) -> str:
     shown = group[0]
     facts = ", ".join(sorted({str(rank.state) for rank in group}))
     if shown.pid is not None:
-        host = on_hosts([shown.rank], hosts) if len(group) > 1 else ""
+        spread = len({hosts.get(rank.rank) for rank in group}) > 1
+        host = on_hosts([shown.rank], hosts) if spread else ""
         facts += f"; rank {shown.rank} is pid {shown.pid} {host}".rstrip()
     return f"{on_hosts((rank.rank for rank in group), hosts, 4)} ({facts})".lstrip()
 
@@ -159,7 +164,8 @@ def about_group(group: Sequence[RankSample], hosts: Mapping[int, str]) -> str:
 def why_no_stack(rank: RankSample) -> str | None:
     if rank.threads or rank.state is State.EXITED:
         return None
-    return "no stack could be read" + ("" if rank.alive else ": its node does not answer")
+    gone = ": its node has left" if rank.left else ": its node does not answer"
+    return "no stack could be read" + ("" if rank.alive else gone)
 
 
 def _group_lines(group: Sequence[RankSample], hosts: Mapping[int, str]) -> Iterator[str]:

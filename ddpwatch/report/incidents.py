@@ -1,5 +1,6 @@
 """Incidents: masking the secrets in them, and reading them back from files of any origin."""
 
+import gc
 import json
 import re
 import stat
@@ -105,29 +106,23 @@ def read(path: Path) -> bytes:
 
 def _check_members(incident: Incident) -> None:
     """A few bytes can describe a group that is too large to list."""
-    for spans in {
-        holder.spans
-        for rank in incident.ranks
-        for holder in (*(rank.groups or ()), rank.call)
-        if holder
-    }:
-        if (
-            not all(
-                step and 0 <= start <= MOST_RANKS and abs(stop) <= MOST_RANKS
-                for start, stop, step in spans
-            )
-            or sum(len(range(*span)) for span in spans) > MOST_RANKS
-        ):
+    holders = (holder for rank in incident.ranks for holder in (*(rank.groups or ()), rank.call))
+    for spans in {holder.spans for holder in holders if holder}:
+        sane = all(span[2] and max(map(abs, span)) <= MOST_RANKS for span in spans)
+        if not sane or sum(len(range(*span)) for span in spans) > MOST_RANKS:
             raise ValueError("a group has impossible members")
 
 
 def parse(data: bytes) -> Incident:
     """Of what `read` returned. Raises ValueError."""
+    gc.disable()  # it would take most of the time, going over millions of new frames
     try:
         incident = decode(data, Incident)
         _check_members(incident)
     except ValueError as error:
         raise ValueError(f"it is damaged ({error}); copy it again") from None
+    finally:
+        gc.enable()
     if b'"phase_s"' not in data:  # the earliest files lack this clock, and its default says "0 s"
         ranks = tuple(replace(rank, phase_s=rank.quiet_s) for rank in incident.ranks)
         return replace(incident, ranks=ranks)

@@ -19,6 +19,7 @@ from ddpwatch.report.events import Events
 SAVE_S = 5.0  # a dead mount may be why the job hangs
 PAGE_S = 40.0
 HEAD_START_S = 0.2  # for the signals that end the job
+LOOK_S = 1.0
 MOST_QUEUED = 8
 # With our own sys.path, since the working directory is the user's and may hide any module.
 _PAGE = "import sys; sys.path[:] = sys.argv[2:]; from ddpwatch.page import main; main(sys.argv[1])"
@@ -67,13 +68,14 @@ class Saver:
         self._last: Future[None] | None = None
         self._closing = threading.Event()
         self._drawing: subprocess.Popen[bytes] | None = None
+        threading.Thread(target=self._notice_deletion, daemon=True).start()
 
     def save(self, number: int, incident: Incident) -> str | None:
         """Returns once the evidence is on disk, or else says why it is not."""
         folder = self._run / Archive.name(number)
         written: Future[None] = Future()
         if self._evidence.backlog < MOST_QUEUED:
-            written = self._evidence.put(lambda: self._write(number, incident))
+            written = self._evidence.put(lambda: self._archive.save(number, incident))
             wait([written], SAVE_S)
         self._last = self._pages.put(lambda: self._finish(folder, incident, written))
         if not written.done():
@@ -95,11 +97,16 @@ class Saver:
     def _warn(self, trouble: str) -> None:
         self._events.once("write_failed", "warning", f"{trouble}; the job goes on")
 
-    def _write(self, number: int, incident: Incident) -> None:
-        deleted = not self._run.is_dir()
-        self._archive.save(number, incident)
-        if deleted:
-            self._warn(f"{self._run} was deleted, and has been made again")
+    def _notice_deletion(self) -> None:
+        """Whoever writes next makes the folder again, so its presence tells nothing."""
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            with contextlib.suppress(FileNotFoundError):
+                held = os.open(self._run, os.O_RDONLY)  # so that no other folder gets its inode
+                stack.callback(os.close, held)
+                while os.path.samestat(os.fstat(held), os.stat(self._run)):
+                    if self._closing.wait(LOOK_S):
+                        return
+            self._warn(f"{self._run} was deleted or moved; what follows goes to a new folder there")
 
     def _finish(self, folder: Path, incident: Incident, written: Future[None]) -> None:
         if incident.action is not Action.REPORT:
