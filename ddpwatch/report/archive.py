@@ -28,8 +28,7 @@ def write_atomically(path: Path, pieces: Iterable[bytes]) -> int:
     draft = path.with_name(f".{path.name}")
     try:
         with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            file.writelines(pieces)
-            size = file.tell()
+            size = sum(map(file.write, pieces))
         os.replace(draft, path)
     except BaseException:
         with contextlib.suppress(OSError):
