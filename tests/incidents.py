@@ -91,5 +91,5 @@ def lost_node():
     """Ranks 2 and 3 are on a host that does not answer."""
     group = samples.group(range(4), samples.op(4, done=True), samples.op(5))
     near = [_in_collective(n, group, host="near", node=0) for n in range(2)]
-    far = [RankSample(n, State.UNREACHABLE, host="far", node=1, unheard_s=30.0) for n in (2, 3)]
+    far = [RankSample(n, State.UNREACHABLE, host="far", node=1, unheard_s=20.0) for n in (2, 3)]
     return of_ranks(near + far)
