@@ -61,7 +61,7 @@ def placed(snapshot: Snapshot, index: int, host: str) -> Snapshot:
     return replace(
         snapshot,
         ranks=tuple(replace(rank, node=index, host=host) for rank in snapshot.ranks),
-        gpus=tuple(replace(gpu, host=host) for gpu in snapshot.gpus),
+        gpus=tuple(replace(gpu, node=index, host=host) for gpu in snapshot.gpus),
     )
 
 

@@ -73,7 +73,7 @@ def broken(gpu: GpuSample) -> str | None:
 
 
 def label(gpu: GpuSample) -> str:
-    return f"GPU {gpu.index}" + (f" of {gpu.host}" if gpu.host else "")
+    return f"GPU {gpu.index}" + (f" of {gpu.host}" if gpu.node is not None else "")
 
 
 def unfit(gpus: Iterable[GpuSample]) -> str | None:
@@ -143,10 +143,10 @@ class _Finding:
 
 def explain(verdict: Verdict, snapshot: Snapshot) -> Verdict:
     gpus = gpus_of(snapshot.ranks, snapshot.gpus)
-    by_host = defaultdict(list)
+    by_node = defaultdict(list)
     for rank in snapshot.ranks:
-        by_host[rank.host].append(rank)
-    findings = [found for gpu in gpus if (found := _examine(gpu, verdict, by_host[gpu.host]))]
+        by_node[rank.node].append(rank)
+    findings = [found for gpu in gpus if (found := _examine(gpu, verdict, by_node[gpu.node]))]
     silent = any(gpu.unresponsive for gpu in gpus)
     if not findings and not silent:
         return verdict

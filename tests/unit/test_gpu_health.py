@@ -119,6 +119,15 @@ def test_a_gpu_of_no_known_rank_goes_by_its_index():
     assert (verdict.gpu, verdict.suspects) == ("GPU 1 was at 94 °C", ())
 
 
+def test_a_gpu_is_named_with_its_host_only_among_several_nodes():
+    assert explained(gpu(lost=True, host="a")).gpu.startswith("rank 1's GPU is lost")
+    assert explained(gpu(lost=True, host="a")).advice.startswith("GPU 1 likely")
+    ranks = tuple(replace(rank, node=rank.rank) for rank in RANKS)
+    verdict = explained(gpu(lost=True, host="a", node=1), ranks=ranks)
+    assert verdict.suspects == (1,)
+    assert verdict.advice.startswith("GPU 1 of a likely")
+
+
 def test_stray_contexts_do_not_share_the_blame():
     ranks = tuple(replace(r, gpu_uuids=tuple({"u0", *r.gpu_uuids})) for r in RANKS)
     assert explained(gpu(0, lost=True), ranks=ranks).suspects == (0,)
