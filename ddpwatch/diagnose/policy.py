@@ -20,6 +20,7 @@ from ddpwatch.settings import Settings
 REPORT_S = 10.0
 STARTUP_REPORT_S = 120.0
 STUCK_S = 60.0
+SEEN_QUIET_S = 1.0
 NO_TIMEOUT_S = 1800.0
 STEPS_TO_TRUST = 3
 SAME_FAILURES = 3
@@ -89,7 +90,8 @@ def _limit_reached(verdict: Verdict, ranks: Sequence[RankSample], settings: Sett
     if verdict.exception is not None and not verdict.waiting:
         return quiet_s >= STUCK_S  # the script has failed, and only lingers
     if verdict.timeout_s is not None and verdict.timeout_left_s is not None:
-        return verdict.timeout_left_s <= _margin_s(verdict.timeout_s)
+        # A short timeout may come before there was time to see whether the holdout works.
+        return verdict.timeout_left_s <= _margin_s(verdict.timeout_s) and quiet_s >= SEEN_QUIET_S
     # No timer of torch's is known to run, so allow what the longest one would.
     return quiet_s >= max(NO_TIMEOUT_S, *(rank.timeout_s or 0 for rank in ranks))
 

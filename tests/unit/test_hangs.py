@@ -38,6 +38,12 @@ def due(*ranks, held_s=0.0, **settings):
     return policy.due(verdict_of(*ranks), ranks, Settings(**settings), held_s)
 
 
+def test_a_short_timeout_ends_no_holdout_that_has_hardly_been_looked_at():
+    about_to_expire = waiter(0, for_s=2.0, timeout_s=3)
+    assert due(about_to_expire, holdout(1, for_s=2.0, quiet_s=0.3)) is Due.NOTHING
+    assert due(about_to_expire, holdout(1, for_s=2.0)) is Due.END
+
+
 def test_a_majority_that_late_ranks_could_overturn_names_nobody():
     five = range(5)
     early = [waiter(0, five), waiter(1, five), waiter(2, five, name="barrier")]
