@@ -2,7 +2,7 @@
 
 import os
 import signal
-import sys
+import time
 
 
 def _stat(pid: int) -> list[bytes]:
@@ -11,21 +11,21 @@ def _stat(pid: int) -> list[bytes]:
 
 
 def _job(folder: str) -> set[int]:
-    """Processes with the job's variable or its probe, and their descendants."""
+    """Processes with the job's variable or its probe, their sessions and their descendants."""
     marker = os.fsencode(f"DDPWATCH_JOB={folder}")
     beats = os.path.join(folder, "beats")
     probed = {name.partition(".")[0] for name in os.listdir(beats)} if os.path.isdir(beats) else ()
-    found, parents = set(), {}
+    found, ties = set(), {}
     for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
         try:
             fields = _stat(pid)
-            parents[pid] = int(fields[1])
+            ties[pid] = {int(fields[1]), int(fields[3])}  # its parent, and its session's leader
             with open(f"/proc/{pid}/environ", "rb") as file:
                 if f"{pid}-{int(fields[19])}" in probed or marker in file.read().split(b"\0"):
                     found.add(pid)
         except (OSError, IndexError):
             continue
-    while more := {pid for pid, parent in parents.items() if parent in found} - found:
+    while more := {pid for pid, others in ties.items() if others & found} - found:
         found |= more
     return found
 
@@ -51,9 +51,11 @@ def main(folder: str) -> None:
     if os.read(0, 1):
         return  # dismissed
     stopped: set[int] = set()
-    while more := _job(folder) - stopped:
-        _send(more, signal.SIGSTOP)
-        stopped |= more
+    for pause_s in (0.1, 0):  # a process in the middle of exec shows no environment
+        while more := _job(folder) - stopped:
+            _send(more, signal.SIGSTOP)
+            stopped |= more
+        time.sleep(pause_s)
     _send(stopped, signal.SIGKILL)
     import shutil
 
@@ -61,4 +63,4 @@ def main(folder: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(os.environ["DDPWATCH_HELPER"])

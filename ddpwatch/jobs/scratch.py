@@ -32,14 +32,19 @@ def guarded_folder() -> Iterator[Path]:
     """Unless the block ends normally, the guardian ends whatever is left of the job."""
     folder = _make()
     environment = {k: v for k, v in os.environ.items() if k == "LD_LIBRARY_PATH"}
+    # Its command line does not name ddpwatch, so that `pkill -9 -f ddpwatch` leaves it to its work.
     guardian = subprocess.Popen(
-        [sys.executable, "-I", "-S", _GUARDIAN, folder],
+        [sys.executable, "-I", "-S", _GUARDIAN.name],
+        cwd=_GUARDIAN.parent,
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
-        env={**environment, HELPER_VARIABLE: "1"},
+        env={**environment, HELPER_VARIABLE: str(folder)},
         start_new_session=True,
     )
+    assert guardian.stdin
+    # It acts when this pipe closes, which a rank that was forked from us would prevent.
+    os.register_at_fork(after_in_child=guardian.stdin.close)
     dismissal = b""
     try:
         yield folder
