@@ -168,11 +168,11 @@ class Standbys:
         if place.refusal:
             return
         if not place.standby or len(place.standby.stages) < len(witness.STAGES):
-            scenes = self._read(place, "json")
-            place.refusal = self._obstacle(scenes)
-            if not place.refusal and not (place.standby and place.standby.stages == set(scenes)):
+            scenes = self._read(place, "json") or {}
+            # A rank may make progress before it has imported all that it will.
+            if "torch" in scenes and not (place.standby and place.standby.stages == set(scenes)):
                 _dismiss([place])
-                place.refusal, self._announced = self._no_room(), False
+                place.refusal, self._announced = self._obstacle(scenes) or self._no_room(), False
                 if not place.refusal:
                     place.standby = Standby(place.recipe, scenes)
         if place.standby and not place.refusal:

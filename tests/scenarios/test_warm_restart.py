@@ -62,9 +62,9 @@ PORTRAIT = """
 # Shows progress without dynamo, which halves what its standby has to import.
 LIGHT = """
     import os, sys, ddpwatch
+    ddpwatch.heartbeat()
     {first}
     import torch
-    ddpwatch.heartbeat()
     print("attempt", ddpwatch.attempt(), "threads", torch.get_num_threads())
     sys.exit(int(input()))
 """

@@ -76,6 +76,7 @@ def _stamp(file: str) -> tuple[int, int] | None:
 class Preload:
     def __init__(self, names: list[str]) -> None:
         self.stages: dict[str, Stage] = {}
+        self._path = set(sys.path)
         before, pacer = set(sys.modules), Pacer()
         sys.meta_path.insert(0, pacer)
         for name in names:
@@ -117,7 +118,12 @@ class Preload:
 
     def _hidden(self, path: list[str]) -> str | None:
         """The script's folder, and whatever the script adds, were not yet on the path."""
-        for name, file in self._packages.items():
+        names = set()
+        for folder in set(path) - self._path:
+            with contextlib.suppress(OSError):
+                names |= {entry.partition(".")[0] for entry in os.listdir(folder)}
+        for name in sorted(names & self._packages.keys()):
+            file = self._packages[name]
             found = getattr(PathFinder.find_spec(name, path), "origin", None)
             if found and found != file and os.path.realpath(found) != os.path.realpath(file):
                 return f"the script's {found} takes the place of the {name} that torch imports"
