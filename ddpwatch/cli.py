@@ -94,7 +94,7 @@ def main() -> NoReturn:
     try:
         code = dispatch(sys.argv[1:])
     except UsageError as error:
-        print(f"ddpwatch: {text.printable(str(error))}", file=sys.stderr)
+        print(f"ddpwatch: {text.printable(text.redact(str(error)))}", file=sys.stderr)
         code = Exit.USAGE
     except KeyboardInterrupt:
         code = 128 + signal.SIGINT

@@ -29,7 +29,9 @@ def wired(
         run = stack.enter_context(contextlib.closing(RunFolder(settings.dir)))
         events = stack.enter_context(contextlib.closing(Events(run.path, run.id, settings)))
         board = stack.enter_context(contextlib.closing(Board(run, events, settings)))
-        hooks = stack.enter_context(contextlib.closing(Hooks(settings, events)))
+        hooks = stack.enter_context(
+            contextlib.closing(Hooks(settings, events, lambda: bool(signals.stops)))
+        )
         reporter = stack.enter_context(
             contextlib.closing(Reporter(run, events, words, hooks.incident_saved))
         )

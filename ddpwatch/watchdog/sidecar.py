@@ -54,6 +54,7 @@ class Sidecar(Watchdog):
         self._trainer, self._volume = trainer, volume
         self._log = TerminationLog(os.environ, self._reachable_launchers)
         self._events.listeners.append(self._log)
+        self._events.shares_stderr = False
         self._said: set[str] = set()
         self._next_check = 0.0
         job.on_poll = self._check_limits
