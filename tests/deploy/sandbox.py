@@ -1,5 +1,6 @@
 """A private machine for servers: its own loopback, host name, mounts and processes."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -24,6 +25,12 @@ def output_of(*words, check=True, timeout=600, **options):
     )
     assert not (check and done.returncode), f"{words}:\n{done.stdout[-4000:]}{done.stderr[-4000:]}"
     return done.stdout
+
+
+def events_under(folder, name):
+    logs = sorted(folder.rglob("events*.jsonl"))
+    whole_lines = (line for log in logs for line in log.read_text().split("\n")[:-1])
+    return [event for event in map(json.loads, whole_lines) if event["event"] == name]
 
 
 class Sandbox:

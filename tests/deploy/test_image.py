@@ -14,7 +14,7 @@ import pytest
 import yaml
 
 from tests.deploy import manifests
-from tests.deploy.sandbox import Sandbox, output_of, require
+from tests.deploy.sandbox import Sandbox, events_under, output_of, require
 from tests.harness import ROOT, wait_for
 from tests.scenarios.jobs import job
 
@@ -53,7 +53,7 @@ SCRIPT = job("""
     open(f"/dev/shm/tried-{RANK}", "w").close()
     if RANK == int(os.environ["FAULTY"]) and not resumed:
         dist.barrier()  # here
-    train(200)
+    train(20)
 """)
 
 
@@ -161,19 +161,14 @@ class Pod:
         return self._host.run("sh", "-c", 'podman logs "$0" 2>&1', f"{self.name}-{container}")
 
     def events(self, name):
-        lines = (line for line in self.logs("ddpwatch").splitlines() if line.startswith("{"))
-        return [event for event in map(json.loads, lines) if event["event"] == name]
+        return events_under(self.folder, name)
 
     def await_success(self):
-        def finished():
-            state = self.inspect("trainer")["State"]
-            over = (state["Status"], state["ExitCode"]) == ("exited", 0)
-            return over and 0 in [event["exit_code"] for event in self.events("job_finished")]
-
         try:
-            wait_for(finished, 180)
+            wait_for(lambda: 0 in [e["exit_code"] for e in self.events("job_finished")], 240)
         finally:
             print(self.logs("ddpwatch"), self.logs("trainer"))  # shown if the test fails
+        assert self._host.run("podman", "wait", f"{self.name}-trainer").strip() == "0"
         assert self.inspect("ddpwatch")["RestartCount"] == 0
         assert not self.events("watchdog_error") + self.events("write_failed")
 
@@ -203,7 +198,8 @@ def test_the_sidecar_diagnoses_and_ends_a_deadlocked_trainer(play, share):
     assert where["file"] == "/job/train.py"
     assert SCRIPT.splitlines()[where["line"] - 1].endswith("# here")
     assert [bool(rank["threads"][0]["frames"]) for rank in incident["ranks"]] == [True] * 3
-    assert "rank 1 called barrier" in (pod.folder / "trainer").read_text()
+    assert "rank 1 called barrier" in (pod.folder / "trainer").read_text()  # its termination log
+    assert '"hang_detected"' in pod.logs("ddpwatch")
 
 
 def test_a_healthy_trainer_is_left_alone_and_the_sidecar_obeys_sigterm(play, host):

@@ -1,7 +1,6 @@
 """launch/slurm/train.sbatch on a real SLURM: one controller, and two nodes on this machine."""
 
 import contextlib
-import json
 import os
 import re
 import sys
@@ -11,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.deploy.sandbox import Sandbox, require
+from tests.deploy.sandbox import Sandbox, events_under, require
 from tests.harness import ROOT, wait_for
 from tests.nvml import StandIn
 from tests.scenarios.jobs import job
@@ -106,9 +105,7 @@ class Batch:
         return found
 
     def events(self, name):
-        texts = [path.read_text() for path in self.folder.rglob("events*.jsonl")]
-        events = [json.loads(line) for text in texts for line in text.splitlines()]
-        return [event for event in events if event["event"] == name]
+        return events_under(self.folder, name)
 
 
 @pytest.fixture(scope="module")
