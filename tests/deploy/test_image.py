@@ -99,7 +99,7 @@ def host(tmp_path_factory):
     build = ["nice", "buildah", "bud", "--isolation=chroot", "--pull-never", "--format=docker"]
     arguments = ("BASE_IMAGE=localhost/base", "PIP_NO_INDEX=1", "PIP_FIND_LINKS=/wheels")
     with contextlib.closing(Sandbox(folder, env)) as box:
-        box.name_hosts({"train-0.train": "127.0.0.1"})
+        box.name_hosts(dict.fromkeys(("train-0.train", "train-node-0-0.train"), "127.0.0.1"))
         box.run("podman", "import", base_archive(), "localhost/base")
         offline = [f"--volume={wheels()}:/wheels:ro", *(f"--build-arg={a}" for a in arguments)]
         box.run(*build, *offline, "--tag=localhost/ddpwatch", ROOT, timeout=1800)
@@ -124,12 +124,24 @@ def test_the_image_is_non_root_and_has_a_cpu_torch_and_no_cuda(host):
     assert not [n for n in names if n.startswith(("libcud", "libnccl", "libnv", "libtorch_cuda"))]
 
 
-class Pod:
-    """A pod of the sidecar Job, changed only where podman is no kubelet or there is no GPU."""
+def pod_of(variant, index):
+    pod = manifests.pod_of(variant, index)
+    if variant == "kubeflow":  # a TrainJob and its controller would fill these in
+        (node,), (plain,) = (p["spec"]["containers"] for p in (pod, pod_of("sidecar", index)))
+        added = [entry for entry in plain["env"] if entry["name"].startswith(("JOB_NAME", "PET_"))]
+        node.update({field: plain[field] for field in ("name", "command", "args")})
+        node["env"] += added
+    return pod
 
-    def __init__(self, host, folder, faulty, index=0, nodes=1, ranks=3, share=True):
+
+class Pod:
+    """A pod of launch/kubernetes, changed only where podman is no kubelet or there is no GPU."""
+
+    def __init__(
+        self, host, folder, faulty, variant="sidecar", index=0, nodes=1, ranks=3, share=True
+    ):
         self._host, self.name, self.folder = host, f"train-{index}", folder / str(index)
-        pod = manifests.pod_of("sidecar", index)
+        pod = pod_of(variant, index)
         spec = pod["spec"]
         own = {"PET_NNODES": nodes, "DDPWATCH_METRICS": f"127.0.0.1:{9400 + index}"}
         added = {"PET_NPROC_PER_NODE": ranks, "FAULTY": faulty, "GLOO_SOCKET_IFNAME": "lo"}
@@ -200,6 +212,16 @@ def test_the_sidecar_diagnoses_and_ends_a_deadlocked_trainer(play, share):
     assert [bool(rank["threads"][0]["frames"]) for rank in incident["ranks"]] == [True] * 3
     assert "rank 1 called barrier" in (pod.folder / "trainer").read_text()  # its termination log
     assert '"hang_detected"' in pod.logs("ddpwatch")
+
+
+@pytest.mark.parametrize("variant", ["sidecar", "kubeflow"])
+def test_two_pods_give_one_verdict_and_both_trainers_restart(play, variant):
+    pods = [play(faulty=3, variant=variant, index=index, nodes=2, ranks=2) for index in (0, 1)]
+    for pod in pods:
+        pod.await_success()
+        assert pod.verdicts() == [("deadlock", "collective_mismatch", [3])]
+        assert pod.inspect("trainer")["RestartCount"] == 1
+        assert "rank 3 called barrier" in (pod.folder / "trainer").read_text()
 
 
 def test_a_healthy_trainer_is_left_alone_and_the_sidecar_obeys_sigterm(play, host):

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from ddpwatch import cli, settings
+from ddpwatch.cluster import seats
 from ddpwatch.model import Exit
 from tests.deploy import manifests
 from tests.harness import ROOT
@@ -47,6 +48,14 @@ def test_a_sidecar_shares_the_trainers_probe_processes_and_user(variant):
     assert pod["spec"]["shareProcessNamespace"] and pod["spec"]["restartPolicy"] == "OnFailure"
     assert not any("runAsUser" in each["securityContext"] for each in (sidecar, trainer))
     assert not {"startupProbe", "readinessProbe"} & sidecar.keys()
+
+
+def test_a_sidecar_knows_its_seat_before_any_rank_starts():
+    pod = manifests.pod_of("sidecar", index=1)
+    own, trainers = (manifests.variables(pod, name) for name in ("ddpwatch", "trainer"))
+    seat = seats.from_variables(own, settings.load({}, own).store)
+    assert (seat.index, seat.count) == (1, 2)
+    assert seat == seats.from_variables(trainers, None)
 
 
 def test_the_kubeflow_runtime_has_the_same_sidecar():
