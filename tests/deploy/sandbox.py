@@ -43,8 +43,11 @@ class Sandbox:
         self.folder, self._servers = Path(folder), []
         self.env = {k: v for k, v in os.environ.items() if not k.startswith("DDPWATCH_")}
         self.env.update({name: str(value) for name, value in (env or {}).items()})
+        # It lives as long as our end of the pipe, so it outlasts a Ctrl+C but not this process.
         self._holder = subprocess.Popen(
-            ["unshare", *_SPACES, "--mount-proc", "--kill-child", "catatonit", "-P"]
+            ["unshare", *_SPACES, "--mount-proc", "--kill-child", "catatonit", "cat"],
+            stdin=subprocess.PIPE,
+            start_new_session=True,
         )
         holder = psutil.Process(self._holder.pid)
         (self._init,) = wait_for(lambda: [p for p in holder.children() if p.name() != "unshare"])
@@ -70,6 +73,6 @@ class Sandbox:
         self.run("mount", "--bind", "hosts", "/etc/hosts")
 
     def close(self):
-        self._init.terminate()
+        self._holder.stdin.close()
         for process in (*self._servers, self._holder):
             process.wait(60)

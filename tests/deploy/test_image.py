@@ -16,7 +16,6 @@ import yaml
 from tests.deploy import manifests
 from tests.deploy.sandbox import Sandbox, events_under, output_of, require
 from tests.harness import ROOT, wait_for
-from tests.scenarios.jobs import job
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ddpwatch-tests"
 CONTAINERS_CONF = """\
@@ -48,13 +47,22 @@ COPY train.py /job/train.py
 WORKDIR /job
 """
 # /dev/shm outlives the container, as a checkpoint would.
-SCRIPT = job("""
-    resumed = os.path.exists(f"/dev/shm/tried-{RANK}")
-    open(f"/dev/shm/tried-{RANK}", "w").close()
-    if RANK == int(os.environ["FAULTY"]) and not resumed:
+SCRIPT = """\
+import os
+import torch
+import torch.distributed as dist
+
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+resumed = os.path.exists(f"/dev/shm/tried-{rank}")
+open(f"/dev/shm/tried-{rank}", "w").close()
+for step in range(20):
+    if (rank, step, resumed) == (int(os.environ["FAULTY"]), 5, False):
         dist.barrier()  # here
-    train(20)
-""")
+    dist.all_reduce(torch.ones(8))
+os.write(1, f"rank {rank} finished\\n".encode())
+dist.destroy_process_group()
+"""
 
 
 def base_archive():
