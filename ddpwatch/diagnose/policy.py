@@ -165,6 +165,13 @@ class Restarts:
         )
         return Decision(Action.RESTART, f"{self.used} of {self.budget}", code, delay_s)
 
+    def decide_blindly(self) -> Decision:
+        """For a crash that has no verdict, only the budget counts."""
+        if self.used >= (self.budget or 0):
+            return Decision(Action.KILL, "no restart is left", Exit.FAILED)
+        self.used += 1
+        return Decision(Action.RESTART, f"{self.used} of {self.budget}", Exit.FAILED, 1.0)
+
 
 def _signature(verdict: Verdict, snapshot: Snapshot) -> object:
     """Equal for two attempts that failed the same way at the same step.

@@ -1,8 +1,9 @@
 """Watches one attempt until it succeeds, fails, hangs or is interrupted."""
 
-from ddpwatch import text
 from ddpwatch.diagnose import policy
 from ddpwatch.model import Outcome, RankSample, Worker
+from ddpwatch.watchdog.blind import Blind
+from ddpwatch.watchdog.guard import contained
 from ddpwatch.watchdog.joint import Joint
 from ddpwatch.watchdog.judge import Ending, Judge, OneNode
 from ddpwatch.watchdog.node import Node
@@ -16,6 +17,7 @@ class Attempt:
         self._parts = parts
         self._node = Node(parts)
         self._judge: Judge | Joint = Judge(parts, self._node, OneNode(self._node))
+        self._blind = Blind(parts)
 
     @property
     def ranks(self) -> tuple[RankSample, ...]:
@@ -26,37 +28,38 @@ class Attempt:
         """No rank would answer a signal."""
         return policy.is_hung(self._judge.verdict)
 
+    def poll(self) -> tuple[Outcome, list[Worker]]:
+        return self._node.poll()
+
     def watch(self) -> Ending:
         parts = self._parts
         while not parts.signals.stops:
-            outcome, workers = parts.job.poll()
-            if outcome is Outcome.FAILED and parts.job.max_restarts is not None:
+            outcome, _ = self.poll()
+            if outcome is not Outcome.FAILED:
+                self._node.pass_signals_on()
+            elif parts.job.max_restarts is not None:
                 parts.signals.heed_warning()
                 if parts.signals.stops:
                     break
-            try:
-                ending = self._tick(outcome, workers)
-            except Exception as error:
-                parts.events.once(
-                    "watchdog_error",
-                    "error",
-                    "ddpwatch met an error of its own; the job goes on:"
-                    f" {text.redact(repr(error))}",
-                )
-                ending = None if outcome is Outcome.RUNNING else Ending(outcome)
-            if ending:
+            if ending := self._guarded_tick(outcome):
                 return ending
             parts.signals.sleep(TICK_S)
         return Ending(Outcome.RUNNING)
 
-    def _tick(self, outcome: Outcome, workers: list[Worker]) -> Ending | None:
+    def _guarded_tick(self, outcome: Outcome) -> Ending | None:
+        with contained(self._parts.events):
+            return self._tick(outcome)
+        return self._blind.tick(outcome)
+
+    def _tick(self, outcome: Outcome) -> Ending | None:
         parts, node = self._parts, self._node
-        node.update(outcome, workers)
+        node.update(outcome)
         if isinstance(self._judge, Judge):
             exchange = parts.team.find(node.observer.beats(), node.ranks)
             self._judge = Joint(parts, node, exchange) if exchange else self._judge
         ending = self._judge.tick()
-        parts.board.show(node.snapshot, self._judge.verdict, self._judge.pause)
-        if ending and ending.outcome is Outcome.SUCCEEDED:
-            node.name_the_unheard()
+        with contained(parts.events):  # what is decided stands, though it can't be shown
+            parts.board.show(node.snapshot, self._judge.verdict, self._judge.pause)
+            if ending and ending.outcome is Outcome.SUCCEEDED:
+                node.name_the_unheard()
         return ending

@@ -13,9 +13,12 @@ from ddpwatch.model.nodes import Ask, Pulse
 from ddpwatch.observe.capture import capture
 from ddpwatch.observe.observer import Observer
 from ddpwatch.report import incidents
+from ddpwatch.watchdog import guard
+from ddpwatch.watchdog.guard import contained
 from ddpwatch.watchdog.parts import Parts
 
 CRASH_SETTLE_S = 0.6
+LOST_POLLS = 20
 
 
 class Node:
@@ -23,7 +26,7 @@ class Node:
         self._parts = parts
         self.observer = Observer(parts.heartbeats, parts.reaper.parents)
         self.clock, self._history = Clock(time.monotonic()), History()
-        self._next_chores = 0.0
+        self._next_chores, self._failed_polls = 0.0, 0
         self._overheating: tuple[int, ...] = ()
         self.workers: list[Worker] = []
         self.snapshot = Snapshot(())
@@ -34,11 +37,32 @@ class Node:
     def ranks(self) -> tuple[RankSample, ...]:
         return self.snapshot.ranks
 
-    def update(self, outcome: Outcome, workers: list[Worker]) -> None:
-        self.workers = workers
+    def poll(self) -> tuple[Outcome, list[Worker]]:
+        parts = self._parts
+        with contained(parts.events):
+            outcome, self.workers = parts.job.poll()
+            self._failed_polls = 0
+            return outcome, self.workers
+        self._failed_polls += 1
+        outcome, self.workers = guard.poll(self.workers)
+        lost = outcome is Outcome.RUNNING and self._failed_polls >= LOST_POLLS
+        # With every process gone and no exit code to be had, it can't be called a success.
+        return Outcome.FAILED if lost and not parts.reaper.members() else outcome, self.workers
+
+    def pass_signals_on(self) -> None:
+        parts = self._parts
+        for number in parts.signals.take_others():
+            with contained(parts.events):
+                if number == signal.SIGTSTP:
+                    parts.reaper.suspend()
+                else:
+                    parts.reaper.pass_on(number, self.workers, groups=number == signal.SIGWINCH)
+
+    def update(self, outcome: Outcome) -> None:
         self._observe()
         if outcome is not Outcome.FAILED:
-            self._chores()
+            with contained(self._parts.events):
+                self._chores()
         # A launcher may leave its ranks running in the background.
         if outcome is Outcome.SUCCEEDED and any(
             r.alive and r.distributed and r.ended_s is None for r in self.ranks
@@ -59,9 +83,10 @@ class Node:
 
     def say(self, notice: Notice | None) -> None:
         if notice:
-            self._parts.events.notice(notice)
-            if notice.event == "stall_cleared":
-                self._parts.reporter.end_stall()
+            with contained(self._parts.events):
+                self._parts.events.notice(notice)
+                if notice.event == "stall_cleared":
+                    self._parts.reporter.end_stall()
 
     def report(
         self,
@@ -71,16 +96,18 @@ class Node:
         decision: Decision,
         leader: str | None = None,
     ) -> None:
-        environment = next((b.environment for b in self.observer.beats() if b.environment), {})
-        self._parts.reporter.report(event, verdict, snapshot, decision, environment, leader)
+        with contained(self._parts.events):  # the decision stands, and has spent its restart
+            environment = next((b.environment for b in self.observer.beats() if b.environment), {})
+            self._parts.reporter.report(event, verdict, snapshot, decision, environment, leader)
 
     def evidence(self, ask: Ask) -> Snapshot:
         """A new observation, with every stack and the GPUs' history."""
         parts = self._parts
         if ask.failed:
             self._settle()
-        parts.refresh_gpus()
-        parts.watch_gpus(self.ranks)
+        with contained(parts.events):
+            parts.refresh_gpus()
+            parts.watch_gpus(self.ranks)
         self._observe()
         self.evidence_at = time.monotonic()
         ranks = capture(self.observer, self.workers, self.ranks, final=ask.final, native=ask.native)
@@ -124,17 +151,12 @@ class Node:
         deadline = time.monotonic() + CRASH_SETTLE_S
         while any(rank.alive for rank in self.ranks) and time.monotonic() < deadline:
             self._parts.signals.sleep(0.1)
-            self.workers = self._parts.job.poll()[1]
+            self.poll()
             self._observe()
 
     def _chores(self) -> None:
-        """Signals to pass on, and what needs doing about once a second."""
+        """What needs doing about once a second."""
         parts, now = self._parts, time.monotonic()
-        for number in parts.signals.take_others():
-            if number == signal.SIGTSTP:
-                parts.reaper.suspend()
-            else:
-                parts.reaper.pass_on(number, self.workers, groups=number == signal.SIGWINCH)
         if now < self._next_chores:
             return
         self._next_chores = now + 0.9

@@ -3,6 +3,7 @@
 import signal
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import psutil
 
@@ -13,6 +14,7 @@ from ddpwatch.jobs.job import LaunchError
 from ddpwatch.jobs.signals import Interrupted
 from ddpwatch.model import Action, Decision, Exit, GpuSample, Outcome, RankSample, UsageError
 from ddpwatch.watchdog.attempt import Attempt
+from ddpwatch.watchdog.guard import contained
 from ddpwatch.watchdog.parts import Parts
 
 GRACE_S = 2.0
@@ -37,13 +39,13 @@ class Watchdog:
         except (LaunchError, UsageError) as error:
             if not self._events.attempt and isinstance(error, UsageError):
                 raise
-            self._events.emit("launch_failed", "error", str(error))
+            self._say("launch_failed", "error", str(error))
             code = Exit.FAILED
         self._parts.board.summarize()
         restarts = (
             f", after {text.count(self._events.attempt, 'restart')}" if self._events.attempt else ""
         )
-        self._events.emit(
+        self._say(
             "job_finished",
             "error" if code else "info",
             f"finished with exit code {int(code)}{restarts}",
@@ -51,6 +53,10 @@ class Watchdog:
             duration_s=time.monotonic() - started,
         )
         return int(code)
+
+    def _say(self, event: str, level: str, message: str, **fields: Any) -> None:
+        with contained(self._events):
+            self._events.emit(event, level, message, **fields)
 
     def _attempt(self) -> int | None:
         """The exit code, or None to go again."""
@@ -61,7 +67,7 @@ class Watchdog:
         parts.reporter.end_stall()
         parts.team.meet()
         parts.job.start(self._events.attempt)
-        self._events.emit(
+        self._say(
             "job_started",
             "info",
             f"watching attempt {self._events.attempt}; events and evidence go to"
@@ -76,10 +82,12 @@ class Watchdog:
         if ending.outcome is Outcome.REGROUP:
             return self._regroup()
         decision = ending.decision or Decision(Action.KILL, exit_code=Exit.FAILED)
-        writes.await_writes(
-            parts.reaper.members, self._announce_write, lambda: bool(self._signals.stops)
-        )
-        parts.team.await_saves()
+        with contained(self._events):
+            writes.await_writes(
+                parts.reaper.members, self._announce_write, lambda: bool(self._signals.stops)
+            )
+        with contained(self._events):
+            parts.team.await_saves()
         survivors = self._stop(GRACE_S)
         if decision.action is Action.RESTART:
             return self._restart(decision, attempt.ranks, survivors)
@@ -87,14 +95,12 @@ class Watchdog:
         return decision.exit_code
 
     def _regroup(self) -> int | None:
-        self._events.emit(
-            "job_restarting", "info", "the job's nodes have changed; restarting the ranks"
-        )
+        self._say("job_restarting", "info", "the job's nodes have changed; restarting the ranks")
         survivors = self._stop(self._parts.job.signal_grace_s)
         return self._agree(_SURVIVOR if survivors else None, Exit.FAILED)
 
     def _announce_write(self, path: str) -> None:
-        self._events.emit(
+        self._say(
             "awaiting_write",
             "info",
             f"letting the write of {path} finish, for up to {writes.LIMIT_S:.0f} s",
@@ -110,10 +116,11 @@ class Watchdog:
         parts.reaper.terminate()
         parts.reaper.wait(grace_s, self._impatient)
         survivors = parts.reaper.kill(self._impatient)
-        parts.job.release()
+        with contained(self._events):
+            parts.job.release()
         self._events.release()
         if survivors:
-            self._events.emit(
+            self._say(
                 "kill_failed",
                 "error",
                 f"pid {text.ranges(survivors)} survived SIGKILL, probably inside a driver or on a"
@@ -123,35 +130,38 @@ class Watchdog:
 
     def _succeed(self, attempt: Attempt) -> int:
         parts = self._parts
-        parts.refresh_gpus()  # a brief job ends before the sampler has said whether there is a GPU
-        parts.watch_gpus(attempt.ranks)
-        if not parts.reaper.wait(1.0):  # an upload, say: torchrun leaves those alone too
-            pids = text.ranges(parts.reaper.parents())
-            self._events.emit(
-                "processes_left", "info", f"the job succeeded and left pid {pids} running"
-            )
-        parts.job.release()
-        parts.team.part()
-        parts.team.move_on()
+        with contained(self._events):
+            parts.refresh_gpus()  # a brief job ends before the sampler has looked for a GPU
+            parts.watch_gpus(attempt.ranks)
+        with contained(self._events):
+            if not parts.reaper.wait(1.0):  # an upload, say: torchrun leaves those alone too
+                pids = text.ranges(parts.reaper.parents())
+                self._say(
+                    "processes_left", "info", f"the job succeeded and left pid {pids} running"
+                )
+        for last_step in (parts.job.release, parts.team.part, parts.team.move_on):
+            with contained(self._events):
+                last_step()
         return Exit.SUCCESS
 
     def _obey(self, attempt: Attempt) -> int:
         """Pass the user's signal on, and give the ranks time to save, unless they are hung."""
         parts, number = self._parts, self._signals.stops[0]
         grace_s = GRACE_S if attempt.hung else parts.job.signal_grace_s
-        self._events.emit(
+        self._say(
             "job_stopping",
             "warning",
             f"got {signal.Signals(number).name}; the ranks have {text.duration(grace_s)} to exit"
             " (Ctrl+C again ends them now)",
         )
-        parts.team.stopping()
+        with contained(self._events):
+            parts.team.stopping()
         if not self._signals.delivered:
-            parts.reaper.pass_on(number, parts.job.poll()[1], groups=True)
+            parts.reaper.pass_on(number, attempt.poll()[1], groups=True)
         reaper.send(parts.reaper.members(), signal.SIGCONT)
 
         def over() -> bool:
-            pids = {rank.pid for rank in attempt.ranks} | {w.pid for w in parts.job.poll()[1]}
+            pids = {rank.pid for rank in attempt.ranks} | {w.pid for w in attempt.poll()[1]}
             return self._impatient() or not pids & parts.reaper.parents().keys()
 
         parts.reaper.wait(grace_s, over)
@@ -161,10 +171,12 @@ class Watchdog:
     def _restart(
         self, decision: Decision, ranks: Sequence[RankSample], survivors: list[int]
     ) -> int | None:
-        unfit = _SURVIVOR if survivors else self._await_gpus(ranks, decision.delay_s)
+        unfit = _SURVIVOR if survivors else None
+        with contained(self._events):
+            unfit = unfit or self._await_gpus(ranks, decision.delay_s)
         if (code := self._agree(unfit, decision.exit_code)) is not None:
             return code
-        self._events.emit(
+        self._say(
             "job_restarting", "warning", f"restarting ({decision.reason})", delay_s=decision.delay_s
         )
         return None
@@ -226,6 +238,6 @@ class Watchdog:
                         " freed"
                     )
                 )
-                self._events.emit("awaiting_gpu", "info", f"waiting up to {what}")
+                self._say("awaiting_gpu", "info", f"waiting up to {what}")
             self._signals.sleep(0.1)
         return None

@@ -137,7 +137,7 @@ class Sidecar(Watchdog):
 
     def _obey(self, attempt: Attempt) -> int:
         """Kubernetes stops a sidecar as soon as the trainer has ended: say how it ended first."""
-        if self._parts.job.poll()[0] is Outcome.RUNNING:
+        if attempt.poll()[0] is Outcome.RUNNING:
             raise _Leave
         self._parts.team.stopping()
         stops, self._signals.stops = self._signals.stops, []

@@ -18,6 +18,7 @@ from ddpwatch.model.nodes import Ledger, Orders, Seat, Stage, Status
 from ddpwatch.observe.heartbeats import Beat
 from ddpwatch.report.events import Events
 from ddpwatch.settings import Settings
+from ddpwatch.watchdog.guard import contained
 
 SETTLE_S = 2.0  # for all of a node's ranks to show up, once they have joined their group
 SAVE_S = writes.LIMIT_S + LOST_S
@@ -31,7 +32,7 @@ class Team:
     ) -> None:
         self._settings, self._job, self._restarts = settings, job, restarts
         self._events, self._signals = events, signals
-        self._exchange: Exchange | None = None
+        self.exchange: Exchange | None = None
         self._epoch: str | None = None
         self._partial_since: float | None = None
         self._stopping_since: float | None = None
@@ -45,7 +46,7 @@ class Team:
 
     def meet(self) -> None:
         """Before each attempt. Afterwards `events.attempt` is the number that all nodes use."""
-        meeting, before = self._job.meeting, self._exchange
+        meeting, before = self._job.meeting, self.exchange
         seat = meeting.meet(self._events.attempt, together=self._complete) if meeting else None
         if not meeting and not before:
             seat = seats.from_variables(os.environ, self._settings.store)
@@ -54,16 +55,16 @@ class Team:
             self._sit(seat)
         elif before:
             self._renew(before)
-        exchange = self._exchange
+        exchange = self.exchange
         if meeting and exchange:
             self._wait(exchange, lambda: exchange.link.rounds > 0, LOST_S)
             self._events.attempt = exchange.status.attempt
 
     def _sit(self, seat: Seat) -> None:
-        before = self._exchange
+        before = self.exchange
         status = Status(self._events.node, __version__, self._events.attempt, world=seat.world)
         spare = range(seat.count, before.seat.count if before else 0)
-        self._exchange = Exchange(seat, self._settings.token, status, self._restarts.used, spare)
+        self.exchange = Exchange(seat, self._settings.token, status, self._restarts.used, spare)
         self._epoch = None
         if before:
             before.link.close()
@@ -76,7 +77,7 @@ class Team:
     def find(self, beats: Sequence[Beat], ranks: Sequence[RankSample]) -> Exchange | None:
         """The exchange, once the job is known to have other nodes."""
         if self._job.meeting or self._told:
-            return self._exchange
+            return self.exchange
         store, now = self._settings.store, time.monotonic()
         seat = next(filter(None, (seats.from_variables(b.place, store) for b in beats)), None)
         world = max((beat.world or 0 for beat in beats), default=0)
@@ -87,16 +88,16 @@ class Team:
         elif seat is None and now - self._partial_since >= SETTLE_S:
             seat = seats.from_ranks(beats[0].place, store, [rank.rank for rank in ranks], world)
         # A sidecar's next trainer may have met the others at another address.
-        if seat and not (self._exchange and seat == self._exchange.seat):
+        if seat and not (self.exchange and seat == self.exchange.seat):
             self._sit(seat)
-        return self._exchange
+        return self.exchange
 
     def knows(self, ledger: Ledger) -> bool:
         return ledger.epoch == self._epoch
 
     def keep_up(self) -> None:
         """Each tick: mind the link, and take the numbers of a ledger that is new to this node."""
-        exchange = self._exchange
+        exchange = self.exchange
         if exchange is None:
             return
         exchange.link.tend()
@@ -141,7 +142,7 @@ class Team:
     def _enter(self, exchange: Exchange, stage: Stage, veto: Decision | None = None) -> None:
         exchange.post(replace(exchange.status, stage=stage, veto=veto, answered=None), urgent=True)
 
-    def _ruling_stands(self, exchange: Exchange) -> bool:
+    def ruling_stands(self, exchange: Exchange) -> bool:
         ledger = exchange.ledger
         if ledger is None or not self.knows(ledger) or ledger.attempt != exchange.status.attempt:
             return False
@@ -150,8 +151,8 @@ class Team:
     def stopping(self) -> None:
         """This node was signalled: the others must not take its ranks' end for a fault."""
         self._stopping_since = time.monotonic()
-        if self._exchange and self._starts_ranks:
-            self._enter(self._exchange, Stage.STOPPING)
+        if self.exchange and self._starts_ranks:
+            self._enter(self.exchange, Stage.STOPPING)
 
     def must_go(self, *, failed: bool) -> bool:
         """Whether a sidecar that was signalled has waited long enough for the leader's word."""
@@ -160,8 +161,8 @@ class Team:
 
     def await_saves(self) -> None:
         """Ranks fail as soon as one peer dies, so none is killed before all nodes have saved."""
-        exchange = self._exchange
-        if exchange is None or self._signals.stops or not self._ruling_stands(exchange):
+        exchange = self.exchange
+        if exchange is None or self._signals.stops or not self.ruling_stands(exchange):
             return
         self._enter(exchange, Stage.SAVED)
 
@@ -169,7 +170,7 @@ class Team:
             if exchange.leads:
                 return exchange.all_past(Stage.WATCHING)
             orders = exchange.leader and exchange.leader.status.orders
-            return not self._ruling_stands(exchange) or bool(orders and orders.all_saved)
+            return not self.ruling_stands(exchange) or bool(orders and orders.all_saved)
 
         self._wait(exchange, all_saved, SAVE_S)
         if exchange.leads:
@@ -177,7 +178,7 @@ class Team:
 
     def agree(self, veto: Decision | None = None) -> Decision | None:
         """With the ranks gone, agree on another attempt. Returns the decision against, if any."""
-        exchange = self._exchange
+        exchange = self.exchange
         if exchange is None or not exchange.link.rounds:
             return veto
         attempt, epoch = exchange.status.attempt, self._epoch
@@ -185,7 +186,7 @@ class Team:
 
         def settled() -> bool:
             ledger = exchange.ledger
-            if ledger is None or not self._ruling_stands(exchange):
+            if ledger is None or not self.ruling_stands(exchange):
                 return True
             if exchange.leads and exchange.all_past(Stage.WATCHING, Stage.SAVED):
                 exchange.propose(ledger, self._next(exchange, ledger))
@@ -202,7 +203,7 @@ class Team:
 
     def move_on(self) -> None:
         """After the last attempt. A sidecar outlives it, and must be ready for a next trainer."""
-        exchange = self._exchange
+        exchange = self.exchange
         if exchange is None or self._starts_ranks or self._signals.stops:
             return
         if self.agree() is None:
@@ -225,16 +226,18 @@ class Team:
 
     def part(self) -> None:
         """After success. An agent that is not ddpwatch's waits for this one at torch's barrier."""
-        exchange, meeting = self._exchange, self._job.meeting
+        exchange, meeting = self.exchange, self._job.meeting
         ruling = exchange and exchange.ledger and exchange.ledger.ruling
         if meeting and (not exchange or (ruling and ruling.barrier)):
             meeting.part()
 
     def close(self) -> None:
+        with contained(self._events):
+            if self.exchange:
+                self._leave(self.exchange)
+
+    def _leave(self, exchange: Exchange) -> None:
         """Say so, and if the store ends with this process, let the others hear it first."""
-        exchange = self._exchange
-        if exchange is None:
-            return
         ruled = exchange.ledger and exchange.ledger.ruling and not self._signals.stops
         if exchange.leads and ruled and self._job.meeting:
             self._job.meeting.close()
