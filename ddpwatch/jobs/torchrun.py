@@ -35,6 +35,12 @@ def launch(
         raise UsageError(
             f"--signals-to-handle: {error} is not a signal that can be handled"
         ) from None
+    if (
+        not (arguments.log_dir or arguments.logs_specs)
+        and arguments.redirects == arguments.tee == "0"
+    ):
+        # torch would leave a folder in TMPDIR, though it has no log to keep there.
+        arguments.log_dir = str(probe / "torchelastic")
     results: list[int] = []
     reached = False
 
