@@ -11,6 +11,7 @@ from . import torch_api
 
 KEPT_FINISHED, KEPT_PENDING = 16, 32
 SETTLE_S = 0.2
+CLOCK_STEP_S = 1.0
 _TRANSFER = re.compile(r"(send|recv) \d+(?:->|<-)(\d+)")
 
 Key = Tuple[str, int]  # the recorder, and its number for the group, which is local to the process
@@ -90,8 +91,14 @@ class Recorder:
         self._dumped: Counters | None = None
         self._dumped_at = self._next_dump = 0.0
         self._groups: dict[str, tuple[list[Key], dict[str, Any]]] = {}
+        self._offset_s, self._clock_was_set = time_ns() / 1e9 - monotonic(), False
+
+    def _mind_clock(self) -> None:
+        before, self._offset_s = self._offset_s, time_ns() / 1e9 - monotonic()
+        self._clock_was_set |= abs(self._offset_s - before) > CLOCK_STEP_S
 
     def poll(self, now: float) -> None:
+        self._mind_clock()
         for recorder in torch_api.recorders():
             for key, value in counters(recorder, torch_api.recording(recorder, False)).items():
                 if self.counters.get(key) != value:
@@ -151,6 +158,7 @@ class Recorder:
             for entry in torch_api.recording(recorder, True).get("entries", ()):
                 by_key = named.setdefault(entry["process_group"][0], {})
                 by_key.setdefault((recorder, entry["pg_id"]), []).append(entry)
+        self._mind_clock()
         self._groups = {}
         members = torch_api.groups()
         for name, by_key in named.items():
@@ -176,6 +184,10 @@ class Recorder:
             return [], {"ops": []}
         ops = {key: operations(by_key[key], members, now_ns) for key in keys}
         for key in keys:
+            # Entries bear the wall clock's time. An age that is too great would end a healthy wait.
+            if self._clock_was_set:
+                least_s = monotonic() - self._changed[key]
+                ops[key] = [{**op, "age_s": least_s} for op in ops[key]]
             if key[0] == "nccl" and len(set(self.counters[key])) == 1:
                 ops[key] = [{**op, "done": True} for op in ops[key]]
         shown = min(keys, key=lambda key: (all(op["done"] for op in ops[key]), key[0] != "nccl"))
