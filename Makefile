@@ -1,7 +1,8 @@
 PYTHON ?= python3
+JOBS ?= 3
 BIN := $(CURDIR)/.venv/bin
 
-.PHONY: test lint unit scenarios test-gpu demo
+.PHONY: test lint unit scenarios test-deploy test-gpu soak bench demo
 
 test: lint unit scenarios
 
@@ -20,7 +21,18 @@ unit: .venv/installed
 	$(BIN)/pytest -q tests/unit tests/replays
 
 scenarios: .venv/installed
-	$(BIN)/pytest -q --durations=10 tests/scenarios tests/gpu
+	$(BIN)/pytest -q -n $(JOBS) --dist worksteal --durations=10 -m "not slow" tests/scenarios tests/gpu
+
+test-deploy: .venv/installed
+	$(BIN)/pytest -q tests/deploy
+	$(BIN)/pytest -q -n 2 -m slow tests/scenarios
+
+soak: .venv/installed
+	$(BIN)/pytest -q -s tests/soak
+
+bench: .venv/installed
+	$(BIN)/python -m benchmarks.peers
+	$(BIN)/python benchmarks/cluster.py
 
 # Installs nothing: it uses the Python that already has your CUDA build of torch.
 test-gpu:

@@ -65,6 +65,6 @@ def namespaces(launch):
     network.close()
 
 
-@pytest.fixture(params=["loopback", pytest.param("namespaces", marks=pytest.mark.deploy)])
+@pytest.fixture(params=["loopback", pytest.param("namespaces", marks=pytest.mark.slow)])
 def cluster(request):
     return request.getfixturevalue(request.param)

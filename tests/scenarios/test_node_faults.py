@@ -104,7 +104,7 @@ def test_a_frozen_watchdog_does_not_end_its_working_ranks(loopback):
         unharmed(run, ranks=1)
 
 
-@pytest.mark.parametrize("end", [signal.SIGTERM, pytest.param(9, marks=pytest.mark.deploy)])
+@pytest.mark.parametrize("end", [signal.SIGTERM, pytest.param(9, marks=pytest.mark.slow)])
 def test_an_elastic_job_grows_and_shrinks(loopback, end):
     def start(node):
         meeting = loopback.c10d(node, "1:2", "last_call_timeout=1", "keep_alive_interval=2")

@@ -78,7 +78,7 @@ def test_a_remote_crash_is_blamed_and_not_its_victims(loopback):
 
 
 @pytest.mark.parametrize("rendezvous", ["static", "c10d"])
-@pytest.mark.parametrize("restarts", [2, pytest.param(10, marks=pytest.mark.deploy)])
+@pytest.mark.parametrize("restarts", [2, pytest.param(10, marks=pytest.mark.slow)])
 def test_restarts_in_a_row_share_one_count(cluster, rendezvous, restarts):
     script = job(f"""
         attempt = int(os.environ["DDPWATCH_ATTEMPT"])
