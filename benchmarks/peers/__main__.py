@@ -73,13 +73,23 @@ def _measure(bench: Bench, arguments: argparse.Namespace) -> int:
         peers.append(launchers.ft_launcher(arguments.ft_venv.absolute()))
     except (OSError, subprocess.SubprocessError) as error:
         say(f"ft_launcher can't be installed, so its column stays empty: {error}")
+
+    def run(title: str, trial, launcher: launchers.Launcher, *more) -> None:
+        say(f"{title} under {launcher.name}")
+        try:
+            trial(launcher, *more)
+        except Failed as failure:
+            if launcher in (launchers.TORCHRUN, launchers.DDPWATCH):
+                raise
+            say(f"{failure}\nIt is left out from here on.")  # no target depends on it
+            peers.remove(launcher)
+
     say("sizing the steps")
     bench.calibrate()
     with Trial(bench.stage, launchers.DDPWATCH, [[]], ranks=1) as trial:
         trial.first_step()  # leaves its bytecode behind
-    for launcher in peers:
-        say(f"8 ranks under {launcher.name}")
-        bench.eight_ranks(launcher, arguments.rounds)
+    for launcher in list(peers):
+        run("8 ranks", bench.eight_ranks, launcher, arguments.rounds)
     say("a long run")
     bench.long_run(arguments.short_run)
     longest_s = 0.0
@@ -89,8 +99,7 @@ def _measure(bench: Bench, arguments: argparse.Namespace) -> int:
             return done
         turn = done % len(peers)  # so that no launcher always follows the same other
         for launcher in peers[turn:] + peers[:turn]:
-            say(f"round {done + 1} under {launcher.name}")
-            bench.whole_life(launcher)
+            run(f"round {done + 1}", bench.whole_life, launcher)
         say(f"round {done + 1} with --warm-restart")
         bench.warm_life()
         longest_s = max(longest_s, time.monotonic() - start)

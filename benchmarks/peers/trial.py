@@ -17,7 +17,7 @@ import psutil
 from .launchers import Launcher
 
 ROOT = Path(__file__).parents[2]
-PATIENCE_S = 300
+PATIENCE_S = 180
 MB = 1e6
 
 
