@@ -69,7 +69,7 @@ def dispatch(argv: Sequence[str]) -> int:
         return Exit.SUCCESS
     if name in _HELP:
         return _help()
-    if not sys.platform.startswith("linux"):
+    if not sys.platform.startswith("linux") and name != "explain":
         raise UsageError("ddpwatch reads /proc, so it runs on Linux only")
     if name in _TOOLS:
         return _tool(name, words, given)

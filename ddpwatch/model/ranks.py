@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ddpwatch.model.base import Word
-from ddpwatch.probe import recorder
 
 
 class State(Word):
@@ -71,7 +70,15 @@ def members_of(spans: Spans) -> list[int]:
 
 
 def spans_of(ranks: Iterable[int]) -> Spans:
-    return tuple((start, stop, step) for start, stop, step in recorder.spans(ranks))
+    numbers, spans, first = sorted(set(ranks)), [], 0
+    while first < len(numbers):
+        end = first + 1
+        step = numbers[end] - numbers[first] if end < len(numbers) else 1
+        while end < len(numbers) and numbers[end] - numbers[end - 1] == step:
+            end += 1
+        spans.append((numbers[first], numbers[end - 1] + 1, step))
+        first = end
+    return tuple(spans)
 
 
 @dataclass(frozen=True, slots=True)

@@ -171,8 +171,8 @@ class Lead:
     def report(
         self, event: str, verdict: Verdict, snapshot: Snapshot, decision: Decision
     ) -> Ending | None:
-        host = self._exchange.status.host
-        report = Report(event, packing.shorten(verdict), decision, self._own.number, host)
+        name = text.name_nodes({self._exchange.seat.index: self._exchange.status.host})
+        report = Report(event, packing.shorten(verdict), decision, self._own.number, name)
         if decision.action is Action.REPORT:
             self._post(report=report)
         elif not self.alone:

@@ -19,3 +19,4 @@ def test_the_wheel_has_all_that_a_run_needs(launch):
     run = launch.run(script, "--hang-timeout=1", env={"PYTHONPATH": launch.folder / "site"})
     assert marked(run.finish(124).verdict)
     assert run.stdout.startswith(str(launch.folder / "site"))
+    assert run.incident_paths()[0].with_name("report.html").exists()
