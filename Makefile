@@ -2,7 +2,7 @@ PYTHON ?= python3
 JOBS ?= 3
 BIN := $(CURDIR)/.venv/bin
 
-.PHONY: test lint unit scenarios test-deploy test-gpu soak bench demo
+.PHONY: test lint unit scenarios test-deploy test-gpu test-versions soak bench demo
 
 test: lint unit scenarios
 
@@ -37,6 +37,10 @@ bench: .venv/installed
 # Installs nothing: it uses the Python that already has your CUDA build of torch.
 test-gpu:
 	PYTHONPATH=$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m pytest tests/gpu
+
+# Builds an environment outside the tree, from PYTHON and torch TORCH. See docs/versions.md.
+test-versions:
+	$(PYTHON) tests/versions/run.py --torch='$(TORCH)' --keep='$(KEEP)'
 
 # Three ranks make a majority; but where there are exactly two GPUs, use them.
 DEMO_RANKS = $$($(BIN)/python -c 'import torch; print(2 if torch.cuda.device_count() == 2 else 3)')

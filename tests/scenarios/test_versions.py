@@ -1,0 +1,80 @@
+"""What must hold on every torch, with or without a Flight Recorder. See docs/versions.md."""
+
+import json
+import re
+import sys
+from importlib.metadata import version
+
+import pytest
+
+from tests.scenarios.jobs import IMPATIENT, blame, ended, job, marked, unharmed
+
+OLD = tuple(map(int, re.findall(r"\d+", version("torch"))[:2])) < (2, 8)
+SLEEPS_ONCE = job("""
+    say("is in attempt " + os.environ["DDPWATCH_ATTEMPT"])
+    if RANK == 1 and os.environ["DDPWATCH_ATTEMPT"] == "0":
+        time.sleep(999)  # here
+    train(1)
+""")
+
+
+def test_a_hang_is_ended_restarted_and_explained_and_an_old_torch_is_said_to_be(launch):
+    run = launch.torchrun(SLEEPS_ONCE, *IMPATIENT, "--max-restarts=1")
+    verdict = ended(run, 0)
+    assert run.stdout.count("is in attempt 1") == run.stdout.count("finished") == 2
+    assert blame(verdict) == ("silent", "holdout_blocked", [1])
+    assert marked(verdict)
+    said = [event["message"] for event in run.events("torch_limited")]
+    assert len(said) == OLD
+    assert all(version("torch") in line and line in run.stderr for line in said)
+
+    (path,) = run.incident_paths()
+    assert json.loads(launch.ddpwatch("explain", "--json", path).finish(0).stdout) == verdict
+    assert "time.sleep(999)" in path.with_name("report.html").read_text()
+
+
+@pytest.mark.parametrize("rendezvous", ["static", "c10d"])
+def test_two_nodes_end_a_hang_and_restart_together(loopback, rendezvous):
+    flags = [*IMPATIENT, "--max-restarts=1"]
+    for run in loopback.torchrun(SLEEPS_ONCE, *flags, nodes=2, rendezvous=rendezvous):
+        run.finish(0)
+        assert run.stdout.count("is in attempt 1") == run.stdout.count("finished") == 1
+        assert [incident["action"] for incident in run.incidents()] == ["restart"]
+        assert run.verdict["tier"] == "silent"
+        assert not run.processes()
+        assert not run.events("watchdog_error") + run.events("probe_error")
+
+
+def test_a_long_computation_and_a_phase_without_steps_are_left_alone(launch):
+    body = """
+        if RANK == 0:
+            compute(6)
+        train(1)
+        for _ in range(30):
+            dist.barrier()
+            time.sleep(0.2)
+    """
+    unharmed(launch.torchrun(job(body), *IMPATIENT))
+
+
+def test_each_recorder_of_this_build_answers_and_leaves_cuda_alone(launch):
+    script = """
+        import json, torch
+        from ddpwatch.probe import recorder, torch_api
+        torch.distributed.init_process_group(
+            "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+        )
+        torch.distributed.all_reduce(torch.ones(1))
+        seen = {}
+        for name in torch_api.recorders():
+            status, whole = (torch_api.recording(name, entries) for entries in (False, True))
+            seen[name] = [len(recorder.counters(name, status)), len(whole.get("entries", ()))]
+        built = torch.distributed.is_nccl_available()
+        print(json.dumps([seen, built, torch_api.versions(), torch.cuda.is_initialized()]))
+    """
+    run = launch.command(sys.executable, launch.script(script), env={"TORCH_FR_BUFFER_SIZE": 9})
+    seen, has_nccl, versions, used_cuda = json.loads(run.finish(0).stdout)
+    assert seen.get("gloo") == (None if OLD else [1, 1])
+    assert OLD or seen.get("nccl") == ([0, 0] if has_nccl else None)
+    assert ("nccl" in versions) == has_nccl
+    assert not used_cuda
