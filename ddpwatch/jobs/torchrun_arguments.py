@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import shutil
 from collections.abc import Sequence
 from typing import NoReturn
@@ -9,9 +10,23 @@ from typing import NoReturn
 from ddpwatch.model import UsageError
 from ddpwatch.settings import take_option
 
+AGENT_SINCE = (2, 4)  # before it, torch's agent and rendezvous have other insides
+
+
+def check_torch(version: str) -> None:
+    found = re.match(r"(\d+)\.(\d+)", version)
+    if found and (int(found[1]), int(found[2])) < AGENT_SINCE:
+        raise UsageError(
+            f"`ddpwatch torchrun` needs torch 2.4 or later, and this is {version}; upgrade it, or"
+            " write `ddpwatch run -- torchrun ...`"
+        )
+
 
 def _parser() -> argparse.ArgumentParser:
     try:
+        import torch
+
+        check_torch(torch.__version__)
         from torch.distributed.run import get_args_parser
     except ImportError as error:
         raise UsageError(f"torch can't be imported ({error}); install it beside ddpwatch") from None
