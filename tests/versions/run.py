@@ -31,7 +31,7 @@ def build(folder, torch):
     if not python.exists():
         venv.create(folder, system_site_packages=not torch, symlinks=True, with_pip=True)
     wanted = [f"torch=={torch}"] if torch else []
-    install = ["install", "--quiet", *wanted, *FOR_TESTS, "--editable", ROOT]
+    install = ["install", "--quiet", *wanted, *FOR_TESTS, "--editable", f"{ROOT}[otlp]"]
     if subprocess.run([python, "-m", "pip", *install]).returncode:
         sys.exit(f"pip failed; see above whether that torch exists for {sys.executable}")
     return python
