@@ -40,7 +40,7 @@ def test_two_nodes_end_a_hang_and_restart_together(loopback, rendezvous):
         run.finish(0)
         assert run.stdout.count("is in attempt 1") == run.stdout.count("finished") == 1
         assert [incident["action"] for incident in run.incidents()] == ["restart"]
-        assert run.verdict["tier"] == "silent"
+        assert blame(run.verdict) == ("silent", "holdout_blocked", [1])
         assert not run.processes()
         assert not run.events("watchdog_error") + run.events("probe_error")
 
