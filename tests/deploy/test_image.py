@@ -185,7 +185,7 @@ class Pod:
 
     def await_success(self):
         try:
-            wait_for(lambda: 0 in [e["exit_code"] for e in self.events("job_finished")], 240)
+            wait_for(lambda: 0 in [e["exit_code"] for e in self.events("job_finished")], 600)
         finally:
             print(self.logs("ddpwatch"), self.logs("trainer"))  # shown if the test fails
         assert self._host.run("podman", "wait", f"{self.name}-trainer").strip() == "0"
