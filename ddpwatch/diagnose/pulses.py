@@ -38,7 +38,8 @@ def pause(pulses: Sequence[Pulse]) -> str | None:
 
 def look(pulses: Sequence[Pulse]) -> Look:
     live = [pulse for pulse in pulses if pulse.live]
-    limit = min(4.0, max(0.75, 2 * max((pulse.gap_s for pulse in pulses), default=0.0)))
+    gap_s = max((pulse.gap_s for pulse in pulses), default=0.0)
+    limit = min(4.0, max(0.75, min(2 * gap_s, gap_s + 0.6)))
     waiting = any((pulse.waiting_s or 0) >= limit for pulse in live)
     blocked = any((pulse.blocked_s or 0) >= limit for pulse in live)
     if not live or not (waiting or blocked or all(pulse.idle_s >= limit for pulse in live)):

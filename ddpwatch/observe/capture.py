@@ -44,11 +44,16 @@ def capture(
         beats = {p.pid: p.beat for p in observer.census.processes.values()}
         return {pid: b for pid, b in beats.items() if b and b.stacks == number and b.look}
 
-    expected = {rank.pid for rank in ranks if rank.fresh} | pythons
-    _wait(
-        lambda: expected <= answers().keys() | {p for p in expected if p and not proc.stat(p)},
-        ANSWER_S,
-    )
+    def gone(pid: int) -> bool:
+        stat = proc.stat(pid)
+        return stat is None or stat.state is State.EXITED
+
+    # Beside a dead rank, one that has just reported its own exception has no more to say: its probe
+    # has ended, and Python takes a second to unload torch.
+    crashed = final and any(rank.exit_code for rank in ranks)
+    leaving = {r.pid for r in ranks if crashed and _just_failed(r)}
+    expected = {rank.pid for rank in ranks if rank.fresh and rank.pid} - leaving | pythons
+    _wait(lambda: all(map(gone, expected - answers().keys())), ANSWER_S)
     beats = answers()
     threads = {pid: b.threads for pid, b in beats.items() if any(t.frames for t in b.threads)}
     # The samples' own stacks are the ones that the verdict was reached on.
@@ -58,7 +63,7 @@ def capture(
         if r.pid and any(f.code for t in r.threads for f in t.frames)
     }
 
-    live = [rank.pid for rank in ranks if rank.alive and rank.pid and proc.local]
+    live = [r.pid for r in ranks if r.alive and r.pid and r.pid not in leaving and proc.local]
     missing = [pid for pid in (*live, *pythons) if not threads.get(pid) and proc.local]
     deep = [
         r.pid
@@ -105,6 +110,10 @@ def capture(
         )
 
     return [complete(rank) for rank in ranks]
+
+
+def _just_failed(rank: RankSample) -> bool:
+    return bool(rank.failure and rank.failure.fatal) and (rank.ended_s or 0) < ANSWER_S
 
 
 def _wait(condition: Callable[[], bool], limit_s: float) -> None:

@@ -20,6 +20,7 @@ from .recorder import Recorder, spans
 
 FORMAT = 1
 RANK_PERIOD_S, OTHER_PERIOD_S = 0.25, 0.5
+FEW_RANKS = 4.5
 REPEAT_S = 5.0
 LOOK_THREADS, LOOK_OPS = 1, 2
 ENVIRONMENT = (
@@ -81,6 +82,7 @@ class Probe:
         self._stacks_sent = self._mailbox.request().get("stacks", 0)
         self._watcher = self._own_ident = self._own_tid = 0
         self._is_rank = self._finalizing = False
+        self._period_s = OTHER_PERIOD_S
         self._error: str | None = None
 
     # Hooks, which run in the script's threads
@@ -163,9 +165,8 @@ class Probe:
             sleep(0.05)  # most forks exec or exit sooner
         while not self._finalizing:
             self._try(self._wake, None)
-            period = RANK_PERIOD_S if self._is_rank else OTHER_PERIOD_S
             # Uneven, so that samples don't fall at the same point of every step.
-            sleep(period * (0.8 + 0.4 * (monotonic() * 7919 % 1)))
+            sleep(self._period_s * (0.8 + 0.4 * (monotonic() * 7919 % 1)))
 
     def _wake(self) -> None:
         request = self._mailbox.request()
@@ -178,6 +179,9 @@ class Probe:
         if self._mailbox.has_sidecar and self._mailbox.name in request.get("deputies", ()):
             self._deputize(request)
         self._is_rank = self._mailbox.name in request.get("ranks", ())
+        # Each beat costs CPU, so the ranks of a full node take longer between them until a stall.
+        crowd = 1 if request.get("look") else max(1, len(request.get("ranks", ())) / FEW_RANKS)
+        self._period_s = min(OTHER_PERIOD_S, RANK_PERIOD_S * crowd if self._is_rank else 1)
         if self._is_rank and self._last_words is None:
             self._last_words = self._mailbox.open_last_words(self._owns_faulthandler)
         self._identify()

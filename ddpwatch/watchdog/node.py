@@ -149,8 +149,10 @@ class Node:
         """The first rank to exit may be a victim of one that is still on its way out."""
         self.observer.ask(Look.OPS)
         deadline = time.monotonic() + CRASH_SETTLE_S
-        while any(rank.alive for rank in self.ranks) and time.monotonic() < deadline:
-            self._parts.signals.sleep(0.1)
+        while time.monotonic() < deadline and any(
+            rank.alive and not (rank.failure and rank.failure.fatal) for rank in self.ranks
+        ):
+            self._parts.signals.sleep(0.04)
             self.poll()
             self._observe()
 

@@ -82,6 +82,7 @@ class Watchdog:
         if ending.outcome is Outcome.REGROUP:
             return self._regroup()
         decision = ending.decision or Decision(Action.KILL, exit_code=Exit.FAILED)
+        restart_at = time.monotonic() + decision.delay_s
         with contained(self._events):
             writes.await_writes(
                 parts.reaper.members, self._announce_write, lambda: bool(self._signals.stops)
@@ -90,7 +91,7 @@ class Watchdog:
             parts.team.await_saves()
         survivors = self._stop(GRACE_S)
         if decision.action is Action.RESTART:
-            return self._restart(decision, attempt.ranks, survivors)
+            return self._restart(decision, restart_at, attempt.ranks, survivors)
         parts.team.move_on()
         return decision.exit_code
 
@@ -169,11 +170,15 @@ class Watchdog:
         return 128 + number
 
     def _restart(
-        self, decision: Decision, ranks: Sequence[RankSample], survivors: list[int]
+        self,
+        decision: Decision,
+        restart_at: float,
+        ranks: Sequence[RankSample],
+        survivors: list[int],
     ) -> int | None:
         unfit = _SURVIVOR if survivors else None
         with contained(self._events):
-            unfit = unfit or self._await_gpus(ranks, decision.delay_s)
+            unfit = unfit or self._await_gpus(ranks, restart_at - time.monotonic())
         if (code := self._agree(unfit, decision.exit_code)) is not None:
             return code
         self._say(
@@ -239,5 +244,5 @@ class Watchdog:
                     )
                 )
                 self._say("awaiting_gpu", "info", f"waiting up to {what}")
-            self._signals.sleep(0.1)
+            self._signals.sleep(0.1 if hot or full else min(0.1, delay_s - waited_s))
         return None
