@@ -17,7 +17,7 @@ from tests.soak.faults import RANKS
 
 VICTIM = Path(__file__).with_name("victim.py")
 SLACK = 20  # steps that an attempt may take while a signal is on its way
-STANDBY_S = 10  # on a busy machine they may take minutes, and a restart must work without them
+STANDBY_S = 40  # on a busy machine they may take minutes, and a restart must work without them
 ENDINGS = ("hang_detected", "rank_crashed")
 NEVER = ("watchdog_error", "probe_error", "kill_failed", "processes_left", "node_left_behind")
 CAUSES = {

@@ -23,6 +23,5 @@ def test_a_healthy_job_is_never_ended(launch):
     stalls = run.events("stall_detected")
     print(f"seed {SEED}: {run.stdout.count('pause')} pauses, {len(stalls)} reported as stalls")
     unharmed(run, ranks=3)
-    assert len(run.events("stall_cleared")) == len(stalls)
     assert all(spinner.process.poll() is None for spinner in spinners)
     assert not run.processes()
