@@ -73,7 +73,8 @@ def test_each_recorder_of_this_build_answers_and_leaves_cuda_alone(launch):
         print(json.dumps([seen, built, torch_api.versions(), torch.cuda.is_initialized()]))
     """
     run = launch.command(sys.executable, launch.script(script), env={"TORCH_FR_BUFFER_SIZE": 9})
-    seen, has_nccl, versions, used_cuda = json.loads(run.finish(0).stdout)
+    last = run.finish(0).stdout.splitlines()[-1]  # some versions of gloo greet on stdout
+    seen, has_nccl, versions, used_cuda = json.loads(last)
     assert seen.get("gloo") == (None if OLD else [1, 1])
     assert OLD or seen.get("nccl") == ([0, 0] if has_nccl else None)
     assert ("nccl" in versions) == has_nccl
