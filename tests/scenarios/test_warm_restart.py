@@ -108,6 +108,8 @@ def test_a_script_cannot_tell_a_warm_start_from_a_cold_one(launch, way):
     assert not run.events("cold_restart")
 
     cold, warm = (json.loads(line[line.index("{") :]) for line in run.stdout.splitlines())
+    for seen in (cold, warm):  # torch 2.8 adds a temporary folder to the path in each process
+        seen["main"][3] = [re.sub(r"/tmp\w{8}$", "/tmp", entry) for entry in seen["main"][3]]
     own = {"DDPWATCH_ATTEMPT", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_ERROR_FILE"}
     own |= {"MASTER_PORT", "random"}
     assert without(warm, own) == without(cold, own)
