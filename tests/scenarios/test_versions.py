@@ -45,6 +45,13 @@ def test_two_nodes_end_a_hang_and_restart_together(loopback, rendezvous):
         assert not run.events("watchdog_error") + run.events("probe_error")
 
 
+@pytest.mark.skipif(not OLD, reason="with a recorder it is proved: see test_deadlocks.py")
+def test_without_a_recorder_a_mismatch_is_ended_and_nobody_is_blamed(launch):
+    verdict = ended(launch.torchrun(job("dist.barrier() if RANK else train(1)"), *IMPATIENT), 124)
+    assert blame(verdict) == ("silent", "unrecorded_wait", [])
+    assert verdict["suspects"] == [0, 1]
+
+
 def test_a_long_computation_and_a_phase_without_steps_are_left_alone(launch):
     body = """
         if RANK == 0:
