@@ -1,3 +1,4 @@
+import os
 import re
 import sys
 from types import SimpleNamespace
@@ -5,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from ddpwatch import cli
+from ddpwatch.jobs.standby import preload
 from ddpwatch.jobs.torchrun_arguments import check_torch
 from ddpwatch.model import UsageError
 from tests.harness import ROOT
@@ -29,3 +31,10 @@ def test_every_test_that_is_listed_for_other_versions_exists():
         path, _, name = entry.partition("[")[0].partition("::")
         assert (ROOT / path).exists()
         assert not name or f"def {name}(" in (ROOT / path).read_text()
+
+
+def test_a_standby_holds_its_output_on_a_python_built_like_condas(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    with preload._holding_output() as held:
+        os.write(2, b"a warning")
+    assert held == {1: b"", 2: b"a warning"}

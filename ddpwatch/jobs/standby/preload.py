@@ -1,6 +1,7 @@
 """Imports torch ahead of the script, and knows when that is not the same as the script's import."""
 
 import contextlib
+import ctypes
 import importlib
 import os
 import sys
@@ -43,10 +44,18 @@ def _noting_reads() -> Iterator[set[str]]:
     kind.__getitem__ = look_up
 
 
+def _nameless_file() -> int:
+    """Not os.memfd_create, which a Python built for an old glibc, such as conda's, lacks."""
+    number: int = ctypes.CDLL(None).memfd_create(b"output", 1)  # MFD_CLOEXEC
+    if number < 0:
+        raise OSError("memfd_create failed")
+    return number
+
+
 @contextlib.contextmanager
 def _holding_output() -> Iterator[dict[int, bytes]]:
     held: dict[int, bytes] = {}
-    files = {number: (os.dup(number), os.memfd_create("output")) for number in (1, 2)}
+    files = {number: (os.dup(number), _nameless_file()) for number in (1, 2)}
     for number, (_, memory) in files.items():
         os.dup2(memory, number)
     yield held
