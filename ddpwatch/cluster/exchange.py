@@ -117,7 +117,7 @@ class Exchange:
         passed_s, self._traded_at = min(now - self._traded_at, period_s + LONGEST_TICK_S), now
         if store is not self._store:
             self._store, self._details_sent = store, b""
-        alive = now - self._posted_at < STALE_S
+        alive = now - self._posted_at < STALE_S or self._status.stage is Stage.STOPPING
         if alive:
             self._send(store)
         self._settle(store, claim=alive)
@@ -185,6 +185,8 @@ class Exchange:
             return None
         else:
             leader = self.members.get(ledger.leader)
+            if leader and leader.status.stage is Stage.LEFT and ledger.final:
+                return None  # it stays for as long as it leads, to keep the store up
             able = leader and leader.present and leader.status.attempt <= ledger.attempt
             if able or (not leader and self._leaderless_s < LOST_S + turn_s):
                 return None

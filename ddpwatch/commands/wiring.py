@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol, TypeVar
 
 from ddpwatch.diagnose.policy import Restarts
 from ddpwatch.jobs.job import Job, LaunchError
@@ -16,8 +17,16 @@ from ddpwatch.report.hooks import Hooks
 from ddpwatch.report.reporter import Reporter
 from ddpwatch.report.runs import RunFolder
 from ddpwatch.settings import Settings
+from ddpwatch.watchdog.guard import contained
 from ddpwatch.watchdog.parts import Parts
 from ddpwatch.watchdog.team import Team
+
+
+class _Closable(Protocol):
+    def close(self) -> None: ...
+
+
+T = TypeVar("T", bound=_Closable)
 
 
 @contextlib.contextmanager
@@ -28,19 +37,20 @@ def wired(
     with contextlib.ExitStack() as stack:
         run = stack.enter_context(contextlib.closing(RunFolder(settings.dir)))
         events = stack.enter_context(contextlib.closing(Events(run.path, run.id, settings)))
-        board = stack.enter_context(contextlib.closing(Board(run, events, settings)))
-        hooks = stack.enter_context(
-            contextlib.closing(Hooks(settings, events, lambda: bool(signals.stops)))
-        )
-        reporter = stack.enter_context(
-            contextlib.closing(Reporter(run, events, words, hooks.incident_saved))
-        )
-        gpus = stack.enter_context(contextlib.closing(GpuMonitor(dict(os.environ))))
+
+        def keep(part: T) -> T:
+            """An error in closing it must not change the exit code."""
+            stack.callback(contained(events)(part.close))
+            return part
+
+        board = keep(Board(run, events, settings))
+        hooks = keep(Hooks(settings, events, lambda: bool(signals.stops)))
+        reporter = keep(Reporter(run, events, words, hooks.incident_saved))
+        gpus = keep(GpuMonitor(dict(os.environ)))
 
         def parts(job: Job, reaper: Reaper, heartbeats: Heartbeats) -> Parts:
             restarts = Restarts(job.max_restarts, settings)
-            team = Team(settings, job, restarts, events, signals)
-            stack.callback(team.close)
+            team = keep(Team(settings, job, restarts, events, signals))
             return Parts(
                 settings,
                 job,

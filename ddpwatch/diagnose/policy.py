@@ -48,9 +48,14 @@ def second_look_s(verdict: Verdict) -> float:
     )
 
 
-def is_hung(verdict: Verdict | None) -> bool:
-    """Whether it is idle to wait long for the ranks to act on a signal."""
+def is_hung(verdict: Verdict | None, *, by_hand: bool) -> bool:
+    """Whether it is idle to wait long for the ranks to act on a signal.
+
+    A rank that only sleeps can still save, and gets a scheduler's time for that, but not Ctrl+C's.
+    """
     if verdict is None or verdict.tier is Tier.WORKING:
+        return False
+    if verdict.tier is Tier.SILENT and not by_hand:
         return False
     return verdict.tier is Tier.DEADLOCK or verdict.quiet_s >= 3
 
@@ -126,7 +131,7 @@ class Restarts:
         """Call it once for each attempt that is being ended. An `obstacle` bars a restart."""
         crashed = verdict.tier is Tier.CRASH
         code = Exit.FAILED if crashed else Exit.HUNG
-        steps = max((rank.steps or 0 for rank in snapshot.ranks), default=0)
+        steps = max((rank.steps or rank.heartbeats for rank in snapshot.ranks), default=0)
         self._fruitless = 0 if steps >= STEPS_TO_TRUST else self._fruitless + 1
         self._signatures.append(_signature(verdict, snapshot))
         repeats = self._signatures[-SAME_FAILURES:].count(self._signatures[-1])

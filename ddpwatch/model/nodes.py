@@ -6,7 +6,7 @@ from ddpwatch.model.base import Word
 from ddpwatch.model.gpus import Throttle
 from ddpwatch.model.messages import Look, Notice, Outcome
 from ddpwatch.model.ranks import Spans
-from ddpwatch.model.verdicts import Decision, Verdict
+from ddpwatch.model.verdicts import Action, Decision, Verdict
 
 
 @dataclass(frozen=True, slots=True)
@@ -151,3 +151,10 @@ class Ledger:
     ruling: Ruling | None = None
     veto: Decision | None = None  # the restart that was ruled will not happen
     complete: bool = True  # every node of the last attempt took part in its ending
+
+    @property
+    def final(self) -> bool:
+        """No attempt will follow."""
+        ruling = self.ruling
+        killed = ruling and ruling.report and ruling.report.decision.action is Action.KILL
+        return bool(killed or self.veto or (ruling and ruling.outcome is Outcome.SUCCEEDED))

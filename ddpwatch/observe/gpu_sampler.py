@@ -6,6 +6,7 @@ It writes one JSON line per message (`gpus.Message`). Each byte on stdin asks fo
 import json
 import os
 import select
+import signal
 import threading
 from collections.abc import Mapping
 from time import monotonic
@@ -95,6 +96,8 @@ class Sampler:
 
 
 def main(parent: int) -> None:
+    for number in (signal.SIGUSR1, signal.SIGUSR2):  # a scheduler may warn every process
+        signal.signal(number, signal.SIG_IGN)
     try:
         Sampler(parent).run()
     finally:

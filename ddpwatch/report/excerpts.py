@@ -45,8 +45,8 @@ def _masked(line: str, before: str) -> str:
     return _OPAQUE.sub(text.MASK, line)
 
 
-def _excerpt(where: Where) -> Excerpt | None:
-    source = _source(where.file)
+def _excerpt(where: Where, root: str) -> Excerpt | None:
+    source = _source(root + where.file)
     if not 0 < where.line <= len(source):
         return None
     pointed = source[where.line - 1]
@@ -64,16 +64,21 @@ def _excerpt(where: Where) -> Excerpt | None:
     return Excerpt(where.file, where.line, first, tuple(text.shorten(x, 300) for x in lines))
 
 
-def capture(verdict: Verdict) -> tuple[Excerpt, ...]:
-    """Those that can be read at once: the script may be on the dead mount that hangs the job."""
+def capture(verdict: Verdict, pid: int | None = None) -> tuple[Excerpt, ...]:
+    """Those that can be read at once: the script may be on the dead mount that hangs the job.
+
+    `pid` is one of the ranks, whose files may be those of another container.
+    """
     places = {(w.file, w.line): w for site in verdict.sites[:MOST_SITES] if (w := site.where)}
     found: list[Excerpt] = []
 
     def read() -> None:
         for where in places.values():
-            with contextlib.suppress(OSError, ValueError, SyntaxError, LookupError):
-                if where.code and (excerpt := _excerpt(where)):
-                    found.append(excerpt)
+            for root in ("", f"/proc/{pid}/root") if pid else ("",):
+                with contextlib.suppress(OSError, ValueError, SyntaxError, LookupError):
+                    if where.code and (excerpt := _excerpt(where, root)):
+                        found.append(excerpt)
+                        break
 
     reader = threading.Thread(target=read, daemon=True)
     reader.start()

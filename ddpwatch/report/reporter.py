@@ -66,7 +66,9 @@ class Reporter:
             environment=incidents.scrub_environment(environment),
             cut_off=snapshot.cut_off,
             leader=leader,
-            excerpts=excerpts.capture(verdict),
+            excerpts=excerpts.capture(
+                verdict, next((r.pid for r in snapshot.ranks if r.alive), None)
+            ),
         )
         failure = self._saver.save(self._number, self._open)
         name = Archive.name(self._number)

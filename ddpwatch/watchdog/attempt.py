@@ -1,5 +1,7 @@
 """Watches one attempt until it succeeds, fails, hangs or is interrupted."""
 
+import signal
+
 from ddpwatch.diagnose import policy
 from ddpwatch.model import Outcome, RankSample, Worker
 from ddpwatch.watchdog.blind import Blind
@@ -26,7 +28,8 @@ class Attempt:
     @property
     def hung(self) -> bool:
         """No rank would answer a signal."""
-        return policy.is_hung(self._judge.verdict)
+        by_hand = self._parts.signals.stops[:1] == [signal.SIGINT]
+        return policy.is_hung(self._judge.verdict, by_hand=by_hand)
 
     def poll(self) -> tuple[Outcome, list[Worker]]:
         return self._node.poll()

@@ -1,5 +1,6 @@
 """Real agents, one for each node, with nothing between them but torch's store."""
 
+import re
 import signal
 import sys
 
@@ -61,6 +62,17 @@ def test_a_long_checkpoint_on_another_node_survives(cluster):
     for run in cluster.torchrun(script, *IMPATIENT, nodes=2):
         unharmed(run, ranks=1)
         assert [e["event"] for e in run.events() if e["event"].startswith(("node", "store"))] == []
+
+
+def test_the_stores_node_is_the_last_to_go(loopback):
+    # What a rank leaves running holds its node up for a second after the job has succeeded.
+    script = """
+        import os, subprocess
+        if os.path.basename(os.getcwd()) == "node1":
+            subprocess.Popen(["sleep", "600"])
+    """
+    for run in loopback.torchrun(script, nodes=2, rendezvous="c10d"):
+        assert not re.search("failed to shutdown|(send|recv)\\w+ failed", run.finish(0).stderr)
 
 
 def test_a_remote_crash_is_blamed_and_not_its_victims(loopback):

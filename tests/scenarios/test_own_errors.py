@@ -84,6 +84,13 @@ def test_training_goes_on_and_gets_its_signals(launch, function):
     assert not run.incidents()
 
 
+def test_an_error_in_closing_keeps_the_exit_code(launch):
+    run = start(launch, "report.board.Board.close")
+    sabotage(run)
+    tell(run, 0)
+    succeeded(run)
+
+
 def test_a_job_succeeds_though_nothing_can_be_logged(launch):
     run = start(launch, "report.events.Events.emit")
     sabotage(run)

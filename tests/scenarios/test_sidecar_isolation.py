@@ -14,7 +14,7 @@ import pytest
 
 from tests.harness import DDPWATCH, ROOT, wait_for
 from tests.scenarios.jobs import blame, job, marked
-from tests.scenarios.pods import HANG, Pod, clean, finished, missing
+from tests.scenarios.pods import HANG, Pod, clean, finished, missing, torchless
 
 OWN_PIDS = ["unshare", "--pid", "--kill-child", "--mount-proc"]
 USER, OTHER_USER = 54321, 54322
@@ -58,6 +58,21 @@ def test_the_trainer_may_have_another_python(launch, version):
     trainer.finish(-signal.SIGTERM)
     assert marked(sidecar.verdict)
     clean(sidecar)
+
+
+def test_the_source_is_read_from_the_trainers_own_container(launch):
+    need_namespaces()
+    pod = Pod(launch)
+    script, own = launch.script(torchless(HANG)), launch.folder / "own"
+    own.mkdir()
+    sidecar = pod.sidecar("--hang-timeout=1")
+    hidden = mounted(f"mount -t tmpfs none {own}; cp {script} {own}")
+    trainer = pod.trainer(*hidden, sys.executable, own / script.name)
+    sidecar.await_event("job_started")
+    trainer.type("\n")
+    assert finished(sidecar) == 124
+    (excerpt,) = sidecar.incidents()[-1]["excerpts"]
+    assert any(line.endswith("# here") for line in excerpt["lines"])
 
 
 @pytest.mark.parametrize("version", ["2.7", "3.7"])

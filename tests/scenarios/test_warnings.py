@@ -34,3 +34,19 @@ def test_a_script_that_goes_on_is_still_watched(launch):
     run.await_output("up\n")
     run.process.send_signal(signal.SIGUSR1)
     assert run.finish(124).stdout == "up\ntold\n"
+
+
+def test_a_rank_that_only_sleeps_keeps_its_time_to_save(launch):
+    script = """
+        import os, signal, time
+        def save(*_):
+            time.sleep(4)
+            os.write(1, b"saved\\n")
+            os._exit(1)
+        signal.signal(signal.SIGTERM, save)
+        time.sleep(999)
+    """
+    run = launch.run(script)
+    run.await_event("stall_detected")
+    run.process.terminate()
+    assert run.finish(143).stdout == "saved\n"
