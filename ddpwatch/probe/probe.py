@@ -20,7 +20,7 @@ from .recorder import Recorder, spans
 
 FORMAT = 1
 RANK_PERIOD_S, OTHER_PERIOD_S = 0.25, 0.5
-FEW_RANKS = 4.5
+FEW_RANKS = 4
 REPEAT_S = 5.0
 LOOK_THREADS, LOOK_OPS = 1, 2
 ENVIRONMENT = (

@@ -12,6 +12,7 @@ from ddpwatch.watchdog.node import Node
 from ddpwatch.watchdog.parts import Parts
 
 TICK_S = 0.25
+FEW_RANKS = 4
 
 
 class Attempt:
@@ -35,7 +36,7 @@ class Attempt:
         return self._node.poll()
 
     def watch(self) -> Ending:
-        parts = self._parts
+        parts, resting = self._parts, False
         while not parts.signals.stops:
             outcome, _ = self.poll()
             if outcome is not Outcome.FAILED:
@@ -44,10 +45,18 @@ class Attempt:
                 parts.signals.heed_warning()
                 if parts.signals.stops:
                     break
-            if ending := self._guarded_tick(outcome):
+            resting = not resting and outcome is Outcome.RUNNING and self._can_rest()
+            if not resting and (ending := self._guarded_tick(outcome)):
                 return ending
             parts.signals.sleep(TICK_S)
         return Ending(Outcome.RUNNING)
+
+    def _can_rest(self) -> bool:
+        """The ranks of a full node report half as often, and these have all just made progress."""
+        ranks = self._node.ranks
+        return len(ranks) > FEW_RANKS and all(
+            r.idle_s < 3 * TICK_S and not r.activity for r in ranks
+        )
 
     def _guarded_tick(self, outcome: Outcome) -> Ending | None:
         with contained(self._parts.events):
