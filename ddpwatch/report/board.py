@@ -45,7 +45,7 @@ class Board:
             now, course, readings = time.monotonic(), self._course, self._readings
             moved = readings.take(now, snapshot, verdict, pause)
             if course.watching:
-                course.ledger.pause(now, pause is not None)
+                course.accounts.pause(now, pause is not None)
                 if moved:
                     course.progress(now, readings.steps)
 

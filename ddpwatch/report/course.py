@@ -9,7 +9,7 @@ import msgspec
 
 from ddpwatch import text
 from ddpwatch.model import Action, Tier
-from ddpwatch.report.ledger import Ledger
+from ddpwatch.report.accounts import Accounts
 from ddpwatch.report.status import AttemptStatus, Finding, RecentEvent, RunState, Totals
 
 MOST_ATTEMPTS, MOST_EVENTS, MOST_CAUSES = 50, 20, 100
@@ -21,7 +21,7 @@ Event = Mapping[str, Any]
 
 class Course:
     def __init__(self, now: float) -> None:
-        self.ledger = Ledger(now)
+        self.accounts = Accounts(now)
         self.events: deque[RecentEvent] = deque(maxlen=MOST_EVENTS)
         self.causes: Counter[str] = Counter()  # incidents, by their last cause
         self.alarms: set[tuple[int | None, str]] = set()  # by the GPU's index
@@ -41,7 +41,7 @@ class Course:
 
     def totals(self, now: float) -> Totals:
         return replace(
-            self.ledger.totals(now),
+            self.accounts.totals(now),
             stalls=self._tally["stall_detected"],
             hangs=self._tally["hang_detected"],
             crashes=self._tally["rank_crashed"],
@@ -53,7 +53,7 @@ class Course:
         return tuple(self._attempts)
 
     def progress(self, now: float, steps: int | None) -> None:
-        self.ledger.progress(now)
+        self.accounts.progress(now)
         self._update(now, steps=steps)
         self._clear()
 
@@ -94,7 +94,7 @@ class Course:
 
     def _clear(self) -> None:
         self.verdict = self._counted = None
-        if self.state in (RunState.STARTING, RunState.HUNG) and self.ledger.under_way:
+        if self.state in (RunState.STARTING, RunState.HUNG) and self.accounts.under_way:
             self.state = RunState.RUNNING
         elif self.state is RunState.HUNG:
             self.state = RunState.STARTING
@@ -109,14 +109,14 @@ class Course:
 
     def _end(self, now: float, outcome: str, state: RunState) -> None:
         self._update(now, outcome=outcome, verdict=self.verdict)
-        self.ledger.end_attempt(now, failed=True)
+        self.accounts.end_attempt(now, failed=True)
         self._began, self.state = None, state
 
     def _finish(self, now: float, code: int) -> None:
         outcome = "succeeded" if code == 0 else "stopped" if code > 128 else "failed"
         self.verdict = self.verdict if code else None
         self._update(now, outcome=outcome, verdict=self.verdict)
-        self.ledger.end_attempt(now, failed=self._sidecar and code != 0)
+        self.accounts.end_attempt(now, failed=self._sidecar and code != 0)
         self._began = None
         if self._sidecar:
             self.state = RunState.WAITING
@@ -129,7 +129,7 @@ class Course:
         self.verdict = verdict = msgspec.convert({**event, "summary": summary}, Finding)
         if name == "stall_detected" and verdict.tier == Tier.WORKING:
             return  # an evaluation or a checkpoint is no trouble
-        self.ledger.lose()
+        self.accounts.lose()
         if self._counted:
             self.causes -= Counter([self._counted])
         cause = describe(verdict)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ddpwatch.model import GpuSample, RankSample, Snapshot, State, Tier
-from ddpwatch.report.ledger import Ledger
+from ddpwatch.report.accounts import Accounts
 from tests.unit.boards import SILENT, staged
 
 
@@ -146,17 +146,17 @@ MOVES = st.sampled_from(["progress", "lose", "fail", "succeed", "pause", "resume
 
 @given(st.lists(st.tuples(MOVES, st.integers(0, 1000))))
 def test_counters_never_fall_and_no_second_counts_twice(moves):
-    ledger, now = Ledger(0), 0
-    before = ledger.totals(0)
+    accounts, now = Accounts(0), 0
+    before = accounts.totals(0)
     for move, seconds in moves:
         now += seconds
         if move in ("pause", "resume"):
-            ledger.pause(now, move == "pause")
+            accounts.pause(now, move == "pause")
         elif move in ("fail", "succeed"):
-            ledger.end_attempt(now, failed=move == "fail")
+            accounts.end_attempt(now, failed=move == "fail")
         else:
-            ledger.lose() if move == "lose" else ledger.progress(now)
-        after = ledger.totals(now)
+            accounts.lose() if move == "lose" else accounts.progress(now)
+        after = accounts.totals(now)
         assert after.lost_s >= before.lost_s
         assert after.training_s >= before.training_s
         assert after.lost_s + after.training_s + after.paused_s <= after.duration_s == now

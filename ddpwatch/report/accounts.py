@@ -3,7 +3,7 @@
 from ddpwatch.report.status import Totals
 
 
-class Ledger:
+class Accounts:
     """The time since the last progress stays open until it is known what kind of time it was."""
 
     def __init__(self, now: float) -> None:
