@@ -15,7 +15,9 @@ from types import FrameType
 from typing import Any, Callable, TypeVar
 
 from . import ending, frames, libc, torch_api
+from .identity import Identity, environment
 from .mailbox import Mailbox
+from .motion import Motion
 from .recorder import Recorder, spans
 
 FORMAT = 1
@@ -23,28 +25,6 @@ RANK_PERIOD_S, OTHER_PERIOD_S = 0.25, 0.5
 FEW_RANKS = 4
 REPEAT_S = 5.0
 LOOK_THREADS, LOOK_OPS = 1, 2
-ENVIRONMENT = (
-    "NCCL_",
-    "CUDA_",
-    "CUDNN_",
-    "CUBLAS_",
-    "TORCH_",
-    "PYTORCH_",
-    "GLOO_",
-    "OMP_",
-    "FI_",
-    "UCX_",
-)
-PLACE = (  # where this node stands in the job, for a watchdog that was not told
-    "MASTER_ADDR",
-    "MASTER_PORT",
-    "GROUP_RANK",
-    "GROUP_WORLD_SIZE",
-    "NODE_RANK",
-    "NNODES",
-    "WORLD_SIZE",
-)
-_WAITS_IN = ("torch/distributed/", "torch/autograd/", "torch/nn/parallel/", "torch/futures/")
 
 T = TypeVar("T")
 
@@ -65,17 +45,13 @@ class Probe:
         self._lock = threading.RLock()
         self._main = _thread.get_ident()
         self._recorder = Recorder()
-        self._tripwire = libc.Tripwire()
-        self._inherited_group = torch_api.default_group_id()
-        self._group: int | None = None
-        self._claim: dict[str, int | None] = {}
+        self._motion = Motion()
+        self._identity = Identity(self._main, self._forked, self._torchrun)
         self._steppers: set[int] = set()
         self._devices: set[int] = set()
         self._gpus: list[str] = []
         self._versions: dict[str, str] = {}
-        self.steps = self.heartbeats = self._pauses = 0
-        self._sent = self._samples = self._wait_samples = self._loader_samples = 0
-        self._fingerprint, self._moved_at = 0, monotonic()
+        self.steps = self.heartbeats = self._pauses = self._sent = 0
         self._ended_at: float | None = None
         self._ending = ending.Ending()
         self._announced: object = None
@@ -121,7 +97,7 @@ class Probe:
 
     def _note_exit(self, status: object) -> None:
         if _thread.get_ident() == self._main:
-            self._try(self._identify, None)
+            self._try(self._identity.refresh, None)
             self._try(lambda: self._ending.note_exit(status, self.steps + self.heartbeats), None)
 
     def _script_ended(self) -> None:
@@ -184,10 +160,10 @@ class Probe:
         self._period_s = min(OTHER_PERIOD_S, RANK_PERIOD_S * crowd if self._is_rank else 1)
         if self._is_rank and self._last_words is None:
             self._last_words = self._mailbox.open_last_words(self._owns_faulthandler)
-        self._identify()
+        self._identity.refresh()
         # Repeated for a sidecar, which may come late, to a folder that anything may have touched.
         turn = monotonic() // REPEAT_S if self._mailbox.has_sidecar else 0
-        identity = (self._identity(), self.steps + self.heartbeats > 0, turn)
+        identity = (self._identity.describe(), self.steps + self.heartbeats > 0, turn)
         news = identity != self._announced and (not self._forked or self._interesting())
         if self._is_rank or news or request.get("stacks", 0) != self._stacks_sent:
             self._beat()
@@ -205,40 +181,7 @@ class Probe:
 
     def _interesting(self) -> bool:
         """Whether a forked child is more than a loader worker or the like."""
-        return bool(self._claim or self.steps)
-
-    def _identify(self) -> None:
-        group = torch_api.default_group_id()
-        if group is not None and group != self._inherited_group:
-            if group != self._group:
-                rank, world = torch_api.rank_and_size()
-                self._claim, self._group = {**self._hints(), "rank": rank, "world": world}, group
-        else:
-            self._group = None
-            if torch_api.imported() and "rank" not in self._claim and not self._inherited_group:
-                self._claim = self._hints()
-
-    def _hints(self) -> dict[str, int | None]:
-        found = torch_api.rank_in_frames(frames.walk(frames.current().get(self._main)))
-        return {**self._claim, **{name: n for name, n in found.items() if n is not None}}
-
-    def _identity(self) -> dict[str, Any]:
-        variables = {
-            "env_rank": "RANK",
-            "env_local_rank": "LOCAL_RANK",
-            "store_port": "MASTER_PORT",
-        }
-        values = {name: os.environ.get(variable, "") for name, variable in variables.items()}
-        numbers = {name: int(value) for name, value in values.items() if value.isdecimal()}
-        if self._torchrun and not self._forked:  # where it has RANK, that numbers its node
-            numbers = {}
-        return {
-            **numbers,
-            **self._claim,
-            "place": {name: frames.text(os.environ[name]) for name in PLACE if name in os.environ},
-            "torch": torch_api.imported(),
-            "forked": self._forked,
-        }
+        return bool(self._identity.claim or self.steps)
 
     def _training_thread(self, current: dict[int, FrameType], shutting_down: bool) -> int:
         if self._main in self._steppers:
@@ -268,8 +211,8 @@ class Probe:
         look = max(request.get("look", 0) if self._is_rank else 0, LOOK_THREADS if capture else 0)
         if _thread.get_ident() != self._own_ident:
             look = 0
-            self._identify()
-        if self._group is not None:
+            self._identity.refresh()
+        if self._identity.group is not None:
             self._try(lambda: self._recorder.poll(now), None)
         current = frames.current()
         current.pop(self._own_ident, None)
@@ -277,10 +220,11 @@ class Probe:
         training = self._training_thread(current, shutting_down)
         if shutting_down and training == self._main and self._ended_at is None:
             self._ended_at = now
-        self._sample(now, current, training, look)
+        use_tripwire = look > 0 and training == self._main
+        self._motion.sample(now, current, training, self._recorder.unfinished(), use_tripwire)
         self._sent += 1
         beat = {
-            **self._identity(),
+            **self._identity.describe(),
             **self._facts(),
             "format": FORMAT,
             "namespace": self._mailbox.namespace,
@@ -294,14 +238,14 @@ class Probe:
             "heartbeats": self.heartbeats,
             "collectives": self._recorder.completed,
             "last_collective": self._recorder.latest,
-            "waiting_s": self._recorder.waiting_s(now) if self._group else None,
+            "waiting_s": self._recorder.waiting_s(now) if self._identity.group else None,
             "modules": len(sys.modules),
-            "samples": self._samples,
-            "wait_samples": self._wait_samples,
-            "loader_samples": self._loader_samples,
+            "samples": self._motion.samples,
+            "wait_samples": self._motion.wait_samples,
+            "loader_samples": self._motion.loader_samples,
             "paused": self._pauses > 0,
-            "still_s": now - self._moved_at,
-            "distributed": self._group is not None,
+            "still_s": now - self._motion.moved_at,
+            "distributed": self._identity.group is not None,
         }
         if look:
             beat.update(self._details(now, current, training, look, request))
@@ -312,39 +256,18 @@ class Probe:
             beat.update(
                 self._ending.describe(self.steps + self.heartbeats),
                 ended_s=max(0.0, now - self._ended_at),
-                environment=_environment(),
+                environment=environment(),
             )
         beat["error"] = self._error
         return beat
 
-    def _sample(self, now: float, current: dict[int, FrameType], training: int, look: int) -> None:
-        """Note whether the training thread moves, and whether it is waiting."""
-        frame = current.get(training)
-        known = frames.python_threads()
-        # On CUDA, backward runs in threads of autograd's own; DataParallel has workers too.
-        helpers = [
-            f for i, f in current.items() if i not in known or known[i].name.endswith("(_worker)")
-        ]
-        fingerprint = hash(tuple(map(frames.fingerprint, [frame, *helpers])))
-        tripped = look and training == self._main and self._tripwire.tripped()
-        if tripped or fingerprint != self._fingerprint:
-            self._fingerprint, self._moved_at = fingerprint, now
-        files = [f.f_code.co_filename for f in frames.walk(frame)]
-        unfinished = self._recorder.unfinished()
-        self._samples += 1
-        # On gloo the counters of an idle group can differ, so the stack must agree.
-        self._wait_samples += any(recorder == "nccl" for recorder, _ in unfinished) or bool(
-            unfinished and files and any(part in files[0] for part in _WAITS_IN)
-        )
-        self._loader_samples += any(file.endswith("utils/data/dataloader.py") for file in files)
-
     def _facts(self) -> dict[str, Any]:
-        if "torch" not in self._versions and (self.steps or self._group or self._ended_at):
+        if "torch" not in self._versions and (self.steps or self._identity.group or self._ended_at):
             self._versions = self._try(torch_api.versions, {"torch": "unknown"})
-        cuda = torch_api.cuda_initialized() and not self._inherited_group
+        cuda = torch_api.cuda_initialized() and not self._identity.inherited_group
         if cuda and not self._finalizing and (not self._gpus or self._sent % 16 == 0):
             # Ranks often leave a stray context on GPU 0; the optimizer knows which GPU is theirs.
-            preferred = self._devices if self._group else set()
+            preferred = self._devices if self._identity.group else set()
             self._gpus = self._try(lambda: torch_api.gpu_uuids(preferred), self._gpus)
         return {"cuda": cuda, "gpu_uuids": self._gpus, "versions": self._versions}
 
@@ -360,25 +283,17 @@ class Probe:
         details: dict[str, Any] = {"threads": frames.threads(current, training)}
         if not self._is_rank:
             return details
-        details["environment"] = _environment()
-        if self._group is not None and now - self._moved_at > 1:
+        details["environment"] = environment()
+        still_s = now - self._motion.moved_at
+        if self._identity.group is not None and still_s > 1:
             details["timeout_s"] = torch_api.group_timeout(None)
-        still_s = now - self._moved_at
         if still_s > 0.4 and (call := self._try(lambda: torch_api.blocking_call(stack), None)):
             call["spans"] = spans(call.pop("members"))
             details["call"] = call
-        if look >= LOOK_OPS and self._group is not None:
+        if look >= LOOK_OPS and self._identity.group is not None:
             details["groups"] = self._try(lambda: self._recorder.groups(now, still_s), None)
         if (error := frames.in_flight(training)) is not None:
             details["failure"] = frames.failure(error, fatal=False)
         if request.get("final"):
             details["position"] = self._try(lambda: frames.position(stack), None)
         return details
-
-
-def _environment() -> dict[str, str]:
-    return {
-        frames.text(k): frames.text(v)
-        for k, v in dict(os.environ).items()
-        if k.startswith(ENVIRONMENT)
-    }
