@@ -1,6 +1,7 @@
 """`ddpwatch torchrun` and `ddpwatch run`: wires a job to the watchdog."""
 
 import contextlib
+import gc
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -33,10 +34,22 @@ def _wired(
         yield probe, signals, watch
 
 
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    """For importing torch, whose objects live for ever: searching them only delays the ranks."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def torchrun(words: list[str], given: dict[str, str]) -> int:
     options.load(given, os.environ)  # a mistake here need not wait for torch's import
-    arguments = torchrun_arguments.parse(words, given)
-    from ddpwatch.jobs.torchrun import launch
+    with _uncollected():
+        arguments = torchrun_arguments.parse(words, given)
+        from ddpwatch.jobs.torchrun import launch
 
     with _wired(options.load(given, os.environ), ["torchrun", *words]) as (probe, signals, watch):
         return launch(arguments, probe, signals, watch)
