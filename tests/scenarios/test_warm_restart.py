@@ -139,11 +139,10 @@ def test_warm_ranks_run_the_edited_script_and_are_watched_like_cold_ones(launch)
         train(1)
     """
     waiting = """
-        while not os.path.exists("fail"):
+        while RANK or not os.path.exists("fail"):  # two ranks could see it at different steps
             train(1)
             time.sleep(0.1)
-        assert RANK, "rank 0 fails"
-        time.sleep(999)
+        raise RuntimeError("rank 0 fails")
     """
     run = launch.torchrun(job(waiting), *WARM)
     standbys = {process.pid for process in await_standbys(run)}
