@@ -21,6 +21,17 @@ PORTRAIT = """
         with open(f"/proc/self/{name}") as file:
             return file.read()
 
+    def files():
+        found = []
+        for number in os.listdir("/proc/self/fd"):
+            try:
+                found.append(os.readlink(f"/proc/self/fd/{number}"))
+            except FileNotFoundError:
+                pass
+        # The probe's thread opens these two for a moment at each beat.
+        kept = [name for name in found if not name.endswith((".tmp", "/request.json"))]
+        return len(kept)
+
     def look():
         threads = map(int, os.listdir("/proc/self/task"))
         return {
@@ -28,7 +39,7 @@ PORTRAIT = """
             "imported": [name in sys.modules for name in ("torch", "torch.nn", "torch._dynamo")],
             "priority": sorted({(os.getpriority(0, t), os.sched_getscheduler(t)) for t in threads}),
             "signals": [str(signal.getsignal(number)) for number in range(1, 32)],
-            "files": len(os.listdir("/proc/self/fd")),
+            "files": files(),
         }
 
     def child(_index, queue):
