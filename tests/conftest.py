@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from tests.harness import DDPWATCH, Run, free_port
+from tests.harness import DDPWATCH, Run, free_port, release_ports
 from tests.nodes import Loopback, Namespaces
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -43,6 +43,12 @@ class Launcher:
         env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), **(env or {})}
         words = [*flags, "run", "--", sys.executable, self.script(script)]
         return self.ddpwatch(*words, env=env, **options)
+
+
+@pytest.fixture(autouse=True)
+def _ports():
+    yield
+    release_ports()
 
 
 @pytest.fixture

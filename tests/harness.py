@@ -13,14 +13,45 @@ from pathlib import Path
 
 import psutil
 
+from ddpwatch.cluster.seats import PORT_OFFSET
+
 ROOT = Path(__file__).parent.parent
 DDPWATCH = [sys.executable, "-m", "ddpwatch"]
 
 
+_RESERVATIONS = []
+
+
+def _reserve(port):
+    """An abstract socket's name is a lock among all test processes, and ends with its holder."""
+    lock = socket.socket(socket.AF_UNIX)
+    try:
+        lock.bind(f"\0ddpwatch-test-port-{port}")
+        with socket.socket() as trial:
+            trial.bind(("", port))
+    except OSError:
+        lock.close()
+        return False
+    _RESERVATIONS.append(lock)
+    return True
+
+
 def free_port():
-    with socket.socket() as s:
-        s.bind(("127.0.0.1", 0))
-        return s.getsockname()[1]
+    """A port, and the store's beside it, that stay free until the caller's job binds them.
+
+    Both are outside the range from which the kernel numbers outgoing connections and `bind(0)`.
+    """
+    low, high = map(int, Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split())
+    for port in range(12000, 65536 - PORT_OFFSET):
+        pair = port, port + PORT_OFFSET
+        if not any(low <= each <= high for each in pair) and all(map(_reserve, pair)):
+            return port
+    raise OSError("no port is free outside net.ipv4.ip_local_port_range")
+
+
+def release_ports():
+    while _RESERVATIONS:
+        _RESERVATIONS.pop().close()
 
 
 def wait_for(condition, limit=120):
