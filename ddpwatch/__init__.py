@@ -18,7 +18,7 @@ _PROBE = "_ddpwatch_probe"
 def attempt() -> int:
     """How many times ddpwatch has restarted this job: 0 at first, and without the watchdog."""
     value = os.environ.get("DDPWATCH_ATTEMPT", "")
-    return int(value) if value.isdecimal() else 0
+    return int(value) if value.isdecimal() and len(value) < 10 else 0
 
 
 def heartbeat() -> None:

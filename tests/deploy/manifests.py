@@ -8,6 +8,7 @@ from tests.harness import ROOT
 
 FOLDER = ROOT / "launch/kubernetes"
 INDEX = "batch.kubernetes.io/job-completion-index"
+FAILURES = "batch.kubernetes.io/job-index-failure-count"
 SECRETS = {("ddpwatch", "token"): "not-a-real-secret"}
 
 
@@ -21,14 +22,15 @@ def job_of(variant):
         return load(f"{variant}/job.yaml")
     (replicated,) = load("kubeflow/runtime.yaml")["spec"]["template"]["spec"]["replicatedJobs"]
     head = {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "train-node-0"}}
-    return {**head, "spec": {**replicated["template"]["spec"], "completionMode": "Indexed"}}
+    return {**head, "spec": replicated["template"]["spec"]}
 
 
-def pod_of(variant, index=0):
+def pod_of(variant, index=0, failures=0):
     """With what the Job's and the JobSet's controllers add to the template."""
     pod = job_of(variant)["spec"]["template"]
     names = ("batch.kubernetes.io/job-name", "jobset.sigs.k8s.io/jobset-name")
-    pod["metadata"] = {"labels": dict.fromkeys(names, "train"), "annotations": {INDEX: str(index)}}
+    notes = {INDEX: str(index), FAILURES: str(failures)}
+    pod["metadata"] = {"labels": dict.fromkeys(names, "train"), "annotations": notes}
     for container in containers(pod).values():
         container.setdefault("env", []).append(
             {"name": "JOB_COMPLETION_INDEX", "value": str(index)}

@@ -176,3 +176,22 @@ def test_other_exits_replace_the_pod_and_count_if_the_job_is_at_fault(
     space.end(space.await_pods(2)[1], code, conditions)
     notes = space.await_pods(2)[1]["metadata"]["annotations"]
     assert notes["batch.kubernetes.io/job-index-failure-count"] == counted
+
+
+@pytest.mark.parametrize("variant", ["sidecar", "kubeflow"])
+@pytest.mark.parametrize("nodes", [1, 12])
+def test_a_hang_spends_one_restart_at_any_size(space, variant, nodes):
+    job = manifests.job_of(variant)
+    labels = {"jobset.sigs.k8s.io/jobset-name": "train"}
+    job["spec"]["template"]["metadata"] = {"labels": labels}
+    job["spec"] |= {"completions": nodes, "parallelism": nodes, "backoffLimitPerIndex": 1}
+    space.kubectl("apply", "-f", "-", input=json.dumps(job))
+    for attempt in ("0", "1"):
+        pods = space.await_pods(nodes)
+        assert not space.get("job", job["metadata"]["name"])["status"].get("conditions")
+        for pod in pods:
+            assert manifests.variables(pod, "ddpwatch")["DDPWATCH_ATTEMPT"] == attempt
+        for pod in pods[: nodes if attempt == "0" else 1]:
+            space.end(pod, 137)
+    ended = wait_for(lambda: space.get("job", job["metadata"]["name"])["status"].get("conditions"))
+    assert {condition["reason"] for condition in ended} == {"MaxFailedIndexesExceeded"}

@@ -14,7 +14,10 @@ from ddpwatch.model import Exit
 from tests.deploy import manifests
 from tests.harness import ROOT
 
-VARIABLES = {option.variable for option in settings.OPTIONS} | {"DDPWATCH_TOKEN"}
+VARIABLES = {option.variable for option in settings.OPTIONS} | {
+    "DDPWATCH_TOKEN",
+    "DDPWATCH_ATTEMPT",
+}
 WATCHERS = [("sidecar", "ddpwatch"), ("kubeflow", "ddpwatch"), ("torchrun", "trainer")]
 SBATCH = ROOT / "launch/slurm/train.sbatch"
 
@@ -45,9 +48,24 @@ def test_a_sidecar_shares_the_trainers_probe_processes_and_user(variant):
     assert {installer["args"][0], sidecar["args"][0]} <= set(cli._TOOLS)
     assert len({mounts(container)[folder] for container in (installer, sidecar, trainer)}) == 1
     assert sidecar["restartPolicy"] == "Always" and "restartPolicy" not in installer
-    assert pod["spec"]["shareProcessNamespace"] and pod["spec"]["restartPolicy"] == "OnFailure"
+    assert pod["spec"]["shareProcessNamespace"]
     assert not any("runAsUser" in each["securityContext"] for each in (sidecar, trainer))
     assert not {"startupProbe", "readinessProbe"} & sidecar.keys()
+
+
+@pytest.mark.parametrize("variant", ["sidecar", "kubeflow", "torchrun"])
+def test_the_restart_budget_is_for_each_node(variant):
+    spec = manifests.job_of(variant)["spec"]
+    assert spec["backoffLimitPerIndex"] > 0 and "backoffLimit" not in spec
+    assert (spec["completionMode"], spec["maxFailedIndexes"]) == ("Indexed", 0)
+    assert spec["template"]["spec"]["restartPolicy"] == "Never"
+
+
+@pytest.mark.parametrize(("variant", "trainer"), [("sidecar", "trainer"), ("kubeflow", "node")])
+def test_a_replaced_pod_knows_its_attempt(variant, trainer):
+    pod = manifests.pod_of(variant, failures=2)
+    for name in (trainer, "ddpwatch"):
+        assert manifests.variables(pod, name)["DDPWATCH_ATTEMPT"] == "2"
 
 
 def test_a_sidecar_knows_its_seat_before_any_rank_starts():

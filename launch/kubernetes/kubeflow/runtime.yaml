@@ -18,10 +18,19 @@ spec:
               labels:
                 trainer.kubeflow.org/trainjob-ancestor-step: trainer
             spec:
-              backoffLimit: 8 # a hang restarts every pod's trainer, and each of them counts
+              completionMode: Indexed
+              # A hang fails every pod, so a budget for each means the same at any size.
+              backoffLimitPerIndex: 3
+              maxFailedIndexes: 0
+              podFailurePolicy:
+                rules:
+                  # Preempted or drained.
+                  - action: Ignore
+                    onPodConditions:
+                      - {type: DisruptionTarget, status: "True"}
               template:
                 spec:
-                  restartPolicy: OnFailure
+                  restartPolicy: Never # OnFailure would sum the restarts of all pods
                   shareProcessNamespace: true
                   terminationGracePeriodSeconds: 60
                   securityContext:
@@ -56,6 +65,10 @@ spec:
                         - {name: DDPWATCH_STORE, value: "$(JOB_NAME)-node-0-0.$(JOB_NAME):29637"}
                         - {name: DDPWATCH_METRICS, value: "0.0.0.0:9400"}
                         - {name: DDPWATCH_DIR, value: /var/lib/ddpwatch}
+                        - name: DDPWATCH_ATTEMPT
+                          valueFrom: &attempt
+                            fieldRef:
+                              fieldPath: metadata.annotations['batch.kubernetes.io/job-index-failure-count']
                         - name: DDPWATCH_TOKEN
                           valueFrom:
                             secretKeyRef: {name: ddpwatch, key: token}
@@ -78,6 +91,7 @@ spec:
                     - name: node
                       image: trainer
                       env:
+                        - {name: DDPWATCH_ATTEMPT, valueFrom: *attempt}
                         - {name: PYTHONPATH, value: /ddpwatch}
                       securityContext:
                         allowPrivilegeEscalation: false

@@ -7,14 +7,22 @@ spec:
   completionMode: Indexed
   completions: 2 # the number of nodes, as are parallelism and both PET_NNODES
   parallelism: 2
-  backoffLimit: 8 # a hang restarts every pod's trainer, and each of them counts
+  # A hang fails every pod, so a budget for each means the same at any size.
+  backoffLimitPerIndex: 3
+  maxFailedIndexes: 0
+  podFailurePolicy:
+    rules:
+      # Preempted or drained.
+      - action: Ignore
+        onPodConditions:
+          - {type: DisruptionTarget, status: "True"}
   template:
     metadata:
       labels:
         app.kubernetes.io/component: trainer
     spec:
       subdomain: train
-      restartPolicy: OnFailure # the trainer restarts in place; the sidecar and the evidence stay
+      restartPolicy: Never # OnFailure would sum the restarts of all pods
       shareProcessNamespace: true
       terminationGracePeriodSeconds: 60
       automountServiceAccountToken: false
@@ -50,6 +58,10 @@ spec:
             - {name: DDPWATCH_STORE, value: "$(JOB_NAME)-0.$(JOB_NAME):29637"}
             - {name: DDPWATCH_METRICS, value: "0.0.0.0:9400"}
             - {name: DDPWATCH_DIR, value: /var/lib/ddpwatch}
+            - name: DDPWATCH_ATTEMPT
+              valueFrom: &attempt
+                fieldRef:
+                  fieldPath: metadata.annotations['batch.kubernetes.io/job-index-failure-count']
             - name: DDPWATCH_TOKEN
               valueFrom:
                 secretKeyRef: {name: ddpwatch, key: token}
@@ -75,6 +87,7 @@ spec:
           command: [torchrun]
           args: [train.py]
           env:
+            - {name: DDPWATCH_ATTEMPT, valueFrom: *attempt}
             - {name: PYTHONPATH, value: /ddpwatch} # replaces the image's own: append that here
             - name: JOB_NAME
               valueFrom:
