@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ddpwatch.jobs.job import rank_variables
 from ddpwatch.jobs.signals import Signals
-from ddpwatch.model import Outcome, UsageError, Worker
+from ddpwatch.model import Outcome, UsageError, Verdict, Worker
 
 
 def check(command: Sequence[str]) -> None:
@@ -55,6 +55,9 @@ class CommandJob:
         code = self._process.poll()
         outcome = Outcome.RUNNING if code is None else Outcome.FAILED if code else Outcome.SUCCEEDED
         return outcome, [Worker(self._process.pid, None, code)]
+
+    def note_ending(self, verdict: Verdict | None) -> None:
+        """Only torchrun's callers expect more than an exit code."""
 
     def release(self) -> None:
         if self._process:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Protocol
 
-from ddpwatch.model import Outcome, Worker
+from ddpwatch.model import Outcome, Verdict, Worker
 from ddpwatch.model.nodes import Seat
 
 JOB_VARIABLE = "DDPWATCH_JOB"
@@ -39,6 +39,9 @@ class Job(Protocol):
     def start(self, attempt: int) -> None: ...
 
     def poll(self) -> tuple[Outcome, list[Worker]]: ...
+
+    def note_ending(self, verdict: Verdict | None) -> None:
+        """The attempt has failed, and its ranks are about to be stopped."""
 
     def release(self) -> None:
         """Let go of an attempt whose processes have ended."""

@@ -11,7 +11,7 @@ import psutil
 
 from ddpwatch.jobs import reaper
 from ddpwatch.jobs.signals import Signals
-from ddpwatch.model import Outcome, Worker
+from ddpwatch.model import Outcome, Verdict, Worker
 
 DEPUTY_S = 8.0  # for a launcher's probe to end the trainer
 
@@ -42,6 +42,9 @@ class SidecarJob:
     def poll(self) -> tuple[Outcome, list[Worker]]:
         self.on_poll()
         return self._trainer.poll()
+
+    def note_ending(self, verdict: Verdict | None) -> None:
+        """Only torchrun's callers expect more than an exit code."""
 
     def release(self) -> None:
         """Its parent reaps it."""

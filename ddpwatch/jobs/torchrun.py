@@ -11,17 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from torch.distributed import run as torch_run
-from torch.distributed.elastic.agent.server.api import RunResult, WorkerState
+from torch.distributed.elastic.agent.server.api import WorkerState
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.launcher import api as launcher
 
-from ddpwatch.jobs import rendezvous
+from ddpwatch.jobs import rendezvous, torchrun_result
 from ddpwatch.jobs.job import Job, LaunchError, rank_variables
 from ddpwatch.jobs.meeting import Meeting
 from ddpwatch.jobs.signals import Interrupted, Signals
 from ddpwatch.jobs.standbys import Standbys
-from ddpwatch.model import Outcome, UsageError, Worker
+from ddpwatch.model import Outcome, UsageError, Verdict, Worker
 
 
 def launch(
@@ -48,14 +48,15 @@ def launch(
         def _invoke_run(self, role: str = "") -> Any:
             nonlocal reached
             reached = True
-            results.append(watch(TorchrunJob(self, arguments, probe, signals)))
+            job = TorchrunJob(self, arguments, probe, signals)
+            results.append(watch(job))
             if signals.stops:
                 # As under torchrun, a signal to one node leaves the rendezvous open for the others.
-                raise SignalException("stopped", sigval=signal.Signals(signals.stops[0]))
-            return RunResult(state=WorkerState.FAILED)
-
-        def _record_worker_events(self, result: Any) -> None:
-            """torch's records describe results that only its own loop collects."""
+                number = signal.Signals(signals.stops[0])
+                error = SignalException(f"Process {os.getpid()} got signal: {number:d}", number)
+                torchrun_result.record(error)
+                raise error
+            return job.result(results[0])
 
         def _shutdown(self, *args: Any, **kwargs: Any) -> None:
             self._pcontext = None  # the attempt has closed it; a survivor would block here
@@ -69,7 +70,8 @@ def launch(
         return 128 + signals.stops[0]
     except Exception as error:
         if results:
-            return results[0]  # torch takes any end of ours for a failure
+            return results[0]  # torch raises for any result but success
+        torchrun_result.record(error)
         if reached or isinstance(error, (UsageError, LaunchError)):
             raise
         raise rendezvous.explain(error) from None
@@ -98,6 +100,9 @@ class TorchrunJob:
         self.arguments, self.probe = arguments, probe
         self.standbys: Standbys | None = None
         self._group = agent.get_worker_group()
+        self._workers: list[Worker] = []  # as last polled
+        self._error_files: Mapping[int, str] = {}
+        self._ended: tuple[list[Worker], Verdict | None] | None = None
         self.meeting = Meeting(agent, arguments, signals)
         self.max_restarts: int = self._group.spec.max_restarts
         self.signal_grace_s = float(getattr(agent, "_shutdown_timeout", 30))
@@ -136,6 +141,7 @@ class TorchrunJob:
         for worker in self._group.workers:
             worker.id = pids[worker.local_rank]
         self._group.state = WorkerState.HEALTHY
+        self._error_files, self._ended = self._agent._pcontext.error_files, None
         # Under --run-path, a rank that has finished waits for this before it exits.
         if finished := getattr(self._agent._pcontext, "_worker_finished_event", None):
             finished.set()
@@ -151,7 +157,7 @@ class TorchrunJob:
         return code
 
     def poll(self) -> tuple[Outcome, list[Worker]]:
-        workers = [
+        workers = self._workers = [
             Worker(w.id, w.global_rank, self._exit_code(w.local_rank)) for w in self._group.workers
         ]
         if self.standbys and not self._signals.stops and all(w.exit_code is None for w in workers):
@@ -161,6 +167,16 @@ class TorchrunJob:
         if all(worker.exit_code == 0 for worker in workers):
             return Outcome.SUCCEEDED, workers
         return Outcome.REGROUP if self.meeting.nodes_waiting() else Outcome.RUNNING, workers
+
+    def note_ending(self, verdict: Verdict | None) -> None:
+        self._ended = self._workers, verdict
+
+    def result(self, code: int) -> Any:
+        """For torch's launcher, which logs its events from this."""
+        if not code:
+            return torchrun_result.success(self._workers)
+        workers, verdict = self._ended or (self._workers, None)
+        return torchrun_result.failure(workers, self._error_files, verdict, code)
 
     def release(self) -> None:
         if self.standbys:

@@ -32,6 +32,11 @@ class Reporter:
         """The run is over. Waits for the pages that are still being written."""
         self._saver.close()
 
+    @property
+    def verdict(self) -> Verdict | None:
+        """The last that was reported of the present stall or crash."""
+        return self._open.verdict if self._open else None
+
     def end_stall(self) -> None:
         """The stall is over; the next is another incident."""
         self._open = None

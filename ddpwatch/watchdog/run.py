@@ -82,6 +82,7 @@ class Watchdog:
         if ending.outcome is Outcome.REGROUP:
             return self._regroup()
         decision = ending.decision or Decision(Action.KILL, exit_code=Exit.FAILED)
+        parts.job.note_ending(parts.reporter.verdict)
         restart_at = time.monotonic() + decision.delay_s
         with contained(self._events):
             writes.await_writes(

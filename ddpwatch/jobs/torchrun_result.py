@@ -1,0 +1,59 @@
+"""What torchrun gives to those who call it: its agent's result, and TORCHELASTIC_ERROR_FILE."""
+
+import contextlib
+import os
+import signal
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch.distributed.elastic.agent.server.api import RunResult, WorkerState
+from torch.distributed.elastic.multiprocessing.errors import ProcessFailure, get_error_handler
+
+from ddpwatch import text
+from ddpwatch.model import Verdict, Worker
+
+VARIABLE = "TORCHELASTIC_ERROR_FILE"
+
+
+class JobFailed(Exception):
+    """Carries the verdict into the error file."""
+
+
+def success(workers: Sequence[Worker]) -> Any:
+    return RunResult(WorkerState.SUCCEEDED, dict.fromkeys(worker.rank for worker in workers))
+
+
+def failure(
+    workers: Sequence[Worker], error_files: Mapping[int, str], verdict: Verdict | None, code: int
+) -> Any:
+    """`workers`, by local rank, are as they were before the stop. Writes the error file."""
+    named = {*verdict.culprits, *verdict.suspects} if verdict else set()
+    own = dict(enumerate(workers))
+    blamed = (
+        [local for local, worker in own.items() if worker.rank in named]
+        or [local for local, worker in own.items() if worker.exit_code]
+        or list(own)
+    )
+    failures = {
+        own[local].rank: ProcessFailure(
+            local, own[local].pid, own[local].exit_code or -signal.SIGTERM, error_files[local]
+        )
+        for local in blamed
+    }
+    recorded = next((f for f in failures.values() if os.path.isfile(f.error_file)), None)
+    if recorded is None:
+        said = f"{verdict.tier}: {verdict.summary}" if verdict else f"exit code {code}"
+        record(JobFailed(text.redact(said)))
+    elif os.environ.get(VARIABLE):  # the script's own, written by @record
+        with contextlib.suppress(OSError, ValueError):
+            get_error_handler().dump_error_file(recorded.error_file, recorded.exitcode)
+    return RunResult(WorkerState.FAILED, failures=failures)
+
+
+def record(error: Exception) -> None:
+    """Does nothing unless the variable is set."""
+    try:
+        raise error  # torch writes the traceback of the exception that is being handled
+    except Exception:
+        with contextlib.suppress(OSError):
+            get_error_handler().record_exception(error)
