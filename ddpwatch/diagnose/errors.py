@@ -19,8 +19,7 @@ class Kind:
 KINDS = (
     Kind(
         "gpu_hardware",
-        r"uncorrectable (ECC|NVLink) error|Invalid access of peer GPU memory|GPU is lost|fallen off"
-        r" the bus",
+        r"uncorrectable (ECC|NVLink) error|GPU is lost|fallen off the bus",
         Retry.ELSEWHERE,
         "a fault of the GPU or its links. Take the node out of service, and see dmesg for an Xid.",
     ),
@@ -33,7 +32,7 @@ KINDS = (
     ),
     Kind(
         "gpu_out_of_memory",
-        r"(CUDA|Cuda)[^\n]*out of memory|_ALLOC_FAILED|CUDNN_STATUS_NOT_INITIALIZED",
+        r"(CUDA|Cuda|HIP)[^\n]*out of memory|_ALLOC_FAILED|CUDNN_STATUS_NOT_INITIALIZED",
         Retry.NO,
         "the GPU is full. Lower the batch size, or look for other processes on it with `ddpwatch"
         " doctor`.",
@@ -55,8 +54,9 @@ KINDS = (
     ),
     Kind(
         "cuda_execution",
-        r"illegal memory access|an illegal instruction|unspecified launch failure|launch timed"
-        r" out|CUDA error: unknown error|CU(DNN|BLAS)_STATUS_(EXECUTION_FAILED|INTERNAL_ERROR)",
+        r"Invalid access of peer GPU memory|illegal memory access|an illegal instruction"
+        r"|unspecified launch failure|launch timed out|(CUDA|HIP) error: unknown error"
+        r"|CU(DNN|BLAS)_STATUS_(EXECUTION_FAILED|INTERNAL_ERROR)",
         Retry.MAYBE,
         "the code or the hardware. At random steps and always on one card, suspect that card: see"
         " dmesg for an Xid and run `ddpwatch doctor --stress 5m`. At the same step, run with"
@@ -121,10 +121,17 @@ KINDS = (
     Kind(
         "shared_memory",
         r"insufficient shared memory|out of shared memory|unable to (write to|allocate)"
-        r" (file|shared memory)",
+        r" (file|shared memory)|Error while (creating|attaching to) shared memory segment",
         Retry.NO,
         "/dev/shm is full. Enlarge it (docker --shm-size, or an emptyDir in memory), or use fewer"
         " loader workers.",
+    ),
+    Kind(
+        "locked_memory",
+        r"ibv_(reg_mr|create_qp|create_cq)\w* failed with error Cannot allocate memory",
+        Retry.NO,
+        "InfiniBand can't pin memory. Lift the limit: `ulimit -l unlimited`, or docker --ulimit"
+        " memlock=-1.",
     ),
     Kind(
         "loader_worker_died",
@@ -137,7 +144,7 @@ KINDS = (
         "collective_timeout",
         r"Watchdog caught collective operation timeout|Timed out waiting \d+ms|wait timeout"
         r" after|Timed out after \d+ seconds waiting for clients|failed to pass"
-        r" monitoredBarrier|[Ss]ocket Timeout",
+        r" monitoredBarrier|[Ss]ocket Timeout|NCCL operation timed out",
         Retry.MAYBE,
         "torch's own timeout ended a wait. If the holdout was only slow, raise `timeout=` in"
         " init_process_group.",

@@ -136,7 +136,7 @@ def _faults(now: float, watch: _Watch) -> Iterator[_Change]:
     gpu, damage = watch.gpu, health.damage_of(watch.gpu)
     xids = _new_xids(now, watch)
     if watch.broken.flips(now, damage is not None, damage is None and not gpu.unresponsive):
-        fatal = [xid.code for xid in gpu.xids if xid.code in health.FATAL_XIDS]
+        fatal = [xid.code for xid in gpu.xids if health.is_fatal(xid)]
         if damage:
             yield "gpu_fault", "error", damage, {"xid": fatal[0]} if fatal else {}
         else:

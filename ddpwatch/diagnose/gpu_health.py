@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from ddpwatch.model import GpuPoint, GpuSample, RankSample, Snapshot, Throttle, Tier, Verdict
+from ddpwatch.model import GpuPoint, GpuSample, RankSample, Snapshot, Throttle, Tier, Verdict, Xid
 from ddpwatch.text import count, duration, name_ranks
 
 DEFAULT_LIMIT_C = 90  # for a card that gives no limit of its own
@@ -16,11 +16,14 @@ MOST_GPUS_SHOWN = 3
 # NVIDIA's catalogue asks for a reset, a drain or a reboot after these. It does so for 109 too, but
 # applications cause that one, and the driver's recovery action shows when a reset is really due.
 FATAL_XIDS = frozenset(
-    {46, 48, 62, 64, 74, 79, 95, 110, 119, 120, 136, 140, 143, 144, 149, 155, 156, 158}
+    {46, 48, 62, 64, 74, 79, 95, 110, 119, 120, 136, 140, 143, 151, 155, 156, 158}
 )
+NVLINK_XIDS = range(144, 151)  # each has fatal forms and harmless ones
 APPLICATION_XIDS = frozenset({8, 13, 31, 32, 68, 109})
-# Notes and echoes of other events. Ending a rank can itself cause a 45.
-SILENT_XIDS = frozenset({43, 45, 63, 92, 93, 121, 154})
+# Notes, and echoes of other events, which the catalogue says to ignore. Ending a rank causes a 45.
+SILENT_XIDS = frozenset(
+    {37, 38, 43, 44, 45, 63, 66, 67, 92, 93, 106, 107, 121, 137, 141, 152, 153, 154, 157, 160, 161}
+)
 _XID_MEANINGS = {
     13: "a kernel raised an exception",
     31: "a bad memory access",
@@ -34,7 +37,7 @@ _XID_MEANINGS = {
     119: "its firmware timed out",
     120: "its firmware failed",
 }
-_DEVICE_ERROR = re.compile(r"(cuda|cudnn|cublas|nccl)[ _](error|status)", re.I)
+_DEVICE_ERROR = re.compile(r"(cuda|cudnn|cublas|nccl|hip)[ _](error|status)", re.I)
 
 
 def limit_c(gpu: GpuSample) -> int:
@@ -84,8 +87,13 @@ def unfit(gpus: Iterable[GpuSample]) -> str | None:
     return None
 
 
+def is_fatal(xid: Xid) -> bool:
+    """Where only NVML tells of an NVLink error, its recovery action shows if a reset is due."""
+    return xid.code in FATAL_XIDS or (xid.code in NVLINK_XIDS and bool(xid.fatal))
+
+
 def damage_of(gpu: GpuSample) -> str | None:
-    if fatal := [xid.code for xid in gpu.xids if xid.code in FATAL_XIDS]:
+    if fatal := [xid.code for xid in gpu.xids if is_fatal(xid)]:
         return f"reported {name_xid(fatal[0])}"
     if gpu.lost:
         return "is lost to the driver"

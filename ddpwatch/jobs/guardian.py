@@ -63,4 +63,4 @@ def main(folder: str) -> None:
 
 
 if __name__ == "__main__":
-    main(os.environ["DDPWATCH_HELPER"])
+    main(os.environ["DDPWATCH_GUARDED"])

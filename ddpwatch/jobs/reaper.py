@@ -10,7 +10,8 @@ from collections.abc import Callable, Collection, Iterable
 
 import psutil
 
-from ddpwatch.model import HELPER_VARIABLE, Worker
+from ddpwatch.jobs import standby
+from ddpwatch.model import HELPER_ENVIRONMENT, HELPER_VARIABLE, Worker
 
 _PR_SET_CHILD_SUBREAPER = 36
 KILL_WAIT_S = 30.0  # a process with much GPU memory takes long to go
@@ -35,9 +36,11 @@ def _is_helper(process: psutil.Process) -> bool:
         sys.modules.get("multiprocessing.resource_tracker"), "_resource_tracker", None
     )
     try:
-        return process.pid == getattr(tracker, "_pid", None) or HELPER_VARIABLE in process.environ()
+        mark = process.environ().get(HELPER_VARIABLE, "")
     except psutil.Error:
         return False
+    ours = mark == HELPER_ENVIRONMENT[HELPER_VARIABLE] or mark.startswith(standby.MARK)
+    return ours or process.pid == getattr(tracker, "_pid", None)
 
 
 class Reaper:

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from ddpwatch.model import HELPER_VARIABLE, UsageError
+from ddpwatch.model import HELPER_ENVIRONMENT, UsageError
 
 _GUARDIAN = Path(__file__).with_name("guardian.py")
 
@@ -39,7 +39,7 @@ def guarded_folder() -> Iterator[Path]:
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
-        env={**environment, HELPER_VARIABLE: str(folder)},
+        env={**environment, **HELPER_ENVIRONMENT, "DDPWATCH_GUARDED": str(folder)},
         start_new_session=True,
     )
     assert guardian.stdin

@@ -2,7 +2,14 @@
 
 from ddpwatch.model.base import UsageError, Word, decode, encode
 from ddpwatch.model.gpus import GpuPoint, GpuSample, Throttle, Xid
-from ddpwatch.model.messages import HELPER_VARIABLE, Look, Notice, Outcome, Worker
+from ddpwatch.model.messages import (
+    HELPER_ENVIRONMENT,
+    HELPER_VARIABLE,
+    Look,
+    Notice,
+    Outcome,
+    Worker,
+)
 from ddpwatch.model.ranks import (
     Activity,
     Call,
@@ -35,6 +42,7 @@ from ddpwatch.model.verdicts import (
 )
 
 __all__ = [
+    "HELPER_ENVIRONMENT",
     "HELPER_VARIABLE",
     "SCHEMA",
     "Action",

@@ -17,6 +17,7 @@ class Throttle(Word):
 class Xid:
     code: int
     age_s: float = 0.0
+    fatal: bool | None = None  # only the kernel's log says, and only of NVLink errors
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,12 +1,17 @@
 """What the loop passes between observing, deciding and reporting."""
 
+import os
 from dataclasses import dataclass, field
 from enum import IntEnum
 
 from ddpwatch.model.base import Word
 
 HELPER_VARIABLE = "DDPWATCH_HELPER"
-"""Set for the processes that ddpwatch starts for itself, so that they don't count as the job's."""
+HELPER_ENVIRONMENT = {HELPER_VARIABLE: os.urandom(8).hex()}
+"""Set for the processes that ddpwatch starts for itself, so that they don't count as the job's.
+
+The value is this ddpwatch's own, since a job that a hook submits inherits another's.
+"""
 
 
 class Look(IntEnum):

@@ -2,29 +2,21 @@
 
 import contextlib
 import os
-import subprocess
-import sys
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from time import monotonic
 
-from ddpwatch.model import HELPER_VARIABLE, GpuPoint, GpuSample, Xid, decode
+from ddpwatch.model import GpuPoint, GpuSample, Xid, decode
+from ddpwatch.observe.gpu_sources import START_S, ChildSampler, Source
 from ddpwatch.observe.kernel_log import KernelLog, pci_address
 
 UNRESPONSIVE_S = 5.0
-START_S = 30.0  # for Python to start, on a cold network file system
 LONGEST_TICK_S = 2.0  # a longer gap between calls is our own suspension, not the driver's silence
 MOST_STARTS = 3
 RECENT_S, BUCKET_S, HISTORY_S = 60.0, 30.0, 1800.0
-
-# Without `site`, which would run the probe and every .pth file, and deaf to PYTHONWARNINGS=error.
-_FLAGS = ("-S", "-Wignore")
-_BOOT = (
-    "import sys; sys.path[:] = sys.argv[2:]; "
-    "from ddpwatch.observe.gpu_sampler import main; main(int(sys.argv[1]))"
-)
+# A sidecar's sampler writes to a folder that the trainer can write to as well.
+MAX_GPUS, MAX_XID, MAX_LINE_BYTES, MAX_READS = 256, 1000, 1 << 20, 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +61,7 @@ class _Track:
         self.facts = self.latest = facts
         self.history = History()
         self.xids: dict[int, float] = {}  # by code, so that two sources or a storm make one entry
+        self.fatal_xids: set[int] = set()  # by the kernel's word
 
     def unread(self) -> GpuSample:
         """Without readings, which go stale. A fault does not mend itself meanwhile."""
@@ -82,10 +75,10 @@ class GpuMonitor:
     def __init__(self, environ: Mapping[str, str]) -> None:
         self.absent: str | None = None
         self.driver: str | None = None
-        self._environ = {**environ, HELPER_VARIABLE: "1"}
+        self._open: Callable[[], Source] = lambda: ChildSampler(environ)
         self._host = os.uname().nodename
         self._tracks: dict[int, _Track] = {}
-        self._process: subprocess.Popen[bytes] | None = None
+        self._source: Source | None = None
         self._kernel_log = KernelLog()
         self._starts = 0
         self._reset()
@@ -95,17 +88,22 @@ class GpuMonitor:
         else:
             self._start()
 
+    def read_from(self, open_source: Callable[[], Source]) -> None:
+        """Use another sampler from now on, and another of its kind if that one ends."""
+        self._stop()
+        self._open, self._starts, self.absent = open_source, 0, None
+        self._start()
+
     @property
     def ready(self) -> bool:
         """Whether there is nothing more to wait for, since the start or the last `refresh`."""
         self._receive()
-        return self._process is None or self._answered >= self._requests or self._unresponsive
+        return self._source is None or self._answered >= self._requests or self._unresponsive
 
     def refresh(self) -> None:
         """Ask for a reading now: a job can die of a fault that is younger than the last one."""
-        if self._process and self._process.stdin:
-            with contextlib.suppress(OSError):
-                self._requests += os.write(self._process.stdin.fileno(), b"?")
+        if self._source:
+            self._requests += self._source.ask()
 
     def poll(self) -> tuple[GpuSample, ...]:
         return self._samples(history=False)
@@ -121,7 +119,7 @@ class GpuMonitor:
     @property
     def _unresponsive(self) -> bool:
         limit = UNRESPONSIVE_S if self._heard else START_S
-        return self._process is not None and self._silent_s >= limit
+        return self._source is not None and self._silent_s >= limit
 
     def _samples(self, history: bool) -> tuple[GpuSample, ...]:
         self._receive()
@@ -136,7 +134,10 @@ class GpuMonitor:
                 host=self._host,
                 unresponsive=silent,
                 blocking=silent and index == self._asking,
-                xids=tuple(Xid(code, _age(now, at)) for code, at in track.xids.items()),
+                xids=tuple(
+                    Xid(code, _age(now, at), code in track.fatal_xids or None)
+                    for code, at in track.xids.items()
+                ),
                 history=track.history.points(now) if history else (),
             )
             for index, track in self._tracks.items()
@@ -153,59 +154,39 @@ class GpuMonitor:
         self._reset()
         self._starts += 1
         try:
-            self._process = subprocess.Popen(
-                [sys.executable, *_FLAGS, "-c", _BOOT, str(os.getpid()), *_import_path()],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                env=self._environ,
-                start_new_session=True,
-                bufsize=0,
-            )
+            self._source = self._open()
         except (OSError, ValueError) as error:
             self._give_up(f"the GPU sampler could not start: {error}")
-            return
-        for pipe in filter(None, (self._process.stdin, self._process.stdout)):
-            os.set_blocking(pipe.fileno(), False)
 
     def _stop(self) -> None:
-        process, self._process = self._process, None
-        if process is None:
-            return
-        with contextlib.suppress(OSError):
-            process.kill()
-        for pipe in filter(None, (process.stdin, process.stdout)):
-            pipe.close()
-        # Long enough to reap a healthy one. One that is inside the driver may never die.
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(0.05)
+        source, self._source = self._source, None
+        if source:
+            source.close()
 
     def _give_up(self, reason: str) -> None:
         self._stop()
         if not self._tracks:
             self.absent = reason
-            self._kernel_log.close()
 
     def _receive(self) -> None:
         now = monotonic()
         self._silent_s += min(now - self._looked_at, LONGEST_TICK_S)
         self._looked_at = now
-        while self._process and self._process.stdout:
-            try:
-                data = os.read(self._process.stdout.fileno(), 65536)
-            except OSError:
-                break
-            if not data:
+        for _ in range(MAX_READS):
+            data = self._source.read() if self._source else b""
+            if data is None:
                 self._sampler_ended()
+            if not data:
                 break
-            *lines, self._buffer = (self._buffer + data).split(b"\n")
+            *lines, self._buffer = (self._buffer[-MAX_LINE_BYTES:] + data).split(b"\n")
             for line in lines:
                 with contextlib.suppress(ValueError):
                     self._take(decode(line, Message))
-        for address, code in self._kernel_log.xids() if self._tracks else ():
+        for address, xid in self._kernel_log.xids() if self._tracks else ():
             for track in self._tracks.values():
                 if pci_address(track.facts.pci) == address:
-                    track.xids[code] = now
+                    track.xids[xid.code] = now
+                    track.fatal_xids |= {xid.code} if xid.fatal else set()
 
     def _sampler_ended(self) -> None:
         self._stop()
@@ -222,12 +203,13 @@ class GpuMonitor:
         if message.absent:
             self._give_up(message.absent)
         for facts in message.found:
-            self._tracks.setdefault(facts.index, _Track(facts))
+            if 0 <= facts.index < MAX_GPUS:
+                self._tracks.setdefault(facts.index, _Track(facts))
         if message.gpu and (track := self._tracks.get(message.gpu.index)):
             track.latest = message.gpu
             track.history.add(message.at, message.gpu)
         for index, code in message.xids:
-            if index in self._tracks:
+            if index in self._tracks and 0 <= code < MAX_XID:
                 self._tracks[index].xids[code] = message.at
         if message.answered is not None:
             self._answered = message.answered
@@ -235,11 +217,3 @@ class GpuMonitor:
 
 def _age(now: float, at: float) -> float:
     return round(max(0.0, now - at), 1)
-
-
-def _import_path() -> list[str]:
-    """Ours, without the working directory, where a job's own `select.py` or `json.py` may lie."""
-    here = os.path.realpath(".")
-    path = [entry for entry in sys.path if os.path.realpath(entry) != here]
-    root = str(Path(__file__).parents[2])
-    return path if root in path else [root, *path]

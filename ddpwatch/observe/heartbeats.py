@@ -176,7 +176,7 @@ class Heartbeats:
                     reported.add(sender)
         return reported, present
 
-    def _open(self, name: str) -> int:
+    def open(self, name: str) -> int:
         """A plain file, for reading; ValueError for anything else."""
         path = f"{self._beats}/{name}"
         if stat.S_ISREG(os.lstat(path).st_mode):
@@ -188,7 +188,7 @@ class Heartbeats:
         raise ValueError("it is not a plain file")
 
     def _read(self, name: str, limit: int = MAX_BEAT_BYTES) -> bytes:
-        descriptor = self._open(name)
+        descriptor = self.open(name)
         try:
             if (size := os.fstat(descriptor).st_size) > limit:
                 raise ValueError(f"it is larger than {limit >> 20} MB")

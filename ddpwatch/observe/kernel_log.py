@@ -4,7 +4,10 @@ import contextlib
 import os
 import re
 
-_XID = re.compile(rb"NVRM: Xid \((?:PCI:)?([0-9a-fA-F:.]+)\): (\d{1,4})\b")
+from ddpwatch.model import Xid
+
+_XID = re.compile(rb"NVRM: Xid \((?:PCI:)?([0-9a-fA-F:.]+)\): (\d{1,4})\b(.*)")
+_SEVERITY = re.compile(rb"\b(Non-?)?fatal\b", re.I)
 _ADDRESS = re.compile(r"([0-9a-f]+):([0-9a-f]+):([0-9a-f]+)(?:\.\d)?", re.I)
 MOST_READS = 256  # per call, so that a flooded log cannot hold up the watchdog
 
@@ -26,9 +29,9 @@ class KernelLog:
         except OSError:
             self.close()
 
-    def xids(self) -> list[tuple[tuple[int, ...], int]]:
-        """PCI address and code of each Xid since the last call."""
-        found: list[tuple[tuple[int, ...], int]] = []
+    def xids(self) -> list[tuple[tuple[int, ...], Xid]]:
+        """Each Xid since the last call, after its GPU's PCI address."""
+        found: list[tuple[tuple[int, ...], Xid]] = []
         for _ in range(MOST_READS):
             try:
                 record = b"" if self._fd is None else os.read(self._fd, 8192)
@@ -38,9 +41,11 @@ class KernelLog:
                 break
             if not record:
                 break
-            for place, code in _XID.findall(record):
+            for place, code, words in _XID.findall(record):
                 if address := pci_address(place.decode()):
-                    found.append((address, int(code)))
+                    severity = _SEVERITY.search(words)
+                    fatal = not severity[1] if severity else None
+                    found.append((address, Xid(int(code), fatal=fatal)))
         return found
 
     def close(self) -> None:

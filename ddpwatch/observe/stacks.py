@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
-from ddpwatch.model import HELPER_VARIABLE, Frame, Thread
+from ddpwatch.model import HELPER_ENVIRONMENT, Frame, Thread
 
 PTRACE_ADVICE = (
     "run as root or with sudo, or set kernel.yama.ptrace_scope=0; in Docker add "
@@ -28,7 +28,6 @@ MOST_FAULT_LINES = 10_500  # faulthandler stops at 100 threads of 100 frames
 # Read now, since sysconfig's first use is not safe from several threads.
 _SCRIPTS = (sysconfig.get_path("scripts"), sysconfig.get_path("scripts", "posix_user"))
 _PROBE = "/_ddpwatch_probe/"
-_ENVIRONMENT = {HELPER_VARIABLE: "1"}
 _FAULT_THREAD = re.compile(r"^(Current thread|Thread) 0x[0-9a-f]+.*:$")
 _FAULT_FRAME = re.compile(r'^  File "(.*)", line (\d{1,9}) in (.*)$')
 
@@ -79,7 +78,7 @@ def spy(pid: int, *, native: bool = False, limit_s: float = 5.0) -> Dump:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            env=_ENVIRONMENT,
+            env=HELPER_ENVIRONMENT,
             start_new_session=True,
         )
     except OSError as error:

@@ -2,19 +2,22 @@
 
 import contextlib
 import fcntl
+import importlib.util
 import os
 import shutil
 import stat
 import struct
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ddpwatch import attempt
 from ddpwatch.model import Look, UsageError, decode
 from ddpwatch.observe import procfs
 from ddpwatch.observe.heartbeats import PACKAGE, REQUEST, Heartbeats, Identity, copy_probe
 
 SIDECAR_LOCK, CLAIMED_BYTE = "sidecar.lock", 0x64647077  # the probe's
+GPU_PACKAGE = "_ddpwatch_gpus"
 _FLOCK = struct.Struct("hhqqi4x")
 
 
@@ -29,26 +32,36 @@ def _make_beats(folder: Path) -> None:
         beats.chmod(stat.S_IMODE(outer.st_mode))
 
 
+def _copy_sampler(folder: Path) -> None:
+    """With pynvml, which is one file, so that the trainer's image needs nothing."""
+    shutil.copytree(Path(__file__).with_name("sampler"), folder / "sampler")
+    library = importlib.util.find_spec("pynvml")
+    if library and library.origin:
+        shutil.copy(library.origin, folder / "pynvml.py")
+
+
 def install(folder: Path) -> None:
     """Each file is replaced whole, so a running trainer is not disturbed. Raises OSError."""
     folder.mkdir(parents=True, exist_ok=True)
-    package = folder / PACKAGE
-    if package.is_symlink():
-        package.unlink()
-    package.mkdir(exist_ok=True)
-    package.chmod(0o755)
+    packages = [Path(PACKAGE), Path(GPU_PACKAGE), Path(GPU_PACKAGE, "sampler")]
+    for package in (folder / name for name in packages):
+        if package.is_symlink():
+            package.unlink()
+        package.mkdir(exist_ok=True)
+        package.chmod(0o755)
     _make_beats(folder)
     with tempfile.TemporaryDirectory(prefix=".install-", dir=folder) as scratch:
         draft = Path(scratch)
         copy_probe(draft)
-        files = sorted((draft / PACKAGE).glob("*.py"))
+        _copy_sampler(draft / GPU_PACKAGE)
+        files = sorted(file for name in packages for file in (draft / name).glob("*.py"))
         if not (folder / SIDECAR_LOCK).is_file():  # a running sidecar holds it
             (draft / SIDECAR_LOCK).touch()
             files.append(draft / SIDECAR_LOCK)
         for file in (*files, draft / "sitecustomize.py"):
             file.chmod(0o644)
             file.replace(folder / file.relative_to(draft))
-    shutil.rmtree(package / "__pycache__", ignore_errors=True)
+    shutil.rmtree(folder / PACKAGE / "__pycache__", ignore_errors=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,7 +120,9 @@ class Volume(Heartbeats):
             memory = decode(self._read(REQUEST, 1 << 20), Memory)
         except (OSError, ValueError):
             memory = Memory()
-        self.memory = memory if 0 <= memory.attempt < 1 << 30 else Memory()
+        memory = memory if 0 <= memory.attempt < 1 << 30 else Memory()
+        # A pod that replaces another has a new folder, and is told how many came before it.
+        self.memory = replace(memory, attempt=max(memory.attempt, attempt()))
         self._request.update(
             attempt=self.memory.attempt, launchers=self.memory.launchers, ending=self.memory.ending
         )
@@ -160,7 +175,7 @@ class Volume(Heartbeats):
     def claim(self, sender: Identity) -> Claim | None:
         if sender not in self.claims:
             try:
-                descriptor = self._open(f"{sender}.lock")
+                descriptor = self.open(f"{sender}.lock")
             except (OSError, ValueError) as error:
                 self.denied = self.denied or isinstance(error, PermissionError)
                 return None
@@ -181,6 +196,11 @@ class Volume(Heartbeats):
         if claim.descriptor is not None:
             return _holder(claim.descriptor) is not None
         return runs_here(sender)
+
+    def discard(self, pattern: str) -> None:
+        for path in self._beats.glob(pattern):
+            with contextlib.suppress(OSError):
+                path.unlink()
 
     def relayed(self, deputy: Identity) -> bytes:
         return self._read(f"{deputy}.proc")

@@ -68,8 +68,9 @@ def _troubles(gpu: GpuSample) -> list[str]:
         found.append(f"throttled: {gpu_health.name_throttle(gpu)}")
     elif any(point.throttled for point in gpu.history):
         found.append("throttled earlier")
-    quiet = gpu_health.SILENT_XIDS | gpu_health.FATAL_XIDS  # the fatal are its damage
-    found += [gpu_health.name_xid(xid.code) for xid in gpu.xids[:4] if xid.code not in quiet]
+    # The fatal ones are its damage.
+    codes = [x.code for x in gpu.xids[:4] if not gpu_health.is_fatal(x)]
+    found += [gpu_health.name_xid(code) for code in codes if code not in gpu_health.SILENT_XIDS]
     return [trouble for trouble in found if trouble]
 
 

@@ -30,6 +30,7 @@ def _list(path: str) -> list[str]:
 def _family() -> dict[str, str]:
     """The stat of this process and of each descendant, by pid."""
     stats = {pid: stat for pid in _list("") if (stat := _read(f"{pid}/stat"))}
+    stats = {pid: stat for pid, stat in stats.items() if "(ddpwatch-gpus)" not in stat}
     parents = {pid: stat.rpartition(")")[2].split()[1] for pid, stat in stats.items()}
     found = {str(os.getpid())}
     while more := {pid for pid, parent in parents.items() if parent in found} - found:

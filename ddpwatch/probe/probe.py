@@ -50,6 +50,7 @@ class Probe:
         self._steppers: set[int] = set()
         self._devices: set[int] = set()
         self._gpus: list[str] = []
+        self._gpu_log = ""
         self._versions: dict[str, str] = {}
         self.steps = self.heartbeats = self._pauses = self._sent = 0
         self._ended_at: float | None = None
@@ -154,6 +155,12 @@ class Probe:
             libc.allow_tracer(self._watcher)
         if self._mailbox.has_sidecar and self._mailbox.name in request.get("deputies", ()):
             self._deputize(request)
+        host, log = request.get("gpu_sampler") or ("", "")
+        if self._mailbox.has_sidecar and host == self._mailbox.name and log != self._gpu_log:
+            from . import gpu_helper
+
+            self._gpu_log = log
+            gpu_helper.start(self._folder, host, os.path.basename(log))
         self._is_rank = self._mailbox.name in request.get("ranks", ())
         # Each beat costs CPU, so the ranks of a full node take longer between them until a stall.
         crowd = 1 if request.get("look") else max(1, len(request.get("ranks", ())) / FEW_RANKS)

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from ddpwatch import text
-from ddpwatch.model import HELPER_VARIABLE, Incident, UsageError
+from ddpwatch.model import HELPER_ENVIRONMENT, Incident, UsageError
 
 _RUNNER = Path(__file__).with_name("hook_runner.py")
 _WITHHELD = ("DDPWATCH_TOKEN", "DDPWATCH_JOB", "PYTHONPATH")
@@ -21,7 +21,7 @@ def _environment() -> dict[str, str]:
     variables = {name: value for name, value in os.environ.items() if name not in _WITHHELD}
     entries = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     path = os.pathsep.join(e for e in entries if not os.path.exists(f"{e}/_ddpwatch_probe"))
-    return {**variables, **({"PYTHONPATH": path} if path else {}), HELPER_VARIABLE: "1"}
+    return {**variables, **({"PYTHONPATH": path} if path else {}), **HELPER_ENVIRONMENT}
 
 
 class Command:

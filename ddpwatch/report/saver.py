@@ -11,7 +11,7 @@ from concurrent.futures import Future, wait
 from pathlib import Path
 
 from ddpwatch import text
-from ddpwatch.model import HELPER_VARIABLE, Action, Incident
+from ddpwatch.model import HELPER_ENVIRONMENT, Action, Incident
 from ddpwatch.report import incidents
 from ddpwatch.report.archive import Archive
 from ddpwatch.report.events import Events
@@ -127,7 +127,7 @@ class Saver:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
-                env={**os.environ, HELPER_VARIABLE: "1", "PYTHONPATH": ""},  # with no probe
+                env={**os.environ, **HELPER_ENVIRONMENT, "PYTHONPATH": ""},  # with no probe
                 start_new_session=True,
             )
             try:

@@ -38,6 +38,7 @@ class Parts:
     team: Team
     alarms: GpuAlarms = field(default_factory=GpuAlarms)
     first_seen: dict[int, GpuSample] = field(default_factory=dict)  # by index, before the job grew
+    gpus_are_the_trainers: bool = False  # a sidecar says itself if it has no readings
 
     def snoozed(self) -> str | None:
         left_s = self.run.snooze_left_s()
@@ -53,7 +54,7 @@ class Parts:
     def watch_gpus(self, ranks: Sequence[RankSample]) -> tuple[int, ...]:
         """Raise the alarms that are due. Returns the GPUs that --on-overheat ends the job for."""
         now, gpus = time.monotonic(), self.gpus.poll()
-        if self.gpus.absent:
+        if self.gpus.absent and not self.gpus_are_the_trainers:
             self.events.once("gpu_unavailable", "info", f"no GPU readings: {self.gpus.absent}")
         for gpu in gpus:
             if gpu.memory_used is not None:

@@ -7,6 +7,8 @@ import time
 
 from ddpwatch.jobs.sidecar import SidecarJob
 from ddpwatch.model import Look, Outcome
+from ddpwatch.observe.gpu_sources import TrainerSampler
+from ddpwatch.observe.heartbeats import Identity
 from ddpwatch.observe.trainer import Trainer
 from ddpwatch.observe.volume import Volume
 from ddpwatch.report.termination import TerminationLog
@@ -29,8 +31,9 @@ _MISSING = {
     " the same runAsUser",
     "ptrace": "ptrace is denied, so stacks have no native frames; the SYS_PTRACE capability allows"
     " it. Python stacks and verdicts don't need it",
-    "gpu": "the trainer uses GPUs that the sidecar can't read, so heat and faults are not seen:"
-    " give the sidecar NVIDIA_VISIBLE_DEVICES=all and NVIDIA_DRIVER_CAPABILITIES=utility",
+    "gpu": "the trainer uses GPUs, but NVML works in neither its container nor the sidecar's, so"
+    " heat and faults are not seen, and no wait for a GPU is taken for a hang: add `utility` to"
+    " the trainer's NVIDIA_DRIVER_CAPABILITIES",
     "trainer": "no rank has reported yet, so nothing is watched: the trainer needs the shared"
     " folder on its PYTHONPATH, the right to write there, and a Python run without -I, -E or -S",
 }
@@ -57,7 +60,9 @@ class Sidecar(Watchdog):
         self._events.shares_stderr = False
         self._said: set[str] = set()
         self._next_check = 0.0
+        self._gpu_host: Identity | None = None  # whose probe has been asked to start a sampler
         job.on_poll = self._check_limits
+        parts.gpus_are_the_trainers = True
 
     def run(self) -> int:
         """Until a signal. Each life of the trainer is an attempt, with its own `job_finished`."""
@@ -123,8 +128,18 @@ class Sidecar(Watchdog):
             self._said.add(what)
             self._events.emit("sidecar_limited", "warning", _MISSING[what], missing=what)
 
+    def _borrow_gpus(self) -> None:
+        """On Kubernetes only the trainer's container has the driver's library."""
+        gpus, running = self._parts.gpus, self._trainer.running()
+        if running and self._gpu_host not in running and (gpus.absent or self._gpu_host):
+            host = self._gpu_host = running[0]
+            gpus.read_from(lambda: TrainerSampler(self._volume, host))
+        if gpus.absent and self._gpu_host in running:
+            self._events.once("gpu_unavailable", "info", f"no GPU readings: {gpus.absent}")
+
     def _check_limits(self) -> None:
         trainer = self._trainer
+        self._borrow_gpus()
         if not trainer.direct:
             self._lacks("user" if trainer.seen else "process_namespace")
         if time.monotonic() >= self._next_check:

@@ -11,7 +11,7 @@ DRIVER, FIRST_MIG = -1, 16
 NO_DRIVER, NO_PERMISSION, LOST, RESET_REQUIRED = 9, 4, 15, 16
 POWER_CAP, THERMAL, POWER_BRAKE = 0x4, 0x20, 0x80
 
-# What an idle H100 answered under driver 580. It has no fields 161-163.
+# What an idle H100 answered under driver 580.
 H100 = {
     "name": "NVIDIA H100 80GB HBM3",
     "capability": 9,

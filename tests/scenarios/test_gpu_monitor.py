@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from ddpwatch.diagnose.gpu_health import broken
-from ddpwatch.model import HELPER_VARIABLE, GpuSample, Throttle
+from ddpwatch.model import HELPER_ENVIRONMENT, GpuSample, Throttle
 from ddpwatch.observe.gpus import GpuMonitor
 from ddpwatch.observe.kernel_log import KernelLog
 from tests import nvml
@@ -88,7 +88,7 @@ def test_reads_an_idle_card(machine, watch):
         pcie_fatal_errors=0,
         needs_reset=False,
     )
-    assert samplers()[0].environ()[HELPER_VARIABLE] == "1"
+    assert HELPER_ENVIRONMENT.items() <= samplers()[0].environ().items()
 
 
 def test_keeps_sampling_and_gives_history_only_as_evidence(machine, watch):

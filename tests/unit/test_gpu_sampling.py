@@ -1,9 +1,9 @@
 import pytest
 
-from ddpwatch.model import GpuSample
-from ddpwatch.observe.gpu_sampler import visible
+from ddpwatch.model import GpuSample, Xid
 from ddpwatch.observe.gpus import History
 from ddpwatch.observe.kernel_log import KernelLog, pci_address
+from ddpwatch.observe.sampler.gpu_sampler import visible
 
 ALL = [0, 1, 2]
 
@@ -51,7 +51,11 @@ def test_kernel_log_gives_only_new_xids(tmp_path):
     with path.open("ab") as file:
         file.write(b"6,2,2,-;eth0: link up \xff\n")
         file.write(b"4,3,3,-;NVRM: Xid (PCI:0000:3b:00): 119, pid='<unknown>', name=<unknown>\n")
-    assert log.xids() == [(pci_address("00000000:3B:00.0"), 119)]
+    assert log.xids() == [(pci_address("00000000:3B:00.0"), Xid(119))]
+    with path.open("ab") as file:
+        for severity in (b"Fatal  ", b"Nonfatal"):
+            file.write(b"4,4,4,-;NVRM: Xid (PCI:0000:3b:00): 145, RLW_RXPIPE %b XC0\n" % severity)
+    assert [xid.fatal for _, xid in log.xids()] == [True, False]
     assert log.xids() == []
     log.close()
 

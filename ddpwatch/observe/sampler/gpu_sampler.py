@@ -3,15 +3,17 @@
 It writes one JSON line per message (`gpus.Message`). Each byte on stdin asks for a reading at once.
 """
 
+from __future__ import annotations
+
 import json
 import os
 import select
 import signal
 import threading
-from collections.abc import Mapping
 from time import monotonic
+from typing import Callable, Mapping, NoReturn
 
-from ddpwatch.observe import nvml
+from . import nvml
 
 PERIOD_S, XID_PERIOD_S = 1.0, 0.25
 
@@ -31,7 +33,7 @@ def visible(gpus: list[nvml.Reading], environ: Mapping[str, str]) -> list[nvml.R
         if word.isdecimal():
             found = gpus[int(word) : int(word) + 1] if ordered else []
         elif word.startswith(("GPU-", "MIG-")):
-            prefix = word.removeprefix("MIG-").split("/")[0] if "/" in word else word
+            prefix = word.replace("MIG-", "", 1).split("/")[0] if "/" in word else word
             found = [
                 gpu
                 for gpu in gpus
@@ -46,16 +48,33 @@ def visible(gpus: list[nvml.Reading], environ: Mapping[str, str]) -> list[nvml.R
 
 
 class Sampler:
-    def __init__(self, parent: int) -> None:
-        self._parent = parent
+    def __init__(self, write: Callable[[bytes], object]) -> None:
+        self._write = write
         self._requests = 0
         self._asked = threading.Event()
-        # NVIDIA's stub library prints a banner, which must not land among the messages.
-        self._out = os.fdopen(os.dup(1), "w")
-        os.dup2(2, 1)
 
-    def run(self) -> None:
-        threading.Thread(target=self._listen, daemon=True).start()
+    def ask(self, times: int) -> None:
+        self._requests += times
+        self._asked.set()
+
+    def run(self, keep_alive: Callable[[], None]) -> NoReturn:
+        """The process ends when `keep_alive` returns, even while the driver blocks."""
+
+        def watch() -> None:
+            try:
+                keep_alive()
+            finally:
+                os._exit(0)
+
+        for number in (signal.SIGUSR1, signal.SIGUSR2):  # a scheduler may warn every process
+            signal.signal(number, signal.SIG_IGN)
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            self._sample()
+        finally:
+            os._exit(0)  # the library's exit handlers call the driver too
+
+    def _sample(self) -> None:
         self._send()  # from here on, silence is the driver's
         try:
             driver, devices = nvml.start()
@@ -82,23 +101,21 @@ class Sampler:
             self._asked.wait(min(XID_PERIOD_S, due - monotonic()))
 
     def _send(self, **message: object) -> None:
-        print(json.dumps({"at": monotonic(), **message}), file=self._out, flush=True)
-
-    def _listen(self) -> None:
-        """In a thread, so that the process ends with its parent even while the driver blocks."""
-        while os.getppid() == self._parent:  # a fork of the parent can hold stdin open
-            if select.select([0], [], [], 2)[0]:
-                if not (received := os.read(0, 4096)):
-                    break
-                self._requests += len(received)
-                self._asked.set()
-        os._exit(0)
+        self._write(json.dumps({"at": monotonic(), **message}).encode() + b"\n")
 
 
 def main(parent: int) -> None:
-    for number in (signal.SIGUSR1, signal.SIGUSR2):  # a scheduler may warn every process
-        signal.signal(number, signal.SIG_IGN)
-    try:
-        Sampler(parent).run()
-    finally:
-        os._exit(0)  # the library's exit handlers call the driver too
+    """As the watchdog's child."""
+    # NVIDIA's stub library prints a banner, which must not land among the messages.
+    out = os.dup(1)
+    os.dup2(2, 1)
+    sampler = Sampler(lambda line: os.write(out, line))
+
+    def listen() -> None:
+        while os.getppid() == parent:  # a fork of the parent can hold stdin open
+            if select.select([0], [], [], 2)[0]:
+                if not (received := os.read(0, 4096)):
+                    return
+                sampler.ask(len(received))
+
+    sampler.run(listen)

@@ -3,8 +3,9 @@
 Readings are the JSON form of `GpuSample`: importing the model would only add to the process's size.
 """
 
-from collections.abc import Iterator
-from typing import Any
+from __future__ import annotations
+
+from typing import Any, Dict, Iterator
 
 import pynvml
 
@@ -16,21 +17,21 @@ THROTTLES = {0x60: "thermal", 0x80: "power brake", 0x8: "hardware slowdown", 0x4
 
 # Field ids are spelled out, since an older pynvml lacks their names.
 MEMORY_TEMPERATURE, PCIE_REPLAYS, PCIE_FATAL, RECOVERY_ACTION = 82, 94, 180, 230
-NVLINK_ERRORS = (161, 162, 163)
+NVLINK_ERRORS = (38, 52, 59)  # CRC, replay and recovery errors, of all links together
 RESETS = (1, 2, 3, 4, 6, 7)  # recovery actions: reset, reboot and drain, in their variants
 THRESHOLDS = {"shutdown_c": 0, "slowdown_c": 1, "memory_max_c": 2, "max_operating_c": 3}
 MARGIN_FIELDS = {"shutdown_c": 193, "slowdown_c": 194, "max_operating_c": 196}
 VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
 SLOW_ROUNDS = 10  # error counters are the dearest calls, and seldom change
 
-Reading = dict[str, Any]
+Reading = Dict[str, Any]
 
 
 class Absent(Exception):
     """There is nothing to sample. The message says why."""
 
 
-def start() -> tuple[str | None, list["Device"]]:
+def start() -> tuple[str | None, list[Device]]:
     """The driver's version and its GPUs."""
     try:
         pynvml.nvmlInit()

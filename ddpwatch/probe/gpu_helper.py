@@ -1,0 +1,28 @@
+"""Starts the GPU sampler for a sidecar, whose own container lacks the driver's library."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+
+_BOOT = (
+    "import sys; sys.path[0] = sys.argv[1]; "
+    "from sampler.for_sidecar import main; main(*sys.argv[2:])"
+)
+# Not PYTHONPATH or DDPWATCH_JOB, which would make it one of the job's processes.
+_WITHHELD = ("PYTHONPATH", "PYTHONSAFEPATH", "DDPWATCH_")
+
+
+def start(folder: str, host: str, log: str) -> None:
+    """With posix_spawn, which neither copies a rank's memory nor runs its fork handlers."""
+    package = os.path.join(os.path.dirname(folder), "_ddpwatch_gpus")
+    pid = os.posix_spawn(
+        sys.executable,
+        [sys.executable, "-S", "-B", "-Wignore", "-c", _BOOT, package, folder, host, log],
+        {name: value for name, value in dict(os.environ).items() if not name.startswith(_WITHHELD)},
+        file_actions=[(os.POSIX_SPAWN_OPEN, n, os.devnull, os.O_RDWR, 0) for n in (0, 1, 2)],
+        setsigmask=(),
+    )
+    with contextlib.suppress(ChildProcessError):
+        os.waitpid(pid, 0)  # it forks and exits before it touches the driver
