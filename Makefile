@@ -1,8 +1,10 @@
 PYTHON ?= python3
 JOBS ?= 3
 BIN := $(CURDIR)/.venv/bin
+NEWEST_TORCH := 2.16.0
+NEWEST := .venv-newest
 
-.PHONY: test lint unit scenarios test-deploy test-gpu test-versions soak bench demo
+.PHONY: test lint unit scenarios bytecode test-newest hunt hunt-quick test-deploy test-gpu test-versions soak bench demo
 
 test: lint unit scenarios
 
@@ -20,8 +22,28 @@ lint: .venv/installed
 unit: .venv/installed
 	$(BIN)/pytest -q tests/unit tests/replays
 
-scenarios: .venv/installed
+# Each scenario starts several Pythons, which under PYTHONDONTWRITEBYTECODE would all compile it.
+bytecode: .venv/installed
+	$(BIN)/python -m compileall -q ddpwatch
+
+scenarios: bytecode
 	$(BIN)/pytest -q -n $(JOBS) --dist worksteal --durations=10 -m "not slow" tests/scenarios tests/gpu
+
+# A second environment, of some gigabytes: PyPI has only a CUDA build of the newest torch.
+NEWEST_TESTS = $(BIN)/python tests/versions/run.py --uv --torch=$(NEWEST_TORCH) --keep=$(NEWEST)
+
+$(NEWEST)/installed: .venv/installed
+	$(NEWEST_TESTS) --only-build
+	touch $@
+
+test-newest: $(NEWEST)/installed bytecode
+	$(NEWEST_TESTS) --jobs=$(JOBS)
+
+hunt-quick: $(NEWEST)/installed bytecode
+	$(NEWEST)/bin/pytest -q tests/hunt
+
+hunt: $(NEWEST)/installed bytecode
+	$(NEWEST)/bin/python -m tests.hunt $(HUNT)
 
 test-deploy: .venv/installed
 	$(BIN)/pytest -q tests/deploy
@@ -42,10 +64,13 @@ test-gpu:
 test-versions:
 	$(PYTHON) tests/versions/run.py --torch='$(TORCH)' --keep='$(KEEP)'
 
+# `make demo DEMO_ENV=.venv-newest` runs it on the newest torch.
+DEMO_ENV ?= .venv
+DEMO_BIN = $(CURDIR)/$(DEMO_ENV)/bin
 # Three ranks make a majority; but where there are exactly two GPUs, use them.
-DEMO_RANKS = $$($(BIN)/python -c 'import torch; print(2 if torch.cuda.device_count() == 2 else 3)')
+DEMO_RANKS = $$($(DEMO_BIN)/python -c 'import torch; print(2 if torch.cuda.device_count() == 2 else 3)')
 
-demo: .venv/installed
+demo: $(DEMO_ENV)/installed
 	rm -f ddpwatch-runs/demo.pt
-	$(BIN)/ddpwatch --log-format=console torchrun --standalone --max-restarts=1 \
+	$(DEMO_BIN)/ddpwatch --log-format=console torchrun --standalone --max-restarts=1 \
 		--nproc-per-node=$(DEMO_RANKS) examples/deadlock_and_resume.py --checkpoint=ddpwatch-runs/demo.pt

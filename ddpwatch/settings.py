@@ -59,6 +59,13 @@ def parse_duration(text: str, *, zero: bool = False) -> float:
     return seconds
 
 
+def parse_restarts(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}", text.strip()):
+        shown = text if len(text) <= 20 else f"{text[:20]}…"
+        raise UsageError(f"{MAX_RESTARTS}: {shown!r} is not a count; give 0 to 999999999")
+    return int(text)
+
+
 def _one_of(*choices: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
         if text not in choices:
@@ -71,7 +78,11 @@ def _one_of(*choices: str) -> Callable[[str], str]:
 def _folder(text: str) -> Path:
     if not text:
         raise ValueError("it is empty; name a folder")
-    return Path(text).expanduser()
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:
+        user = text.partition("/")[0]
+        raise ValueError(f"{user!r} is no user's home; give the folder's full path") from None
 
 
 def _text(text: str) -> str:

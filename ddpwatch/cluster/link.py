@@ -99,11 +99,6 @@ class Link:
     def _run(self) -> None:
         try:
             from torch.distributed import TCPStore
-
-            if self._seat.serves and self._server is None:
-                self._server = TCPStore(
-                    "localhost", self._seat.port, is_master=True, wait_for_workers=False
-                )
         except Exception as error:
             self.error, self.silent_s = _first_line(error), float("inf")
             return
@@ -111,12 +106,23 @@ class Link:
             self._ready = True
         while self._wanted():
             try:
+                self._serve(TCPStore)
                 self._connect_and_trade(TCPStore)
             except _Abandoned:
                 return
             except Exception as error:
                 self.error = _first_line(error)
                 time.sleep(RETRY_S)
+
+    def _serve(self, kind: Any) -> None:
+        """Unless another job's ddpwatch does, at the same --store: then until that one has gone."""
+        if self._seat.serves and self._server is None:
+            with socket.socket() as trial:
+                if trial.connect_ex(("localhost", self._seat.port)) == 0:
+                    return
+            self._server = kind(
+                "localhost", self._seat.port, is_master=True, wait_for_workers=False
+            )
 
     def _connect_and_trade(self, kind: Any) -> None:
         host, port = "localhost" if self._seat.serves else self._seat.host, self._seat.port

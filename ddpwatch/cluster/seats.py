@@ -16,6 +16,7 @@ _NODES = (
     ("NODE_RANK", "NNODES"),
     ("JOB_COMPLETION_INDEX", "NNODES"),
 )
+_LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 _PROCESSES = ("RANK", "WORLD_SIZE")
 
 
@@ -33,7 +34,9 @@ def _seat(
     store = store or ((host, port) if host else None)
     if store is None or not index < count <= MOST_NODES or count < 2 or not 0 < store[1] < 65536:
         return None
-    return Seat(store[0] or "localhost", store[1], "job", index, count, None, not index, not index)
+    # Jobs may share a --store. Node 0 often calls itself localhost, and is the store's host.
+    job = f"{'' if host in (None, store[0], *_LOOPBACK) else host}:{master}"
+    return Seat(store[0] or "localhost", store[1], job, index, count, None, not index, not index)
 
 
 def from_variables(variables: Mapping[str, str], store: Address | None) -> Seat | None:

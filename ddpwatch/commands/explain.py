@@ -84,7 +84,8 @@ def _again(incident: Incident) -> tuple[Verdict, str | None]:
         verdict = diagnose(incident.snapshot)
     except Exception as error:  # evidence that contradicts itself
         raise ValueError(f"its evidence can't be diagnosed ({error!r}); copy it again") from None
-    if verdict == saved:
+    # An earlier release may have reached it with other advice, and gave no `unless`.
+    if verdict and replace(verdict, advice=saved.advice, unless=saved.unless) == saved:
         return saved, None
     if verdict is None or incident.trimmed:
         return saved, "this is the saved verdict; too little evidence is left to reach it again"

@@ -57,17 +57,15 @@ def torchrun(words: list[str], given: dict[str, str]) -> int:
 
 
 def run(words: list[str], given: dict[str, str]) -> int:
-    restarts = (
+    restarts = options.parse_restarts(
         given.get(options.MAX_RESTARTS)
         or os.environ.get("DDPWATCH_MAX_RESTARTS", "").strip()
         or "0"
     )
-    if not restarts.isdecimal():
-        raise UsageError(f"--max-restarts: {restarts!r} is not a count; give 0 or more")
     settings = options.load(given, os.environ)
     if not words:
         raise UsageError("run needs a command: ddpwatch run -- python train.py")
     command.check(words)
     with _wired(settings, words) as (probe, signals, watch):
-        return watch(command.CommandJob(words, int(restarts), probe, signals))
+        return watch(command.CommandJob(words, restarts, probe, signals))
     return Exit.FAILED

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol, TypeVar
 
-from ddpwatch.diagnose.policy import Restarts
+from ddpwatch.diagnose.restarts import Restarts
 from ddpwatch.jobs.job import Job, LaunchError
 from ddpwatch.jobs.reaper import Reaper
 from ddpwatch.jobs.signals import Signals
@@ -49,7 +49,7 @@ def wired(
         gpus = keep(GpuMonitor(dict(os.environ)))
 
         def parts(job: Job, reaper: Reaper, heartbeats: Heartbeats) -> Parts:
-            restarts = Restarts(job.max_restarts, settings)
+            restarts = Restarts(job.max_restarts, settings, os.environ.get("MASTER_PORT"))
             team = keep(Team(settings, job, restarts, events, signals))
             return Parts(
                 settings,

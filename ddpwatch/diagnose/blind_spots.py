@@ -4,45 +4,86 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from ddpwatch import text
-from ddpwatch.model import Notice, RankSample
+from ddpwatch.model import GpuSample, Notice, RankSample
+from ddpwatch.probe.torch_api import NEWEST_TESTED
 
 SILENT_PROBE_S = 10.0
 RECORDER_SINCE = (2, 8)
+STEPS_TO_COMMUNICATE = 3
+_LOST = (
+    "no deadlock is proved and no rank is blamed for a wait, and a hang is ended only by torch's"
+    " own timeout or --hang-timeout"
+)
 
 
-def never_reported(ranks: Sequence[int]) -> Notice:
+def never_reported(ranks: Sequence[int], full: str | None = None) -> Notice:
+    """`full` is the probes' folder, if it has no room."""
+    why = (
+        f"There is no room in {full}: free some, or set TMPDIR to a folder that has"
+        if full
+        else "Python's -I, -E and -S skip the probe, as does a wrapper that overwrites"
+        " PYTHONPATH: append to it instead"
+    )
     message = (
         f"{text.name_ranks(ranks)} never reported, or no longer can, so hangs there are NOT"
-        " detected. Python's -I, -E and -S skip the probe, as does a wrapper that overwrites"
-        " PYTHONPATH: append to it instead"
+        f" detected. {why}"
     )
     return Notice("probe_missing", "warning", message)
 
 
+def _torch_limit(ranks: Sequence[RankSample], torch: str) -> str | None:
+    found = re.match(r"(\d+)\.(\d+)", torch)
+    release = (int(found[1]), int(found[2])) if found else RECORDER_SINCE
+    if release < RECORDER_SINCE:
+        return (
+            f"torch {torch} records no gloo collectives (2.8 does) and, before 2.6, none of NCCL's:"
+            " without them only optimizer steps are progress, and no deadlock is proved"
+        )
+    joined = [rank for rank in ranks if rank.world and rank.world.size > 1]
+    untested = f"torch {torch} is newer than any that ddpwatch was tested on, and "
+    if why := next((why for rank in joined for why in rank.unread), None):
+        return f"{untested * (release > NEWEST_TESTED)}{text.redact(why)}. So {_LOST}"
+    unseen = (r.collectives is None and (r.steps or 0) >= STEPS_TO_COMMUNICATE for r in joined)
+    if release > NEWEST_TESTED and any(unseen):
+        return (
+            f"{untested}its recorder has shown no collective, though training is under way. If the"
+            f" ranks do communicate, {_LOST}. Upgrade ddpwatch"
+        )
+    return None
+
+
+def unread_gpus(ranks: Sequence[RankSample], gpus: Sequence[GpuSample]) -> Notice | None:
+    """Call it once the first readings are in. A driver that blocks has an alarm of its own."""
+    read = [gpu for gpu in gpus if gpu.memory_utilization is not None]
+    unread = [
+        rank.rank
+        for rank in ranks
+        if rank.cuda and (rank.gpu_uuids or not gpus)
+        if not any(gpu.is_one_of(rank.gpu_uuids) for gpu in read)
+    ]
+    if not unread or any(gpu.unresponsive or gpu.lost for gpu in gpus):
+        return None
+    message = (
+        f"there are no readings of the load on the GPUs of {text.name_ranks(unread)}, so a long"
+        " kernel can't be told from a hang: a wait for a GPU is ended only by a mismatch, torch's"
+        " own timeout or --hang-timeout"
+    )
+    return Notice("gpu_unwatched", "warning", message)
+
+
 def find(
-    ranks: Sequence[RankSample], versions: Mapping[str, str], *, clash: bool
+    ranks: Sequence[RankSample],
+    versions: Mapping[str, str],
+    *,
+    clash: bool,
+    full: str | None = None,
 ) -> Iterator[Notice]:
     if silent := [
         r.rank for r in ranks if r.alive and not r.reporting and r.idle_s >= SILENT_PROBE_S
     ]:
-        yield never_reported(silent)
-    version = re.match(r"(\d+)\.(\d+)", versions.get("torch", ""))
-    if version and (int(version[1]), int(version[2])) < RECORDER_SINCE:
-        message = (
-            f"torch {versions['torch']} records no gloo collectives (2.8 does) and, before 2.6,"
-            " none of NCCL's: without them only optimizer steps are progress, and no deadlock is"
-            " proved"
-        )
-        yield Notice("torch_limited", "warning", message)
-    elif (
-        any(r.distributed and r.collectives is None and (r.steps or 0) >= 10 for r in ranks)
-        and len(ranks) > 1
-    ):
-        message = (
-            "the Flight Recorder shows no collectives, so no deadlock can be proved: the backend is"
-            " neither gloo nor NCCL, or TORCH_FR_BUFFER_SIZE is 0"
-        )
-        yield Notice("torch_limited", "warning", message)
+        yield never_reported(silent, full)
+    if limit := _torch_limit(ranks, versions.get("torch", "")):
+        yield Notice("torch_limited", "warning", limit)
     if clash:
         message = (
             "two processes claim the same rank, so hangs are NOT detected: give each training job a"

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from ddpwatch import text
-from ddpwatch.diagnose import errors, gpu_health, places
+from ddpwatch.diagnose import errors, gpu_health, places, waits
 from ddpwatch.diagnose.verdicts import headline, minority, ordered, place
 from ddpwatch.diagnose.waits import Ranks
 from ddpwatch.model import Phase, RankSample, Retry, Snapshot, State, Tier, Verdict
@@ -14,8 +14,7 @@ TOGETHER_S = 0.5  # failures this close together have no order that means anythi
 
 
 def _kind(rank: RankSample) -> errors.Kind | None:
-    failure = rank.failure
-    return errors.classify(f"{failure.type}: {failure.message}") if failure else None
+    return errors.kind_of(rank.failure) if rank.failure else None
 
 
 def _signal(rank: RankSample) -> int | None:
@@ -108,8 +107,13 @@ def _how(rank: RankSample) -> tuple[str, str, str, Retry]:
     )
 
 
+def _was_killed(rank: RankSample) -> bool:
+    return not rank.failure and _signal(rank) not in (None, signal.SIGTERM, signal.SIGABRT)
+
+
 def _blame(first: list[RankSample]) -> Verdict:
-    first = sorted(first, key=lambda rank: (-(rank.ended_s or 0), rank.rank))
+    # A death is noticed later than the error that it causes in a peer, and no error kills a peer.
+    first = sorted(first, key=lambda r: (-(r.ended_s or 0) - TOGETHER_S * _was_killed(r), r.rank))
     cause, happened, advice, retry = _how(first[0])
     together = [r for r in first if (first[0].ended_s or 0) - (r.ended_s or 0) <= TOGETHER_S]
     alike = [
@@ -167,7 +171,7 @@ def _mismatched(ranks: Ranks, failed: list[RankSample]) -> Verdict | None:
 
 def _only_symptoms(ranks: Ranks, failed: list[RankSample]) -> Verdict:
     victims = ordered(rank.rank for rank in failed)
-    others = [ranks[number] for number in sorted(ranks.keys() - set(victims))]
+    others = [ranks[number] for number in sorted(waits.peers_of(ranks, failed) - set(victims))]
     timed_out = _timed_out(failed)
     if hidden := [
         rank

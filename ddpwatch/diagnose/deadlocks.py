@@ -10,6 +10,12 @@ from ddpwatch.diagnose.waits import Ranks, Wait
 from ddpwatch.model import Group, Op, Phase, RankSample, Tier, Verdict, members_of
 
 _EQUAL_SIZES = {"all_reduce", "broadcast", "reduce", "all_gather_base", "reduce_scatter_base"}
+# The same exchange between the ranks, whichever of these calls each has made.
+_ALIASES = {
+    "all_gather_base": "all_gather",
+    "reduce_scatter_base": "reduce_scatter",
+    "all_to_all_single": "all_to_all",
+}
 _UNEVEN = (
     "left the loop early or took another branch: uneven batches, or a step skipped on some ranks"
     " only. See DDP's join(), or all-reduce the decision to skip."
@@ -29,7 +35,7 @@ def _blame(
     advice: str,
 ) -> Verdict:
     involved = {rank for side in sides for rank in side}
-    if culprits := raising(ranks, involved):
+    if culprits := raising(ranks, sides):
         failure = places.failure_of(ranks[min(culprits)])
         assert failure
         summary = f"{text.name_ranks(culprits)} raised {headline(failure)}, and then {summary}"
@@ -59,12 +65,14 @@ def _kind(op: Op, sized: bool) -> str:
     return f"{name} of {text.count(op.numel or 0, 'element')}" if sized else name
 
 
-def _sides(ops: dict[int, Op], complete: bool) -> dict[str, list[int]]:
+def _sides(ops: dict[int, Op], complete: bool, cuda: bool) -> dict[str, list[int]]:
     names = {op.name for op in ops.values()}
-    alike = {name.removesuffix("_barrier") for name in names}
-    one_number = all(op.numel == 1 for op in ops.values())
+    kinds = {waits.op_name(op) for op in ops.values()}
+    if len(names) > 1 and len({_ALIASES.get(kind, kind) for kind in kinds}) == 1:
+        return {}
     # On NCCL a barrier is an all-reduce of one number, and does match one.
-    if len(alike) == 1 and one_number:
+    one_number = all(op.numel == 1 or op.name == "barrier" for op in ops.values())
+    if kinds == {"barrier", "all_reduce"} and one_number and (cuda or "barrier" not in names):
         return {}
     comparable = complete and len({op.dtype for op in ops.values()}) == 1
     sized = (
@@ -107,34 +115,43 @@ def _comparable(op: Op) -> bool:
     return not op.p2p and "coalesced" not in op.name
 
 
+def _numbered_alike(groups: Collection[Group], seq: int) -> bool:
+    """torch's hook has one count for a group's backends, which ranks may use in any order."""
+    before = {
+        max((op.seq for op in group.ops or () if op.seq < seq and not op.p2p), default=None)
+        for group in groups
+    }
+    return len(before - {None}) <= 1
+
+
 def mismatch(ranks: Ranks) -> Verdict | None:
     """Different operations at one sequence number."""
-    calls: dict[tuple[str, str | None, int], dict[int, Op]] = defaultdict(dict)
-    unfinished: dict[tuple[str, str | None, int], Group] = {}
-    groups = [(rank.rank, group) for rank in ranks.values() for group in rank.groups or ()]
-    for _, group in groups:
-        for op in filter(_comparable, waits.pending(group)):
-            unfinished[group.name, group.backend, op.seq] = group
-    open_at: dict[str, set[int]] = defaultdict(set)
-    for name, _, seq in unfinished:
-        open_at[name].add(seq)
-    for number, group in groups:
-        wanted = open_at.get(group.name)
-        for op in group.ops or () if wanted else ():
-            if wanted and op.seq in wanted and _comparable(op):
-                calls[group.name, group.backend, op.seq][number] = op
-    for key, group in sorted(unfinished.items(), key=lambda item: (item[0][2], item[0][0])):
-        ops = {rank: op for rank, op in calls[key].items() if not (op.done and group.reused)}
+    lists: dict[object, dict[int, Group]] = defaultdict(dict)
+    unfinished: dict[tuple[object, int], Group] = {}
+    for rank in ranks.values():
+        for group in rank.groups or ():
+            key: object = waits.identity(group), group.backend
+            lists[key][rank.rank] = group
+            for op in filter(_comparable, () if group.foreign else waits.pending(group)):
+                unfinished[key, op.seq] = group
+    for (key, seq), group in sorted(unfinished.items(), key=lambda i: (i[0][1], i[1].name)):
+        reused = any(own.reused for own in lists[key].values())
+        ops = {
+            number: op
+            for number, own in lists[key].items()
+            for op in own.ops or ()
+            if op.seq == seq and _comparable(op) and not (op.done and reused)
+        }
         members = members_of(group.spans)
-        sides = _sides(ops, complete=len(ops) == len(members))
-        if len(sides) < 2:
+        sides = _sides(ops, len(ops) == len(members), any(ranks[n].cuda for n in ops))
+        if len(sides) < 2 or not _numbered_alike([lists[key][n] for n in ops], seq):
             continue
         first, *others = [
             f"{text.name_ranks(side)} called {kind}"
             for kind, side in sorted(sides.items(), key=lambda item: (len(item[1]), item[0]))
         ]
         summary = (
-            f"{first} while {' and '.join(others[:3])} (collective {key[2]},"
+            f"{first} while {' and '.join(others[:3])} (collective {seq},"
             f" {waits.group_label(group)})"
         )
         undecided = [member for member in members if member not in ops]

@@ -3,23 +3,27 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from ddpwatch.diagnose import crashes, gpu_health, hangs, nodes, places
+from ddpwatch.diagnose import crashes, gate, gpu_health, hangs, nodes, places
 from ddpwatch.diagnose.verdicts import ordered, with_places
 from ddpwatch.model import Phase, RankSample, Retry, Snapshot, State, Tier, Verdict
 
 
 def diagnose(snapshot: Snapshot) -> Verdict | None:
     """None if there is nothing to say: every rank has exited, or none can be seen."""
-    ranks = {rank.rank: rank for rank in _with_phases(snapshot.ranks)}
+    ranks = gate.admit({rank.rank: rank for rank in _with_phases(snapshot.ranks)})
     seen = {n: rank for n, rank in ranks.items() if rank.state is not State.UNREACHABLE}
-    if snapshot.overheating:
-        verdict: Verdict | None = _overheating(snapshot)
+    if snapshot.overheating or snapshot.failed:
+        verdict = (
+            _overheating(snapshot) if snapshot.overheating else crashes.diagnose(seen, snapshot)
+        )
+        verdict = nodes.explain(verdict, seen, snapshot)
     else:
-        verdict = crashes.diagnose(seen, snapshot) if snapshot.failed else hangs.diagnose(seen)
-    if verdict is None or verdict.tier is Tier.PAUSED:
-        return verdict
-    verdict = gpu_health.explain(nodes.explain(verdict, seen, snapshot), snapshot)
-    return nodes.locate(with_places(verdict, ranks), snapshot)
+        finding = hangs.diagnose(seen)
+        if finding is None or finding.verdict.tier is Tier.PAUSED:
+            return finding.verdict if finding else None
+        located = nodes.explain(finding.verdict, seen, snapshot)
+        verdict = gate.review(replace(finding, verdict=located), ranks)
+    return nodes.locate(with_places(gpu_health.explain(verdict, snapshot), ranks), snapshot)
 
 
 def _with_phases(ranks: Iterable[RankSample]) -> Iterator[RankSample]:

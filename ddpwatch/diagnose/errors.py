@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from ddpwatch.model import GpuSample, Retry
+from ddpwatch.model import Failure, GpuSample, Retry
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,12 +109,12 @@ KINDS = (
     Kind(
         "port_in_use",
         r"server socket has failed to listen",
-        Retry.NEVER,
+        Retry.MAYBE,
         "another program, or an earlier job, has the port. Choose another MASTER_PORT.",
     ),
     Kind(
         "script_missing",
-        r"^_Error: .*(No module named|Error while finding module)|can't open file",
+        r"^_Error: .*(No module named|Error while finding module)",
         Retry.NEVER,
         "check the module's name and the working directory.",
     ),
@@ -171,6 +171,12 @@ KINDS = (
 
 def classify(message: str) -> Kind | None:
     return next((kind for kind in KINDS if re.search(kind.pattern, message)), None)
+
+
+def kind_of(failure: Failure) -> Kind | None:
+    """By its own words, or else by those of the first cause that it was raised over."""
+    messages = f"{failure.type}: {failure.message}", *reversed(failure.causes)
+    return next(filter(None, map(classify, messages)), None)
 
 
 def unsupported_gpu(gpu: GpuSample, architectures: str) -> str | None:

@@ -37,6 +37,7 @@ _XID_MEANINGS = {
     119: "its firmware timed out",
     120: "its firmware failed",
 }
+_GPU_WORDS = re.compile(r"CUDA|cudaError|CUDNN|CUBLAS|NCCL|NVML|\bGPUs?\b|HIP error")
 _DEVICE_ERROR = re.compile(r"(cuda|cudnn|cublas|nccl|hip)[ _](error|status)", re.I)
 
 
@@ -113,14 +114,27 @@ def name_throttle(gpu: GpuSample) -> str:
     return ", ".join(reasons)
 
 
-def gpus_of(ranks: Iterable[RankSample], gpus: Iterable[GpuSample]) -> tuple[GpuSample, ...]:
+def _has_tried_a_gpu(rank: RankSample) -> bool:
+    messages = (rank.failure.message, *rank.failure.causes) if rank.failure else ()
+    return rank.cuda or bool(rank.gpu_uuids) or any(map(_GPU_WORDS.search, messages))
+
+
+def gpus_of(ranks: Sequence[RankSample], gpus: Iterable[GpuSample]) -> tuple[GpuSample, ...]:
+    """The GPUs that may be theirs: while none is known, all, unless they train without one."""
     uuids = {uuid for rank in ranks for uuid in rank.gpu_uuids}
+    unknown = not uuids and not (ranks and all(r.steps and not _has_tried_a_gpu(r) for r in ranks))
     # A driver that blocked before it listed its GPUs is every rank's.
     return tuple(
         gpu
         for gpu in gpus
-        if not uuids or gpu.is_one_of(uuids) or (gpu.unresponsive and not gpu.uuid)
+        if unknown or gpu.is_one_of(uuids) or (gpu.unresponsive and not gpu.uuid)
     )
+
+
+def gpus_used(ranks: Sequence[RankSample], gpus: Iterable[GpuSample]) -> tuple[GpuSample, ...]:
+    """Those of `gpus_of`, if anything shows that the job has used a GPU or has tried to."""
+    used, pids = any(map(_has_tried_a_gpu, ranks)), {rank.pid for rank in ranks}
+    return tuple(g for g in gpus_of(ranks, gpus) if used or pids.intersection(g.pids or ()))
 
 
 def ranks_on(gpu: GpuSample, ranks: Iterable[RankSample]) -> tuple[int, ...]:

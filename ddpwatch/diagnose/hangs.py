@@ -1,19 +1,32 @@
 """The verdict on a job that makes no progress."""
 
 from collections.abc import Collection
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from ddpwatch.diagnose import deadlocks, places, pulses, waits, work
 from ddpwatch.diagnose.holdouts import ELSEWHERE, judge, works
 from ddpwatch.diagnose.verdicts import are, ordered, place, with_clocks
 from ddpwatch.diagnose.waits import Ranks, Wait
-from ddpwatch.model import Phase, RankSample, State, Tier, Verdict
+from ddpwatch.model import Phase, State, Tier, Verdict
 
 _NEVER_ENDS = (
     "the transport, not the script. Try NCCL_P2P_DISABLE=1 (if that helps, turn off PCIe ACS or the"
-    " IOMMU), check the network and NCCL_SOCKET_IFNAME, and set TORCH_NCCL_ENABLE_TIMING=1 to find"
-    " a wedged GPU."
+    " IOMMU), and check the network and NCCL_SOCKET_IFNAME."
 )
+# Only the old NCCL backend records when a kernel starts.
+_TIMING = (
+    " TORCH_NCCL_ENABLE_TIMING=1 finds a wedged GPU, but under CUDA_DEVICE_MAX_CONNECTIONS=1 it"
+    " costs the overlap of communication."
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """A verdict that has yet to pass the gate, with the waits that it rests on."""
+
+    verdict: Verdict
+    waits: list[Wait]
+    mismatch: bool = False
 
 
 def _undecided(verdict: Verdict, suspects: Collection[int]) -> Verdict:
@@ -31,6 +44,9 @@ def _held_up(ranks: Ranks, found: list[Wait], holdouts: set[int]) -> Verdict:
         and not any(w.certain for w in direct)
     ):
         verdict = _undecided(verdict, holdouts)  # some of them may be waiters that hold the GIL
+    unread = any(ranks[n].unread for wait in direct for n in wait.waiters)
+    if unread and verdict.tier is not Tier.WORKING and not any(w.recorded for w in direct):
+        verdict = _undecided(verdict, holdouts)
     waiters = {rank for wait in found for rank in wait.waiters} - set(verdict.culprits)
     if waiters and direct:
         verdict = replace(
@@ -50,11 +66,15 @@ def _all_joined(ranks: Ranks, found: list[Wait]) -> tuple[Verdict, set[int]]:
         n
         for n in members
         if work.transfers(ranks[n])
-        or (works(ranks[n]) and not work.blocked(ranks[n]) and not _polls(ranks[n]))
+        or (works(ranks[n]) and not work.blocked(ranks[n]) and not places.polls(ranks[n]))
     ]
     if busy:
         verdict = judge(ranks, busy)
         return (_undecided(verdict, ()) if len(busy) == len(members) else verdict), set(busy)
+    if foreign := next((wait for wait in joined if wait.outside), None):
+        summary = f"{are(foreign.waiters)} in {foreign.operation}, waiting for another job"
+        advice = "the group has members that are not this job's ranks. See whether they are up."
+        return Verdict(Tier.SILENT, "holdout_unseen", summary=summary, advice=advice), members
     if absent := {rank for wait in joined for rank in wait.absent}:
         unseen = f"{are(absent)} not among this node's processes"
         advice = "look at the other nodes' logs, or check that every rank was started."
@@ -97,7 +117,8 @@ def _all_joined(ranks: Ranks, found: list[Wait]) -> tuple[Verdict, set[int]]:
             ),
             members,
         )
-    advice = _NEVER_ENDS
+    old = any(group.backend == "nccl" for n in members for group in ranks[n].groups or ())
+    advice = _NEVER_ENDS + _TIMING * old
     if len(joined) > 1:
         advice = "ranks queued operations of several groups in different orders; or else " + advice
     return (
@@ -111,10 +132,6 @@ def _all_joined(ranks: Ranks, found: list[Wait]) -> tuple[Verdict, set[int]]:
     )
 
 
-def _polls(rank: RankSample) -> bool:
-    return any("is_completed" in (frame.code or "") for frame in places.acting(rank)[1][:1])
-
-
 def _nobody_waits(ranks: Ranks) -> tuple[Verdict, set[int]] | None:
     live = {n for n, rank in ranks.items() if rank.alive}
     training = {n for n in live if ranks[n].phase is not Phase.EXIT}
@@ -124,7 +141,8 @@ def _nobody_waits(ranks: Ranks) -> tuple[Verdict, set[int]] | None:
     # A rank that has finished may still be doing what the others wait for.
     watched |= {n for n in live if works(ranks[n])}
     verdict = judge(ranks, watched)
-    failed = any(rank.exit_code or places.failure_of(rank) for rank in ranks.values())
+    # An exception that an exit handler has caught is no failure of the training.
+    failed = any(r.exit_code or (r.failure and r.failure.fatal) for r in ranks.values())
     if not training and not failed:
         done = f"training has finished, but {verdict.summary}"
         return replace(verdict, cause="exit_hang", summary=done), watched
@@ -158,20 +176,16 @@ def _abandoned(wait: Wait, ranks: Ranks) -> bool:
     return gone and all(works(ranks[n]) and not work.blocked(ranks[n]) for n in wait.waiters)
 
 
-def diagnose(ranks: Ranks) -> Verdict | None:
+def diagnose(ranks: Ranks) -> Finding | None:
     if reason := pulses.pause([pulses.take(list(ranks.values()))]):
-        return Verdict(Tier.PAUSED, "paused", summary=reason)
+        return Finding(Verdict(Tier.PAUSED, "paused", summary=reason), [])
     if not any(rank.reporting for rank in ranks.values() if rank.alive):
         return None
     found = [wait for wait in waits.find(ranks) if not _abandoned(wait, ranks)]
     knot = waits.knot(found)
-    proof = (
-        deadlocks.mismatch(ranks)
-        or deadlocks.departed(ranks, found)
-        or deadlocks.cycle(ranks, found, knot)
-    )
-    if proof:
-        return with_clocks(proof, ranks, found, ())
+    mismatch = deadlocks.mismatch(ranks)
+    if proof := mismatch or deadlocks.departed(ranks, found) or deadlocks.cycle(ranks, found, knot):
+        return Finding(with_clocks(proof, ranks, found, ()), found, mismatch is not None)
     # In a cycle that proves nothing, those who are free to act hold the others up.
     watched = waits.roots(found) | {n for n in knot if not work.blocked(ranks[n])}
     if watched:
@@ -199,4 +213,4 @@ def diagnose(ranks: Ranks) -> Verdict | None:
         verdict, watched = result
     else:
         return None
-    return with_clocks(verdict, ranks, found, watched)
+    return Finding(with_clocks(verdict, ranks, found, watched), found)

@@ -134,7 +134,7 @@ def judge(ranks: Ranks, holdouts: Collection[int]) -> Verdict:
     failure = places.failure_of(first)
     if failure:
         summary += f", after {headline(failure)}"
-    shown = failure if first.phase is Phase.EXIT else None
+    shown = failure if first.phase is Phase.EXIT and failure and failure.fatal else None
     return Verdict(
         Tier.STUCK if stuck else Tier.SILENT,
         cause,

@@ -33,9 +33,12 @@ _SYNCHRONISING = {
     "synchronize",
     "_cuda_synchronize",
     "nonzero",
+    "replay",
     "_cuda_emptyCache",
 }
-_CUDA_NATIVE = re.compile(r"^cu(da)?[A-Z]|^cudnn|^cublas|^p?nccl[A-Z]")
+_CUDA_NATIVE = re.compile(
+    r"^cu(da)?[A-Z]|^cudnn|^cublas|^p?nccl[A-Z]|^hip[A-Zb]|^hsa_|^rocblas|^miopen"
+)
 _STORE_WAIT = re.compile(r"store\w*\.get\(", re.I)
 
 
@@ -65,13 +68,13 @@ def _callee(source: str) -> str:
     return ""
 
 
-def _source(thread: Thread) -> str:
+def source(thread: Thread) -> str:
     return thread.call or (thread.frames[0].code if thread.frames else None) or ""
 
 
 def callee(thread: Thread) -> str:
     """The native function that the innermost frame is calling, as far as its source tells."""
-    return _callee(_source(thread))
+    return _callee(source(thread))
 
 
 def _within(frames: Sequence[Frame], file: str, *functions: str) -> int | None:
@@ -121,9 +124,9 @@ def _in_optimizer(frames: Sequence[Frame]) -> bool:
 
 
 def _device_phase(thread: Thread) -> Phase | None:
-    name, source = callee(thread), _source(thread)
-    to_device = name in ("cuda", "to", "copy_") and "cpu" not in source.rpartition(f".{name}(")[2]
-    made_there = name in ("tensor", "as_tensor") and "device" in source
+    name, code = callee(thread), source(thread)
+    to_device = name in ("cuda", "to", "copy_") and "cpu" not in code.rpartition(f".{name}(")[2]
+    made_there = name in ("tensor", "as_tensor") and "device" in code
     if thread.native and not any(_CUDA_NATIVE.search(function) for function in thread.native):
         return None
     if to_device or made_there or any("HtoD" in function for function in thread.native):
@@ -141,7 +144,7 @@ def likeness(rank: RankSample) -> object:
     ]
     children = [(id(t.frames), t.stale) for child in rank.children for t in child.threads]
     begun = bool(rank.steps), bool(rank.collectives or rank.heartbeats)
-    ended = rank.alive, rank.ended_s is None, id(rank.failure)
+    ended = rank.alive, rank.ended_s is None, rank.has_more_to_do, id(rank.failure)
     return *stacks, *children, rank.cuda, rank.distributed, begun, ended
 
 
@@ -151,7 +154,8 @@ def phase(rank: RankSample) -> Phase:
     if rank.alive and any(_in_debugger(t.frames) for t in everything if not t.stale):
         return Phase.DEBUGGER
     c10d = "/torch/distributed/distributed_c10d.py"
-    if rank.ended_s is not None or _within(frames, c10d, "destroy_process_group") is not None:
+    destroying = _within(frames, c10d, "destroy_process_group") is not None
+    if rank.ended_s is not None or (destroying and not rank.has_more_to_do):
         return Phase.EXIT
     if thread is None or not frames:
         return Phase.UNKNOWN
@@ -172,19 +176,31 @@ def phase(rank: RankSample) -> Phase:
     return Phase.SCRIPT if rank.steps or rank.collectives or rank.heartbeats else Phase.STARTUP
 
 
+def in_distributed(thread: Thread) -> bool:
+    """Whether its innermost frame is torch.distributed's own, or DDP's."""
+    return bool(thread.frames and _DISTRIBUTED.search(thread.frames[0].file)) and (
+        not _moves_inputs(thread)
+    )
+
+
 def in_collective(rank: RankSample) -> bool:
-    """Whether the training thread is in a call of torch.distributed, or waits on its result."""
+    """Whether the training thread is in a call of torch.distributed, or may wait on its result."""
     thread, frames = acting(rank)
     if thread is None or not frames:
         return False
     creating = _within(frames, "/distributed_c10d.py", "init_process_group", "_new_group_with_tag")
-    if creating is not None or (_DISTRIBUTED.search(frames[0].file) and not _moves_inputs(thread)):
+    if creating is not None or in_distributed(thread):
         return True
-    source = _source(thread)
+    code = source(thread)
     waits = (
-        callee(thread) == "wait" and "os.wait" not in source and not _LIBRARY.search(frames[0].file)
+        callee(thread) == "wait" and "os.wait" not in code and not _LIBRARY.search(frames[0].file)
     )
-    return rank.distributed and (waits or bool(_STORE_WAIT.search(source)))
+    return rank.distributed and (waits or bool(_STORE_WAIT.search(code)))
+
+
+def polls(rank: RankSample) -> bool:
+    """Whether it waits for an operation by asking again and again."""
+    return any("is_completed" in (frame.code or "") for frame in acting(rank)[1][:1])
 
 
 def _moves_inputs(thread: Thread) -> bool:

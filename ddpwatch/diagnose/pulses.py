@@ -13,6 +13,12 @@ def _pause(rank: RankSample) -> str | None:
     return rank.paused or (f"rank {rank.rank} is in a debugger" if debugged else None)
 
 
+def _may_wait(rank: RankSample) -> bool:
+    """On a GPU, equal counters don't show that nothing is pending."""
+    on_device = rank.cuda and rank.distributed and work.stands_still(rank)
+    return rank.phase is Phase.COLLECTIVE or (on_device and work.inside_torch(rank))
+
+
 def take(ranks: Sequence[RankSample]) -> Pulse:
     live = [rank for rank in ranks if rank.alive]
     return Pulse(
@@ -20,7 +26,7 @@ def take(ranks: Sequence[RankSample]) -> Pulse:
         gap_s=round(max((rank.gap_s or 0 for rank in ranks), default=0.0), 3),
         idle_s=min((rank.idle_s for rank in live), default=0.0),
         waiting_s=max((r.waiting_s for r in live if r.waiting_s is not None), default=None),
-        blocked_s=max((r.idle_s for r in live if r.phase is Phase.COLLECTIVE), default=None),
+        blocked_s=max((r.idle_s for r in live if _may_wait(r)), default=None),
         working=any(
             r.worked_s is not None and r.worked_s < WORKING_S and not work.blocked(r) for r in live
         ),

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from ddpwatch import text
 from ddpwatch.diagnose import policy
 from ddpwatch.diagnose.policy import Due
+from ddpwatch.diagnose.verdicts import place
 from ddpwatch.model import Notice, RankSample, Tier, Verdict
 from ddpwatch.settings import Settings
 
@@ -31,6 +32,11 @@ class Clock:
         return Notice("job_resumed", "info", "the pause is over") if before and not reason else None
 
 
+def _doubt(verdict: Verdict) -> object:
+    waiting = (site.where for site in verdict.sites if site.waiting or verdict.suspects)
+    return frozenset(map(place, waiting)) if verdict.doubted else None
+
+
 class Stall:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -38,6 +44,7 @@ class Stall:
         self._since = self._retry_at = self._stalled_s = 0.0
         self._said: set[tuple[Due, Tier]] = set()
         self._warned = False
+        self._doubts: set[object] = set()  # those of the whole attempt that have been reported
 
     def clear(self, verdict: Verdict | None, looking: bool) -> Notice | None:
         """If progress has resumed, forget the stall; with a notice if it had been reported."""
@@ -66,13 +73,20 @@ class Stall:
             self._key, self._since = key, now
         if verdict is None or now < self._retry_at:
             return Due.NOTHING
-        due = policy.due(verdict, ranks, self._settings, now - self._since)
-        if due is Due.REPORT and any(said is Due.END for said, _ in self._said):
+        # A pattern that recurs in every step is reported at once only the first time.
+        held_s = 0.0 if _doubt(verdict) in self._doubts else now - self._since
+        due = policy.due(verdict, ranks, self._settings, held_s)
+        if due < Due.END and any(said > due for said, _ in self._said):
             return Due.NOTHING
         return Due.NOTHING if (due, verdict.tier) in self._said else due
 
     def done(self, due: Due, verdict: Verdict) -> None:
         self._said.add((due, verdict.tier))
+        self._doubts |= {_doubt(verdict)} - {None}
+
+    @property
+    def reported(self) -> bool:
+        return bool(self._said)
 
     def postpone(self, now: float) -> None:
         """The full evidence did not bear the verdict out."""

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from ddpwatch import text
-from ddpwatch.diagnose import places, work
+from ddpwatch.diagnose import errors, places, work
 from ddpwatch.diagnose.waits import Ranks, Wait
 from ddpwatch.model import Failure, RankSample, Site, Tier, Verdict, Where
 
@@ -37,10 +37,19 @@ def minority(sides: Sequence[Collection[int]], undecided: int = 0) -> set[int]:
     return {rank for side in by_size[1:] for rank in side}
 
 
-def raising(ranks: Ranks, among: Collection[int]) -> set[int]:
-    """Those with an exception in flight, unless all have one, which tells nothing."""
-    found = {rank for rank in among if places.failure_of(ranks[rank])}
-    return found if len(found) < len(among) else set()
+def raising(ranks: Ranks, sides: Sequence[Collection[int]]) -> set[int]:
+    """Those whose exception may be why they are where they are: all on their side have one.
+
+    Nobody if every rank has one, or if it is only a lost connection or a timeout.
+    """
+
+    def raised(rank: int) -> bool:
+        failure = places.failure_of(ranks[rank])
+        kind = failure and errors.kind_of(failure)
+        return failure is not None and not (kind and kind.symptom)
+
+    guilty = [side for side in sides if all(map(raised, side))]
+    return {rank for side in guilty for rank in side} if len(guilty) < len(sides) else set()
 
 
 def place(where: Where | None) -> tuple[str, int] | None:

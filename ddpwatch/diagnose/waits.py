@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from ddpwatch.diagnose import work
+from ddpwatch.diagnose import places, threads, work
 from ddpwatch.model import Call, Group, Op, Phase, RankSample, State, members_of
 
 Ranks = Mapping[int, RankSample]
@@ -21,18 +22,29 @@ class Wait:
     absent: set[int] = field(default_factory=set)  # members that are not in the snapshot
     certain: bool = True  # the holdouts are known not to have joined
     recorded: bool = True
+    outside: bool = False  # its group has members that are not this job's ranks
     timeout_s: float | None = None
     timeout_left_s: float | None = None
 
     def expires(self, timeout_s: float | None, waited_s: float) -> None:
-        if timeout_s and (
-            self.timeout_left_s is None or timeout_s - waited_s < self.timeout_left_s
-        ):
+        if timeout_s is None or not 0 <= waited_s <= timeout_s:
+            return  # a timer that has not fired by now is not running
+        if self.timeout_left_s is None or timeout_s - waited_s < self.timeout_left_s:
             self.timeout_s, self.timeout_left_s = timeout_s, round(timeout_s - waited_s, 3)
 
 
 def group_of(rank: RankSample, name: str | None) -> Group | None:
     return next((group for group in rank.groups or () if group.name == name), None)
+
+
+def identity(group: Group) -> object:
+    """Equal in all members of one group. Siblings share a name, and so do other worlds' groups."""
+    return group.name, group.store, group.spans
+
+
+def _records(rank: RankSample, group: Group) -> list[Group]:
+    """The rank's own lists of that group: one for each backend that it has used."""
+    return [own for own in rank.groups or () if identity(own) == identity(group)]
 
 
 def group_label(group: Group) -> str:
@@ -54,16 +66,22 @@ def _joined(member: RankSample, group: Group, op: Op, some_started: bool) -> boo
         and not member.groups
     ):
         return False
-    own = group_of(member, group.name)
+    records = _records(member, group)
+    if not records:
+        # It has yet to create the group, unless it is in another world or another of its lives.
+        elsewhere = member.world is not None and member.world.store != group.store
+        return None if member.groups is None or elsewhere else False
+    own = next((each for each in records if each.backend == group.backend), None)
     if own is None:
-        return None if member.groups is None or group.reused else False
-    if own.ops is None or own.backend not in (None, group.backend):
+        known = all(each.ops is not None and each.overwritten < op.seq for each in records)
+        return False if known else None
+    if own.ops is None:
         return None
     later = [o for o in own.ops if not o.p2p and o.seq >= op.seq]
     same = next((o for o in later if o.seq == op.seq and not o.done), None)
     if same:
         return same.started or not some_started  # enqueued, but its GPU has not got there
-    if later and group.reused and all(o.done for o in later):
+    if later and (group.reused or own.reused) and all(o.done for o in later):
         return None
     return bool(later)
 
@@ -86,13 +104,13 @@ def _set_holdouts(wait: Wait, joined: Mapping[int, bool | None], ranks: Ranks) -
 
 
 def _collectives(ranks: Ranks) -> Iterable[Wait]:
-    oldest: dict[tuple[str, int], list[tuple[int, Group, Op]]] = defaultdict(list)
+    oldest: dict[object, list[tuple[int, Group, Op]]] = defaultdict(list)
     for rank in ranks.values():
         for group in rank.groups or ():
             # Later ones are queued behind the oldest.
             op = next((op for op in pending(group) if not op.p2p), None)
             if op:
-                oldest[group.name, op.seq].append((rank.rank, group, op))
+                oldest[identity(group), group.backend, op.seq].append((rank.rank, group, op))
     for entries in oldest.values():
         _, group, op = entries[0]
         started = {number for number, _, own in entries if own.started}
@@ -100,50 +118,83 @@ def _collectives(ranks: Ranks) -> Iterable[Wait]:
         wait.waiters = started or {number for number, _, _ in entries}
         for _, _, own in entries:
             wait.expires(own.timeout_s, own.age_s)
+        wait.outside = group.foreign
         joined = {
             member: _joined(ranks[member], group, op, bool(started)) if member in ranks else None
-            for member in members_of(group.spans)
+            for member in members_of(() if group.foreign else group.spans)
         }
         _set_holdouts(wait, joined, ranks)
         yield wait
 
 
-def _transfers_of(
-    rank: RankSample,
-) -> list[tuple[str, str | None, list[int], int, float | None, float]]:
-    """Its sends and receives: name, group, possible peers, tag, timeout, and time waited."""
-    found: list[tuple[str, str | None, list[int], int, float | None, float]] = [
-        (op.name, group.name, [op.peer], 0, op.timeout_s, op.age_s)
-        for group in rank.groups or ()
-        for op in pending(group)
-        if op.peer is not None
-    ]
-    call = rank.call
-    if call and call.name in ("send", "recv") and not found:
-        peers = [peer for peer in members_of(call.spans) if peer != rank.rank]
-        found.append((call.name, call.group, peers, call.tag, call.timeout_s, rank.still_s or 0))
+class _Transfer(NamedTuple):
+    name: str  # send or recv
+    group: str | None
+    peers: list[int]  # any one of which can complete it; none if they are outside the job
+    tag: int | None  # None if it is not known, or the backend ignores it
+    timeout_s: float | None
+    waited_s: float
+    awaited: bool
+
+
+def _transfers_of(rank: RankSample) -> list[_Transfer]:
+    call = rank.call if rank.call and rank.call.name in ("send", "recv") else None
+    called = [peer for peer in members_of(call.spans) if peer != rank.rank] if call else []
+    recorded = [(g, op) for g in rank.groups or () for op in pending(g) if op.p2p]
+    # On a CPU a transfer is seen to finish only when it is waited for, so it may be long done.
+    anywhere = bool(recorded) and (
+        rank.cuda
+        or places.polls(rank)
+        or (call is None and places.in_collective(rank))
+        or any(map(threads.waits_for_peers, threads.others(rank)))
+    )
+    found, call_recorded = [], False
+    for group, op in recorded:
+        peers = [op.peer] if op.peer is not None else members_of(group.spans)
+        peers = [] if group.foreign else [peer for peer in peers if peer != rank.rank]
+        in_call = call is not None and (call.name, call.group) == (op.name, group.name)
+        in_call = in_call and (group.foreign or peers == called)
+        call_recorded |= in_call
+        tag = call.tag if call and in_call and not rank.cuda else None
+        if op.name in ("send", "recv") and (peers or group.foreign):
+            awaited = anywhere or in_call
+            found.append(
+                _Transfer(op.name, group.name, peers, tag, op.timeout_s, op.age_s, awaited)
+            )
+    if call and not call_recorded:
+        peers, tag = [] if call.foreign else called, None if rank.cuda else call.tag
+        waited_s = rank.still_s or 0
+        found.append(_Transfer(call.name, call.group, peers, tag, call.timeout_s, waited_s, True))
     return found
+
+
+def _hides_transfers(rank: RankSample, name: str | None) -> bool:
+    """Whether it may have posted one in that group that is not in its list."""
+    if not rank.fresh or (rank.waiting_s is not None and rank.groups is None):
+        return True
+    own = [group for group in rank.groups or () if group.name == name]
+    unlisted = rank.waiting_s is not None and any(group.ops is None for group in own)
+    return unlisted or any(group.cut or group.untracked for group in own)
 
 
 def _transfers(ranks: Ranks) -> Iterable[Wait]:
     transfers = {number: _transfers_of(rank) for number, rank in ranks.items()}
+    tags: dict[object, set[int | None]] = defaultdict(set)
     for number, own in transfers.items():
-        for name, group, peers, tag, timeout_s, waited_s in own:
+        for transfer in own:
+            for peer in transfer.peers:
+                tags[transfer.name, transfer.group, number, peer].add(transfer.tag)
+    for number, own in transfers.items():
+        for name, group, peers, tag, timeout_s, waited_s, _ in (t for t in own if t.awaited):
             joined: dict[int, bool | None] = {}
             for peer in peers:
-                other = ranks.get(peer)
-                if (
-                    other is None
-                    or not other.fresh
-                    or (other.waiting_s is not None and other.groups is None)
-                ):
-                    joined[peer] = None
+                posted = tags.get(("recv" if name == "send" else "send", group, peer, number), ())
+                if posted and (tag is None or tag in posted or None in posted):
+                    joined[peer] = True
                 else:
-                    joined[peer] = any(
-                        n != name and g == group and number in p and t == tag
-                        for n, g, p, t, _, _ in transfers[peer]
-                    )
-            wait = Wait(name, waiters={number})
+                    hidden = peer not in ranks or _hides_transfers(ranks[peer], group)
+                    joined[peer] = None if hidden else False
+            wait = Wait(name, waiters={number}, outside=not peers)
             wait.expires(timeout_s, waited_s)
             if not any(joined.values()):
                 _set_holdouts(wait, joined, ranks)
@@ -155,8 +206,12 @@ def _transfers(ranks: Ranks) -> Iterable[Wait]:
             yield wait
 
 
+def _creation(call: Call) -> object:
+    return call.name, call.group, call.spans
+
+
 def _has_created(member: RankSample, call: Call) -> bool | None:
-    if member.call and (member.call.name, member.call.group) == (call.name, call.group):
+    if member.call and _creation(member.call) == _creation(call):
         return True
     if not member.fresh:
         return None
@@ -166,43 +221,71 @@ def _has_created(member: RankSample, call: Call) -> bool | None:
 
 
 def _creations(ranks: Ranks) -> Iterable[Wait]:
-    waits: dict[tuple[str, str | None], Wait] = {}
+    waits: dict[object, Wait] = {}
     for rank in ranks.values():
         call = rank.call
         if call is None or call.name in ("send", "recv"):
             continue
-        if (call.name, call.group) not in waits:
-            wait = waits[call.name, call.group] = Wait(call.name)
+        if _creation(call) not in waits:
+            wait = waits[_creation(call)] = Wait(call.name, outside=call.foreign)
             joined = {
                 m: _has_created(ranks[m], call) if m in ranks else None
-                for m in members_of(call.spans)
+                for m in members_of(() if call.foreign else call.spans)
             }
             _set_holdouts(wait, joined, ranks)
-        waits[call.name, call.group].waiters.add(rank.rank)
-        waits[call.name, call.group].expires(call.timeout_s, rank.still_s or 0)
+            # With a device bound to the default group, NCCL splits it, and all its ranks take part.
+            if call.name == "new_group" and rank.cuda and not wait.holdouts and not wait.absent:
+                wait.holdouts = {n for n in peers_of(ranks, [rank]) if _is_away(ranks[n])}
+                wait.certain = not wait.holdouts
+        waits[_creation(call)].waiters.add(rank.rank)
+        waits[_creation(call)].expires(call.timeout_s, rank.still_s or 0)
     return waits.values()
+
+
+def peers_of(ranks: Ranks, of: Iterable[RankSample]) -> set[int]:
+    """The ranks that may be in one world with any of these."""
+    stores = {rank.world and rank.world.store for rank in of}
+    return {
+        number
+        for number, rank in ranks.items()
+        if None in stores or rank.world is None or rank.world.store in stores
+    }
+
+
+def _is_away(rank: RankSample) -> bool:
+    """Alive, and plainly in no wait for a peer."""
+    waits = rank.phase is Phase.COLLECTIVE or work.inside_torch(rank)
+    return rank.alive and not waits and rank.ended_s is None and rank.waiting_s is None
 
 
 def _unrecorded(ranks: Ranks, waiters: set[int]) -> Iterable[Wait]:
     """Ranks that are plainly waiting, for something that the recorder does not show."""
+    away = {n for n, rank in ranks.items() if n not in waiters and _is_away(rank)}
 
     def waits(rank: RankSample) -> bool:
         if not rank.distributed or not rank.fresh or not work.stands_still(rank):
             return False
-        unseen = rank.collectives is None or (rank.waiting_s is not None and rank.groups is None)
+        unseen = (
+            rank.collectives is None
+            or bool(rank.unread)
+            or (rank.waiting_s is not None and rank.groups is None)
+            or any(group.ops is None or group.untracked for group in rank.groups or ())
+        )
         return rank.phase is Phase.COLLECTIVE or (unseen and work.inside_torch(rank))
 
     found = {n for n, rank in ranks.items() if n not in waiters and waits(rank)}
+    if away and (waiters or found):
+        # Graph replays and libraries such as DeepEP wait for peers in kernels of their own.
+        on_device = (n for n, r in ranks.items() if r.cuda and r.distributed and r.fresh)
+        found |= {n for n in on_device if n not in waiters and work.blocked(ranks[n])}
     if found and len(ranks) > 1:
-        free = {n for n, rank in ranks.items() if n not in waiters and n not in found}
-        holdouts = {n for n in free if ranks[n].alive} or free or set(waiters)
-        yield Wait(
-            "a call of torch.distributed",
-            waiters=found,
-            holdouts=holdouts,
-            certain=False,
-            recorded=False,
-        )
+        peers = peers_of(ranks, (ranks[n] for n in found))
+        free = peers - waiters - found
+        wait = Wait("a call of torch.distributed", waiters=found, certain=False, recorded=False)
+        wait.holdouts = {n for n in free if ranks[n].alive} or free or waiters & peers
+        for rank in (ranks[n] for n in found):
+            wait.expires(rank.timeout_s, rank.still_s or 0)
+        yield wait
 
 
 def find(ranks: Ranks) -> list[Wait]:
@@ -238,7 +321,7 @@ def knot(waits: list[Wait]) -> set[int]:
             queue += [index for index in held[rank] if index not in opened]
             opened.update(held[rank])
 
-    # Peel off the bystanders, for whom nobody in the knot waits.
+    # Peel off the bystanders, for whom nobody on a cycle waits.
     tied = own.keys() - free
     left = [len(wait.waiters & tied) for wait in waits]
     wanted = {rank: sum(left[index] > 0 for index in held[rank]) for rank in tied}

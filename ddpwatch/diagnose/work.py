@@ -11,6 +11,7 @@ SOME_CORES = 0.03  # work too, in bursts longer than a polling loop's
 BURST_S = 0.001
 SUBSTANTIAL_CORES = 0.15
 SUBSTANTIAL_BYTES = 32_000
+PROXY_CORES = 1.1  # that NCCL's proxy thread burns for a group while that waits
 KEEPALIVE_BYTES = 2_000  # NCCL keeps its own connections warm
 DEVICE_PHASES = (Phase.DEVICE, Phase.HOST_TO_DEVICE)
 _SPINS_WHILE_WAITING = (Phase.BACKWARD, Phase.COLLECTIVE, *DEVICE_PHASES)
@@ -29,7 +30,20 @@ def inside_torch(rank: RankSample) -> bool:
     return rank.phase in DEVICE_PHASES or places.in_engine(places.acting(rank)[1])
 
 
-def _computes(activity: Activity) -> bool:
+def waits_spin(rank: RankSample) -> bool:
+    """Whether a wait can burn CPU. gloo waits asleep; a GPU's driver and other backends don't."""
+    return rank.cuda or any(group.backend not in (None, "gloo") for group in rank.groups or ())
+
+
+def _native_cpu(rank: RankSample, activity: Activity) -> float:
+    """Without NCCL's proxy threads, which have no name unless NCCL_SET_THREAD_NAME is set."""
+    unrecorded = rank.collectives is None or bool(rank.unread) or bool(activity.gpu_busy)
+    if not (rank.cuda and rank.distributed and (unrecorded or rank.waiting_s is not None)):
+        return activity.native_cpu
+    return activity.native_cpu - PROXY_CORES * max(1, len(rank.groups or ()))
+
+
+def computes(activity: Activity) -> bool:
     bursts = activity.cpu >= SOME_CORES and activity.cpu >= activity.wakeups * BURST_S
     return activity.cpu >= BUSY_CORES or bursts
 
@@ -75,13 +89,10 @@ def doing(rank: RankSample) -> str | None:
         return None
     # CPU burnt with no Python run is a wait, in the places where waits spin.
     spinning = rank.phase in _SPINS_WHILE_WAITING and rank.still_s != 0
-    # While NCCL waits, a thread of its own spins.
-    native_cpu = (
-        0 if spinning or (rank.cuda and rank.waiting_s is not None) else activity.native_cpu
-    )
+    native_cpu = 0 if spinning else _native_cpu(rank, activity)
     if activity.io:
         return "reading or writing"
-    if _computes(activity) and not spinning:
+    if computes(activity) and not spinning:
         return "computing"
     if transfers(rank) or _receives(rank, activity):
         return "using the network"
@@ -105,6 +116,6 @@ def blocked(rank: RankSample) -> bool:
         return False
     if transfers(rank) or activity.gpu_computing or _threads_compute(rank):
         return False
-    if not rank.cuda and _computes(activity):
-        return False  # gloo waits asleep
+    if computes(activity) and not waits_spin(rank):
+        return False
     return places.in_collective(rank) or inside_torch(rank)

@@ -59,7 +59,11 @@ def main(folder: str) -> None:
     _send(stopped, signal.SIGKILL)
     import shutil
 
-    shutil.rmtree(folder, ignore_errors=True)
+    for path in (
+        os.path.realpath(os.path.join(folder, "beats")),
+        folder,
+    ):  # the first may be a link
+        shutil.rmtree(path, ignore_errors=True)
 
 
 if __name__ == "__main__":

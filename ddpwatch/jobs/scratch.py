@@ -52,4 +52,5 @@ def guarded_folder() -> Iterator[Path]:
     finally:
         with contextlib.suppress(subprocess.TimeoutExpired):
             guardian.communicate(dismissal, timeout=5)
-        shutil.rmtree(folder, ignore_errors=True)
+        for path in ((folder / "beats").resolve(), folder):  # the first may be a link
+            shutil.rmtree(path, ignore_errors=True)

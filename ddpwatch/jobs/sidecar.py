@@ -1,11 +1,10 @@
 """`ddpwatch sidecar`: a trainer that somebody else starts, and starts again."""
 
 import contextlib
-import os
 import signal
 import time
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Protocol
 
 import psutil
 
@@ -26,9 +25,12 @@ class Trainer(Protocol):
     def starters(self) -> Collection[int]:
         """The launchers and shells that are not ranks themselves."""
 
+    def kill(self) -> None:
+        """Tell its probes, where they end it in our place, that the ranks' grace is over."""
+
 
 class SidecarJob:
-    signal_grace_s = 0.0
+    signal_grace_s = 30.0  # torchrun's
     max_restarts = None
     meeting = None
 
@@ -57,29 +59,6 @@ class OwnSignals(Signals):
         return []
 
 
-class _OpenFile(NamedTuple):
-    path: str
-    fd: int
-    position: int
-    mode: str
-
-
-class _Contained(psutil.Process):
-    def open_files(self) -> list[Any]:
-        """psutil leaves out the files that our own container lacks, such as a checkpoint."""
-        found, base = [], f"/proc/{self.pid}"
-        for descriptor in os.listdir(f"{base}/fd"):
-            with contextlib.suppress(OSError), open(f"{base}/fdinfo/{descriptor}") as info:
-                position, flags = (info.readline().split()[1] for _ in range(2))
-                path = os.readlink(f"{base}/fd/{descriptor}")
-                written = int(flags, 8) & os.O_ACCMODE != os.O_RDONLY
-                if written and path.startswith("/") and not path.startswith("/dev/"):
-                    found.append(
-                        _OpenFile(f"{base}/root{path}", int(descriptor), int(position), "w")
-                    )
-        return found
-
-
 class TrainerReaper(reaper.Reaper):
     """Sends no signal until a verdict ends the trainer, and none to a pid of another namespace."""
 
@@ -95,7 +74,7 @@ class TrainerReaper(reaper.Reaper):
         processes: dict[int, psutil.Process] = {}
         for pid in self.parents() if self._trainer.direct else ():
             with contextlib.suppress(psutil.Error):
-                processes[pid] = _Contained(pid)
+                processes[pid] = psutil.Process(pid)
         # Asked again, since a pid may have been reused before psutil noted whose it was.
         parents = self.parents() if processes else {}
         return {processes[pid]: parents[pid] for pid in processes.keys() & parents.keys()}
@@ -123,5 +102,6 @@ class TrainerReaper(reaper.Reaper):
             return []
         if self._trainer.direct:
             return super().kill(give_up)
+        self._trainer.kill()
         self.wait(DEPUTY_S, give_up)
         return []

@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Sequence
 from typing import NoReturn
 
+from ddpwatch import text
 from ddpwatch.model import UsageError
 from ddpwatch.settings import take_option
 
@@ -40,7 +41,7 @@ def _parser() -> argparse.ArgumentParser:
         raise UsageError(f"a PET_* variable for a switch must be 0 or 1: {error}") from None
 
     def fail(message: str) -> NoReturn:
-        raise UsageError(f"torchrun: {message}; see `ddpwatch torchrun --help`")
+        raise UsageError(f"torchrun: {text.shorten(message, 400)}; see `ddpwatch torchrun --help`")
 
     parser.prog = "ddpwatch torchrun"
     parser.error = fail  # type: ignore[method-assign]

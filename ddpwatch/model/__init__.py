@@ -5,6 +5,7 @@ from ddpwatch.model.gpus import GpuPoint, GpuSample, Throttle, Xid
 from ddpwatch.model.messages import (
     HELPER_ENVIRONMENT,
     HELPER_VARIABLE,
+    Effort,
     Look,
     Notice,
     Outcome,
@@ -23,6 +24,7 @@ from ddpwatch.model.ranks import (
     Spans,
     State,
     Thread,
+    World,
     members_of,
     spans_of,
 )
@@ -50,6 +52,7 @@ __all__ = [
     "Call",
     "Child",
     "Decision",
+    "Effort",
     "Excerpt",
     "Exit",
     "Failure",
@@ -77,6 +80,7 @@ __all__ = [
     "Where",
     "Word",
     "Worker",
+    "World",
     "Xid",
     "decode",
     "encode",

@@ -22,6 +22,14 @@ class Look(IntEnum):
     OPS = 2
 
 
+class Effort(IntEnum):
+    """The most that any process does after the job was signalled."""
+
+    NONE = 0
+    WORKING = 1
+    WRITING = 2
+
+
 class Outcome(Word):
     RUNNING = "running"
     SUCCEEDED = "succeeded"

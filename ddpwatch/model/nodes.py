@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ddpwatch.model.base import Word
 from ddpwatch.model.gpus import Throttle
-from ddpwatch.model.messages import Look, Notice, Outcome
+from ddpwatch.model.messages import Effort, Look, Notice, Outcome
 from ddpwatch.model.ranks import Spans
 from ddpwatch.model.verdicts import Action, Decision, Verdict
 
@@ -103,6 +103,7 @@ class Orders:
     brief: Brief | None = None  # of the present stall
     bulletins: tuple[Bulletin, ...] = ()
     all_saved: bool = False
+    effort: Effort = Effort.NONE  # of the whole job, while it is being stopped
 
 
 class Stage(Word):
@@ -129,6 +130,8 @@ class Status:
     answered: int | None = None  # the Ask that its details answer
     veto: Decision | None = None  # why it can't restart
     orders: Orders | None = None  # the leader's
+    moved: bool = False  # its ranks have, since the ruling's evidence
+    effort: Effort = Effort.NONE
 
 
 @dataclass(frozen=True, slots=True)

@@ -51,6 +51,9 @@ class Thread:
     native: tuple[str, ...] = ()  # native functions inside the innermost frame, innermost first
     cpu: float | None = None  # cores
     woke: bool | None = None
+    timer: str | None = None  # for a threading.Timer, the file of the function that it will call
+    awaits_work: bool = False  # it is in `wait()` on a Work of torch.distributed
+    catches: bool = False  # a group has a short timeout, and this thread would survive it
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,6 +108,20 @@ class Group:
     backend: str | None = None
     ops: tuple[Op, ...] | None = None  # the latest, oldest first
     reused: bool = False  # a destroyed group had this name, so finished ops may be that one's
+    store: str = ""  # where its members met; groups of one name at other stores are other groups
+    foreign: bool = False  # `spans` may number processes that are not this job's ranks
+    cut: bool = False  # some pending transfers may be missing from `ops`
+    overwritten: int = 0  # collectives up to this number may have left the recorder's ring
+    untracked: bool = False  # its latest operation counts as finished, though it may not be
+
+
+@dataclass(frozen=True, slots=True)
+class World:
+    """A rank's default group. A job can have several, each with its own numbering."""
+
+    store: str
+    rank: int
+    size: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,6 +133,8 @@ class Call:
     spans: Spans = ()  # the members; for send and recv, the possible peers
     tag: int = 0
     timeout_s: float | None = None
+    rank: int | None = None  # the one that it gave init_process_group
+    foreign: bool = False  # as for a group
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,6 +143,7 @@ class Failure:
     message: str
     frames: tuple[Frame, ...] = ()  # the raise first
     fatal: bool = False  # it ended the script; otherwise it is still being handled
+    causes: tuple[str, ...] = ()  # the exceptions over which it was raised, as `Type: message`
 
 
 @dataclass(frozen=True, slots=True)
@@ -155,6 +175,8 @@ class RankSample:
     timeout_s: float | None = None  # of the default group
     cuda: bool = False
     gpu_uuids: tuple[str, ...] = ()
+    world: World | None = None  # its latest
+    unread: tuple[str, ...] = ()  # why the waits of some backend of its can't be seen
 
     # In a job on several nodes
     node: int | None = None
@@ -163,7 +185,7 @@ class RankSample:
 
     # Counters
     steps: int | None = None
-    heartbeats: int = 0
+    heartbeats: int = 0  # calls of heartbeat(), and replays of CUDA graphs
     collectives: int | None = None  # changes whenever one completes
     last_collective: int | None = None  # the latest that it issued, numbered within its group
     modules: int = 0
@@ -196,6 +218,9 @@ class RankSample:
     groups: tuple[Group, ...] | None = None
     call: Call | None = None
     activity: Activity | None = None
+    threads_cut: bool = False  # it has more threads, at other places
+    alarm: bool = False  # a SIGALRM is due
+    has_more_to_do: bool = False  # after the destroy_process_group that it is in
 
     @property
     def alive(self) -> bool:

@@ -95,6 +95,8 @@ class Verdict:
     timeout_s: float | None = None  # torch's own, for the wait that expires first
     timeout_left_s: float | None = None
     nodes: str | None = None  # where the named ranks run, if the job has several nodes
+    unless: str | None = None  # what could yet end the wait; the defaults then end nothing
+    doubted: bool = False  # it looks like a deadlock, but for `unless`
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,10 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from ddpwatch.model import Child, Look, RankSample, State, Thread, Worker
-from ddpwatch.observe import stacks
+from ddpwatch.observe import procfs, stacks
 from ddpwatch.observe.heartbeats import Beat
 from ddpwatch.observe.observer import Observer
 from ddpwatch.observe.roster import Process
+from ddpwatch.probe.libc import THREAD_NAME
 
 ANSWER_S, SPY_S, NATIVE_S = 1.5, 3.0, 4.0
 STACK_SIGNAL = signal.SIGRTMIN + 7  # the probe's
@@ -52,7 +53,8 @@ def capture(
     # has ended, and Python takes a second to unload torch.
     crashed = final and any(rank.exit_code for rank in ranks)
     leaving = {r.pid for r in ranks if crashed and _just_failed(r)}
-    expected = {rank.pid for rank in ranks if rank.fresh and rank.pid} - leaving | pythons
+    expected = {rank.pid for rank in ranks if rank.fresh and rank.pid} - leaving
+    expected |= {pid for pid in pythons if not proc.local or _has_probe_thread(pid)}
     _wait(lambda: all(map(gone, expected - answers().keys())), ANSWER_S)
     beats = answers()
     threads = {pid: b.threads for pid, b in beats.items() if any(t.frames for t in b.threads)}
@@ -110,6 +112,11 @@ def capture(
         )
 
     return [complete(rank) for rank in ranks]
+
+
+def _has_probe_thread(pid: int) -> bool:
+    stats = (procfs.stat(pid, tid) for tid in procfs.thread_ids(pid))
+    return any(stat and stat.name == THREAD_NAME for stat in stats)
 
 
 def _just_failed(rank: RankSample) -> bool:

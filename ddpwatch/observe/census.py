@@ -101,6 +101,7 @@ class Census:
         if workers[0].rank is not None:
             self.ranks = {w.rank or 0: roster.under(self._workers[w.pid], known) for w in workers}
             return
+        known, newcomers = (roster.without_helpers(each, known) for each in (known, newcomers))
         # One that died unseen may be a rank that failed at once.
         failed = [p for p in newcomers if p.died_at is not None and not p.ended_well]
         ranks, self.clash = roster.claims([p for p in known if p.died_at is None] or failed)

@@ -5,6 +5,7 @@ import os
 from collections.abc import Collection
 from pathlib import Path
 
+from ddpwatch.background import run_with_deadline
 from ddpwatch.observe import procfs
 from ddpwatch.observe.heartbeats import Identity
 from ddpwatch.observe.procfs import Proc
@@ -21,12 +22,16 @@ def _variable(pid: int, name: bytes) -> str:
 
 def _given_probe(pid: int, folder: Path) -> bool:
     """The volume may be mounted at another path there, so the folders themselves are compared."""
-    for entry in filter(None, _variable(pid, b"PYTHONPATH").split(os.pathsep)):
-        with contextlib.suppress(OSError):
-            base = "root" if os.path.isabs(entry) else "cwd"
-            if os.path.samefile(f"/proc/{pid}/{base}/{entry}", folder):
-                return True
-    return False
+    found: list[bool] = []
+
+    def compare() -> None:
+        for entry in filter(None, _variable(pid, b"PYTHONPATH").split(os.pathsep)):
+            with contextlib.suppress(OSError):
+                base = "root" if os.path.isabs(entry) else "cwd"
+                found.append(os.path.samefile(f"/proc/{pid}/{base}/{entry}", folder))
+
+    run_with_deadline(compare, 0.5)  # an entry may be on a dead mount
+    return any(found)
 
 
 def _starts_container(pid: int) -> bool:

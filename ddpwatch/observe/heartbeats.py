@@ -1,6 +1,7 @@
 """The watchdog's side of the probe's folder: install it, ask, and read what comes back."""
 
 import contextlib
+import errno
 import itertools
 import os
 import re
@@ -16,6 +17,7 @@ from ddpwatch.observe import procfs
 
 PACKAGE, REQUEST = "_ddpwatch_probe", "request.json"
 MAX_BEAT_BYTES = 8 << 20
+LOW_BYTES, ROOMY_BYTES = 1 << 20, 16 << 20
 MOST_FILES = 20_000
 MOST_RANKS = 1 << 20
 _NAME = re.compile(r"([1-9][0-9]{0,6})-([1-9][0-9]{0,17}|0)")
@@ -36,6 +38,11 @@ class Beat:
     torch: bool = False
     rank: int | None = None
     world: int | None = None
+    store: str = ""
+    unread: tuple[str, ...] = ()
+    threads_cut: bool = False
+    alarm: bool = False
+    has_more_to_do: bool = False
     place: dict[str, str] = field(default_factory=dict)
     spawn_index: int | None = None
     env_rank: int | None = None
@@ -91,6 +98,13 @@ def copy_probe(folder: Path) -> None:
     shutil.copy(_PROBE_SOURCE / "sitecustomize.py", folder)
 
 
+def _free_bytes(folder: Path | str) -> int:
+    try:
+        return shutil.disk_usage(folder).free
+    except OSError:
+        return 0
+
+
 def _check(beat: Beat) -> None:
     """Refuse numbers that no job has, and that would cost the reader its memory or its clock."""
     spans = [span for group in beat.groups or () for span in group.spans]
@@ -120,15 +134,40 @@ class Heartbeats:
 
     def install(self) -> None:
         """Make the folder ready to stand on PYTHONPATH, with no trace of an earlier attempt."""
+        if self._beats.is_symlink():
+            shutil.rmtree(self._beats.resolve(), ignore_errors=True)
+            self._beats.unlink()
         shutil.rmtree(self._beats, ignore_errors=True)
         self._folder.mkdir(mode=0o700, exist_ok=True)
         self._beats.mkdir(exist_ok=True)
+        self.make_room()
         if not (self._folder / "sitecustomize.py").exists():
             copy_probe(self._folder)
         self.ask(Look.STATUS, [], 0, final=False)
 
     def ask(self, look: Look, ranks: list[Identity], stacks: int, *, final: bool) -> None:
-        self.tell(look=look, ranks=[str(rank) for rank in ranks], stacks=stacks, final=final)
+        try:
+            self.tell(look=look, ranks=[str(rank) for rank in ranks], stacks=stacks, final=final)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            if self.make_room():
+                self.tell()
+
+    def make_room(self) -> bool:
+        """If its file system is nearly full, move the reports to another, behind a link."""
+        if _free_bytes(self._beats) >= LOW_BYTES or self._beats.is_symlink():
+            return False
+        places = filter(None, (os.environ.get("TMPDIR"), "/tmp", "/var/tmp", "/dev/shm"))
+        for place in (place for place in places if _free_bytes(place) > ROOMY_BYTES):
+            with contextlib.suppress(OSError):
+                spare = tempfile.mkdtemp(prefix="ddpwatch-", dir=place)
+                old = self._beats.rename(tempfile.mkdtemp(dir=self._folder))
+                self._beats.symlink_to(spare)
+                for path in (*old.glob("*.beat"), *old.glob(REQUEST)):
+                    shutil.copy(path, spare)
+                return True
+        return False
 
     def tell(self, **changes: object) -> None:
         """Update the request that every probe reads, and mend it if somebody has touched it."""
@@ -154,10 +193,11 @@ class Heartbeats:
 
     def is_full(self) -> bool:
         """Whether a probe's report may have failed for want of room."""
-        try:
-            return shutil.disk_usage(self._beats).free < 64 << 10
-        except OSError:
-            return True
+        return _free_bytes(self._beats) < 64 << 10
+
+    def full(self) -> str | None:
+        """The folder, for a warning, if it is full."""
+        return str(self._folder) if self.is_full() else None
 
     def senders(self) -> tuple[set[Identity], set[Identity]]:
         """The processes that have reported, and all that have a file here."""

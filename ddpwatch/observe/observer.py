@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from ddpwatch.model import Activity, GpuSample, Look, RankSample, State, Thread, Worker
+from ddpwatch.model import Activity, GpuSample, Look, RankSample, State, Thread, Worker, World
 from ddpwatch.observe import procfs, sockets, stacks
 from ddpwatch.observe.activity import Meter
 from ddpwatch.observe.census import Census
@@ -208,6 +208,10 @@ def _from_beat(sample: RankSample, beat: Beat, now: float) -> RankSample:
         timeout_s=beat.timeout_s,
         cuda=beat.cuda,
         gpu_uuids=beat.gpu_uuids,
+        world=World(beat.store, beat.rank, beat.world)
+        if beat.world and beat.rank is not None
+        else None,
+        unread=beat.unread,
         steps=beat.steps,
         heartbeats=beat.heartbeats,
         collectives=beat.collectives,
@@ -225,4 +229,7 @@ def _from_beat(sample: RankSample, beat: Beat, now: float) -> RankSample:
         threads=beat.threads if fresh else (),
         groups=beat.groups if detailed else None,
         call=beat.call if detailed else None,
+        threads_cut=beat.threads_cut,
+        alarm=beat.alarm,
+        has_more_to_do=beat.has_more_to_do,
     )

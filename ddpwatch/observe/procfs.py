@@ -3,10 +3,13 @@
 import contextlib
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from ddpwatch.model import State
+from ddpwatch.probe import open_files
+from ddpwatch.probe.open_files import OpenFile
 
 TICK_S = 1 / os.sysconf("SC_CLK_TCK")
 _SOCKET = re.compile(r"socket:\[(\d{1,20})\]")
@@ -104,6 +107,19 @@ class Proc:
         counters = _numbers(self._read(f"{_base(pid, tid)}/io"))
         names = ("rchar", "wchar", "read_bytes", "write_bytes")
         return sum(counters.get(name, 0) for name in names)
+
+    def written_bytes(self, pid: int, tid: int | None = None) -> int:
+        """To files on a disk or a file server."""
+        return _numbers(self._read(f"{_base(pid, tid)}/io")).get("write_bytes", 0)
+
+    def open_files(self, pids: Iterable[int]) -> Iterable[OpenFile]:
+        """Those open for writing. It may block."""
+        return open_files.find(pids)
+
+    def dies_of(self, pid: int, signal: int) -> bool:
+        """Whether the process is known neither to catch nor to ignore the signal."""
+        masks = re.findall(r"Sig(?:Cgt|Ign):\s*([0-9a-f]+)", self._read(f"{pid}/status"))
+        return bool(masks) and not any(int(mask, 16) >> signal - 1 & 1 for mask in masks)
 
     def wakeups(self, pid: int, tid: int) -> int:
         return _numbers(self._read(f"{pid}/task/{tid}/status")).get("voluntary_ctxt_switches", 0)

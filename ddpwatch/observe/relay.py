@@ -1,13 +1,14 @@
 """The /proc of a trainer that a sidecar can't see, as the launcher's probe copies it."""
 
 import contextlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from ddpwatch.model import State, decode
 from ddpwatch.observe.heartbeats import Identity
 from ddpwatch.observe.procfs import Proc, Stat
 from ddpwatch.observe.volume import Volume
+from ddpwatch.probe.open_files import OpenFile
 
 FRESH_S = 2.0
 
@@ -18,6 +19,7 @@ class _Copy:
     files: dict[str, str] = field(default_factory=dict)
     lists: dict[str, list[str]] = field(default_factory=dict)
     links: dict[str, list[str]] = field(default_factory=dict)
+    written: tuple[OpenFile, ...] = ()
 
 
 class Relay(Proc):
@@ -43,6 +45,9 @@ class Relay(Proc):
 
     def _links(self, path: str) -> list[str]:
         return [target for copy in self._copies for target in copy.links.get(path, ())]
+
+    def open_files(self, pids: Iterable[int]) -> Iterable[OpenFile]:
+        return [file for copy in self._copies for file in copy.written]
 
     def read_at(self, now: float) -> float | None:
         return min((copy.at for copy in self._copies), default=None)

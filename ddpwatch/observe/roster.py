@@ -5,7 +5,7 @@ shell wrapper the rank is a grandchild, and under `run` only the processes thems
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ddpwatch.model import Frame
@@ -36,6 +36,24 @@ def _merit(process: Process) -> tuple[bool, bool, bool, int, int]:
     beat = process.beat or Beat(0)
     trains = beat.steps > 0 or beat.heartbeats > 0
     return beat.rank is not None, trains, beat.torch, -process.identity.started, -process.pid
+
+
+def _is_helper(process: Process, ranks: Mapping[int, Beat]) -> bool:
+    """Whether a rank started it for some side job. `ranks` are those with a group, by pid.
+
+    Under Lightning rank 0 starts the others, which have its world's size or their own variables.
+    """
+    own = process.beat or Beat(0)
+    for parent in (ranks[pid] for pid in process.ancestors if pid in ranks):
+        if own.rank is not None:
+            return own.rank == parent.rank or own.world != parent.world
+        return (own.env_rank, own.env_local_rank) == (parent.env_rank, parent.env_local_rank)
+    return False
+
+
+def without_helpers(candidates: Sequence[Process], among: Iterable[Process]) -> list[Process]:
+    ranks = {p.pid: p.beat for p in among if p.beat and p.beat.rank is not None}
+    return [process for process in candidates if not _is_helper(process, ranks)]
 
 
 def under(worker: Process, candidates: Sequence[Process]) -> Process:
@@ -86,9 +104,10 @@ def claims(candidates: Sequence[Process]) -> tuple[dict[int, Process], bool]:
         ranks = spawned | ranks
 
     # Whatever trains is watched, or its progress would be missed.
+    world = max((beat.world or 0 for _, beat in beats), default=0)
     for process, _ in sorted(beats, key=lambda pair: pair[0].identity):
         if _merit(process)[1] and process not in ranks.values() and process.pid not in parents:
-            ranks[max(ranks, default=-1) + 1] = process
+            ranks[max(world - 1, *ranks, -1) + 1] = process  # beyond other nodes' ranks too
     if len(ranks) <= 1 and beats and all(beat.rank is None for _, beat in beats):
         ranks = {0: next(iter(ranks.values()), None) or max((p for p, _ in beats), key=_merit)}
     return ranks, clash
@@ -97,6 +116,14 @@ def claims(candidates: Sequence[Process]) -> tuple[dict[int, Process], bool]:
 def carry_over(before: Mapping[int, Process], now: Mapping[int, Process]) -> dict[int, Process]:
     """Keep ranks that have exited, until the command moves on to other work."""
     gone = {rank: p for rank, p in before.items() if p.died_at is not None}
+    # A child that trained may have stood in for its parent, until that joined its group.
+    gone = {
+        rank: p
+        for rank, p in gone.items()
+        if not any(
+            own.pid in p.ancestors and own.beat and own.beat.rank == rank for own in now.values()
+        )
+    }
     newcomers = {rank: p for rank, p in now.items() if p not in before.values()}
     claimed = any(
         p.beat and rank in gone and p.identity > gone[rank].identity

@@ -1,13 +1,11 @@
 """Stacks from outside a process: py-spy's, and those that faulthandler leaves."""
 
 import contextlib
-import itertools
 import json
 import os
 import re
 import shutil
 import signal
-import stat
 import subprocess
 import sys
 import sysconfig
@@ -17,13 +15,13 @@ from functools import cache
 from typing import Any
 
 from ddpwatch.model import HELPER_ENVIRONMENT, Frame, Thread
+from ddpwatch.observe.source_lines import with_source
 
 PTRACE_ADVICE = (
     "run as root or with sudo, or set kernel.yama.ptrace_scope=0; in Docker add "
     "--cap-add SYS_PTRACE, and in Kubernetes add SYS_PTRACE to securityContext.capabilities"
 )
 NOT_INSTALLED = "py-spy is not installed; pip install py-spy"
-MAX_SOURCE_BYTES = 4 << 20
 MOST_FAULT_LINES = 10_500  # faulthandler stops at 100 threads of 100 frames
 # Read now, since sysconfig's first use is not safe from several threads.
 _SCRIPTS = (sysconfig.get_path("scripts"), sysconfig.get_path("scripts", "posix_user"))
@@ -48,22 +46,8 @@ def py_spy() -> str | None:
     return shutil.which("py-spy", path=os.pathsep.join(folders))
 
 
-def _source(file: str, line: int, pid: int | None) -> str | None:
-    """The process may be in another container, and what it names may not be source at all."""
-    if not file.endswith(".py"):
-        return None
-    for path in (f"/proc/{pid}/root{file}", file) if pid else (file,):
-        with contextlib.suppress(OSError, ValueError):
-            status = os.lstat(path)
-            if stat.S_ISREG(status.st_mode) and status.st_size <= MAX_SOURCE_BYTES:
-                with open(path, errors="replace") as source:
-                    found = next(itertools.islice(source, line - 1, None), "")
-                return found.strip()[:300] or None
-    return None
-
-
-def _frame(file: str, line: int, function: str, pid: int | None) -> Frame:
-    return Frame(file, line, function.rpartition(".")[2], _source(file, line, pid))
+def _frame(file: str, line: int, function: str) -> Frame:
+    return Frame(file, line, function.rpartition(".")[2])
 
 
 def spy(pid: int, *, native: bool = False, limit_s: float = 5.0) -> Dump:
@@ -107,7 +91,7 @@ def parse_spy(traces: Sequence[dict[str, Any]], pid: int) -> Dump:
         for frame in trace["frames"]:
             address = frame["name"].startswith("0x")
             if frame["filename"].endswith((".py", ">")) or not (frame.get("module") or address):
-                frames.append(_frame(frame["filename"], frame["line"], frame["name"], pid))
+                frames.append(_frame(frame["filename"], frame["line"], frame["name"]))
             elif not frames and not address:
                 native.append(frame["name"].partition("(")[0][:120] or frame["name"][:120])
         if frames and _PROBE not in frames[-1].file:
@@ -124,7 +108,7 @@ def parse_spy(traces: Sequence[dict[str, Any]], pid: int) -> Dump:
             )
     if threads and not any(thread.training for thread in threads):
         threads[-1] = replace(threads[-1], name="MainThread", training=True, foreign=False)
-    return Dump(tuple(threads), gil_held=any(trace.get("owns_gil") for trace in traces))
+    return Dump(with_source(threads, pid), gil_held=any(trace.get("owns_gil") for trace in traces))
 
 
 def with_native(threads: Sequence[Thread], dump: Dump) -> tuple[Thread, ...]:
@@ -155,11 +139,12 @@ def parse_faulthandler(text: str, pid: int | None = None) -> tuple[Thread, ...]:
         elif stacks and (frame := _FAULT_FRAME.match(line)):
             file = frame[1].encode("ascii", "replace").decode("unicode_escape", "replace")
             stacks[-1][1].append(
-                _frame(file.encode(errors="replace").decode(), int(frame[2]), frame[3], pid)
+                _frame(file.encode(errors="replace").decode(), int(frame[2]), frame[3])
             )
     stacks = [(own, frames) for own, frames in stacks if frames and _PROBE not in frames[-1].file]
     # The oldest thread comes last.
-    return tuple(
+    threads = (
         Thread("current thread" if own else "thread", tuple(frames), training=index == len(stacks))
         for index, (own, frames) in enumerate(stacks, 1)
     )
+    return with_source(threads, pid)

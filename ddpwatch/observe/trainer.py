@@ -178,6 +178,9 @@ class Trainer:
             ending=True, attempt=next_attempt, termination_log=termination_log, verdict=verdict
         )
 
+    def kill(self) -> None:
+        self._volume.tell(kill=True)
+
     def release(self, next_attempt: int) -> None:
         """Let go of this life. Whatever it left running is nobody's."""
         volume = self._volume
@@ -188,5 +191,7 @@ class Trainer:
         volume.admitted.clear()
         self.launchers, self.wrappers, self._known, self._codes = [], set(), set(), {}
         self._ending, self.stopped_by = False, None
-        volume.tell(launchers=[], deputies=[], ending=False, verdict="", attempt=next_attempt)
+        volume.tell(
+            launchers=[], deputies=[], ending=False, kill=False, verdict="", attempt=next_attempt
+        )
         volume.ask(Look.STATUS, [], 0, final=False)

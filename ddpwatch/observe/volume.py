@@ -154,6 +154,10 @@ class Volume(Heartbeats):
         with contextlib.suppress(OSError):
             _make_beats(self._folder)
 
+    def make_room(self) -> bool:
+        """The trainer sees no other folder of ours."""
+        return False
+
     def tell(self, **changes: object) -> None:
         try:
             super().tell(**changes)

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from ddpwatch import text
-from ddpwatch.diagnose import places, waits
+from ddpwatch.diagnose import gate, places, waits
 from ddpwatch.model import Excerpt, Group, Incident, RankSample, State, Tier, Where
 from ddpwatch.report import console
 
@@ -17,7 +17,7 @@ class Cast:
     def __init__(self, incident: Incident) -> None:
         verdict = self.verdict = incident.verdict
         self.incident = incident
-        self.ranks = {r.rank: replace(r, phase=places.phase(r)) for r in incident.ranks}
+        self.ranks = gate.admit({r.rank: replace(r, phase=places.phase(r)) for r in incident.ranks})
         self.hosts = console.hosts_of(incident.ranks)
         self.named = {*verdict.culprits, *verdict.suspects}
         self._roles = {

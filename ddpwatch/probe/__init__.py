@@ -21,7 +21,7 @@ def start(folder: str) -> None:
 
 def heartbeat() -> None:
     if _probe:
-        _probe.heartbeats += 1
+        _probe.heartbeat()
 
 
 def pause(change: int) -> None:

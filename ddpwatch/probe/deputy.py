@@ -5,10 +5,14 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
+from _thread import start_new_thread
 from time import monotonic, sleep
 from typing import Any, Iterable
 
-GRACE_S = 2.0
+from . import frames, libc, open_files
+
+UNTOLD_S = 330.0  # longer than any grace that a sidecar gives
+BRIEF_S = 0.3
 KILLED = 128 + signal.SIGKILL
 
 
@@ -46,11 +50,28 @@ def _sockets(pid: str) -> list[str]:
     return [target for target in targets if target.startswith("socket:")]
 
 
+_written: list[open_files.OpenFile] = []
+_scanning: set[bool] = set()
+
+
+def _scan(pids: list[int]) -> None:
+    """On a thread of its own, since a file may be on a dead mount."""
+    try:
+        found = open_files.find(pids)
+        _written[:] = [file._replace(path=frames.text(file.path, 1000)) for file in found]
+    finally:
+        _scanning.clear()
+
+
 def relay(ranks: Iterable[str]) -> dict[str, Any]:
     """The files of /proc that the watchdog reads during a stall."""
     rank_pids = {name.partition("-")[0] for name in ranks}
     files, lists, links = {}, {}, {}
-    for pid, stat in _family().items():
+    family = _family()
+    if not _scanning:
+        _scanning.add(True)
+        start_new_thread(_scan, (list(map(int, family)),))
+    for pid, stat in family.items():
         files.update({f"{pid}/stat": stat, f"{pid}/io": _read(f"{pid}/io")})
         lists[f"{pid}/task"], links[f"{pid}/fd"] = _list(f"{pid}/task"), _sockets(pid)
         for tid in lists[f"{pid}/task"]:
@@ -58,7 +79,13 @@ def relay(ranks: Iterable[str]) -> dict[str, Any]:
                 path = f"{pid}/task/{tid}/{name}"
                 text = _read(path)
                 files[path] = text[text.find("voluntary_") :] if name == "status" else text
-    return {"at": monotonic(), "files": files, "lists": lists, "links": links}
+    return {
+        "at": monotonic(),
+        "files": files,
+        "lists": lists,
+        "links": links,
+        "written": list(_written),
+    }
 
 
 def _signal_descendants(number: int) -> bool:
@@ -74,18 +101,33 @@ def _signal_descendants(number: int) -> bool:
     return bool(live)
 
 
-def end(log: str, message: str) -> None:
-    """End the descendants, and then this process, with a code that Kubernetes takes for failure."""
-    if os.path.basename(log) == "termination-log":
-        with contextlib.suppress(OSError):
-            flags = os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW | os.O_NONBLOCK
-            with open(os.open(log, flags), "wb") as file:
-                file.write(message.encode())
-    for number in (signal.SIGSTOP, signal.SIGTERM, signal.SIGCONT):
-        _signal_descendants(number)
-    deadline = monotonic() + GRACE_S
-    while _signal_descendants(0) and monotonic() < deadline:
-        sleep(0.01)
-    _signal_descendants(signal.SIGSTOP)
-    _signal_descendants(signal.SIGKILL)
-    os._exit(KILLED)  # a container's first process can't be sent SIGKILL from inside
+class Stop:
+    """Ends the descendants and then this process, with a code that Kubernetes takes for failure."""
+
+    def __init__(self, request: dict[str, Any], trains: bool) -> None:
+        if os.path.basename(request["termination_log"]) == "termination-log":
+            with contextlib.suppress(OSError):
+                flags = os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW | os.O_NONBLOCK
+                with open(os.open(request["termination_log"], flags), "wb") as file:
+                    file.write(request["verdict"].encode())
+        self._began = monotonic()
+        self._saves = trains and callable(signal.getsignal(signal.SIGTERM))
+        if not trains:
+            libc.hold_main_thread()  # a launcher would restart the ranks, or cut their grace short
+        for number in (signal.SIGSTOP, signal.SIGTERM, signal.SIGCONT):
+            _signal_descendants(number)
+        if self._saves:
+            os.kill(os.getpid(), signal.SIGTERM)
+        while _signal_descendants(0) and monotonic() - self._began < BRIEF_S:
+            sleep(0.01)
+
+    def tend(self, request: dict[str, Any]) -> None:
+        """The sidecar says when the ranks' grace is over."""
+        overdue = request.get("kill") or monotonic() - self._began > UNTOLD_S
+        if overdue or not (self._saves or _signal_descendants(0)):
+            self.at_exit()
+
+    def at_exit(self) -> None:
+        _signal_descendants(signal.SIGSTOP)
+        _signal_descendants(signal.SIGKILL)
+        os._exit(KILLED)  # a container's first process can't be sent SIGKILL from inside

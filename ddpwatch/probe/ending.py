@@ -35,9 +35,9 @@ def shutting_down(main: FrameType | None) -> bool:
     )
 
 
-def _fatal(error: BaseException) -> dict[str, Any]:
+def _fatal(error: BaseException, handled: object) -> dict[str, Any]:
     position = frames.position(frame for frame, _ in frames.raised_in(error))
-    return {"failure": frames.failure(error, fatal=True), "position": position}
+    return {"failure": frames.failure(error, True, handled), "position": position}
 
 
 class Ending:
@@ -45,6 +45,7 @@ class Ending:
         self._known: dict[str, Any] = {}
         self._progress = 0
         self._uncaught = False
+        self.handled: object = None  # the mark of what was in flight at the last progress
 
     def note_exit(self, status: object, progress: int) -> None:
         code = status & 0xFF if isinstance(status, int) else int(status is not None)
@@ -53,8 +54,9 @@ class Ending:
         if repeated and stack and "multiprocessing" in stack[0]["file"]:
             return  # multiprocessing repeats the call, further from the cause
         self._known, self._progress = {"exit_code": code}, progress
-        if code and error is not None and not isinstance(error, SystemExit):
-            self._known.update(_fatal(error))
+        past = self.handled is not None and frames.mark(error) == self.handled
+        if code and error is not None and not isinstance(error, SystemExit) and not past:
+            self._known.update(_fatal(error, self.handled))
         elif code:
             failure = frames.failure(SystemExit(status), fatal=True)
             self._known["failure"] = {**failure, "frames": stack}
@@ -67,6 +69,6 @@ class Ending:
             places = frames.raised_in(error)
             if not places or places[-1][0].f_back is None:
                 self._uncaught = True
-                self._known = {"exit_code": 1, **_fatal(error)}
+                self._known = {"exit_code": 1, **_fatal(error, self.handled)}
         # If training went on after sys.exit, the script caught that.
         return self._known if self._uncaught or progress == self._progress else {}

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import gc
 import itertools
-import linecache
 import operator
 import re
 import sys
@@ -13,8 +13,11 @@ import zlib
 from types import FrameType, ModuleType, TracebackType
 from typing import Any, Iterable, Iterator
 
-MAX_FRAMES = 200
-_OURS = __file__.rpartition("/")[0]
+from . import files
+
+MAX_FRAMES, MAX_THREADS, MAX_ALIKE, MAX_CAUSES = 200, 256, 4, 8
+OURS = __file__.rpartition("/")[0]
+_CO_OPTIMIZED = 1  # a function's frame, whose variables are not in a dict
 _NOT_A_POSITION = re.compile(r"attempt|restart|retr|pid|port|time|seed|fd|^_", re.I)
 
 
@@ -37,9 +40,22 @@ def walk(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def scope(frame: FrameType) -> dict[str, Any]:
+    """A copy of its locals. Before Python 3.13 the frame keeps a copy too, which is emptied here,
+    since it would keep the script's tensors alive.
+    """
+    kept, code = frame.f_locals, frame.f_code
+    found = dict(kept)
+    unshared = sys.getrefcount(kept) <= 3 and frame.f_trace is None
+    if type(kept) is dict and code.co_flags & _CO_OPTIMIZED and unshared:
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            kept.pop(name, None)
+    return found
+
+
 def _describe(places: Iterable[tuple[FrameType, int]], source: bool) -> list[dict[str, Any]]:
     kept = [
-        (f.f_code, line or 0) for f, line in places if not f.f_code.co_filename.startswith(_OURS)
+        (f.f_code, line or 0) for f, line in places if not f.f_code.co_filename.startswith(OURS)
     ]
     if len(kept) > MAX_FRAMES:
         kept = kept[: MAX_FRAMES // 2] + kept[-MAX_FRAMES // 2 :]
@@ -48,9 +64,7 @@ def _describe(places: Iterable[tuple[FrameType, int]], source: bool) -> list[dic
             "file": text(code.co_filename, 1000),
             "line": line,
             "function": text(code.co_name),
-            "code": text(linecache.getline(code.co_filename, line).strip()) or None
-            if source
-            else None,
+            "code": text(files.line(code.co_filename, line).strip()) or None if source else None,
         }
         for code, line in kept
     ]
@@ -73,7 +87,7 @@ def expression(frame: FrameType) -> str | None:
     if place is None or None in place:
         return None
     first, last, start, end = (number or 0 for number in place)
-    lines = [linecache.getline(code.co_filename, n).encode() for n in range(first, last + 1)]
+    lines = [files.line(code.co_filename, n).encode() for n in range(first, last + 1)]
     lines[-1] = lines[-1][:end]
     lines[0] = lines[0][start:]
     return text(b"".join(lines).decode(errors="replace"), 1000) or None
@@ -85,19 +99,37 @@ def python_threads() -> dict[int, threading.Thread]:
     return {ident: t for ident, t in active.items() if type(t).__name__ != "_DummyThread"}
 
 
-def threads(frames: dict[int, FrameType], training: int) -> list[dict[str, Any]]:
-    known = python_threads()
-    return [
-        {
-            "name": text(known[ident].name) if ident in known else "native thread",
-            "tid": known[ident].native_id if ident in known else None,
-            "training": ident == training,
-            "foreign": ident not in known,
-            "frames": stack(frame, source=True),
-            "call": expression(frame),
-        }
-        for ident, frame in itertools.islice(frames.items(), 256)
-    ]
+def distinct(frames: dict[int, FrameType], training: int) -> list[int]:
+    """The threads, with only a few of those that stand at one place. The training thread leads."""
+    seen: collections.Counter[int] = collections.Counter()
+    kept = []
+    for ident in sorted(frames, key=lambda ident: ident != training):
+        place = fingerprint(frames[ident])
+        seen[place] += 1
+        if seen[place] <= MAX_ALIKE:
+            kept.append(ident)
+    return kept
+
+
+def _timer_calls(thread: object) -> str | None:
+    """The file of the function that a threading.Timer will call; empty for a builtin."""
+    if not isinstance(thread, threading.Timer):
+        return None
+    function = thread.function
+    function = getattr(function, "func", function)  # a partial's
+    return text(getattr(getattr(function, "__code__", None), "co_filename", ""), 1000)
+
+
+def thread(known: threading.Thread | None, frame: FrameType, training: bool) -> dict[str, Any]:
+    return {
+        "name": text(known.name) if known else "native thread",
+        "tid": known.native_id if known else None,
+        "training": training,
+        "foreign": known is None,
+        "frames": stack(frame, source=True),
+        "call": expression(frame),
+        "timer": _timer_calls(known),
+    }
 
 
 def in_flight(ident: int) -> BaseException | None:
@@ -116,18 +148,43 @@ def raised_in(error: BaseException) -> list[tuple[FrameType, int]]:
     return places[::-1]
 
 
-def failure(error: BaseException, fatal: bool) -> dict[str, Any]:
+def mark(error: BaseException | None) -> object:
+    """Tells an exception from later ones, without keeping it or its frames alive."""
+    trace = error.__traceback__ if error is not None else None
+    return trace and (id(error), type(error).__name__, trace.tb_lineno)
+
+
+def _message(error: BaseException, limit: int) -> str:
     try:
         message = str(error)
     except Exception:
         message = "(its __str__ failed)"
-    if len(message) > 4000:  # a relayed traceback has its point at the end
-        message = f"{message[:2000]} … {message[-2000:]}"
+    if len(message) > limit:  # a relayed traceback has its point at the end
+        message = f"{message[: limit // 2]} … {message[-limit // 2 :]}"
+    return text(message, limit + 100)
+
+
+def _causes(error: BaseException, handled: object) -> list[str]:
+    """The exceptions over which it was raised, back to one that the script had got past."""
+    chain = [error]
+    for link in chain:
+        members = link.exceptions if "ExceptionGroup" in type(link).__name__ else ()  # type: ignore[attr-defined]
+        for cause in (link.__cause__, link.__context__, *members):
+            past = handled is not None and mark(cause) == handled
+            known = any(cause is seen for seen in chain)
+            if cause is not None and not past and not known and len(chain) <= MAX_CAUSES:
+                chain.append(cause)
+    return [f"{type(cause).__name__}: {_message(cause, 1000)}" for cause in chain[1:]]
+
+
+def failure(error: BaseException, fatal: bool, handled: object = None) -> dict[str, Any]:
+    """`handled` is the mark of an exception inside whose handler the script has made progress."""
     return {
         "type": text(type(error).__name__),
-        "message": text(message, 4100),
+        "message": _message(error, 4000),
         "frames": _describe(raised_in(error), source=True),
         "fatal": fatal,
+        "causes": _causes(error, handled),
     }
 
 
@@ -135,29 +192,29 @@ def position(frames: Iterable[FrameType]) -> str:
     """A digest of the integers in scope, among them the script's own step counter.
 
     A resumed job counts optimizer steps from 0 again, so only this tells a failure at step 20
-    from the last attempt's at step 10. Reading locals pins them: call it only when the end is near.
+    from the last attempt's at step 10.
     """
     numbers = []
     for frame in frames:
-        if not frame.f_code.co_filename.startswith(_OURS):
-            scope = dict(frame.f_locals)
-            inner = [_fields(value) for name, value in scope.items() if not name.startswith("_")]
+        if not frame.f_code.co_filename.startswith(OURS):
+            own = scope(frame)
+            inner = [fields(value) for name, value in own.items() if not name.startswith("_")]
             numbers += [
                 (name, value)
-                for fields in (scope, *inner)
-                for name, value in fields.items()
+                for names in (own, *inner)
+                for name, value in names.items()
                 if type(name) is str and type(value) is int and abs(value) < 10**9
                 if not _NOT_A_POSITION.search(name)
             ]
     return format(zlib.crc32(repr(sorted(numbers)).encode()), "08x")
 
 
-def _fields(value: object) -> dict[Any, Any]:
+def fields(value: object) -> dict[Any, Any]:
     """A state object's attributes, or a small dict's items, without running any code of theirs."""
     if issubclass(type(value), (type, ModuleType)):
         return {}
     try:
-        fields = value if type(value) is dict else object.__getattribute__(value, "__dict__")
+        found = value if type(value) is dict else object.__getattribute__(value, "__dict__")
     except Exception:
         return {}
-    return dict(fields) if type(fields) is dict and len(fields) <= 200 else {}
+    return dict(found) if type(found) is dict and len(found) <= 200 else {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import weakref
 from typing import Any
 
 from . import frames, torch_api
@@ -34,20 +35,24 @@ NUMBERS = {"env_rank": "RANK", "env_local_rank": "LOCAL_RANK", "store_port": "MA
 class Identity:
     def __init__(self, main: int, forked: bool, torchrun: bool) -> None:
         self._main, self._forked, self._torchrun = main, forked, torchrun
-        self.inherited_group = torch_api.default_group_id()
-        self.group: int | None = None
+        inherited = torch_api.default_group()
+        self._last = None if inherited is None else weakref.ref(inherited)
+        self.inherited_group = inherited is not None
+        self.distributed = False  # it has a default group of its own
         self.claim: dict[str, int | None] = {}
+        self._store = ""
 
     def refresh(self) -> None:
-        group = torch_api.default_group_id()
-        if group is not None and group != self.inherited_group:
-            if group != self.group:
-                rank, world = torch_api.rank_and_size()
-                self.claim, self.group = {**self._hints(), "rank": rank, "world": world}, group
-        else:
-            self.group = None
+        group = torch_api.default_group()
+        if group is None:
+            self.distributed = False
             if torch_api.imported() and "rank" not in self.claim and not self.inherited_group:
                 self.claim = self._hints()
+        elif self._last is None or self._last() is not group:
+            rank, world = torch_api.rank_and_size()
+            self.claim = {**self._hints(), "rank": rank, "world": world}
+            self._store = frames.text(torch_api.store_of(group))
+            self._last, self.distributed = weakref.ref(group), True
 
     def _hints(self) -> dict[str, int | None]:
         found = torch_api.rank_in_frames(frames.walk(frames.current().get(self._main)))
@@ -61,6 +66,7 @@ class Identity:
         return {
             **numbers,
             **self.claim,
+            "store": self._store,
             "place": {name: frames.text(os.environ[name]) for name in PLACE if name in os.environ},
             "torch": torch_api.imported(),
             "forked": self._forked,

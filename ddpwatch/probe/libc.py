@@ -1,16 +1,35 @@
-"""The two things that the probe needs from C."""
+"""The few things that the probe needs from C."""
 
 from __future__ import annotations
 
 import ctypes
+from _thread import allocate_lock
 
-_PR_SET_PTRACER = 0x59616D61
+THREAD_NAME = "ddpwatch-probe"
+_PR_SET_NAME, _PR_SET_PTRACER = 15, 0x59616D61
 _libc = ctypes.PyDLL(None)  # PyDLL keeps the GIL, so no call is in flight when Python finalises
 
 
 def allow_tracer(pid: int) -> None:
     """Under Yama, let `pid` and its children read this process. A no-op elsewhere."""
     _libc.prctl(_PR_SET_PTRACER, *map(ctypes.c_ulong, (pid, 0, 0, 0)))
+
+
+def name_thread() -> None:
+    """By this name the watchdog knows that a process has a probe that can answer."""
+    _libc.prctl(_PR_SET_NAME, THREAD_NAME.encode(), *map(ctypes.c_ulong, (0, 0, 0)))
+
+
+_callbacks: list[object] = []  # which must outlive their calls
+
+
+def hold_main_thread() -> None:
+    """It waits for good at its next bytecode, with the GIL released."""
+    lock = allocate_lock()
+    lock.acquire()
+    callback = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(lambda _: lock.acquire())
+    _callbacks.append(callback)
+    ctypes.pythonapi.Py_AddPendingCall(callback, None)
 
 
 class Tripwire:

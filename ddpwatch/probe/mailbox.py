@@ -13,6 +13,7 @@ REQUEST = "request.json"
 SIDECAR_LOCK = "sidecar.lock"  # beside the probe, if `install-probe` put it there
 CLAIMED_BYTE = 0x64647077  # no other program locks just this one
 STACK_SIGNAL = signal.SIGRTMIN + 7
+_RANKS = (b"RANK=", b"LOCAL_RANK=")
 _GUARDED = os.O_NOFOLLOW | os.O_NONBLOCK  # opening a FIFO would wait for its other end
 
 
@@ -27,6 +28,20 @@ class Mailbox:
         self._claimed: int | None = None
         self._request: dict[str, Any] = {}
         self._version: tuple[int, int] | None = None
+
+    def is_helper(self) -> bool:
+        """Whether a Python with a probe started this one, and gave it no rank of its own."""
+        parent = os.getppid()
+        try:
+            with open(f"/proc/{parent}/stat", "rb") as stat:
+                started = int(stat.read().rpartition(b")")[2].split()[19])
+            with open(f"/proc/{parent}/environ", "rb") as file:
+                theirs = {entry for entry in file.read().split(b"\0") if entry.startswith(_RANKS)}
+        except OSError:
+            return False
+        own = {b"=".join(pair) for pair in os.environb.items()}
+        probed = os.path.exists(os.path.join(self._folder, f"{parent}-{started}.stack"))
+        return probed and theirs == {entry for entry in own if entry.startswith(_RANKS)}
 
     def _create(self, suffix: str) -> int:
         path = os.path.join(self._folder, self.name + suffix)

@@ -24,6 +24,7 @@ class Motion:
         training: int,
         unfinished: list[Key],
         use_tripwire: bool,
+        cuda: bool,
     ) -> None:
         frame = current.get(training)
         known = frames.python_threads()
@@ -36,8 +37,9 @@ class Motion:
             self._fingerprint, self.moved_at = fingerprint, now
         files = [f.f_code.co_filename for f in frames.walk(frame)]
         self.samples += 1
-        # On gloo the counters of an idle group can differ, so the stack must agree.
-        self.wait_samples += any(recorder == "nccl" for recorder, _ in unfinished) or bool(
+        # A GPU waits while the CPU runs ahead. On gloo the counters of an idle group can differ,
+        # so the stack must agree.
+        self.wait_samples += (cuda and any(name != "gloo" for name, _ in unfinished)) or bool(
             unfinished and files and any(part in files[0] for part in _WAITS_IN)
         )
         self.loader_samples += any(file.endswith("utils/data/dataloader.py") for file in files)

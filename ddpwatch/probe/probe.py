@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _thread
 import atexit
 import contextlib
 import faulthandler
@@ -10,29 +9,44 @@ import os
 import signal
 import sys
 import threading
+
+# Bound now: gevent and eventlet later replace these in their modules with greenlets' own.
+from _thread import RLock, get_ident, get_native_id, start_new_thread
 from time import monotonic, sleep
 from types import FrameType
 from typing import Any, Callable, TypeVar
 
-from . import ending, frames, libc, torch_api
+from . import details, ending, files, frames, libc, torch_api
+from .graphs import Graphs
 from .identity import Identity, environment
 from .mailbox import Mailbox
 from .motion import Motion
-from .recorder import Recorder, spans
+from .recorder import Recorder
 
 FORMAT = 1
 RANK_PERIOD_S, OTHER_PERIOD_S = 0.25, 0.5
 FEW_RANKS = 4
 REPEAT_S = 5.0
+CLEANUP_COLLECTIVES = 2  # so many in a handler may only be its cleaning up
 LOOK_THREADS, LOOK_OPS = 1, 2
+_FORKS_FOR_TORCH = ("torch/utils/data/dataloader.py", "torch/multiprocessing/spawn.py")
 
 T = TypeVar("T")
 
 
 class Probe:
+    """A child of a rank gets no thread until it shows that it may train, since only a process of
+    one thread can enter a user namespace.
+    """
+
     def __init__(self, folder: str) -> None:
         self._folder = folder
-        self._hooked = False
+        self._graphs, self._compiled = Graphs(), torch_api.CompiledSteps()
+        self._unhooked: list[Callable[[], bool]] = [
+            lambda: torch_api.hook_optimizers(self._stepped, self._compiled),
+            lambda: torch_api.hook_worlds(self._world_begins),
+            lambda: self._graphs.install(self.heartbeat),
+        ]
         self._owns_faulthandler = not faulthandler.is_enabled()
         self._last_words: int | None = None
         self._forked = False
@@ -42,23 +56,25 @@ class Probe:
 
     def _reset(self) -> None:
         self._mailbox = Mailbox(self._folder)
-        self._lock = threading.RLock()
-        self._main = _thread.get_ident()
-        self._recorder = Recorder()
+        self._lock = RLock()
+        self._main = get_ident()
+        self._recorder = Recorder(self._graphs)
         self._motion = Motion()
         self._identity = Identity(self._main, self._forked, self._torchrun)
         self._steppers: set[int] = set()
         self._devices: set[int] = set()
         self._gpus: list[str] = []
         self._gpu_log = ""
+        self._deputy: Any = None
         self._versions: dict[str, str] = {}
         self.steps = self.heartbeats = self._pauses = self._sent = 0
         self._ended_at: float | None = None
         self._ending = ending.Ending()
+        self._in_flight: tuple[object, int] = (None, 0)  # and the collectives when it was raised
         self._announced: object = None
         self._stacks_sent = self._mailbox.request().get("stacks", 0)
         self._watcher = self._own_ident = self._own_tid = 0
-        self._is_rank = self._finalizing = False
+        self._started = self._is_rank = self._finalizing = self._compiled.taken = False
         self._period_s = OTHER_PERIOD_S
         self._error: str | None = None
 
@@ -71,33 +87,70 @@ class Probe:
         # Now, so that a runtime that handles SIGSEGV itself, such as a JVM, comes after us.
         self._last_words = self._mailbox.open_last_words(self._owns_faulthandler)
         sys.meta_path.insert(0, self)
-        self.find_spec()
+        self.find_spec("")
         sys.exit = ending.NotingExit(self._note_exit)
         atexit.register(self._at_exit)
         # Runs before Python joins the script's threads, and in forked children, which skip atexit.
         getattr(threading, "_register_atexit", id)(self._script_ended)
         os.register_at_fork(after_in_child=self._after_fork)
-        _thread.start_new_thread(self._run, ())  # unlisted, so no script waits to join it
+        if torch_api.imported() or not self._mailbox.is_helper():
+            self._start()
+        else:
+            self._allow_tracer(self._mailbox.request())
 
-    def find_spec(self, *_: object, **__: object) -> None:
+    def _start(self) -> None:
+        if not self._started:
+            self._started = True
+            with contextlib.suppress(RuntimeError):  # at exit, or at the limit of threads
+                start_new_thread(self._run, ())  # unlisted, so no script waits to join it
+
+    def find_spec(self, name: str, *_: object, **__: object) -> None:
         """Finds nothing, but gets a turn on the importing thread, where adding a hook is safe."""
-        if not self._hooked:
-            self._hooked = self._try(lambda: torch_api.hook_optimizers(self._stepped), True)
+        if name == "torch":
+            self._start()
+        if self._unhooked and torch_api.imported():
+            due, self._unhooked = self._unhooked, []  # so that no other thread adds one again
+            self._unhooked += [hook for hook in due if not self._try(hook, True)]
 
     def invalidate_caches(self) -> None:
         """Called on every finder."""
 
+    def _world_begins(self) -> None:
+        self._recorder.begin_world()
+        self._start()
+
+    def heartbeat(self) -> None:
+        self.heartbeats += 1
+        self._ending.handled = frames.mark(sys.exc_info()[1])
+        self._start()
+
     def _stepped(self, optimizer: Any) -> None:
         self.steps += 1
+        self._ending.handled = frames.mark(sys.exc_info()[1])
         if self.steps < 8 or not self.steps & 63:
-            self._steppers.add(_thread.get_ident())
+            self._start()
+            self._steppers.add(get_ident())
             if self.steps < 8:
                 self._devices = self._devices | self._try(
                     lambda: torch_api.optimizer_devices(optimizer), self._devices
                 )
+            if self.steps == 2:
+                self._try(self._check_recorders, None)
+
+    def _check_recorders(self) -> None:
+        """Here, since a short job may destroy its groups before the thread has seen them."""
+        if self._lock.acquire(timeout=0.1):
+            try:
+                self._identity.refresh()
+                if self._identity.distributed:
+                    self._recorder.poll(monotonic())
+                    if torch_api.release() > torch_api.NEWEST_TESTED:
+                        self._recorder.check_entries()
+            finally:
+                self._lock.release()
 
     def _note_exit(self, status: object) -> None:
-        if _thread.get_ident() == self._main:
+        if get_ident() == self._main:
             self._try(self._identity.refresh, None)
             self._try(lambda: self._ending.note_exit(status, self.steps + self.heartbeats), None)
 
@@ -109,6 +162,8 @@ class Probe:
         self._ended_at = self._ended_at or monotonic()
         self._finalizing = True
         self._script_ended()
+        if self._deputy:
+            self._deputy.at_exit()
 
     def _after_fork(self) -> None:
         with contextlib.suppress(Exception):
@@ -117,9 +172,13 @@ class Probe:
             if self._last_words is not None:  # a child's crash is not its parent's
                 self._mailbox.disown(self._last_words)
                 self._last_words = None
-            _thread.start_new_thread(self._run, ())
+            self._allow_tracer(self._mailbox.request())
+            callers = frames.walk(sys._getframe())
+            if any(frame.f_code.co_filename.endswith(_FORKS_FOR_TORCH) for frame in callers):
+                self._start()
 
     def pause(self, change: int) -> None:
+        self._start()
         with self._lock:
             self._pauses = max(0, self._pauses + change)
             self._try(self._beat, None)  # at once: the block may never release the GIL
@@ -137,7 +196,9 @@ class Probe:
         # A signal taken by this thread would not interrupt the script's blocking calls.
         fatal = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
         signal.pthread_sigmask(signal.SIG_BLOCK, set(signal.valid_signals()) - fatal)
-        self._own_ident, self._own_tid = _thread.get_ident(), _thread.get_native_id()
+        self._own_ident, self._own_tid = get_ident(), get_native_id()
+        files.guarded_thread = self._own_ident
+        libc.name_thread()
         if self._forked:
             sleep(0.05)  # most forks exec or exit sooner
         while not self._finalizing:
@@ -145,22 +206,17 @@ class Probe:
             # Uneven, so that samples don't fall at the same point of every step.
             sleep(self._period_s * (0.8 + 0.4 * (monotonic() * 7919 % 1)))
 
-    def _wake(self) -> None:
-        request = self._mailbox.request()
-        if (
-            request.get("namespace") == self._mailbox.namespace
-            and request["watcher"] != self._watcher
-        ):
+    def _allow_tracer(self, request: dict[str, Any]) -> None:
+        ours = request.get("namespace") == self._mailbox.namespace
+        if ours and request["watcher"] != self._watcher:
             self._watcher = request["watcher"]
             libc.allow_tracer(self._watcher)
-        if self._mailbox.has_sidecar and self._mailbox.name in request.get("deputies", ()):
-            self._deputize(request)
-        host, log = request.get("gpu_sampler") or ("", "")
-        if self._mailbox.has_sidecar and host == self._mailbox.name and log != self._gpu_log:
-            from . import gpu_helper
 
-            self._gpu_log = log
-            gpu_helper.start(self._folder, host, os.path.basename(log))
+    def _wake(self) -> None:
+        request = self._mailbox.request()
+        self._allow_tracer(request)
+        if self._mailbox.has_sidecar:
+            self._serve_sidecar(request)
         self._is_rank = self._mailbox.name in request.get("ranks", ())
         # Each beat costs CPU, so the ranks of a full node take longer between them until a stall.
         crowd = 1 if request.get("look") else max(1, len(request.get("ranks", ())) / FEW_RANKS)
@@ -168,6 +224,9 @@ class Probe:
         if self._is_rank and self._last_words is None:
             self._last_words = self._mailbox.open_last_words(self._owns_faulthandler)
         self._identity.refresh()
+        if self._compiled.taken:  # at least one, inside a compiled graph
+            self._compiled.taken = False
+            self.steps += 1
         # Repeated for a sidecar, which may come late, to a folder that anything may have touched.
         turn = monotonic() // REPEAT_S if self._mailbox.has_sidecar else 0
         identity = (self._identity.describe(), self.steps + self.heartbeats > 0, turn)
@@ -176,15 +235,24 @@ class Probe:
             self._beat()
             self._announced = identity
 
-    def _deputize(self, request: dict[str, Any]) -> None:
-        from . import deputy
+    def _serve_sidecar(self, request: dict[str, Any]) -> None:
+        host, log = request.get("gpu_sampler") or ("", "")
+        if host == self._mailbox.name and log != self._gpu_log:
+            from . import gpu_helper
 
-        if request.get("ending"):
-            deputy.end(request["termination_log"], request["verdict"])
-        if request.get("look"):
-            files = deputy.relay(request["ranks"])
-            with self._lock:
-                self._mailbox.send(files, ".proc")
+            self._gpu_log = log
+            gpu_helper.start(self._folder, host, os.path.basename(log))
+        if self._mailbox.name in request.get("deputies", ()):
+            from . import deputy
+
+            if request.get("ending"):
+                trains = bool(self._interesting() or self.heartbeats)
+                self._deputy = self._deputy or deputy.Stop(request, trains)
+                self._deputy.tend(request)
+            if request.get("look"):
+                copies = deputy.relay(request["ranks"])
+                with self._lock:
+                    self._mailbox.send(copies, ".proc")
 
     def _interesting(self) -> bool:
         """Whether a forked child is more than a loader worker or the like."""
@@ -208,7 +276,8 @@ class Probe:
         # With a deadline, since the holder may be stuck in a driver call.
         if self._lock.acquire(timeout=2):
             try:
-                self._mailbox.send(self._compose(monotonic(), self._mailbox.request()))
+                if not self._finalizing or get_ident() != self._own_ident:
+                    self._mailbox.send(self._compose(monotonic(), self._mailbox.request()))
             finally:
                 self._lock.release()
 
@@ -216,23 +285,29 @@ class Probe:
         stacks = request.get("stacks", 0)
         capture, self._stacks_sent = stacks != self._stacks_sent, stacks
         look = max(request.get("look", 0) if self._is_rank else 0, LOOK_THREADS if capture else 0)
-        if _thread.get_ident() != self._own_ident:
+        if get_ident() != self._own_ident:
             look = 0
             self._identity.refresh()
-        if self._identity.group is not None:
-            self._try(lambda: self._recorder.poll(now), None)
+        recorder, distributed = self._recorder, self._identity.distributed
+        if distributed:
+            self._try(lambda: recorder.poll(now), None)
         current = frames.current()
-        current.pop(self._own_ident, None)
+        for ident in (self._own_ident, *files.testers):
+            current.pop(ident, None)
         shutting_down = self._finalizing or ending.shutting_down(current.get(self._main))
         training = self._training_thread(current, shutting_down)
         if shutting_down and training == self._main and self._ended_at is None:
             self._ended_at = now
         use_tripwire = look > 0 and training == self._main
-        self._motion.sample(now, current, training, self._recorder.unfinished(), use_tripwire)
+        facts = self._facts()
+        self._motion.sample(
+            now, current, training, recorder.unfinished(), use_tripwire, facts["cuda"]
+        )
+        self._note_in_flight(training)
         self._sent += 1
         beat = {
             **self._identity.describe(),
-            **self._facts(),
+            **facts,
             "format": FORMAT,
             "namespace": self._mailbox.namespace,
             "parent": os.getppid(),
@@ -243,16 +318,15 @@ class Probe:
             "stacks": stacks,
             "steps": self.steps,
             "heartbeats": self.heartbeats,
-            "collectives": self._recorder.completed,
-            "last_collective": self._recorder.latest,
-            "waiting_s": self._recorder.waiting_s(now) if self._identity.group else None,
+            "collectives": recorder.completed,
+            "last_collective": recorder.latest,
             "modules": len(sys.modules),
             "samples": self._motion.samples,
             "wait_samples": self._motion.wait_samples,
             "loader_samples": self._motion.loader_samples,
             "paused": self._pauses > 0,
             "still_s": now - self._motion.moved_at,
-            "distributed": self._identity.group is not None,
+            "distributed": distributed,
         }
         if look:
             beat.update(self._details(now, current, training, look, request))
@@ -265,16 +339,27 @@ class Probe:
                 ended_s=max(0.0, now - self._ended_at),
                 environment=environment(),
             )
+        beat["waiting_s"] = recorder.waiting_s(now) if distributed else None
+        beat["unread"] = sorted(set(recorder.known.unread.values()))[:4]
         beat["error"] = self._error
         return beat
 
+    def _note_in_flight(self, training: int) -> None:
+        """A loop without an optimizer gets past an exception as its collectives complete."""
+        mark, completed = frames.mark(frames.in_flight(training)), self._recorder.completed or 0
+        if mark != self._in_flight[0]:
+            self._in_flight = mark, completed
+        elif mark is not None and completed > self._in_flight[1] + CLEANUP_COLLECTIVES:
+            self._ending.handled = mark
+
     def _facts(self) -> dict[str, Any]:
-        if "torch" not in self._versions and (self.steps or self._identity.group or self._ended_at):
+        distributed = self._identity.distributed
+        if "torch" not in self._versions and (self.steps or distributed or self._ended_at):
             self._versions = self._try(torch_api.versions, {"torch": "unknown"})
         cuda = torch_api.cuda_initialized() and not self._identity.inherited_group
         if cuda and not self._finalizing and (not self._gpus or self._sent % 16 == 0):
             # Ranks often leave a stray context on GPU 0; the optimizer knows which GPU is theirs.
-            preferred = self._devices if self._identity.group else set()
+            preferred = self._devices if distributed else set()
             self._gpus = self._try(lambda: torch_api.gpu_uuids(preferred), self._gpus)
         return {"cuda": cuda, "gpu_uuids": self._gpus, "versions": self._versions}
 
@@ -286,21 +371,19 @@ class Probe:
         look: int,
         request: dict[str, Any],
     ) -> dict[str, Any]:
-        stack = list(frames.walk(current.get(training)))
-        details: dict[str, Any] = {"threads": frames.threads(current, training)}
+        stack, still_s = list(frames.walk(current.get(training))), now - self._motion.moved_at
+        found = details.threads(current, training, self._recorder, still_s)
         if not self._is_rank:
-            return details
-        details["environment"] = environment()
-        still_s = now - self._motion.moved_at
-        if self._identity.group is not None and still_s > 1:
-            details["timeout_s"] = torch_api.group_timeout(None)
-        if still_s > 0.4 and (call := self._try(lambda: torch_api.blocking_call(stack), None)):
-            call["spans"] = spans(call.pop("members"))
-            details["call"] = call
-        if look >= LOOK_OPS and self._identity.group is not None:
-            details["groups"] = self._try(lambda: self._recorder.groups(now, still_s), None)
-        if (error := frames.in_flight(training)) is not None:
-            details["failure"] = frames.failure(error, fatal=False)
+            return found
+        found["environment"] = environment()
+        self._try(lambda: found.update(details.wait(stack, still_s)), None)
+        if self._identity.distributed and still_s > 1:
+            found["timeout_s"] = torch_api.group_timeout(None)
+        if self._identity.distributed and look >= LOOK_OPS:
+            found["groups"] = self._try(lambda: self._recorder.groups(now, still_s), None)
+        error, handled = frames.in_flight(training), self._ending.handled
+        if error is not None and (handled is None or frames.mark(error) != handled):
+            found["failure"] = frames.failure(error, False, handled)
         if request.get("final"):
-            details["position"] = self._try(lambda: frames.position(stack), None)
-        return details
+            found["position"] = self._try(lambda: frames.position(stack), None)
+        return found

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import math
-import re
+import os
 from time import monotonic, time_ns
 from typing import Any, Dict, Iterable, Tuple
 
-from . import torch_api
+from . import entries, frames, torch_api
+from .entries import Entry
+from .graphs import Graphs
+from .groups import KnownGroups
 
-KEPT_FINISHED, KEPT_PENDING = 16, 32
 SETTLE_S = 0.2
+AGAIN_S = 10.0
 CLOCK_STEP_S = 1.0
-_TRANSFER = re.compile(r"(send|recv) \d+(?:->|<-)(\d+)")
+_BLOCKING_WAIT = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
 
 Key = Tuple[str, int]  # the recorder, and its number for the group, which is local to the process
 Counters = Dict[Key, Tuple[int, int]]  # enqueued, completed
@@ -32,77 +34,76 @@ def spans(ranks: Iterable[int]) -> list[list[int]]:
 
 
 def counters(recorder: str, dump: dict[str, Any]) -> Counters:
+    shift = torch_api.is_hooked(recorder)  # the hook numbers operations from 0, and the rest from 1
     return {
         (recorder, int(number)): (
-            int(status["last_enqueued_collective"]),
-            int(status["last_completed_collective"]),
+            int(status["last_enqueued_collective"]) + shift,
+            int(status["last_completed_collective"]) + shift,
         )
         for number, status in dump.get("pg_status", {}).items()
     }
 
 
-def operations(
-    entries: list[dict[str, Any]], members: list[int], now_ns: int
-) -> list[dict[str, Any]]:
-    """One group's entries as ops, oldest first: the last finished ones and the first pending."""
-    ops = []
-    batch = None
-    for entry in reversed(entries):
-        name = entry["profiling_name"].partition(":")[2]
-        done = entry["retired"] or entry["state"] == "completed"
-        numbers = entry["collective_seq_id"], entry["p2p_seq_id"]
-        # The parts of a batch never retire: the "coalesced" entry after them does so for all.
-        if name == "coalesced":
-            batch = numbers, done
-        elif batch and batch[0] == numbers:
-            done = done or batch[1]
-            if not entry["is_p2p"]:
-                continue
-        if name == "coalesced" and entry["is_p2p"]:
-            continue
-        transfer = _TRANSFER.match(name)
-        peer = int(transfer[2]) if transfer else len(members)
-        ops.append(
-            {
-                "seq": numbers[0],
-                "name": transfer[1] if transfer else name,
-                "done": done,
-                "numel": sum(math.prod(size) for size in entry["input_sizes"]),
-                "dtype": next(iter(entry.get("input_dtypes", ())), None),
-                "p2p": entry["is_p2p"],
-                "peer": members[peer] if peer < len(members) else None,
-                "started": entry["state"] == "started",
-                "age_s": max(0.0, (now_ns - entry["time_created_ns"]) / 1e9),
-                "timeout_s": entry["timeout_ms"] / 1000 if entry.get("timeout_ms") else None,
-            }
-        )
-    ops.reverse()
-    pending = [i for i, op in enumerate(ops) if not op["done"]]
-    finished = [i for i, op in enumerate(ops) if op["done"]]
-    latest = [i for i, op in enumerate(ops) if not op["p2p"]][-1:]
-    return [ops[i] for i in sorted({*finished[-KEPT_FINISHED:], *pending[:KEPT_PENDING], *latest})]
+def _waits_block(found: Counters) -> bool:
+    """Then the old NCCL backend counts nothing, and its entries outlive the events they query."""
+    asked = any(os.environ.get(name, "").lower() in ("1", "true") for name in _BLOCKING_WAIT)
+    return bool(found) and (asked or all(enqueued < 0 for enqueued, _ in found.values()))
 
 
 class Recorder:
-    def __init__(self) -> None:
+    """All of one process's recorders. Its caller holds the probe's lock."""
+
+    def __init__(self, graphs: Graphs | None = None) -> None:
+        self.known, self._graphs = KnownGroups(), graphs or Graphs()
         self.counters: Counters = {}
         self._changed: dict[Key, float] = {}
-        self._idle: Counters = {}  # counters that differ, though entries showed nothing pending
+        self._seen_at: dict[Key, float] = {}
+        self._worlds, self._world_began_ns = 0, 0
+        self._pending: dict[Key, bool] = {}  # as the entries showed, for the counters then
         self._dumped: Counters | None = None
         self._dumped_at = self._next_dump = 0.0
-        self._groups: dict[str, tuple[list[Key], dict[str, Any]]] = {}
+        self._lists: dict[str, list[tuple[Key, dict[str, Any]]]] = {}  # by the group's name
+        self._overwritten: list[Key] = []  # which have no entry left in the ring
         self._offset_s, self._clock_was_set = time_ns() / 1e9 - monotonic(), False
+
+    def begin_world(self) -> None:
+        """A new world's groups take the old one's names, whose last entries may never retire."""
+        self._worlds += 1
+        self._world_began_ns = time_ns() if self._worlds > 1 else 0
+        self._dumped = None
 
     def _mind_clock(self) -> None:
         before, self._offset_s = self._offset_s, time_ns() / 1e9 - monotonic()
         self._clock_was_set |= abs(self._offset_s - before) > CLOCK_STEP_S
 
+    def _give_up(self, recorder: str, why: str) -> None:
+        self.known.unread.setdefault(recorder, frames.text(why))
+        self.counters = {key: pair for key, pair in self.counters.items() if key[0] != recorder}
+
     def poll(self, now: float) -> None:
         self._mind_clock()
-        for recorder in torch_api.recorders():
-            for key, value in counters(recorder, torch_api.recording(recorder, False)).items():
-                if self.counters.get(key) != value:
-                    self.counters[key], self._changed[key] = value, now
+        self.known.refresh(now)
+        for recorder in {*torch_api.recorders(), *self.known.recorders}:
+            try:
+                found = counters(recorder, torch_api.recording(recorder, False))
+            except Exception as error:
+                self._give_up(recorder, f"the recorder of {recorder!r} can't be read ({error!r})")
+                continue
+            if recorder == "nccl" and _waits_block(found):
+                if any(name in os.environ for name in _BLOCKING_WAIT):
+                    self._give_up(recorder, "under TORCH_NCCL_BLOCKING_WAIT, NCCL tracks no wait")
+                continue
+            for key, pair in found.items():
+                if self.counters.get(key) != pair:
+                    self.counters[key], self._changed[key] = pair, now
+                self._seen_at.setdefault(key, now)
+        self.known.refresh(now)  # again, for a group that was made while its counters were read
+
+    def check_entries(self) -> None:
+        """For a torch that was never tested: its entries must be where its counters are."""
+        if self.counters and self._dump() and not self._lists:
+            for recorder, _ in list(self.counters):
+                self._give_up(recorder, f"the recorder of {recorder!r} shows no entries")
 
     @property
     def completed(self) -> int | None:
@@ -111,84 +112,139 @@ class Recorder:
     @property
     def latest(self) -> int | None:
         """The number of the last collective that was issued in the group that moved last."""
-        key = max(self._changed, key=self._changed.__getitem__, default=None)
+        key = max(self.counters, key=self._changed.__getitem__, default=None)
         return None if key is None or self.counters[key][0] < 0 else self.counters[key][0]
 
     def unfinished(self) -> list[Key]:
-        return [k for k, v in self.counters.items() if v[0] != v[1] and self._idle.get(k) != v]
+        """The counters are a hint, which entries overrule: `completed` is the last to finish."""
+        dumped = self._dumped or {}
+        return [
+            key
+            for key, pair in self.counters.items()
+            if (
+                self._pending[key]
+                if key in self._pending and dumped.get(key) == pair
+                else pair[0] != pair[1]
+            )
+        ]
 
     def waiting_s(self, now: float) -> float | None:
         return max((now - self._changed[key] for key in self.unfinished()), default=None)
 
     def groups(self, now: float, still_s: float) -> list[dict[str, Any]]:
-        """Each group with its ops; `ops` is None where they are unknown or out of date."""
+        """Each group, once for each backend it has used; `ops` is None where they are unknown."""
         # A dump holds the GIL, and on NCCL queries events, so it waits for the rank to stand still.
         settled = now - max(self._changed.values(), default=0.0) >= SETTLE_S or still_s >= 1
-        outdated = self._dumped != self.counters or (
-            self.unfinished() and now - self._dumped_at > 10
+        outdated = (
+            self._dumped != self.counters
+            or (self.unfinished() and now - self._dumped_at > AGAIN_S)
+            # Transfers and collectives share the counters, so a new one may leave them as they are.
+            or SETTLE_S <= still_s < now - self._dumped_at
         )
         if settled and outdated and now >= self._next_dump:
             self._dump()
         dumped = self._dumped or {}
-        complete = bool(dumped) and dumped.keys() == self.counters.keys()
+        complete = dumped.keys() == self.counters.keys() and bool(dumped or self.known.recorders)
+        overwritten = [self.counters[key] for key in self._overwritten if key in self.counters]
         result = []
         for name, (members, default) in torch_api.groups().items():
-            keys, group = self._groups.get(name, ([], {"ops": []}))
-            valid = complete and all(dumped[key] == self.counters[key] for key in keys)
-            ops = [
-                {**op, "age_s": op["age_s"] + max(0.0, now - self._dumped_at)}
-                for op in group["ops"]
-            ]
-            result.append(
-                {
-                    **group,
-                    "name": name,
-                    "default": default,
-                    "spans": spans(members),
-                    "ops": ops if valid else None,
-                }
-            )
+            facts = self.known.facts.get(name)
+            shared = {
+                "name": name,
+                "default": default,
+                "spans": spans(members),
+                "store": facts.store if facts else "",
+                "foreign": bool(facts and facts.foreign),
+            }
+            lists = [pair for pair in self._lists.get(name, ()) if self._is_current(name, pair[0])]
+            for key, listed in lists:
+                valid = complete and dumped.get(key) == self.counters.get(key)
+                passed_s = max(0.0, now - self._dumped_at)
+                ops = [{**op, "age_s": op["age_s"] + passed_s} for op in listed["ops"]]
+                result.append({**shared, **listed, "ops": ops if valid else None})
+            if not lists:
+                valid = complete and not any(key in self._overwritten for key in self.unfinished())
+                most = max((enqueued for enqueued, _ in overwritten), default=0)
+                result.append({**shared, "ops": [] if valid else None, "overwritten": most})
         return result
 
-    def _dump(self) -> None:
-        began, now_ns = monotonic(), time_ns()
-        before = dict(self.counters)
-        named: dict[str, dict[Key, list[dict[str, Any]]]] = {}
+    def _is_current(self, name: str, key: Key) -> bool:
+        """Not of a destroyed group whose name was used again."""
+        facts = self.known.facts.get(name)
+        return facts is None or self._seen_at[key] >= facts.seen_at
+
+    def _read(self, recorder: str) -> list[Entry] | None:
+        if torch_api.is_hooked(recorder) or recorder == "gloo":
+            return list(torch_api.recording(recorder, True).get("entries", ()))
+        # This dump queries CUDA events, which would invalidate a capture on any thread.
+        with self._graphs.lock:
+            if self._graphs.capturing:
+                return None
+            found = torch_api.recording(recorder, True).get("entries", ())
+        captured = self._graphs.was_captured
+        return [e for e in found if e["retired"] or not captured(e["time_created_ns"])]
+
+    def _dump(self) -> bool:
+        began, now_ns, before = monotonic(), time_ns(), dict(self.counters)
+        lists: dict[str, list[tuple[Key, dict[str, Any]]]] = {}
+        pending: dict[Key, bool] = {}
+        overwritten = []
         for recorder in {recorder for recorder, _ in before}:
-            for entry in torch_api.recording(recorder, True).get("entries", ()):
-                by_key = named.setdefault(entry["process_group"][0], {})
-                by_key.setdefault((recorder, entry["pg_id"]), []).append(entry)
-        self._mind_clock()
-        self._groups = {}
-        members = torch_api.groups()
-        for name, by_key in named.items():
-            if name in members:
-                self._groups[name] = self._summarise(by_key, members[name][0], now_ns)
-        live = {
-            key
-            for keys, group in self._groups.values()
-            for key in keys
-            if not all(op["done"] for op in group["ops"])
-        }
-        self._idle = {key: value for key, value in before.items() if key not in live}
+            try:
+                found = self._read(recorder)
+                if found is None:
+                    return False
+                self._mind_clock()
+                wrapped = bool(found) and found[0].get("record_id", 0) > 0
+                listed = {(recorder, entry["pg_id"]) for entry in found}
+                own = [key for key in before if key[0] == recorder]
+                overwritten += [key for key in own if wrapped and key not in listed]
+                pending.update({key: False for key in own if key in listed or not wrapped})
+                for name, key, group in self._summarise(recorder, found, wrapped, now_ns):
+                    lists.setdefault(name, []).append((key, group))
+                    live = any(map(entries.is_live, group["ops"]))
+                    pending[key] = live and self._is_current(name, key)
+            except Exception as error:
+                self._give_up(recorder, f"the recorder of {recorder!r} can't be read ({error!r})")
+        self._lists, self._pending, self._overwritten = lists, pending, overwritten
         self._dumped, self._dumped_at = before, began
         self._next_dump = began + min(5.0, 50 * (monotonic() - began))
+        return True
 
     def _summarise(
-        self, by_key: dict[Key, list[dict[str, Any]]], members: list[int], now_ns: int
-    ) -> tuple[list[Key], dict[str, Any]]:
-        # A destroyed group's name is used again; the higher number is the later group. A group
-        # with a backend for each device has separate sequences, of which one can be shown.
-        keys = list({key[0]: key for key in sorted(by_key) if key in self.counters}.values())
-        if not keys:
-            return [], {"ops": []}
-        ops = {key: operations(by_key[key], members, now_ns) for key in keys}
-        for key in keys:
-            # Entries bear the wall clock's time. An age that is too great would end a healthy wait.
+        self, recorder: str, found: list[Entry], wrapped: bool, now_ns: int
+    ) -> Iterable[tuple[str, Key, dict[str, Any]]]:
+        hooked = torch_api.is_hooked(recorder)
+        retired = [entry for entry in found if entry["retired"]] if hooked else []
+        if retired and all(map(entries.is_untracked, retired)):
+            why = f"the backend {recorder!r} does not tell torch when an operation finishes"
+            self.known.unread.setdefault(recorder, why)
+        named: dict[str, dict[int, list[Entry]]] = {}
+        began_ns = 0 if self._clock_was_set else self._world_began_ns
+        for entry in (entry for entry in found if entry["time_created_ns"] >= began_ns):
+            by_number = named.setdefault(entry["process_group"][0], {})
+            by_number.setdefault(entry["pg_id"], []).append(entry)
+        for name, (members, _) in torch_api.groups().items():
+            # A destroyed group's name is used again; the higher number is the later group.
+            key = recorder, max(named.get(name, ()), default=-1)
+            if key not in self.counters:
+                continue
+            own, facts = named[name][key[1]], self.known.facts.get(name)
+            ops = entries.operations(own, members, now_ns)
+            # Entries bear the wall clock's time, and too great an age would make one seem stale.
             if self._clock_was_set:
-                least_s = monotonic() - self._changed[key]
-                ops[key] = [{**op, "age_s": least_s} for op in ops[key]]
-            if key[0] == "nccl" and len(set(self.counters[key])) == 1:
-                ops[key] = [{**op, "done": True} for op in ops[key]]
-        shown = min(keys, key=lambda key: (all(op["done"] for op in ops[key]), key[0] != "nccl"))
-        return keys, {"backend": shown[0], "ops": ops[shown], "reused": len(by_key) > len(keys)}
+                ops = [{**op, "age_s": monotonic() - self._changed[key]} for op in ops]
+            kept, cut = entries.select(ops)
+            yield (
+                name,
+                key,
+                {
+                    "backend": recorder,
+                    "ops": kept,
+                    "reused": self._worlds > 1
+                    or bool(facts and facts.reused)
+                    or len(named[name]) > 1,
+                    "cut": cut or (wrapped and any(map(entries.is_live, ops[:1]))),
+                    "untracked": hooked and entries.is_untracked(own[-1]),
+                },
+            )

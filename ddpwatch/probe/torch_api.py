@@ -1,11 +1,12 @@
 """Every use of torch by the probe. Nothing here imports it, or keeps a process group alive.
 
 A torch call that releases the GIL aborts the process if it returns to a daemon thread during
-exit, so the calls made on a moving rank all hold the GIL.
+exit. So such calls are made only under the probe's lock, for which the exit waits.
 """
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import re
@@ -13,7 +14,16 @@ import sys
 from types import FrameType
 from typing import Any, Callable, Iterable
 
-RECORDERS = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
+from . import frames as stacks
+
+NEWEST_TESTED = (2, 16)
+# These record themselves, each with a dump of its own; but from 2.15 the hook records gloo.
+_OWN_DUMPS = {
+    "gloo": "_dump_fr_trace_json",
+    "nccl": "_dump_nccl_trace_json",
+    "xccl": "_dump_xccl_trace_json",
+}
+_NATIVE = "torch._C._distributed_c10d"
 _LAUNCHERS = (b"torchrun", b"torch.distributed.run", b"torch.distributed.launch")
 _C10D = "torch/distributed/distributed_c10d.py"
 
@@ -34,25 +44,77 @@ def is_torchrun() -> bool:
     return os.path.basename(program) in _LAUNCHERS
 
 
-def hook_optimizers(hook: Callable[[Any], None]) -> bool:
+def release() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", _get("torch.version", "__version__") or "")[:2]))
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """Dynamo then compiles no frame of it, but can still trace it as part of a caller's."""
+    native = getattr(_get("torch._C", "_dynamo"), "eval_frame", None)
+    if hasattr(native, "set_code_exec_strategy"):
+        skip = native._FrameAction.SKIP  # type: ignore[union-attr]
+        strategy = native._FrameExecStrategy(skip, native._FrameAction.DEFAULT)  # type: ignore[union-attr]
+        native.set_code_exec_strategy(function.__code__, strategy)  # type: ignore[union-attr]
+    elif hasattr(native, "skip_code"):
+        native.skip_code(function.__code__)  # type: ignore[union-attr]
+
+
+class CompiledSteps:
+    """Set by compiled code. Dynamo would guard on a counter's value, and compile every step."""
+
+    taken = False
+
+
+def hook_optimizers(hook: Callable[[Any], None], compiled: CompiledSteps) -> bool:
     """Call `hook` after each optimizer step. False if torch is not yet that far imported."""
     register = _get("torch.optim.optimizer", "register_optimizer_step_post_hook")
     # Unlike torch.compiler.disable, this does not import dynamo until the first call.
     disable = register and _get("torch._compile", "_disable_dynamo")
+    if not disable:
+        return False
+    torch = sys.modules["torch"]
 
-    def post_hook(optimizer: Any, _args: object, _kwargs: object) -> None:
+    @disable  # type: ignore[untyped-decorator]
+    def count(optimizer: Any) -> None:
         hook(optimizer)  # torch sets attributes on what it wraps, which a method refuses
 
-    if disable:
-        register(disable(post_hook))
-        _enable_old_recorder()
-    return bool(disable)
+    def post_hook(optimizer: Any, _args: object, _kwargs: object) -> None:
+        if traceable and torch.compiler.is_dynamo_compiling():
+            compiled.taken = True  # a call of `count` would break the graph
+        else:
+            count(optimizer)
+
+    traceable = release() >= (2, 3)
+    hide_from_dynamo(post_hook)
+    register(post_hook)
+    _enable_old_recorder()
+    return True
+
+
+def graph_class() -> Any:
+    return _get("torch.cuda.graphs", "CUDAGraph")
+
+
+def hook_worlds(hook: Callable[[], None]) -> bool:
+    """Call `hook` as init_process_group begins. False if torch is not yet that far imported."""
+    module: Any = sys.modules.get("torch.distributed.distributed_c10d")
+    if not _get("torch.distributed.distributed_c10d", "init_process_group"):
+        return False
+    check = module._check_valid_timeout  # one of its first steps
+
+    @functools.wraps(check)
+    def noting_check(*args: Any, **kwargs: Any) -> Any:
+        if default_group() is None:
+            hook()
+        return check(*args, **kwargs)
+
+    module._check_valid_timeout = noting_check
+    return True
 
 
 def _enable_old_recorder() -> None:
     """Before 2.8, torch knows only the variable's older name; later, it warns of that name."""
-    version = re.findall(r"\d+", _get("torch.version", "__version__") or "")[:2]
-    if version and tuple(map(int, version)) < (2, 8):
+    if () < release() < (2, 8):
         size = os.environ.get("TORCH_FR_BUFFER_SIZE", "2000")
         os.environ.setdefault("TORCH_NCCL_TRACE_BUFFER_SIZE", size)
 
@@ -66,9 +128,9 @@ def _world() -> Any:
     return _get("torch.distributed.distributed_c10d", "_world")
 
 
-def default_group_id() -> int | None:
+def default_group() -> Any:
     world = _world()
-    return None if world is None or world.default_pg is None else id(world.default_pg)
+    return None if world is None else world.default_pg
 
 
 def rank_and_size() -> tuple[int, int]:
@@ -77,20 +139,70 @@ def rank_and_size() -> tuple[int, int]:
 
 def groups() -> dict[str, tuple[list[int], bool]]:
     """By name: the members in group order, and whether it is the default group."""
-    world, default = _world(), default_group_id()
+    world, default = _world(), default_group()
     return {
-        str(name): (list(world.pg_group_ranks.get(group, ())), id(group) == default)
+        str(name): (list(world.pg_group_ranks.get(group, ())), group is default)
         for group, name in list(world.pg_names.items())
     }
 
 
+def group_objects() -> dict[str, Any]:
+    world = _world()
+    return {str(name): group for group, name in list(world.pg_names.items())} if world else {}
+
+
+def backends(group: Any) -> set[str]:
+    """As each backend names itself, which is its recorder's key: "nccl" may build "nccl2"."""
+    served = [group._get_backend(device) for device in group._device_types]
+    return {str(backend.name()) for backend in served} or {str(_world().pg_map[group][0])}
+
+
+def store_of(group: Any) -> str:
+    """The same text in every process that meets at the group's store."""
+    store = _world().pg_map.get(group, (None, None))[1]
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    if hasattr(store, "port"):  # its host may be spelt differently on each node
+        return f"port {store.port}"
+    return os.path.realpath(store.path) if hasattr(store, "path") else ""
+
+
+def numbers_our_ranks(group: Any) -> bool:
+    """Whether this process has its own rank at its place in the group's list of members."""
+    places = _world().pg_group_ranks.get(group, {})
+    return bool(places.get(default_group().rank()) == group.rank())
+
+
+def _has_hook() -> bool:
+    return "backend:" in (getattr(_get(_NATIVE, "_dump_fr_trace_json"), "__doc__", None) or "")
+
+
+def is_hooked(recorder: str) -> bool:
+    """Whether torch's FlightRecorderHook writes it, in place of the backend."""
+    if recorder == "gloo":
+        return release() >= (2, 15)
+    return recorder not in _OWN_DUMPS
+
+
+def has_recorder(group: Any, backend: str) -> bool:
+    if backend in _OWN_DUMPS:
+        return _get(_NATIVE, _OWN_DUMPS[backend]) is not None
+    return _has_hook() and group in getattr(_world(), "pg_flight_recorder_hooks", ())
+
+
 def recorders() -> list[str]:
-    return [name for name, dump in RECORDERS.items() if _get("torch._C._distributed_c10d", dump)]
+    """Those that are polled whatever groups have been seen, since a group can be brief."""
+    return [name for name, dump in _OWN_DUMPS.items() if _get(_NATIVE, dump)]
 
 
 def recording(recorder: str, entries: bool) -> dict[str, Any]:
-    dump = _get("torch._C._distributed_c10d", RECORDERS[recorder])
-    return dict(json.loads(dump(entries, False)))
+    if recorder in _OWN_DUMPS:
+        return dict(json.loads(_get(_NATIVE, _OWN_DUMPS[recorder])(entries, False)))
+    return dict(json.loads(_get(_NATIVE, "_dump_fr_trace_json")(entries, False, backend=recorder)))
+
+
+def is_work(value: object) -> bool:
+    return issubclass(type(value), _get(_NATIVE, "Work") or ())
 
 
 def _integer(*candidates: Any) -> int | None:
@@ -106,13 +218,13 @@ def rank_in_frames(frames: Iterable[FrameType]) -> dict[str, int | None]:
     for frame in frames:
         code = frame.f_code
         if code.co_name == "init_process_group" and code.co_filename.endswith(_C10D):
-            scope = frame.f_locals
+            scope = stacks.scope(frame)
             found["rank"] = _integer(scope.get("rank"), os.environ.get("RANK"))
             found["world"] = _integer(scope.get("world_size"), os.environ.get("WORLD_SIZE"))
         elif code.co_name == "_wrap" and code.co_filename.endswith(
             "torch/multiprocessing/spawn.py"
         ):
-            found["spawn_index"] = _integer(frame.f_locals.get("i"))
+            found["spawn_index"] = _integer(stacks.scope(frame).get("i"))
     return found
 
 
@@ -121,7 +233,7 @@ def _seconds(timeout: Any) -> float | None:
 
 
 def group_timeout(group: Any) -> float | None:
-    """Of `group` or the default group. It releases the GIL, so the rank must stand still."""
+    """Of `group` or the default group. It releases the GIL."""
     try:
         group = group or _world().default_pg
         return _seconds(group._get_backend(group._device_types[0]).options._timeout)
@@ -152,23 +264,34 @@ def blocking_call(frames: Iterable[FrameType]) -> dict[str, Any] | None:
         name = frame.f_code.co_name
         if not frame.f_code.co_filename.endswith(_C10D):
             continue
+        scope = stacks.scope(frame)
         if name in ("send", "recv"):
-            return _transfer(name, frame.f_locals)
+            return _transfer(name, scope)
         if name == "init_process_group":
-            size = rank_in_frames([frame])["world"] or 0
+            claim = rank_in_frames([frame])
             return {
                 "name": name,
-                "members": range(size),
-                "timeout_s": _seconds(frame.f_locals.get("timeout")),
+                "members": range(claim["world"] or 0),
+                "rank": claim["rank"],
+                "timeout_s": _seconds(scope.get("timeout")),
             }
-        if name == "_new_group_with_tag" and "group_name" in frame.f_locals:
-            scope = frame.f_locals
+        if name == "_new_group_with_tag" and "group_name" in scope:
             return {
                 "name": "new_group",
                 "group": str(scope["group_name"]),
                 "members": [int(rank) for rank in scope["ranks"]],
                 "timeout_s": _seconds(scope.get("timeout")),
             }
+    return None
+
+
+def destroys_world(frames: Iterable[FrameType]) -> bool | None:
+    """Whether a stack destroys the default group, or only another; None if it destroys none."""
+    for frame in frames:
+        code = frame.f_code
+        if code.co_name == "destroy_process_group" and code.co_filename.endswith(_C10D):
+            group = stacks.scope(frame).get("group")
+            return group is None or default_group() is None or group is default_group()
     return None
 
 

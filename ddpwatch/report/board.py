@@ -30,11 +30,14 @@ class Board:
         self._lock = threading.Lock()  # never held over I/O, nor while an event is emitted
         self._course, self._readings = Course(time.monotonic()), Readings()
         self._closing = False
+        self.failed_ticks = 0  # in a row
         self._server = None
         if settings.metrics:
             from ddpwatch.report.server import Server  # few runs need its libraries
 
-            self._server = Server(settings.metrics, self.status, lambda: self._readings.at)
+            self._server = Server(
+                settings.metrics, self.status, lambda: self._readings.at, lambda: self.failed_ticks
+            )
         events.listeners.append(self._hear)
         self._writer = threading.Thread(target=self._publish, daemon=True)
         self._writer.start()
@@ -117,8 +120,7 @@ class Board:
         try:
             yield
         except Exception as error:
-            message = f"ddpwatch could not update its status: {text.redact(repr(error))}"
-            self._events.once("watchdog_error", "error", message)
+            self._events.own_error("ddpwatch could not update its status", error)
 
     def _publish(self) -> None:
         last = False

@@ -81,7 +81,12 @@ def verdict_lines(
         table.append(
             ("suspects", f"{text.name_ranks(verdict.suspects)}: the evidence names no one culprit")
         )
-    optional = [("nodes", verdict.nodes), ("gpu", verdict.gpu), ("unseen", verdict.unseen)]
+    optional = [
+        ("unless", verdict.unless),
+        ("nodes", verdict.nodes),
+        ("gpu", verdict.gpu),
+        ("unseen", verdict.unseen),
+    ]
     table += [(label, value) for label, value in optional if value]
     table.append(("likely", advice(verdict)))
     table = [*((label, text.shorten(value, MOST_CHARACTERS)) for label, value in table), *rows]

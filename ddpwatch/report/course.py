@@ -68,6 +68,10 @@ class Course:
             self._judged(now, event, message)
         elif name == "stall_cleared":
             self._clear()
+        elif name == "verdict_withdrawn" and self._attempts and not self.watching:
+            self._began, self.state = now - self._attempts[-1].duration_s, RunState.RUNNING
+            self._update(now, outcome="running", verdict=None)
+            self._clear()
         elif name == "job_restarting":
             self._end(now, "restarted", RunState.RESTARTING)
         elif name == "sidecar_started":

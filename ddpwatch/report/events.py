@@ -8,6 +8,7 @@ import select
 import socket
 import threading
 import time
+import traceback
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from ddpwatch.settings import Settings
 MAX_LINE_BYTES = 4000  # a pipe takes this much in one piece
 FLUSH_S = 2.0
 BATCH = 32
+MAX_OWN_ERRORS = 20
 _ENVELOPE = ("timestamp", "level", "event", "run_id", "node", "attempt")
 _PATHS = ("incident", "file")
 
@@ -75,6 +77,7 @@ class Events:
         self._folder = folder
         self._json = log_format == "json" or (log_format == "auto" and not os.isatty(2))
         self._warned: set[str] = set()
+        self._own_errors = 0
         self._held: list[bytes] = []
         self._lock = threading.RLock()  # so that every outlet has the events in one order
         processors: list[Any] = [structlog.processors.TimeStamper(fmt="iso", utc=True), _render]
@@ -112,11 +115,16 @@ class Events:
             try:
                 listener(json.loads(line))
             except Exception as error:
-                self.once(
-                    "watchdog_error",
-                    "error",
-                    f"ddpwatch could not take note of {event}: {text.redact(repr(error))}",
-                )
+                self.own_error(f"ddpwatch could not take note of {event}", error)
+
+    def own_error(self, what: str, error: Exception) -> None:
+        """Once for each kind of error and place in the code, whatever numbers its message has."""
+        raised = [
+            (f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)
+        ]
+        if self._own_errors < MAX_OWN_ERRORS and self._is_first(f"{type(error)} {raised[-1:]}"):
+            self._own_errors += 1
+            self.emit("watchdog_error", "error", text.redact(f"{what}: {error!r}"))
 
     def notice(self, notice: Notice) -> None:
         fields: dict[str, Any] = notice.fields

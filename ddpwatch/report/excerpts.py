@@ -6,9 +6,9 @@ import os
 import re
 import stat
 import textwrap
-import threading
 
 from ddpwatch import text
+from ddpwatch.background import run_with_deadline
 from ddpwatch.model import Excerpt, Verdict, Where
 from ddpwatch.report.console import MOST_SITES
 
@@ -80,7 +80,5 @@ def capture(verdict: Verdict, pid: int | None = None) -> tuple[Excerpt, ...]:
                         found.append(excerpt)
                         break
 
-    reader = threading.Thread(target=read, daemon=True)
-    reader.start()
-    reader.join(READ_S)
+    run_with_deadline(read, READ_S)
     return tuple(found)

@@ -37,7 +37,12 @@ def scrub(rank: RankSample) -> RankSample:
         threads=_threads(rank.threads),
         children=tuple(replace(child, threads=_threads(child.threads)) for child in rank.children),
         failure=failure
-        and replace(failure, message=text.redact(failure.message), frames=_frames(failure.frames)),
+        and replace(
+            failure,
+            message=text.redact(failure.message),
+            frames=_frames(failure.frames),
+            causes=tuple(map(text.redact, failure.causes)),
+        ),
     )
 
 

@@ -84,6 +84,7 @@ class Reporter:
         if event == "stall_detected":  # the full verdict is printed once, if it comes to that
             at = f" ({console.short_path(where.file)}:{where.line})" if where else ""
             message = f"no progress for {text.duration(verdict.stalled_s)}: {verdict.summary}{at}"
+            message += f"; not ended, since {verdict.unless}" if verdict.unless else ""
             lines = [
                 text.printable(line)
                 for line in (
@@ -109,10 +110,21 @@ class Reporter:
             advice=verdict.advice,
             gpu=verdict.gpu,
             nodes=verdict.nodes,
+            unless=verdict.unless,
             stalled_s=verdict.stalled_s,
             action=str(decision.action),
             incident=str(self._run.path / name),
         )
+
+    def withdraw(self) -> None:
+        """The ending that the incident announced will not happen, and the job goes on."""
+        self._events.release()
+        message = "the job moved before it was signalled, so it is left alone"
+        self._events.emit("verdict_withdrawn", "warning", message)
+        if self._open:
+            self._open = replace(self._open, action=Action.REPORT, outcome=f"none: {message}")
+            self._saver.save(self._number, self._open)
+        self.end_stall()
 
     def overrule(self, reason: str) -> None:
         """The restart that the incident promised will not happen."""

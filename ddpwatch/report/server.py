@@ -18,6 +18,7 @@ from ddpwatch.settings import Address
 
 MOST_CLIENTS = 32
 FEEL_S = 1.0
+MAX_FAILED_TICKS = 8  # two seconds' worth
 _TEXT = "text/plain; charset=utf-8"
 _FIXES = {
     errno.EADDRINUSE: "choose a free port; two jobs on one machine need one each",
@@ -68,26 +69,36 @@ class Server(ThreadingHTTPServer):
     timeout = FEEL_S
 
     def __init__(
-        self, address: Address, status: Callable[[], Status], tick: Callable[[], object]
+        self,
+        address: Address,
+        status: Callable[[], Status],
+        tick: Callable[[], object],
+        failed_ticks: Callable[[], int] = int,
     ) -> None:
         listener = _listen(address)
         super().__init__(address, _Handler, bind_and_activate=False)
         self.socket.close()
         self.socket = listener
-        self._status, self._tick = status, tick
+        self._status, self._tick, self._failed_ticks = status, tick, failed_ticks
         self._loop_clock = time.pthread_getcpuclockid(threading.get_ident())
         self._pulse = Pulse(time.monotonic(), time.clock_gettime(self._loop_clock))
         self._clients: list[socket.socket] = []  # oldest first
         self._closed = threading.Event()
         threading.Thread(target=self._serve, daemon=True).start()
 
+    @property
+    def _complaint(self) -> str | None:
+        if (failed := self._failed_ticks()) >= MAX_FAILED_TICKS:
+            return f"the watchdog's last {failed} ticks met an error; see its watchdog_error events"
+        return self._pulse.complaint
+
     def answer(self, path: str) -> tuple[HTTPStatus, str, bytes]:
         if path == "/healthz":
-            complaint = self._pulse.complaint
+            complaint = self._complaint
             code = HTTPStatus.SERVICE_UNAVAILABLE if complaint else HTTPStatus.OK
             return code, _TEXT, f"{complaint or 'ok'}\n".encode()
         if path == "/metrics":
-            page = metrics.page(self._status(), healthy=not self._pulse.complaint)
+            page = metrics.page(self._status(), healthy=not self._complaint)
             return HTTPStatus.OK, metrics.CONTENT_TYPE, page
         if path == "/status":
             return HTTPStatus.OK, "application/json", as_json(self._status()).encode()

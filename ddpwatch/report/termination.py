@@ -41,8 +41,8 @@ class TerminationLog:
         self._writer: threading.Thread | None = None
 
     def __call__(self, event: Mapping[str, Any]) -> None:
-        if event["event"] in _VERDICTS:
-            self.message = _message(event)
+        if event["event"] in (*_VERDICTS, "verdict_withdrawn"):
+            self.message = _message(event) if event["event"] in _VERDICTS else ""
             theirs = [f"/proc/{pid}/root{self.path}" for pid in self._trainer_pids()]
             self._writer = threading.Thread(target=self._write, args=(theirs,), daemon=True)
             self._writer.start()

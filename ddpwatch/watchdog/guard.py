@@ -5,20 +5,18 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from ddpwatch import text
 from ddpwatch.model import Outcome, Worker
 from ddpwatch.report.events import Events
 
 
 @contextlib.contextmanager
 def contained(events: Events) -> Iterator[None]:
-    """An error ends only the block, and only a run's first is logged."""
+    """An error ends only the block, and each different one is logged once."""
     try:
         yield
     except Exception as error:
         with contextlib.suppress(Exception):  # it may be the logging that is broken
-            message = f"ddpwatch met an error of its own; the job goes on: {error!r}"
-            events.once("watchdog_error", "error", text.redact(message))
+            events.own_error("ddpwatch met an error of its own; the job goes on", error)
 
 
 def _exit_code(pid: int) -> int | None:

@@ -42,6 +42,10 @@ class Joint:
         self._follow()
         return None
 
+    def withdraw(self) -> None:
+        if self._leading:
+            self._leading[1].withdraw()
+
     def _publish(self) -> None:
         exchange, node = self._exchange, self._node
         beats = node.observer.beats()

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from ddpwatch.diagnose import policy, pulses
 from ddpwatch.diagnose.diagnosis import diagnose
+from ddpwatch.diagnose.gate import timeouts
 from ddpwatch.diagnose.policy import Due
 from ddpwatch.diagnose.stall import Stall
 from ddpwatch.diagnose.stragglers import Stragglers
@@ -15,6 +16,7 @@ from ddpwatch.watchdog.node import Node
 from ddpwatch.watchdog.parts import Parts
 
 MOST_NATIVE = 4
+LEAVING_S = 5.0  # from torch's timeout, which looks like progress, to the failure that it causes
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,6 +91,8 @@ class Judge:
     def __init__(self, parts: Parts, node: Node, sight: Sight) -> None:
         self._parts, self._clock, self._sight = parts, node.clock, sight
         self._stall = Stall(parts.settings)
+        self._saved: tuple[Verdict, Snapshot] | None = None  # just before torch's timeout
+        self._stalled_at = 0.0
         self.verdict: Verdict | None = None  # on the present stall
         self.pause: str | None = None
 
@@ -116,6 +120,12 @@ class Judge:
         if snapshot is None:
             return None
         self.verdict = verdict = diagnose(snapshot)
+        if verdict and verdict.stalled_s >= 2:
+            self._stalled_at = self._clock.time
+        elif self._saved and self._clock.time - self._stalled_at < LEAVING_S:
+            return None
+        else:
+            self._saved = None
         for notice in (
             self._stall.clear(verdict, bool(look)),
             self._stall.timeout_warning(verdict),
@@ -126,7 +136,7 @@ class Judge:
         return self._act(due, verdict) if due and verdict else None
 
     def _act(self, due: Due, verdict: Verdict) -> Ending | None:
-        settings, proof = self._parts.settings, verdict.tier is Tier.DEADLOCK
+        settings, proof = self._parts.settings, verdict.tier is Tier.DEADLOCK or verdict.doubted
         final = due is Due.END and settings.on_hang != "report"
         # Native frames take seconds and pause the rank, and a proof has no need of them.
         wanted = (*(verdict.culprits or verdict.suspects)[: MOST_NATIVE - 1], *verdict.waiting[:1])
@@ -141,7 +151,12 @@ class Judge:
         if final:
             self.verdict = confirmed
             return self._end("hang_detected", confirmed, snapshot)
+        reported = self._stall.reported
         self._stall.done(due, verdict)
+        if due is Due.SAVE:
+            self._saved = confirmed, snapshot
+            if reported:
+                return None
         event, reason = (
             ("hang_detected", "--on-hang is report") if due is Due.END else ("stall_detected", "")
         )
@@ -150,7 +165,14 @@ class Judge:
     def _end_for(self, ask: Ask, event: str) -> Ending | None:
         snapshot = self._sight.evidence(ask)
         verdict = diagnose(snapshot) if snapshot.failed or snapshot.overheating else None
+        if snapshot.failed and self._saved and timeouts.explains(*self._saved, snapshot):
+            self.verdict = self._saved[0]
+            return self._end("hang_detected", *self._saved)
         return self._end(event, verdict, snapshot) if verdict else None
+
+    def withdraw(self) -> None:
+        """The ending that it returned was not carried out."""
+        self._stall.postpone(self._clock.time)
 
     def _end(self, event: str, verdict: Verdict, snapshot: Snapshot) -> Ending | None:
         # A scheduler signals the ranks and the watchdogs together.

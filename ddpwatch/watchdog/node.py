@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from ddpwatch import text
 from ddpwatch.diagnose import blind_spots, pulses
+from ddpwatch.diagnose.gate import grace
 from ddpwatch.diagnose.history import History
 from ddpwatch.diagnose.stall import Clock
 from ddpwatch.model import Decision, Look, Notice, Outcome, RankSample, Snapshot, Verdict, Worker
@@ -31,6 +32,8 @@ class Node:
         self.workers: list[Worker] = []
         self.snapshot = Snapshot(())
         self.pulse = Pulse()
+        self.stood_at: set[grace.Place] = set()  # where threads have been in the present stall
+        self.judged: tuple[RankSample, ...] = ()  # the ranks in the last evidence
         self.evidence_at = 0.0  # when the last evidence was sampled; its stacks came later
 
     @property
@@ -59,10 +62,11 @@ class Node:
                     parts.reaper.pass_on(number, self.workers, groups=number == signal.SIGWINCH)
 
     def update(self, outcome: Outcome) -> None:
-        self._observe()
+        self.observe()
         if outcome is not Outcome.FAILED:
             with contained(self._parts.events):
                 self._chores()
+        self._note_places(training=outcome is not Outcome.FAILED)
         # A launcher may leave its ranks running in the background.
         if outcome is Outcome.SUCCEEDED and any(
             r.alive and r.distributed and r.ended_s is None for r in self.ranks
@@ -80,6 +84,8 @@ class Node:
     def direct(self, look: Look, pause: str | None) -> None:
         self.say(self.clock.set_pause(pause))
         self.observer.ask(look)
+        if not look:
+            self.stood_at.clear()
 
     def say(self, notice: Notice | None) -> None:
         if notice:
@@ -108,13 +114,17 @@ class Node:
         with contained(parts.events):
             parts.refresh_gpus()
             parts.watch_gpus(self.ranks)
-        self._observe()
+        self.observe()
         self.evidence_at = time.monotonic()
         ranks = capture(self.observer, self.workers, self.ranks, final=ask.final, native=ask.native)
         if not ask.failed:
-            self._observe()
+            self.observe()
             now = {rank.pid: rank for rank in self.ranks}
             ranks = [_unless_moved(rank, now.get(rank.pid)) for rank in ranks]
+        self.judged = self.ranks
+        if ask.failed:  # nothing says that the others hang where they were
+            self.stood_at.clear()
+        self._note_places(training=not ask.failed)
         overheating = () if ask.failed else self._overheating
         return replace(
             self.snapshot,
@@ -127,16 +137,22 @@ class Node:
             overheating=overheating,
         )
 
+    def _note_places(self, *, training: bool) -> None:
+        for rank in (rank for rank in self.ranks if rank.activity or not training):
+            among = (thread for thread in rank.threads if training or not thread.training)
+            self.stood_at.update(grace.places_of(rank, among))
+
     def name_the_unheard(self) -> None:
-        """For a job that ended before a silent probe would have been missed."""
+        """For a job that ended before its blind spots would have been noticed."""
+        self._say_blind_spots()
         census = self.observer.census
         silent = [rank for rank, process in census.ranks.items() if process.beat is None]
         # A shell that outlives its ranks stands in for them, and has no probe.
         if silent and census.reporters < len(census.ranks):
-            notice = blind_spots.never_reported(silent)
+            notice = blind_spots.never_reported(silent, self._parts.heartbeats.full())
             self._parts.events.once(notice.event, notice.level, notice.message)
 
-    def _observe(self) -> None:
+    def observe(self) -> None:
         gpus = self._parts.gpus.poll()
         self.clock.advance(time.monotonic())
         ranks = self._history.update(self.clock.time, self.observer.sample(self.workers, gpus))
@@ -144,6 +160,7 @@ class Node:
         if driver := self._parts.gpus.driver:
             versions["driver"] = driver
         self.snapshot = Snapshot(ranks, gpus, versions)
+        self._parts.watched.update(rank.rank for rank in ranks if rank.reporting)
 
     def _settle(self) -> None:
         """The first rank to exit may be a victim of one that is still on its way out."""
@@ -154,7 +171,17 @@ class Node:
         ):
             self._parts.signals.sleep(0.04)
             self.poll()
-            self._observe()
+            self.observe()
+
+    def _say_blind_spots(self) -> None:
+        parts, clash = self._parts, self.observer.census.clash
+        versions, full = self.snapshot.versions, parts.heartbeats.full()
+        notices = list(blind_spots.find(self.ranks, versions, clash=clash, full=full))
+        # A sidecar says that it has no readings at all, with a fix of its own.
+        if parts.gpus.ready and not (parts.gpus.absent and parts.gpus_are_the_trainers):
+            notices += filter(None, [blind_spots.unread_gpus(self.ranks, parts.gpus.poll())])
+        for notice in notices:
+            parts.events.once(notice.event, notice.level, notice.message)
 
     def _chores(self) -> None:
         """What needs doing about once a second."""
@@ -163,10 +190,8 @@ class Node:
             return
         self._next_chores = now + 0.9
         parts.reaper.collect_orphans(self.workers)
-        for notice in blind_spots.find(
-            self.ranks, self.snapshot.versions, clash=self.observer.census.clash
-        ):
-            parts.events.once(notice.event, notice.level, notice.message)
+        parts.heartbeats.make_room()
+        self._say_blind_spots()
         if error := next((beat.error for beat in self.observer.beats() if beat.error), None):
             parts.events.once(
                 "probe_error",

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from ddpwatch import text
 from ddpwatch.diagnose import gpu_health
 from ddpwatch.diagnose.gpu_alarms import GpuAlarms
-from ddpwatch.diagnose.policy import Restarts
+from ddpwatch.diagnose.restarts import Restarts
 from ddpwatch.jobs.job import Job
 from ddpwatch.jobs.reaper import Reaper
 from ddpwatch.jobs.signals import Signals
@@ -38,6 +38,8 @@ class Parts:
     team: Team
     alarms: GpuAlarms = field(default_factory=GpuAlarms)
     first_seen: dict[int, GpuSample] = field(default_factory=dict)  # by index, before the job grew
+    watched: set[int] = field(default_factory=set)  # this node's ranks that have ever reported
+    longest_stall_s: float = 0.0
     gpus_are_the_trainers: bool = False  # a sidecar says itself if it has no readings
 
     def snoozed(self) -> str | None:

@@ -9,15 +9,16 @@ import psutil
 
 from ddpwatch import text
 from ddpwatch.diagnose import gpu_health
-from ddpwatch.jobs import reaper, writes
+from ddpwatch.jobs import reaper
 from ddpwatch.jobs.job import LaunchError
 from ddpwatch.jobs.signals import Interrupted
 from ddpwatch.model import Action, Decision, Exit, GpuSample, Outcome, RankSample, UsageError
 from ddpwatch.watchdog.attempt import Attempt
 from ddpwatch.watchdog.guard import contained
 from ddpwatch.watchdog.parts import Parts
+from ddpwatch.watchdog.stop import Stop
 
-GRACE_S = 2.0
+LEFTOVERS_S = 0.5  # for what outlives the ranks of a job that was told to stop
 COOL_S, FREE_S = 300.0, 20.0
 MEMORY_SLACK = 256 << 20
 _SURVIVOR = "a process survived SIGKILL"
@@ -34,7 +35,7 @@ class Watchdog:
             while (code := self._attempt()) is None:
                 self._events.attempt += 1
         except Interrupted:
-            self._parts.reaper.kill(self._impatient)
+            self._parts.reaper.kill(lambda: len(self._signals.stops) > 1)
             code = 128 + self._signals.stops[0]
         except (LaunchError, UsageError) as error:
             if not self._events.attempt and isinstance(error, UsageError):
@@ -51,6 +52,8 @@ class Watchdog:
             f"finished with exit code {int(code)}{restarts}",
             exit_code=int(code),
             duration_s=time.monotonic() - started,
+            watched_ranks=len(self._parts.watched),
+            longest_stall_s=self._parts.longest_stall_s,
         )
         return int(code)
 
@@ -63,7 +66,7 @@ class Watchdog:
         parts = self._parts
         if self._signals.stops:
             raise Interrupted
-        parts.heartbeats.install()
+        self._install_probe()
         parts.reporter.end_stall()
         parts.team.meet()
         parts.job.start(self._events.attempt)
@@ -74,52 +77,68 @@ class Watchdog:
             f" {parts.run.shown}/",
         )
         attempt = Attempt(parts)
-        ending = attempt.watch()
-        if ending.outcome is Outcome.SUCCEEDED:
-            return self._succeed(attempt)
-        if ending.outcome is Outcome.RUNNING and ending.decision is None:
-            return self._obey(attempt)
-        if ending.outcome is Outcome.REGROUP:
-            return self._regroup()
-        decision = ending.decision or Decision(Action.KILL, exit_code=Exit.FAILED)
+        while True:
+            ending, stop = attempt.watch(), Stop(parts, attempt.node)
+            if ending.outcome is Outcome.SUCCEEDED:
+                return self._succeed(attempt)
+            if ending.outcome is Outcome.RUNNING and ending.decision is None:
+                return self._obey(attempt, stop)
+            if ending.outcome is Outcome.REGROUP:
+                return self._regroup(stop)
+            decision = ending.decision or Decision(Action.KILL, exit_code=Exit.FAILED)
+            restart_at = time.monotonic() + decision.delay_s
+            if self._stands(attempt, stop, decision):
+                break
         parts.job.note_ending(parts.reporter.verdict)
-        restart_at = time.monotonic() + decision.delay_s
-        with contained(self._events):
-            writes.await_writes(
-                parts.reaper.members, self._announce_write, lambda: bool(self._signals.stops)
-            )
-        with contained(self._events):
-            parts.team.await_saves()
-        survivors = self._stop(GRACE_S)
+        survivors = self._stop(stop, parts.job.signal_grace_s)
         if decision.action is Action.RESTART:
-            return self._restart(decision, restart_at, attempt.ranks, survivors)
+            return self._restart(
+                decision, restart_at, attempt.node.judged or attempt.ranks, survivors
+            )
         parts.team.move_on()
         return decision.exit_code
 
-    def _regroup(self) -> int | None:
+    def _install_probe(self) -> None:
+        try:
+            self._parts.heartbeats.install()
+        except OSError as error:
+            message = (
+                f"can't write the probe's files to {error.filename or 'a temporary folder'}"
+                f" ({error.strerror}); free some room there, or set TMPDIR"
+            )
+            if not self._events.attempt:
+                raise UsageError(message) from None
+            self._say("probe_missing", "warning", f"{message}. Hangs are NOT detected meanwhile")
+
+    def _stands(self, attempt: Attempt, stop: Stop, decision: Decision) -> bool:
+        """Wait for what must be saved, and withdraw the verdict if the job has moved meanwhile."""
+        parts, stands = self._parts, True
+        with contained(self._events):
+            stop.await_writes()
+        with contained(self._events):
+            stands = parts.team.await_saves(attempt.has_moved, decision)
+        if not stands:
+            attempt.withdraw()
+            with contained(self._events):
+                parts.reporter.withdraw()
+        return stands
+
+    def _regroup(self, stop: Stop) -> int | None:
         self._say("job_restarting", "info", "the job's nodes have changed; restarting the ranks")
-        survivors = self._stop(self._parts.job.signal_grace_s)
+        survivors = self._stop(stop, self._parts.job.signal_grace_s, in_full=True)
         return self._agree(_SURVIVOR if survivors else None, Exit.FAILED)
 
-    def _announce_write(self, path: str) -> None:
-        self._say(
-            "awaiting_write",
-            "info",
-            f"letting the write of {path} finish, for up to {writes.LIMIT_S:.0f} s",
-        )
-
-    def _impatient(self) -> bool:
-        """A second Ctrl+C. Schedulers repeat SIGTERM without meaning that."""
-        return len(self._signals.stops) > 1 and self._signals.stops[-1] == signal.SIGINT
-
-    def _stop(self, grace_s: float) -> list[int]:
+    def _stop(self, stop: Stop, grace_s: float, *, in_full: bool = False) -> list[int]:
         """End every process of the job. Returns those that survived SIGKILL."""
-        parts = self._parts
-        parts.reaper.terminate()
-        parts.reaper.wait(grace_s, self._impatient)
-        survivors = parts.reaper.kill(self._impatient)
+        stop.before_signal(signal.SIGTERM)
+        self._parts.reaper.terminate()
+        stop.wait(grace_s, in_full=in_full)
+        return self._kill(stop)
+
+    def _kill(self, stop: Stop) -> list[int]:
+        survivors = stop.kill()
         with contained(self._events):
-            parts.job.release()
+            self._parts.job.release()
         self._events.release()
         if survivors:
             self._say(
@@ -146,28 +165,33 @@ class Watchdog:
                 last_step()
         return Exit.SUCCESS
 
-    def _obey(self, attempt: Attempt) -> int:
-        """Pass the user's signal on, and give the ranks time to save, unless they are hung."""
+    def _obey(self, attempt: Attempt, stop: Stop) -> int:
+        """Pass the user's signal on, and give the ranks time to save, unless they stand still."""
         parts, number = self._parts, self._signals.stops[0]
-        grace_s = GRACE_S if attempt.hung else parts.job.signal_grace_s
+        grace_s, hung = parts.job.signal_grace_s, attempt.hung
         self._say(
             "job_stopping",
             "warning",
-            f"got {signal.Signals(number).name}; the ranks have {text.duration(grace_s)} to exit"
-            " (Ctrl+C again ends them now)",
+            f"got {signal.Signals(number).name}; ranks {'that still work ' * hung}have"
+            f" {text.duration(grace_s)} to exit, and longer while they write a file (Ctrl+C again"
+            " ends them now)",
         )
         with contained(self._events):
             parts.team.stopping()
         if not self._signals.delivered:
+            stop.before_signal(number)
             parts.reaper.pass_on(number, attempt.poll()[1], groups=True)
         reaper.send(parts.reaper.members(), signal.SIGCONT)
 
-        def over() -> bool:
+        def ranks_are_gone() -> bool:
             pids = {rank.pid for rank in attempt.ranks} | {w.pid for w in attempt.poll()[1]}
-            return self._impatient() or not pids & parts.reaper.parents().keys()
+            return not pids & parts.reaper.parents().keys()
 
-        parts.reaper.wait(grace_s, over)
-        self._stop(0.5)
+        stop.wait(grace_s, in_full=not hung, over=ranks_are_gone)
+        if ranks_are_gone():
+            self._stop(stop, LEFTOVERS_S)
+        else:
+            self._kill(stop)
         return 128 + number
 
     def _restart(
@@ -224,7 +248,7 @@ class Watchdog:
             parts.watch_gpus(ranks)
             parts.team.keep_up()
             gpus = gpu_health.gpus_of(ranks, parts.gpus.poll())
-            if reason := gpu_health.unfit(gpus):
+            if reason := gpu_health.unfit(gpu_health.gpus_used(ranks, gpus)):
                 return reason
             hot = [gpu.index for gpu in gpus if gpu_health.is_hot(gpu) and waited_s < COOL_S]
             full = [

@@ -13,15 +13,17 @@ from ddpwatch.observe.trainer import Trainer
 from ddpwatch.observe.volume import Volume
 from ddpwatch.report.termination import TerminationLog
 from ddpwatch.watchdog.attempt import TICK_S, Attempt
+from ddpwatch.watchdog.node import Node
 from ddpwatch.watchdog.parts import Parts
 from ddpwatch.watchdog.run import Watchdog
+from ddpwatch.watchdog.stop import Stop
 
 CHECK_S = 2.0  # probes take up to half a second to allow us ptrace
 LAST_LOOK_S = 4.0  # other nodes may keep a verdict waiting
 UNHEARD_S = 60.0
 _DEPUTY = (
     "; the launcher's probe reads and ends the ranks in the sidecar's place. There are no native"
-    " frames, no stack of a rank that is stopped or holds the GIL, and no wait for a file write"
+    " frames, and no stack of a rank that is stopped or holds the GIL"
 )
 _MISSING = {
     "process_namespace": "the trainer's processes are in another PID namespace (set"
@@ -94,7 +96,7 @@ class Sidecar(Watchdog):
         if same and memory.ending:
             self._events.emit("job_stopping", "warning", "ending the trainer, as was decided")
             self._events.attempt = max(0, memory.attempt - 1)
-            self._stop(0.0)
+            self._stop(Stop(self._parts, Node(self._parts)), 0.0)
             self._next_life()
         elif not same:
             self._events.attempt += bool(memory.launchers) and not memory.ending
@@ -150,7 +152,7 @@ class Sidecar(Watchdog):
             if blind and any(beat.cuda for beat in trainer.beats()):
                 self._lacks("gpu")
 
-    def _obey(self, attempt: Attempt) -> int:
+    def _obey(self, attempt: Attempt, stop: Stop) -> int:
         """Kubernetes stops a sidecar as soon as the trainer has ended: say how it ended first."""
         if attempt.poll()[0] is Outcome.RUNNING:
             raise _Leave
@@ -174,10 +176,10 @@ class Sidecar(Watchdog):
         number = self._trainer.stopped_by
         return 128 + number if number else super()._succeed(attempt)
 
-    def _stop(self, grace_s: float) -> list[int]:
+    def _stop(self, stop: Stop, grace_s: float, *, in_full: bool = False) -> list[int]:
         self._log.flush()
         self._trainer.condemn(self._events.attempt + 1, self._log.path, self._log.message)
-        survivors = super()._stop(grace_s)
+        survivors = super()._stop(stop, grace_s, in_full=in_full)
         if not self._trainer.direct and self._trainer.running():
             self._events.emit(
                 "kill_failed",

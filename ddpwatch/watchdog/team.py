@@ -9,11 +9,11 @@ from ddpwatch import __version__, text
 from ddpwatch.cluster import members, seats
 from ddpwatch.cluster.exchange import Exchange
 from ddpwatch.cluster.members import LOST_S
-from ddpwatch.diagnose.policy import Restarts
-from ddpwatch.jobs import writes
+from ddpwatch.diagnose.gate.grace import WRITE_LIMIT_S
+from ddpwatch.diagnose.restarts import Restarts
 from ddpwatch.jobs.job import Job
 from ddpwatch.jobs.signals import Signals
-from ddpwatch.model import Action, Decision, RankSample
+from ddpwatch.model import Action, Decision, Effort, RankSample
 from ddpwatch.model.nodes import Ledger, Orders, Seat, Stage, Status
 from ddpwatch.observe.heartbeats import Beat
 from ddpwatch.report.events import Events
@@ -21,8 +21,9 @@ from ddpwatch.settings import Settings
 from ddpwatch.watchdog.guard import contained
 
 SETTLE_S = 2.0  # for all of a node's ranks to show up, once they have joined their group
-SAVE_S = writes.LIMIT_S + LOST_S
-READY_S = 600.0  # a node that is heard from is ready sooner: a hot GPU gets half of this
+WRITE_BEFORE_SIGNAL_S = 60.0
+SAVE_S = WRITE_BEFORE_SIGNAL_S + LOST_S
+READY_S = 900.0  # a node that is heard from is ready sooner: a write and a hot GPU get 300 each
 PARTING_S, HASTY_S, LAST_WORD_S = 15.0, 0.7, 4.0
 
 
@@ -101,7 +102,7 @@ class Team:
         if exchange is None:
             return
         exchange.link.tend()
-        exchange.post(exchange.status)
+        exchange.post(self._with_effort(exchange))
         self._mind_link(exchange)
         ledger, status = exchange.ledger, exchange.status
         if ledger is None:
@@ -115,6 +116,29 @@ class Team:
             exchange.post(replace(status, attempt=attempt), urgent=True)
         if not exchange.leads or ledger.restarts > self._restarts.used:
             self._restarts.used = ledger.restarts
+
+    def _with_effort(self, exchange: Exchange) -> Status:
+        """While the job is being stopped, the leader passes on whether any node still works."""
+        status = exchange.status
+        if not exchange.leads or status.stage is Stage.WATCHING:
+            return status
+        efforts = (member.status.effort for member in exchange.members.values() if member.present)
+        effort = max([status.effort, *efforts])
+        return replace(status, orders=replace(status.orders or Orders(), effort=effort))
+
+    def _effort(self, exchange: Exchange) -> Effort:
+        leader = exchange.leader
+        status = leader.status if leader and leader.unheard_s < LOST_S else exchange.status
+        return status.orders.effort if status.orders and not exchange.cut_off else Effort.NONE
+
+    def share_effort(self, own: Effort) -> Effort:
+        """Returns the whole job's: ranks here may wait in a barrier for a writer elsewhere."""
+        exchange = self.exchange
+        if exchange is None:
+            return own
+        exchange.post(replace(exchange.status, effort=own), urgent=own != exchange.status.effort)
+        self.keep_up()
+        return self._effort(exchange)
 
     def _mind_link(self, exchange: Exchange) -> None:
         before, self._cut_off = self._cut_off, exchange.cut_off
@@ -140,7 +164,8 @@ class Team:
             self._signals.sleep(0.03)
 
     def _enter(self, exchange: Exchange, stage: Stage, veto: Decision | None = None) -> None:
-        exchange.post(replace(exchange.status, stage=stage, veto=veto, answered=None), urgent=True)
+        status = replace(exchange.status, stage=stage, veto=veto, answered=None)
+        exchange.post(replace(status, effort=Effort.NONE), urgent=True)
 
     def ruling_stands(self, exchange: Exchange) -> bool:
         ledger = exchange.ledger
@@ -159,22 +184,62 @@ class Team:
         since = self._stopping_since
         return since is not None and (not failed or time.monotonic() - since >= LAST_WORD_S)
 
-    def await_saves(self) -> None:
-        """Ranks fail as soon as one peer dies, so none is killed before all nodes have saved."""
+    def await_saves(self, has_moved: Callable[[], bool], decision: Decision) -> bool:
+        """Ranks fail as soon as one peer dies, so none is signalled before all nodes have saved.
+
+        False if the verdict is withdrawn, because the ranks of some node have moved meanwhile.
+        """
         exchange = self.exchange
-        if exchange is None or self._signals.stops or not self.ruling_stands(exchange):
-            return
-        self._enter(exchange, Stage.SAVED)
+        if self._signals.stops:
+            return True
+        if exchange is None or not self.ruling_stands(exchange):
+            withdrawn = has_moved()
+        else:
+            withdrawn = self._agree_on_signal(exchange, has_moved, decision)
+        if withdrawn:
+            self._restarts.withdraw(decision)
+        return not withdrawn
 
-        def all_saved() -> bool:
-            if exchange.leads:
-                return exchange.all_past(Stage.WATCHING)
-            orders = exchange.leader and exchange.leader.status.orders
-            return not self.ruling_stands(exchange) or bool(orders and orders.all_saved)
+    def _agree_on_signal(
+        self, exchange: Exchange, has_moved: Callable[[], bool], decision: Decision
+    ) -> bool:
+        """Returns whether the leader has withdrawn its ruling."""
 
-        self._wait(exchange, all_saved, SAVE_S)
+        def settled() -> bool:
+            ledger, moved = exchange.ledger, exchange.status.moved or has_moved()
+            if ledger is None or not self.ruling_stands(exchange):
+                return True
+            status = replace(exchange.status, stage=Stage.SAVED, answered=None, moved=moved)
+            exchange.post(replace(status, effort=Effort.WORKING), urgent=status != exchange.status)
+            if not exchange.leads:
+                orders = exchange.leader and exchange.leader.status.orders
+                return bool(orders and orders.all_saved)
+            if not exchange.all_past(Stage.WATCHING):
+                return False
+            if not moved and not any(
+                m.present and m.status.moved for m in exchange.members.values()
+            ):
+                return True
+            spent = ledger.restarts - (decision.action is Action.RESTART)
+            exchange.propose(ledger, replace(ledger, ruling=None, restarts=max(0, spent)))
+            return False
+
+        used = self._restarts.used
+        self._wait(exchange, settled, SAVE_S)
+        ledger, status = exchange.ledger, exchange.status
+        if (
+            ledger
+            and self.knows(ledger)
+            and (ledger.attempt, ledger.ruling) == (status.attempt, None)
+        ):
+            resumed = replace(status, stage=Stage.WATCHING, moved=False, effort=Effort.NONE)
+            exchange.post(resumed, urgent=True)
+            self._restarts.used = used
+            return True
         if exchange.leads:
-            exchange.post(replace(exchange.status, orders=Orders(all_saved=True)), urgent=True)
+            orders = Orders(all_saved=True, effort=Effort.WORKING)
+            exchange.post(replace(status, orders=orders), urgent=True)
+        return False
 
     def agree(self, veto: Decision | None = None) -> Decision | None:
         """With the ranks gone, agree on another attempt. Returns the decision against, if any."""
@@ -241,6 +306,8 @@ class Team:
         ruled = exchange.ledger and exchange.ledger.ruling and not self._signals.stops
         if exchange.leads and ruled and self._job.meeting:
             self._job.meeting.close()
+        if ruled:  # a scheduler may end every node as soon as one fails
+            self._wait(exchange, lambda: not self._effort(exchange), WRITE_LIMIT_S)
         self._enter(exchange, Stage.LEFT if self._starts_ranks else Stage.AWAY)
         last = exchange.status.stage
 

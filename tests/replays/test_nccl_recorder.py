@@ -6,6 +6,7 @@ and activity are constructed, and so is each change that a test makes to a dump.
 
 import copy
 import json
+import time
 from pathlib import Path
 
 import pytest
@@ -19,7 +20,13 @@ SPINNING = Activity(cpu=1.0, native_cpu=1.0, socket_io=115, gpu_busy=True, gpu_c
 
 
 def dumps(name):
-    return json.loads((Path(__file__).parent / "nccl_recorder" / f"{name}.json").read_text())
+    """As if they had just been taken: an entry that is older than its timeout is no evidence."""
+    found = json.loads((Path(__file__).parent / "nccl_recorder" / f"{name}.json").read_text())
+    entries = [entry for dump in found for entry in dump["entries"]]
+    shift_ns = time.time_ns() - max(entry["time_created_ns"] for entry in entries)
+    for entry in entries:
+        entry["time_created_ns"] += shift_ns
+    return found
 
 
 @pytest.fixture

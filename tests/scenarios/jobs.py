@@ -83,9 +83,13 @@ def marked(verdict):
     return any(line.endswith("# here") for line in lines)
 
 
-def unharmed(run, ranks=2):
+def unharmed(run, ranks=2, pause_s=1.0):
+    """A run that finished, though its ranks were watched and their pause was seen."""
     run.finish(0)
     assert run.stdout.count("finished") == ranks
     assert [i["verdict"]["summary"] for i in run.incidents() if i["action"] != "report"] == []
-    assert not run.events("hang_detected")
+    assert not run.events("hang_detected") + run.events("probe_missing")
     assert not run.events("watchdog_error") + run.events("probe_error")
+    (last,) = run.events("job_finished")
+    assert last["watched_ranks"] >= ranks
+    assert last["longest_stall_s"] >= pause_s or run.events("job_paused")

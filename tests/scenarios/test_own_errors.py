@@ -1,11 +1,13 @@
 """An exception anywhere in ddpwatch's loop costs the job nothing, and is logged once."""
 
+import contextlib
+import http.client
 import signal
 import sys
 
 import pytest
 
-from tests.harness import wait_for
+from tests.harness import free_port, wait_for
 
 # The real command, in which one function raises for as long as the file `broken` exists.
 BROKEN = """
@@ -102,7 +104,7 @@ def test_a_job_succeeds_though_nothing_can_be_logged(launch):
     ("function", "how"),
     [
         *((function, "hang") for function in (CHORES, SHOWING, REPORTING)),
-        *((function, 3) for function in (OBSERVING, REPORTING, "jobs.writes.await_writes")),
+        *((function, 3) for function in (OBSERVING, REPORTING, "watchdog.stop.Stop.await_writes")),
     ],
 )
 def test_a_failure_still_gets_its_one_restart(launch, function, how):
@@ -163,3 +165,19 @@ def test_a_node_with_an_error_restarts_with_the_others(loopback):
     succeeded(faulty)
     succeeded(sound, errors=0)
     assert all("training 1" in run.stdout for run in runs)
+
+
+def test_healthz_fails_while_every_tick_does(launch):
+    port = free_port()
+    run = start(launch, OBSERVING, f"--metrics=127.0.0.1:{port}")
+
+    def status():
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as server:
+            server.request("GET", "/healthz")
+            return server.getresponse().status
+
+    assert status() == 200
+    sabotage(run)
+    wait_for(lambda: status() == 503)
+    (run.folder / "broken").unlink()
+    wait_for(lambda: status() == 200)

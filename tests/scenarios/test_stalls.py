@@ -136,7 +136,7 @@ def test_a_rank_that_never_reaches_init(launch):
     assert marked(verdict)
 
 
-def test_a_silent_holdout_is_ended_just_before_torchs_timeout(launch):
+def test_torchs_timeout_fires_and_the_saved_verdict_explains_it(launch):
     body = """
         group = dist.new_group(timeout=timedelta(seconds=14))
         if RANK == 1:
@@ -145,6 +145,7 @@ def test_a_silent_holdout_is_ended_just_before_torchs_timeout(launch):
     """
     run = launch.torchrun(job(body))
     assert blame(ended(run, 124)) == ("silent", "holdout_blocked", [1])
+    assert "Timed out" in run.stderr
     assert len(run.incidents()) == 1
 
 

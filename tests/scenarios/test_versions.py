@@ -86,3 +86,35 @@ def test_each_recorder_of_this_build_answers_and_leaves_cuda_alone(launch):
     assert OLD or seen.get("nccl") == ([0, 0] if has_nccl else None)
     assert ("nccl" in versions) == has_nccl
     assert not used_cuda
+
+
+@pytest.mark.skipif(OLD, reason="it has no recorder to check")
+@pytest.mark.parametrize(
+    ("dump", "said"),
+    [
+        ("real(entries, *rest, **more)", None),
+        ("b'{}'", "has shown no collective"),
+        ("real(False, *rest, **more)", "shows no entries"),
+    ],
+    ids=["its recorder works", "it is empty", "it has no entries"],
+)
+def test_a_torch_newer_than_any_tested_is_checked(launch, dump, said):
+    script = f"""
+        import torch
+        import torch.distributed as dist
+        native, torch.version.__version__ = torch._C._distributed_c10d, "99.0.0"
+        real = native._dump_fr_trace_json
+        native._dump_fr_trace_json = lambda entries, *rest, **more: {dump}
+        dist.init_process_group("gloo")
+        for _ in range(5):
+            dist.all_reduce(torch.ones(1))
+            # What an optimizer's step would call, without the seconds that dynamo's import takes.
+            __import__("_ddpwatch_probe")._probe._stepped(type("", (), {{"param_groups": []}}))
+        dist.destroy_process_group()
+    """
+    messages = [
+        event["message"] for event in launch.torchrun(script).finish(0).events("torch_limited")
+    ]
+    assert [
+        said in m and "99.0.0 is newer" in m and "no deadlock is proved" in m for m in messages
+    ] == [True] * bool(said)

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from ddpwatch.diagnose import errors
-from ddpwatch.diagnose.policy import Restarts
+from ddpwatch.diagnose.restarts import Restarts
 from ddpwatch.model import Action, Failure, GpuSample, Retry, Snapshot, State, Tier
 from ddpwatch.settings import Settings
 from tests.unit.samples import blame, line, rank, verdict_of
@@ -94,8 +94,8 @@ def test_invalid_argument_on_a_gpu_newer_than_the_build(capability, cause):
     assert "newer" in verdict.advice
 
 
-def decisions(*attempts, budget=9):
-    restarts = Restarts(budget, Settings())
+def decisions(*attempts, budget=9, given_port=None):
+    restarts = Restarts(budget, Settings(), given_port)
     return [restarts.decide(crash(sample), Snapshot((sample,))) for sample in attempts]
 
 
@@ -125,3 +125,56 @@ def test_back_off_grows_while_attempts_get_nowhere_and_is_bounded():
 def test_a_hardware_error_exits_75_with_restarts_left():
     (decision,) = decisions(dead(0, 1, 1.0, "CUDA error: uncorrectable ECC error encountered"))
     assert (decision.action, decision.exit_code) == (Action.KILL, 75)
+
+
+def wrapping(number, ago_s, cause):
+    sample = dead(number, 1, ago_s, "step 10 failed")
+    return replace(sample, failure=replace(sample.failure, causes=(cause,)))
+
+
+def test_an_error_raised_over_a_lost_connection_is_a_victims():
+    lost = f"RuntimeError: {PEER}"
+    assert crash(wrapping(0, 1.2, lost), dead(1, 1, 1.0, "boom")).culprits == (1,)
+    assert crash(wrapping(0, 1.2, "KeyError: 'x'"), dead(1, 1, 1.0, PEER)).culprits == (0,)
+    assert crash(wrapping(0, 1.0, "OutOfMemoryError: CUDA out of memory")).retry is Retry.NO
+
+
+def test_a_killed_rank_comes_before_a_peer_that_gave_up_at_the_same_moment():
+    assert crash(dead(0, 3, 1.2), dead(1, -9, 1.0)).culprits == (1,)
+    assert crash(dead(0, 3, 5.0), dead(1, -9, 1.0)).culprits == (0,)
+
+
+def actions(*attempts, **more):
+    return [decision.action for decision in decisions(*attempts, **more)]
+
+
+def test_failures_at_unknown_positions_are_not_the_same():
+    assert actions(*[dead(0, -9, 1.0)] * 4) == [Action.RESTART] * 4
+
+
+def test_a_file_that_cannot_be_opened_is_not_a_missing_script():
+    assert actions(dead(0, 1, 1.0, "imread: can't open file 'cat.png'")) == [Action.RESTART]
+
+
+def test_a_busy_port_is_final_only_if_the_script_would_try_it_again():
+    def busy(port):
+        return dead(0, 1, 1.0, f"The server socket has failed to listen. port: {port}, code: -98")
+
+    assert actions(busy(5000), busy(5001), busy(5001)) == [*[Action.RESTART] * 2, Action.KILL]
+    assert actions(busy(5000), given_port="5000") == [Action.KILL]
+
+
+@pytest.mark.parametrize(
+    ("sample", "code"),
+    [
+        (dead(0, 1, 1.0, "boom"), 1),
+        (dead(0, 1, 1.0, "boom", cuda=True, gpu_uuids=("sound",)), 1),
+        (dead(0, 1, 1.0, "boom", cuda=True, gpu_uuids=("lost",)), 75),
+        (dead(0, 1, 1.0, "CUDA error: unknown error"), 75),
+    ],
+)
+def test_only_a_broken_gpu_that_the_job_used_withholds_a_restart(sample, code):
+    gpus = GpuSample(0, "GPU-sound"), GpuSample(1, "GPU-lost", lost=True)
+    assert (
+        Restarts(1, Settings()).decide(crash(sample), Snapshot((sample,), gpus)).exit_code == code
+    )

@@ -7,7 +7,7 @@ import pytest
 from ddpwatch.diagnose import blind_spots, policy, pulses, work
 from ddpwatch.diagnose.history import History
 from ddpwatch.diagnose.policy import Due
-from ddpwatch.model import Activity, Failure, Frame, Look, Phase, State, Thread, Tier
+from ddpwatch.model import Activity, Failure, Frame, Look, Phase, State, Thread, Tier, World
 from ddpwatch.settings import Settings
 from tests.unit.samples import (
     COLLECTIVE,
@@ -38,10 +38,10 @@ def due(*ranks, held_s=0.0, **settings):
     return policy.due(verdict_of(*ranks), ranks, Settings(**settings), held_s)
 
 
-def test_a_short_timeout_ends_no_holdout_that_has_hardly_been_looked_at():
+def test_a_short_timeout_saves_no_verdict_on_a_holdout_that_has_hardly_been_looked_at():
     about_to_expire = waiter(0, for_s=2.0, timeout_s=3)
     assert due(about_to_expire, holdout(1, for_s=2.0, quiet_s=0.3)) is Due.NOTHING
-    assert due(about_to_expire, holdout(1, for_s=2.0)) is Due.END
+    assert due(about_to_expire, holdout(1, for_s=2.0)) is Due.SAVE
 
 
 def test_a_majority_that_late_ranks_could_overturn_names_nobody():
@@ -172,7 +172,7 @@ def test_a_spinning_data_parallel_worker_is_not_work():
         ([ENGINE], 199, {"longest_step_s": 20.0}, Due.REPORT),
         ([ENGINE], 600, {"phase_s": 2.0}, Due.NOTHING),  # it slept, and has only just got here
         ([line(3)], 1780, {}, Due.REPORT),
-        ([line(3)], 1790, {}, Due.END),
+        ([line(3)], 1790, {}, Due.SAVE),
     ],
 )
 def test_default_limits(frames, for_s, more, expected):
@@ -196,9 +196,11 @@ def test_work_is_ended_only_by_max_stall():
 
 
 def test_with_no_waiter_the_limit_is_half_an_hour_or_the_groups_longer_timeout():
-    assert due(rank(0, for_s=1799, timeout_s=10.0)) is Due.REPORT
-    assert due(rank(0, for_s=1800)) is Due.END
-    assert due(rank(0, for_s=1800, timeout_s=7200.0)) is Due.REPORT
+    locked = line(3, "lock.acquire()")
+    assert due(rank(0, locked, for_s=1799, timeout_s=10.0)) is Due.REPORT
+    assert due(rank(0, locked, for_s=1800)) is Due.END
+    assert due(rank(0, locked, for_s=1800, timeout_s=7200.0)) is Due.REPORT
+    assert due(rank(0, line(3, "time.sleep(7200)"), for_s=7000)) is Due.REPORT
 
 
 def test_a_proof_needs_a_second_look():
@@ -225,14 +227,18 @@ def test_a_moving_job_is_not_looked_at():
 
 
 @pytest.mark.parametrize(
-    ("version", "collectives", "said"),
+    ("version", "more", "said"),
     [
-        ("2.7.1+cu126", None, "records no gloo"),
-        ("2.10.0", None, "shows no collectives"),
-        ("2.10.0", 5, None),
+        ("2.7.1+cu126", {"collectives": None}, "records no gloo"),
+        ("2.10.0", {"unread": ("no record of the backend 'mpi'",)}, "backend 'mpi'. So no"),
+        ("2.10.0", {"collectives": None}, None),  # a pipeline on gloo makes no collective
+        ("2.10.0", {}, None),
+        ("9.0.0", {"collectives": None}, "newer than any"),
+        ("9.0.0", {"collectives": None, "steps": 0}, None),
+        ("9.0.0", {}, None),
     ],
 )
-def test_a_torch_or_a_backend_that_limits_what_is_seen(version, collectives, said):
-    ranks = [rank(number, collectives=collectives) for number in PAIR]
+def test_a_torch_or_a_backend_that_limits_what_is_seen(version, more, said):
+    ranks = [rank(number, world=World("", number, 2), **more) for number in PAIR]
     notices = blind_spots.find(ranks, {"torch": version}, clash=False)
     assert [said in notice.message for notice in notices] == [True] * bool(said)

@@ -40,8 +40,10 @@ def test_a_node_that_fell_silent_as_the_stall_began_is_its_cause():
     verdict = verdict_of(*ranks)
     assert (blame(verdict), verdict.waiting) == ((Tier.STUCK, (1,), ()), (0,))
     assert verdict.nodes == "node 1 (b)"
-    assert due(ranks) is Due.END
-    assert due([waiter(0, 2, for_s=30), lost(1, 30)]) is Due.REPORT
+    assert due(ranks, IMPATIENT) is Due.END
+    # Only the store's path to it may be cut, while its rank writes a checkpoint.
+    assert due(ranks) is due(ranks, cut_off=True) is Due.REPORT
+    assert "can't be seen" in verdict.unless
 
 
 @pytest.mark.parametrize(

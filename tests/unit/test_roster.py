@@ -51,3 +51,21 @@ def test_a_launcher_is_no_rank_though_rank_is_set_for_its_whole_container():
     launcher = process(1, env_rank=1, torch=True)
     ranks = (process(2 + n, 1, env_rank=8 + n, env_local_rank=n, rank=8 + n) for n in range(2))
     assert pids(launcher, *ranks) == {8: 2, 9: 3}
+
+
+def test_what_a_rank_starts_for_a_side_job_is_no_rank():
+    trainer = process(1, rank=0, world=2, env_rank=0)
+    helpers = process(2, 1, env_rank=0, steps=5), process(3, 1, env_rank=0, rank=0, world=1)
+    peers = process(4, 1, env_rank=1), process(5, 1, env_rank=0, rank=1, world=2)
+    everyone = [trainer, *helpers, *peers]
+    assert roster.without_helpers(everyone, everyone) == [trainer, *peers]
+
+
+def test_a_stranger_that_trains_takes_no_number_of_another_nodes():
+    assert pids(process(1, rank=0, world=4), process(2, steps=5)) == {0: 1, 4: 2}
+
+
+def test_a_rank_takes_its_number_back_from_a_child_that_trained_and_failed():
+    parent, child = process(1, rank=0, world=2), process(2, 1, steps=5)
+    child.died_at = 1.0
+    assert roster.carry_over({0: child}, {0: parent}) == {0: parent}

@@ -1,0 +1,70 @@
+"""The seven principles that stand between a verdict and the end of a job.
+
+Reporting may rest on a likely guess; ending a job may not. Every diagnosis passes its samples
+through `admit`, and every stall's verdict through `review`. The last two principles apply once
+the job is being ended: `moved` before the first signal, and `Grace` after it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from ddpwatch.diagnose.gate import actors, groups, guesses, stale, timeouts
+from ddpwatch.diagnose.gate.grace import Grace
+from ddpwatch.diagnose.gate.second_look import moved
+from ddpwatch.diagnose.hangs import Finding
+from ddpwatch.diagnose.holdouts import judge, works
+from ddpwatch.diagnose.verdicts import ordered, with_clocks
+from ddpwatch.diagnose.waits import Ranks
+from ddpwatch.model import Tier, Verdict
+
+__all__ = ["PRINCIPLES", "Grace", "admit", "moved", "review"]
+
+
+@dataclass(frozen=True, slots=True)
+class Principle:
+    states: str
+    admit: Callable[[Ranks], Ranks] | None = None  # the samples, without what is no evidence
+    objection: Callable[[Finding, Ranks], str | None] | None = None  # what could yet end the wait
+
+
+PRINCIPLES = {
+    1: Principle("Anyone who could still act acquits.", objection=actors.objection),
+    2: Principle("A group is what its members agree on.", groups.admit, groups.objection),
+    3: Principle("Know what a thread waits for.", objection=guesses.objection),
+    4: Principle("Evidence that contradicts itself is no evidence.", stale.admit),
+    5: Principle("Let torch's own timeout fire.", objection=timeouts.objection),
+    6: Principle("Look once more."),  # moved
+    7: Principle("Stop no more harshly than torchrun."),  # Grace
+}
+
+
+def admit(ranks: Ranks) -> Ranks:
+    for principle in PRINCIPLES.values():
+        ranks = principle.admit(ranks) if principle.admit else ranks
+    return ranks
+
+
+def review(finding: Finding, ranks: Ranks) -> Verdict:
+    """The verdict as it is; or with `unless`, and then no longer a deadlock."""
+    verdict = finding.verdict
+    if verdict.tier is Tier.WORKING:
+        return verdict  # which no default ends
+    objections = (p.objection(finding, ranks) for p in PRINCIPLES.values() if p.objection)
+    unless = next(filter(None, objections), None)
+    if unless is None:
+        return verdict
+    doubted = verdict.tier is Tier.DEADLOCK
+    return replace(_doubt(finding, ranks) if doubted else verdict, unless=unless, doubted=doubted)
+
+
+def _doubt(finding: Finding, ranks: Ranks) -> Verdict:
+    """What is left of a proof: a stall, whose clocks follow every rank that might end it."""
+    verdict, live = finding.verdict, [number for number, rank in ranks.items() if rank.alive]
+    if working := [number for number in live if works(ranks[number])]:
+        verdict = judge(ranks, working)
+    elif verdict.exception and verdict.exception.fatal:
+        verdict = replace(verdict, tier=Tier.SILENT)
+    else:
+        suspects = ordered([*verdict.culprits, *verdict.suspects])
+        verdict = replace(verdict, tier=Tier.SILENT, culprits=(), suspects=suspects)
+    return with_clocks(verdict, ranks, finding.waits, working or live)

@@ -1,0 +1,68 @@
+"""Principle 1: a wait is hopeless only if nothing in the job could end it."""
+
+from ddpwatch import text
+from ddpwatch.diagnose import places, threads, work
+from ddpwatch.diagnose.hangs import Finding
+from ddpwatch.diagnose.waits import Ranks
+from ddpwatch.model import Phase, RankSample, State, Thread, Tier
+
+_JOINS = ("_shutdown", "_exit_function")  # where Python waits for threads and children at exit
+# There the wait is a library's, for a worker or a lock file, and no timer of the script's.
+_LIBRARY_WAITS = (Phase.LOADER, Phase.COMPILE)
+
+
+def objection(finding: Finding, ranks: Ranks) -> str | None:
+    verdict = finding.verdict
+    if finding.mismatch:
+        return None  # no later call can mend it
+    named = {*verdict.culprits, *verdict.suspects}
+    for rank in sorted(ranks.values(), key=lambda rank: rank.rank not in named):
+        if rank.state is State.UNREACHABLE and not rank.left:
+            return f"rank {rank.rank}, which can't be seen from here, may be at work"
+        # A holdout that is blocked for good is the verdict itself. But a short limit rests on
+        # every other rank's waiting for it.
+        holdout = verdict.tier is Tier.SILENT or (verdict.tier is Tier.STUCK and rank.rank in named)
+        if rank.alive and (what := _could_act(rank, holdout)):
+            return f"rank {rank.rank} {what}"
+    return None
+
+
+def _could_act(rank: RankSample, holdout: bool) -> str | None:
+    died = rank.failure is not None and rank.failure.fatal
+    if not died and (doing := work.doing(rank)):
+        return f"is {doing}"
+    if what := goes_on(rank, holdout):
+        return what
+    for thread in () if died else threads.others(rank):
+        if threads.may_wake(thread):
+            kind = "timer" if thread.timer is not None else "thread"
+            return f"has a {kind} that may yet act{_at(thread)}"
+    return None
+
+
+def goes_on(rank: RankSample, holdout: bool) -> str | None:
+    """How its training thread could go on with no peer's help, if it could."""
+    thread, frames = places.acting(rank)
+    if rank.ended_s is not None and (not frames or any(f.function in _JOINS for f in frames)):
+        return None
+    activity = rank.activity
+    if activity and work.computes(activity) and not work.waits_spin(rank):
+        return "uses its CPU, with no device to wait for"
+    if work.stands_still(rank) and (places.in_collective(rank) or work.inside_torch(rank)):
+        return None
+    if rank.alarm:
+        return "has an alarm set"
+    idle = thread is not None and threads.is_idle(thread)
+    if rank.ended_s is not None:
+        return None if idle else f"is in an exit handler{_at(thread)}"
+    halted = rank.state in (State.STOPPED, State.DISK_SLEEP) or not rank.fresh
+    if holdout and (idle or halted or rank.phase in _LIBRARY_WAITS):
+        return None
+    return f"may wake{_at(thread)}"
+
+
+def _at(thread: Thread | None) -> str:
+    frame = places.users_frame(thread.frames) if thread else None
+    if frame is None or not places.is_users(frame.file):
+        return ""
+    return f", at {text.shorten(frame.file.rpartition('/')[2], 80)}:{frame.line}"

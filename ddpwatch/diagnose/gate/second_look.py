@@ -1,0 +1,32 @@
+"""Principle 6: a verdict is withdrawn if the job moves before the first signal."""
+
+from collections.abc import Sequence
+
+from ddpwatch.diagnose import places, work
+from ddpwatch.diagnose.verdicts import place
+from ddpwatch.model import RankSample, Tier, Verdict
+
+
+def moved(verdict: Verdict, judged: Sequence[RankSample], now: Sequence[RankSample]) -> bool:
+    """Of one node's ranks: as they were in the verdict's evidence, and as they are."""
+    if verdict.tier is Tier.CRASH:
+        return False
+    involved = {*verdict.culprits, *verdict.suspects, *verdict.waiting}
+    before = {rank.pid: rank for rank in judged if not involved or rank.rank in involved}
+    return any(_moved(verdict, before[rank.pid], rank) for rank in now if rank.pid in before)
+
+
+def _moved(verdict: Verdict, before: RankSample, now: RankSample) -> bool:
+    if (before.steps, before.heartbeats) != (now.steps, now.heartbeats) or now.paused:
+        return True
+    if not now.alive or (now.ended_s is not None and before.ended_s is None):
+        # A holdout that was only slow to exit is no less gone now.
+        departed = verdict.tier is Tier.DEADLOCK and before.ended_s is not None
+        return before.alive and not now.exit_code and not now.failure and not departed
+    ran = (now.still_s or 0) < (before.still_s or 0) or not work.stands_still(now)
+    if not ran or not now.fresh or now.failure:
+        return False
+    if before.collectives != now.collectives:
+        return True
+    elsewhere = before.threads and place(places.where(before)) != place(places.where(now))
+    return work.stands_still(before) and bool(elsewhere)

@@ -1,0 +1,38 @@
+"""Principle 5: where torch's own timeout will end a wait, it may, since the script can catch it."""
+
+from ddpwatch import text
+from ddpwatch.diagnose import crashes
+from ddpwatch.diagnose.hangs import Finding
+from ddpwatch.diagnose.waits import Ranks
+from ddpwatch.model import Snapshot, State, Tier, Verdict
+
+DEFAULT_S = 600.0  # the shortest of torch's own. Whoever sets less may expect it to fire.
+
+
+def objection(finding: Finding, ranks: Ranks) -> str | None:
+    verdict = finding.verdict
+    if verdict.tier is Tier.SILENT and verdict.timeout_s is not None:
+        return f"torch's timeout of {text.duration(verdict.timeout_s)} will fire"
+    # Which group an unrecorded wait is in, or another thread's, is not known.
+    short = {
+        rank
+        for wait in finding.waits
+        if not wait.recorded or (wait.timeout_s or DEFAULT_S) < DEFAULT_S
+        for rank in wait.waiters
+    }
+    for rank in ranks.values():
+        for thread in rank.threads:
+            if thread.catches and (rank.rank in short or thread.awaits_work or not thread.training):
+                return f"rank {rank.rank} waits with a short timeout, which its script catches"
+    return None
+
+
+def explains(saved: Verdict, before: Snapshot, failed: Snapshot) -> bool:
+    """Whether the verdict that was saved just before the timeout is why the job has now failed."""
+    steps = {rank.rank: (rank.steps, rank.heartbeats) for rank in before.ranks}
+    seen = {r.rank: r for r in failed.ranks if r.state is not State.UNREACHABLE}
+    if any(steps.get(n) != (r.steps, r.heartbeats) for n, r in seen.items() if r.reporting):
+        return False  # the script caught it, and trained on
+    waiters = {*saved.waiting, *saved.suspects}
+    exits = [r for r in seen.values() if r.exit_code or (r.failure and r.failure.fatal)]
+    return crashes.only_victims(seen) or (bool(exits) and all(r.rank in waiters for r in exits))

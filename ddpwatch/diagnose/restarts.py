@@ -1,0 +1,113 @@
+"""Whether another attempt is started, and after how long."""
+
+import re
+
+from ddpwatch import text
+from ddpwatch.diagnose import gpu_health
+from ddpwatch.diagnose.policy import STEPS_TO_TRUST
+from ddpwatch.model import Action, Decision, Exit, Retry, Snapshot, Tier, Verdict
+from ddpwatch.settings import Settings
+
+SAME_FAILURES = 3
+MAX_BACKOFF_S = 30.0
+_PORT = re.compile(r"port: (\d+)|bind to \S+:(\d+)")
+
+
+class Restarts:
+    """The budget, the back-off, and the reasons not to try again."""
+
+    def __init__(
+        self, budget: int | None, settings: Settings, given_port: str | None = None
+    ) -> None:
+        """With no budget, restarts are somebody else's business. `given_port` is MASTER_PORT."""
+        self.budget, self.used = budget, 0
+        self._settings = settings
+        self._signatures: list[object] = []
+        self._fruitless = 0
+        self._busy_ports = {given_port} - {None}  # that the script would only try again
+
+    def decide(self, verdict: Verdict, snapshot: Snapshot, obstacle: str | None = None) -> Decision:
+        """Call it once for each attempt that is being ended. An `obstacle` bars a restart."""
+        crashed = verdict.tier is Tier.CRASH
+        code = Exit.FAILED if crashed else Exit.HUNG
+        steps = max((rank.steps or rank.heartbeats for rank in snapshot.ranks), default=0)
+        self._fruitless = 0 if steps >= STEPS_TO_TRUST else self._fruitless + 1
+        self._signatures.append(_signature(verdict, snapshot))
+        repeats = self._signatures[-SAME_FAILURES:].count(self._signatures[-1])
+        if verdict.cause == "exit_hang":
+            return Decision(Action.KILL, "training had finished", Exit.HUNG_AT_EXIT)
+        if reason := gpu_health.unfit(gpu_health.gpus_used(snapshot.ranks, snapshot.gpus)):
+            return Decision(Action.KILL, reason, Exit.HARDWARE)
+        if verdict.retry is Retry.ELSEWHERE:
+            return Decision(Action.KILL, "try another node", Exit.HARDWARE)
+        if verdict.retry is Retry.NEVER or self._port_stays_busy(verdict):
+            return Decision(Action.KILL, "a restart can't help", code)
+        if not crashed and self._settings.on_hang == "kill":
+            return Decision(Action.KILL, "--on-hang is kill", code)
+        if self.budget is None:
+            return Decision(Action.KILL, "that is up to whoever started the trainer", code)
+        if self.used >= self.budget:
+            spent = (
+                f"all {text.count(self.budget, 'restart')} used"
+                if self.budget > 1
+                else "the one restart is used"
+            )
+            return Decision(Action.KILL, spent if self.budget else "--max-restarts is 0", code)
+        if obstacle:
+            return Decision(Action.KILL, obstacle, code)
+        if repeats >= SAME_FAILURES:
+            return Decision(
+                Action.KILL,
+                f"{repeats} attempts in a row failed the same way at the same step",
+                code,
+            )
+        self.used += 1
+        # An attempt that trained has earned a prompt restart.
+        delay_s = min(
+            MAX_BACKOFF_S,
+            0.25 * 2 ** min(10, max(self._fruitless + 1 if self._fruitless else 0, repeats - 1)),
+        )
+        return Decision(Action.RESTART, f"{self.used} of {self.budget}", code, delay_s)
+
+    def withdraw(self, decision: Decision) -> None:
+        """The last decision was not carried out, and the attempt goes on."""
+        del self._signatures[-1:]
+        self.used = max(0, self.used - (decision.action is Action.RESTART))
+
+    def _port_stays_busy(self, verdict: Verdict) -> bool:
+        """A script that picks its own port may pick a free one next time."""
+        if verdict.cause != "port_in_use" or verdict.exception is None:
+            return False
+        found = _PORT.search(" ".join([verdict.exception.message, *verdict.exception.causes]))
+        port = found and (found[1] or found[2])
+        again = port is not None and port in self._busy_ports
+        self._busy_ports.add(port)
+        return again
+
+    def decide_blindly(self) -> Decision:
+        """For a crash that has no verdict, only the budget counts."""
+        if self.used >= (self.budget or 0):
+            return Decision(Action.KILL, "no restart is left", Exit.FAILED)
+        self.used += 1
+        return Decision(Action.RESTART, f"{self.used} of {self.budget}", Exit.FAILED, 1.0)
+
+
+def _signature(verdict: Verdict, snapshot: Snapshot) -> object:
+    """Equal for two attempts that failed the same way at the same step.
+
+    A resumed job counts optimizer steps from 0, so the script's own counters are compared too.
+    """
+    numbers = set(verdict.culprits or verdict.suspects)
+    named = [rank for rank in snapshot.ranks if rank.rank in numbers]
+    # A rank that was killed or froze could not be asked, and its count of steps is out of date.
+    known = [r for r in named if r.position] or [r for r in snapshot.ranks if r.position][:1]
+    if not known:
+        return object()  # equal to no other
+    lines = {(where.file, where.line) for where in verdict.where}
+    return (
+        verdict.tier,
+        verdict.cause,
+        verdict.culprits,
+        lines,
+        [(r.steps, r.position) for r in known],
+    )

@@ -1,0 +1,69 @@
+"""Whose a thread is, and whether it could go on by itself."""
+
+import re
+from collections.abc import Iterator
+
+from ddpwatch.diagnose import places
+from ddpwatch.model import RankSample, Thread
+
+_PACKAGE = re.compile(r"-packages/(\w+)")
+_UNTIMED = re.compile(r"\.(acquire|get|join)\((block(ing)?=True)?\)$|_wait_for_tstate_lock\(\)$")
+_WITH_LOCK = re.compile(r"with [\w.]+:")
+# Frames of the standard library below which it runs whatever the script has handed it.
+_RUNS_TASKS = {
+    ("concurrent/futures/thread.py", "run"),
+    ("asyncio/base_events.py", "run_forever"),
+    ("sched.py", "run"),
+}
+
+
+def is_idle(thread: Thread) -> bool:
+    """On a lock, a queue or a join with no timeout: only another thread can wake it."""
+    frames = thread.frames
+    if not frames or thread.woke:
+        return False
+    if frames[0].file.endswith("/threading.py") and frames[0].function != "wait":
+        # A join passes its timeout on, whether there is one or not.
+        codes = [frame.code or "" for frame in frames[:2]]
+        return frames[0].function == "_shutdown" or any(map(_UNTIMED.search, codes))
+    return bool(_UNTIMED.search(places.source(thread)) or _WITH_LOCK.match(frames[0].code or ""))
+
+
+def waits_for_peers(thread: Thread) -> bool:
+    return not thread.woke and (thread.awaits_work or places.in_distributed(thread))
+
+
+def may_wake(thread: Thread) -> bool:
+    """It runs, sleeps, or waits for something outside the job."""
+    return not is_idle(thread) and not waits_for_peers(thread)
+
+
+def _packages(thread: Thread | None) -> set[str]:
+    frames = thread.frames if thread else ()
+    return {match[1] for frame in frames if (match := _PACKAGE.search(frame.file))}
+
+
+def _is_scripts(thread: Thread, trainers: set[str]) -> bool:
+    """`trainers` are the installed packages that run the training, and so are the script too."""
+    if thread.timer is not None:
+        package = _PACKAGE.search(thread.timer)
+        return package is None or package[1] in (*trainers, "torch")
+    packages = _packages(thread)
+    return bool(packages & trainers) or any(
+        places.is_users(frame.file)
+        or "/torch/distributed/" in frame.file
+        or (
+            not packages
+            and any(frame.file.endswith(f) and frame.function == name for f, name in _RUNS_TASKS)
+        )
+        for frame in thread.frames
+    )
+
+
+def others(rank: RankSample) -> Iterator[Thread]:
+    """The script's threads beside the training thread. A library's own helpers are not."""
+    trainers, delegates = _packages(rank.training_thread) - {"torch"}, places.delegates(rank)
+    for thread in rank.threads:
+        beside = not thread.training and not thread.stale and thread not in delegates
+        if beside and _is_scripts(thread, trainers):
+            yield thread

@@ -1,0 +1,43 @@
+"""What a probe adds to its report during a stall: every thread, and what each waits for."""
+
+from __future__ import annotations
+
+import signal
+from types import FrameType
+from typing import Any
+
+from . import frames, source, torch_api
+from .recorder import Recorder, spans
+
+STILL_S = 0.4
+DEFAULT_TIMEOUT_S = 600  # the shortest of torch's own; whoever sets less may expect it to fire
+
+
+def threads(
+    current: dict[int, FrameType], training: int, recorder: Recorder, still_s: float
+) -> dict[str, Any]:
+    known, idents = frames.python_threads(), frames.distinct(current, training)
+    timeouts = [facts.timeout_s for facts in recorder.known.facts.values() if facts.timeout_s]
+    short_timeout = min(timeouts, default=DEFAULT_TIMEOUT_S) < DEFAULT_TIMEOUT_S
+    described = []
+    for ident in idents[: frames.MAX_THREADS]:
+        frame = current[ident]
+        thread = frames.thread(known.get(ident), frame, ident == training)
+        if recorder.known.facts and still_s > STILL_S:
+            thread["awaits_work"] = source.awaits_work(frame, thread["call"])
+            waits = thread["awaits_work"] or "/torch/distributed/" in frame.f_code.co_filename
+            if short_timeout and (waits or ident == training):
+                thread["catches"] = source.catches_timeout(frames.walk(frame))
+        described.append(thread)
+    return {"threads": described, "threads_cut": len(idents) > frames.MAX_THREADS}
+
+
+def wait(stack: list[FrameType], still_s: float) -> dict[str, Any]:
+    """Of the training thread, whose `stack` this is."""
+    found: dict[str, Any] = {"alarm": signal.getitimer(signal.ITIMER_REAL)[0] > 0}
+    if still_s > STILL_S and (call := torch_api.blocking_call(stack)):
+        call["spans"] = spans(call.pop("members"))
+        found["call"] = call
+    if still_s > STILL_S and (whole := torch_api.destroys_world(stack)) is not None:
+        found["has_more_to_do"] = not whole or source.has_more_to_do(stack)
+    return found

@@ -1,0 +1,64 @@
+"""CUDA graphs: a replay is progress, and no recorder may query an event during a capture."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from _thread import allocate_lock
+from time import time_ns
+from typing import Any, Callable
+
+from . import torch_api
+
+
+class Graphs:
+    """Wraps three methods of CUDAGraph. torch's own hooks fire only once a capture is live."""
+
+    def __init__(self) -> None:
+        self.lock = allocate_lock()  # while it is held, no capture begins
+        self._began_ns: dict[int, int] = {}  # by the graph's id
+        self._captures: collections.deque[tuple[int, int]] = collections.deque(maxlen=256)
+
+    @property
+    def capturing(self) -> bool:
+        return bool(self._began_ns)
+
+    def was_captured(self, created_ns: int) -> bool:
+        return any(began <= created_ns <= ended for began, ended in list(self._captures))
+
+    def install(self, replayed: Callable[[], None]) -> bool:
+        """False if torch is not yet that far imported."""
+        kind = torch_api.graph_class()
+        if kind is None:
+            return False
+        begin, end, launch = kind.capture_begin, kind.capture_end, kind.replay
+
+        def capture_begin(graph: object, *args: Any, **kwargs: Any) -> Any:
+            with self.lock:
+                self._began_ns[id(graph)] = time_ns()
+            try:
+                return begin(graph, *args, **kwargs)
+            except BaseException:
+                self._ended(graph)
+                raise
+
+        def capture_end(graph: object, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return end(graph, *args, **kwargs)
+            finally:
+                self._ended(graph)
+
+        def replay(graph: object, *args: Any, **kwargs: Any) -> Any:
+            result = launch(graph, *args, **kwargs)
+            replayed()
+            return result
+
+        for wrapper, method in ((capture_begin, begin), (capture_end, end), (replay, launch)):
+            torch_api.hide_from_dynamo(wrapper)
+            setattr(kind, wrapper.__name__, functools.wraps(method)(wrapper))
+        return True
+
+    def _ended(self, graph: object) -> None:
+        if began_ns := self._began_ns.get(id(graph)):
+            self._captures.append((began_ns, time_ns()))
+            del self._began_ns[id(graph)]

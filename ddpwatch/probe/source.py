@@ -1,0 +1,141 @@
+"""What the source around a blocked thread says: what it waits on, and what would follow."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import os
+import re
+import warnings
+from types import FrameType
+from typing import Any, Iterable, Iterator
+
+from . import files, frames, torch_api
+
+_NAME = "<ddpwatch>"
+_STANDARD = os.path.dirname(os.__file__)
+_CATCH_TIMEOUTS = re.compile(r"\b(BaseException|Exception|RuntimeError|Dist\w*Error)\b")
+_LEAVES = ("exit", "_exit", "abort", "quit")
+_ONLY_TIDIES = re.compile(
+    r"print|log|info|debug|warn|write$|format|exit|quit|close|finish|flush|clean|destroy|shutdown"
+    r"|barrier|time$|rank|is_|empty_cache|collect$"
+)
+_RETURNS_WORK = re.compile(r"i(send|recv)$")
+_UNKNOWN = object()
+
+
+def _parse(source: str) -> ast.Module | None:
+    warnings.filterwarnings("ignore", module=_NAME)  # the script's stderr has had them once
+    try:
+        return ast.parse(source, _NAME)
+    except (SyntaxError, ValueError, RecursionError):
+        return None
+
+
+@functools.lru_cache(maxsize=32)
+def _tree(file: str) -> ast.Module | None:
+    source = "".join(files.lines(file))
+    return _parse(source) if source else None
+
+
+def _holds(node: Any, line: int) -> bool:
+    return bool(node.lineno <= line <= node.end_lineno)
+
+
+def _around(frame: FrameType) -> Iterator[tuple[Any, list[Any]]] | None:
+    """From the frame's function inwards: each statement, and its block that holds the line."""
+    node: Any = _tree(frame.f_code.co_filename)
+    if node is None:
+        return None
+    found: list[tuple[Any, list[Any]]] = []
+    while True:
+        parts = [node, *getattr(node, "handlers", ()), *getattr(node, "cases", ())]
+        blocks = [getattr(p, name, []) for p in parts for name in ("body", "orelse", "finalbody")]
+        inner = [(b, each) for b in blocks for each in b if _holds(each, frame.f_lineno)]
+        if not inner:
+            return iter(found)
+        if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
+            found = []
+        found.append((node, inner[0][0]))
+        node = inner[0][1]
+
+
+def _called(nodes: Iterable[Any]) -> list[str]:
+    calls = [each.func for node in nodes for each in ast.walk(node) if isinstance(each, ast.Call)]
+    return [str(getattr(call, "attr", getattr(call, "id", ""))) for call in calls]
+
+
+def _is_ours_or_standard(file: str) -> bool:
+    standard = file.startswith((_STANDARD, "<frozen")) and "-packages/" not in file
+    return standard or "-packages/torch/" in file or file.startswith(frames.OURS)
+
+
+def _swallows(handler: ast.ExceptHandler) -> bool:
+    last = handler.body[-1]
+    leaves = isinstance(last, ast.Expr) and any(name in _LEAVES for name in _called([last]))
+    if leaves or isinstance(last, ast.Raise):
+        return False
+    return handler.type is None or bool(_CATCH_TIMEOUTS.search(ast.dump(handler.type)))
+
+
+def catches_timeout(stack: Iterable[FrameType]) -> bool:
+    """Whether the thread may go on if torch raises where it stands. True without the source."""
+    for frame in stack:
+        if _is_ours_or_standard(frame.f_code.co_filename):
+            continue
+        around = _around(frame)
+        if around is None:
+            return True
+        for node, block in around:
+            if block is node.body and (
+                any(map(_swallows, getattr(node, "handlers", ())))
+                or "suppress" in _called(getattr(node, "items", ()))
+            ):
+                return True
+    return False
+
+
+def has_more_to_do(stack: Iterable[FrameType]) -> bool:
+    """Whether the script's own code loops, or calls more than it takes to log and to tidy up."""
+    for frame in stack:
+        file = frame.f_code.co_filename
+        if _is_ours_or_standard(file) or "-packages/" in file:
+            continue
+        for node, block in _around(frame) or ():
+            later = [statement for statement in block if statement.lineno > frame.f_lineno]
+            loops = isinstance(node, (ast.For, ast.While)) and block is node.body
+            if loops or not all(map(_ONLY_TIDIES.search, _called(later))):
+                return True
+    return False
+
+
+def _value(node: Any, scope: dict[str, Any]) -> Any:
+    """Of a name, an attribute or an item, without running any of the script's code."""
+    if isinstance(node, ast.Name):
+        return scope.get(node.id, _UNKNOWN)
+    if isinstance(node, ast.Attribute):
+        return frames.fields(_value(node.value, scope)).get(node.attr, _UNKNOWN)
+    if isinstance(node, (ast.Subscript, ast.Call)):
+        # Whichever item it is, `works[i]` and `works.pop()` are of the kind that the others are.
+        inner = node.value if isinstance(node, ast.Subscript) else getattr(node.func, "value", None)
+        holder = _value(inner, scope)
+        items = list(holder.values()) if type(holder) is dict else holder
+        if type(items) in (list, tuple) and len(set(map(type, items))) == 1:
+            return items[0]
+    return _UNKNOWN
+
+
+def awaits_work(frame: FrameType, expression: str | None) -> bool:
+    """Whether the frame is in `wait()`, with no timeout, on a Work of torch.distributed."""
+    line = expression or files.line(frame.f_code.co_filename, frame.f_lineno).strip()
+    tree = _parse(f"({line})") if line.endswith(".wait()") else None
+    call = getattr(tree.body[0], "value", None) if tree else None
+    if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Attribute):
+        return False
+    receiver = call.func.value
+    if isinstance(receiver, ast.Call) and (
+        _RETURNS_WORK.match(_called([receiver])[0])
+        or any(keyword.arg == "async_op" for keyword in receiver.keywords)
+    ):
+        return True
+    return torch_api.is_work(_value(receiver, {**frame.f_globals, **frames.scope(frame)}))

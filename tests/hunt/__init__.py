@@ -1,0 +1,1 @@
+"""Generates small distributed programs, runs them under ddpwatch, and looks for false kills."""

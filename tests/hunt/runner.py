@@ -1,0 +1,188 @@
+"""Runs programs under the real watchdog, with real ranks. All are forks of this warm process."""
+
+import atexit
+import contextlib
+import gc
+import json
+import os
+import runpy
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+import psutil
+
+from ddpwatch.commands import watch
+from ddpwatch.diagnose import gate
+from ddpwatch.jobs.job import rank_variables
+from ddpwatch.model import Outcome, Worker
+from ddpwatch.report.saver import Saver
+from ddpwatch.settings import Settings
+from tests import nccl
+from tests.hunt import render
+
+HEALTHY_LIMIT_S, FAULTY_LIMIT_S = 120.0, 25.0
+BLOCKED_S = 5.0  # --hang-timeout for a rank that blocks, which is no deadlock
+
+
+def warm_up():
+    os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", STAND_IN_RESTS="1")
+    import torch
+
+    torch.optim.SGD([torch.nn.Parameter(torch.ones(1))]).step()  # which imports dynamo
+    if nccl.AVAILABLE:
+        sys.path.append(str(nccl.folder()))
+        with tempfile.TemporaryDirectory() as scratch:
+            nccl.environment(scratch)  # compiles its library once
+    gc.freeze()
+
+
+def _fork(action):
+    """The child exits with what `action` returns."""
+    if pid := os.fork():
+        return pid
+    try:
+        os._exit(action())
+    except BaseException:
+        traceback.print_exc()
+        os._exit(70)
+
+
+def _play(name):
+    """As Python would run the script: its threads are joined, and its exit handlers run."""
+    os.environ["RANK"], code = name, 0
+    try:
+        try:
+            runpy.run_path("train.py", run_name="__main__")
+        except Exception:
+            traceback.print_exc()
+            sys.exit(1)
+    except SystemExit as stop:
+        code = stop.code or 0
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    return code
+
+
+class ForkedJob:
+    signal_grace_s, max_restarts, meeting = 30.0, 0, None
+
+    def __init__(self, size, probe, signals):
+        self._size, self._probe, self._signals = size, probe, signals
+
+    def start(self, attempt):
+        self._codes = {_fork(lambda n=n: self._rank(n)): None for n in range(self._size)}
+
+    def _rank(self, number):
+        self._signals.uninstall()
+        atexit._clear()
+        os.environ.update(rank_variables(os.environ, self._probe, 0), RANK=str(number))
+        sys.path.insert(0, str(self._probe))
+        runpy.run_path(str(self._probe / "sitecustomize.py"))
+        return _play(str(number))
+
+    def poll(self):
+        for pid in [pid for pid, code in self._codes.items() if code is None]:
+            ended, status = os.waitpid(pid, os.WNOHANG)
+            self._codes[pid] = os.waitstatus_to_exitcode(status) if ended else None
+        workers = [Worker(pid, n, code) for n, (pid, code) in enumerate(self._codes.items())]
+        codes = set(self._codes.values())
+        running = Outcome.SUCCEEDED if codes == {0} else Outcome.RUNNING
+        return Outcome.FAILED if any(codes) else running, workers
+
+    def note_ending(self, verdict):
+        pass
+
+    def release(self):
+        self.poll()
+
+
+def _watch(program, folder, without):
+    os.setsid()
+    os.chdir(folder)
+    for descriptor, name in ((1, "out"), (2, "err")):
+        os.dup2(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
+    text, parties = render.source(program)
+    Path("train.py").write_text(text)
+    os.environ.update(nccl.environment(folder) if program.on_nccl else {"CUDA_VISIBLE_DEVICES": ""})
+    gate.PRINCIPLES.pop(without, None)
+    Saver._draw = lambda *_: None  # a page costs more than a whole program
+    # Started before the watchdog, so they are not the job's.
+    outsiders = [_fork(lambda name=name: atexit._clear() or _play(name)) for name in parties]
+    settings = Settings(hang_timeout_s=BLOCKED_S if program.fault == "block" else None)
+    try:
+        with watch._wired(settings, ["train.py"]) as (probe, signals, run):
+            return run(ForkedJob(len(program.places()), probe, signals))
+    finally:
+        for process in psutil.Process().children():
+            if process.pid in outsiders:
+                process.kill()
+
+
+@dataclass
+class Result:
+    code: int | None  # None if the hunter had to stop it
+    stdout: str
+    stderr: str
+    events: list[dict]
+
+    def named(self, *names):
+        return [event for event in self.events if event["event"] in names]
+
+    @property
+    def ended_after_s(self):
+        """From the last progress until the job was gone, if it was ended for a hang."""
+        for hang in self.named("hang_detected") if self.code == 124 else ():
+            then, now = (
+                datetime.fromisoformat(e["timestamp"][:-1]) for e in (hang, self.events[-1])
+            )
+            return hang["stalled_s"] + (now - then).total_seconds()
+        return None
+
+
+def _collect(folder, code):
+    texts = [path.read_text() for path in folder.rglob("events.jsonl")]
+    events = [json.loads(line) for text in texts for line in text.splitlines()]
+    output = ((folder / name).read_text(errors="replace") for name in ("out", "err"))
+    result = Result(code, *output, events)
+    shutil.rmtree(folder, ignore_errors=True)
+    return result
+
+
+def run_all(programs, jobs, without=None):
+    """Yields each program with its result, as they finish. `without` is a principle's number."""
+    programs, running, stopped = iter(programs), {}, set()
+    try:
+        while True:
+            if len(running) < jobs and (program := next(programs, None)):
+                folder = Path(tempfile.mkdtemp(prefix="hunt-"))
+                limit_s = FAULTY_LIMIT_S if program.fault else HEALTHY_LIMIT_S
+                pid = _fork(lambda p=program, f=folder: _watch(p, f, without))
+                running[pid] = program, folder, time.monotonic() + limit_s
+            elif not running:
+                return
+            time.sleep(0.05)
+            for pid, (program, folder, deadline) in list(running.items()):
+                ended, status = os.waitpid(pid, os.WNOHANG)
+                if ended:
+                    del running[pid]
+                    code = None if pid in stopped else os.waitstatus_to_exitcode(status)
+                    stopped.discard(pid)
+                    yield program, _collect(folder, code)
+                elif time.monotonic() > deadline and pid not in stopped:
+                    stopped.add(pid)
+                    os.kill(pid, signal.SIGTERM)
+    finally:
+        for pid in running:
+            os.kill(pid, signal.SIGTERM)
+        for pid, (_, folder, _) in running.items():
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(pid, 0)
+            shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,94 @@
+"""A script behaves the same with the probe as without it."""
+
+import sys
+
+import pytest
+
+from tests.scenarios.jobs import blame, ended
+from tests.scenarios.test_sidecar_isolation import works
+
+UNSHARE = "import ctypes, os; os._exit(bool(ctypes.CDLL(None).unshare(0x10000000)))"
+
+
+def same_with_and_without(launch, script):
+    watched = launch.run(script)
+    plain = launch.command(sys.executable, launch.script(script, "plain.py"))
+    assert watched.finish(0).stdout == plain.finish(0).stdout != ""
+    assert not watched.events("probe_error")
+    return watched
+
+
+def test_a_step_is_compiled_whole_once_and_is_still_progress(launch):
+    script = """
+        import sys, time, torch
+        from torch._dynamo.utils import counters
+
+        class Sign(torch.optim.Optimizer):
+            def step(self):
+                with torch.no_grad():
+                    for group in self.param_groups:
+                        for weight in group["params"]:
+                            weight.sub_(weight.grad.sign())
+
+        weight = torch.nn.Parameter(torch.ones(2))
+        weight.grad, optimizer = torch.ones(2), Sign([weight], {})
+        update = torch.compile(lambda: optimizer.step(), fullgraph=True, backend="eager")
+        for _ in range(12):
+            update()
+        probe = sys.modules.get("_ddpwatch_probe")
+        while probe and not probe._probe.steps:
+            time.sleep(0.05)
+        print(weight.tolist(), counters["stats"]["unique_graphs"], dict(counters["graph_break"]))
+    """
+    same_with_and_without(launch, script)
+
+
+def test_a_fork_under_gevent(launch):
+    pytest.importorskip("gevent")
+    script = """
+        from gevent import monkey
+        monkey.patch_all()
+        import multiprocessing, time, ddpwatch
+
+        def fetch(trains):
+            trains and ddpwatch.heartbeat()
+            time.sleep(0.5)
+
+        for trains in (False, True):
+            child = multiprocessing.Process(target=fetch, args=[trains])
+            child.start()
+            child.join()
+            print(child.exitcode)
+    """
+    same_with_and_without(launch, script)
+
+
+def test_children_enter_a_user_namespace(launch):
+    if not works(sys.executable, "-c", UNSHARE):
+        pytest.skip("needs user namespaces")
+    script = f"""
+        import multiprocessing, os, subprocess, sys
+        if not (pid := os.fork()):
+            {UNSHARE}
+        child = multiprocessing.get_context("fork").Process(target=exec, args=[{UNSHARE!r}])
+        child.start()
+        child.join()
+        started = subprocess.run([sys.executable, "-c", {UNSHARE!r}])
+        print(os.waitpid(pid, 0)[1], child.exitcode, started.returncode)
+    """
+    assert same_with_and_without(launch, script).stdout == "0 0 0\n"
+
+
+def test_ranks_that_a_script_forks_itself_are_still_watched(launch):
+    script = """
+        import multiprocessing, torch
+        import torch.distributed as dist
+
+        def main(rank):
+            dist.init_process_group("gloo", rank=rank, world_size=3)
+            dist.barrier() if rank == 1 else dist.all_reduce(torch.ones(4))
+
+        for rank in range(3):
+            multiprocessing.get_context("fork").Process(target=main, args=[rank]).start()
+    """
+    assert blame(ended(launch.run(script), 124)) == ("deadlock", "collective_mismatch", [1])
