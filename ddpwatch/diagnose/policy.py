@@ -43,11 +43,11 @@ def second_look_s(verdict: Verdict, ranks: Sequence[RankSample]) -> float:
 def is_hung(verdict: Verdict | None, *, by_hand: bool) -> bool:
     """True if the ranks are not expected to handle a signal, so that they must show that they do.
 
-    A rank that only sleeps can still save, and gets a scheduler's time for that, but not Ctrl+C's.
+    A rank that could yet go on can still save, and gets a scheduler's time for that, but not Ctrl+C's.
     """
     if verdict is None or verdict.tier is Tier.WORKING:
         return False
-    if verdict.tier is Tier.SILENT and not by_hand:
+    if (verdict.tier is Tier.SILENT or verdict.unless) and not by_hand:
         return False
     return verdict.tier is Tier.DEADLOCK or verdict.quiet_s >= 3
 

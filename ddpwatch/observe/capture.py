@@ -10,9 +10,8 @@ from dataclasses import replace
 
 from ddpwatch.model import Child, Look, RankSample, State, Thread, Worker
 from ddpwatch.observe import procfs, stacks
-from ddpwatch.observe.heartbeats import Beat
+from ddpwatch.observe.heartbeats import Beat, Identity
 from ddpwatch.observe.observer import Observer
-from ddpwatch.observe.roster import Process
 from ddpwatch.probe.libc import THREAD_NAME
 
 ANSWER_S, SPY_S, NATIVE_S = 1.5, 3.0, 4.0
@@ -88,10 +87,9 @@ def capture(
             for pid, dump in zip(deep, natives, strict=True)
         }
     if final:
-        threads |= _last_words(
-            observer,
-            [p for p in observer.census.ranks.values() if p.pid in live and not threads.get(p.pid)],
-        )
+        unread = [p.identity for p in observer.census.ranks.values() if p.pid in live]
+        unread += [Identity(children[pid].started, pid) for pid in pythons if proc.local]
+        threads |= _last_words(observer, [p for p in unread if not threads.get(p.pid)])
 
     def complete(rank: RankSample) -> RankSample:
         process = observer.census.ranks.get(rank.rank)
@@ -129,14 +127,14 @@ def _wait(condition: Callable[[], bool], limit_s: float) -> None:
         time.sleep(0.04)
 
 
-def _last_words(observer: Observer, processes: Sequence[Process]) -> dict[int, tuple[Thread, ...]]:
+def _last_words(observer: Observer, processes: Sequence[Identity]) -> dict[int, tuple[Thread, ...]]:
     """Without the GIL and without ptrace, only faulthandler is left, and it can crash a rank."""
     read, proc = observer.heartbeats.last_words, observer.heartbeats.proc
-    asked = [p for p in processes if read(p.identity) is not None]
+    asked = [p for p in processes if read(p) is not None]
     frozen = []
     for process in asked:
         stat = proc.stat(process.pid)
-        if stat and stat.started == process.identity.started:
+        if stat and stat.started == process.started:
             with contextlib.suppress(OSError):
                 os.kill(process.pid, STACK_SIGNAL)
                 if stat.state is State.STOPPED:
@@ -145,7 +143,7 @@ def _last_words(observer: Observer, processes: Sequence[Process]) -> dict[int, t
     previous: list[str | None] = []
 
     def written() -> bool:
-        texts = [read(process.identity) for process in asked]
+        texts = [read(process) for process in asked]
         done = all(texts) and texts == previous
         previous[:] = texts
         return done
@@ -154,4 +152,4 @@ def _last_words(observer: Observer, processes: Sequence[Process]) -> dict[int, t
     for pid in frozen:
         with contextlib.suppress(OSError):
             os.kill(pid, signal.SIGSTOP)
-    return {p.pid: stacks.parse_faulthandler(read(p.identity) or "", p.pid) for p in asked}
+    return {p.pid: stacks.parse_faulthandler(read(p) or "", p.pid) for p in asked}

@@ -40,7 +40,7 @@ class Writes:
         if not self._scanning:
             self._scanning = True
             run_with_deadline(scan, SCAN_S)
-        self.open, now = list(found), time.monotonic()
+        self.open, now = [file for file in list(found) if file.pid in pids], time.monotonic()
         for file in self.open:
             reached = file.size + file.position
             grew = abs(reached - self._marks.setdefault(file.path, reached)) >= GROWTH_BYTES

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import sys
 
@@ -15,6 +16,17 @@ _WITHHELD = ("PYTHONPATH", "PYTHONSAFEPATH", "DDPWATCH_")
 
 
 def start(folder: str, host: str, log: str) -> None:
+    try:
+        _spawn(folder, host, log)
+    except OSError as error:
+        absent = f"the trainer's Python can't be started to read them ({error.strerror})"
+        path = os.path.join(folder, log)
+        with open(f"{path}.new", "x") as file:
+            print(json.dumps({"at": 0, "absent": absent}), file=file)
+        os.replace(f"{path}.new", path)
+
+
+def _spawn(folder: str, host: str, log: str) -> None:
     """With posix_spawn, which neither copies a rank's memory nor runs its fork handlers."""
     package = os.path.join(os.path.dirname(folder), "_ddpwatch_gpus")
     pid = os.posix_spawn(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import errno
 import faulthandler
 import os
 import signal
@@ -176,6 +177,8 @@ class Probe:
             callers = frames.walk(sys._getframe())
             if any(frame.f_code.co_filename.endswith(_FORKS_FOR_TORCH) for frame in callers):
                 self._start()
+            else:
+                self._last_words = self._mailbox.open_last_words(self._owns_faulthandler)
 
     def pause(self, change: int) -> None:
         self._start()
@@ -189,7 +192,9 @@ class Probe:
         try:
             return action()
         except Exception as error:
-            self._error = frames.text(repr(error))
+            # Only a sidecar can't move the folder to where there is room.
+            if getattr(error, "errno", None) != errno.ENOSPC or self._mailbox.has_sidecar:
+                self._error = frames.text(repr(error))
             return otherwise
 
     def _run(self) -> None:

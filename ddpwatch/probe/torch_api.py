@@ -180,7 +180,8 @@ def _has_hook() -> bool:
 def is_hooked(recorder: str) -> bool:
     """Whether torch's FlightRecorderHook writes it, in place of the backend."""
     if recorder == "gloo":
-        return release() >= (2, 15)
+        listed = _get("torch.distributed.distributed_c10d", "_FR_SELF_RECORDING_BACKENDS")
+        return listed is not None and "gloo" not in listed
     return recorder not in _OWN_DUMPS
 
 

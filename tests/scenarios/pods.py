@@ -63,7 +63,8 @@ class Pod:
 
 
 def clean(sidecar):
-    assert not sidecar.events("watchdog_error") + sidecar.events("probe_error")
+    errors = sidecar.events("watchdog_error") + sidecar.events("probe_error")
+    assert not errors, errors
 
 
 def missing(sidecar):

@@ -68,8 +68,7 @@ def test_training_goes_on_when_the_runs_folder_and_the_probes_are_deleted(launch
     run.await_event("job_started")
     shutil.rmtree(run.folder / "ddpwatch-runs", ignore_errors=True)
     run.type("\n")
-    unharmed(run, ranks=1)
-    assert run.events("job_finished")
+    unharmed(run, ranks=1, pause_s=0)
 
 
 def test_a_deadlock_reaches_every_collector_and_hook_and_no_secret_does(launch):

@@ -224,4 +224,4 @@ def test_a_suspended_job(launch, how):
     for process in stopped:
         process.resume()
     run.type("\n\n")
-    unharmed(run, ranks=1)
+    unharmed(run, ranks=1, pause_s=0 if watchdog in stopped else 1)  # it can't see its own

@@ -197,7 +197,7 @@ def test_two_jobs_in_one_dir_and_one_that_is_suspended_then_killed(launch):
     assert "KILLED" in launch.ddpwatch("status", own).finish(0).stdout
     assert status(launch)["pid"] == second.process.pid
     second.type("\n")
-    unharmed(second, ranks=1)
+    unharmed(second, ranks=1, pause_s=0)
     assert not second.events("job_summary")
 
 

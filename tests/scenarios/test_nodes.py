@@ -151,8 +151,46 @@ def test_a_node_that_is_not_ours_gets_a_warning_and_no_verdict(loopback, strange
     stall = runs[0].await_event("stall_detected")
     assert (stall["cause"], stall["culprits"], stall["suspects"]) == ("holdout_unseen", [], [])
     (runs[1].folder / "go").touch()
+    unharmed(runs[0], ranks=1)
+    assert "finished" in runs[1].finish(0).stdout and not runs[1].events("hang_detected")
+
+
+def test_a_side_job_that_trains_and_fails_is_not_the_next_nodes_rank(loopback):
+    script = job("""
+        side_job = "import ddpwatch, time; ddpwatch.heartbeat(); time.sleep(3); 1 / 0"
+        if RANK == 0:
+            assert subprocess.run([sys.executable, "-c", side_job]).returncode == 1
+        time.sleep(7 * RANK + 3)
+        train(1)
+    """)
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": loopback.port, "WORLD_SIZE": 2}
+    words = [*DDPWATCH, "run", "--", sys.executable]
+    runs = [loopback.start(n, *words, script=script, env={**env, "RANK": n}) for n in range(2)]
     for run in runs:
         unharmed(run, ranks=1)
+        assert run.events("job_finished")[0]["watched_ranks"] == 1
+
+
+@pytest.mark.slow
+def test_a_node_that_loses_only_our_store_leaves_its_waiting_rank_alone(namespaces):
+    script = job("""
+        while RANK == 0 and not os.path.exists("cut"):
+            ddpwatch.heartbeat()
+            time.sleep(0.1)
+        compute(80 * (RANK == 0))
+        train(1)
+    """)
+    env = {"MASTER_ADDR": namespaces.address(0), "MASTER_PORT": 29500, "WORLD_SIZE": 2}
+    words = [*DDPWATCH, "run", "--", sys.executable]
+    script = "import ddpwatch\n" + script
+    runs = [namespaces.start(n, *words, script=script, env={**env, "RANK": n}) for n in range(2)]
+    runs[1].await_output("trained")
+    for side in ("dport", "sport"):
+        namespaces.cut(1, f"tcp {side} 29637")
+    (runs[0].folder / "cut").touch()
+    runs[1].await_event("store_lost")
+    unharmed(runs[1], ranks=1, pause_s=70)
+    unharmed(runs[0], ranks=1)
 
 
 def test_run_joins_through_the_usual_variables_and_restarts(loopback):
@@ -172,7 +210,6 @@ def test_run_joins_through_the_usual_variables_and_restarts(loopback):
 
 
 def test_run_learns_of_other_nodes_from_its_ranks(namespaces):
-    """In namespaces, since the store's default port can't be reserved on loopback."""
     runs = [
         namespaces.start(
             n, *DDPWATCH, "run", "--", *TORCHRUN, *namespaces.static(n, 3), script=MISMATCH

@@ -17,6 +17,7 @@ RELIED_ON = {
     "STATUS <= set(dump['pg_status']['0'])": (2, 8),
     "ENTRY <= set(dump['entries'][0])": (2, 8),
     "isinstance(dist.barrier(async_op=True), C.Work)": (2, 4),
+    "'gloo' not in c10d._FR_SELF_RECORDING_BACKENDS": (2, 15),
     "group in world.pg_flight_recorder_hooks": (2, 15),
     "world.default_pg is group": (2, 4),
     "world.pg_names[group] == '0'": (2, 4),

@@ -115,6 +115,6 @@ def test_a_torch_newer_than_any_tested_is_checked(launch, dump, said):
     messages = [
         event["message"] for event in launch.torchrun(script).finish(0).events("torch_limited")
     ]
-    assert [
-        said in m and "99.0.0 is newer" in m and "no deadlock is proved" in m for m in messages
-    ] == [True] * bool(said)
+    assert len(messages) == bool(said)
+    for message in messages:
+        assert all(words in message for words in (said, "99.0.0 is newer", "no deadlock is proved"))

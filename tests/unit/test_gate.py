@@ -251,3 +251,8 @@ def test_how_long_the_grace_lasts(effort, until_s, in_full, over_s):
     allowed = gate.Grace(30, in_full=in_full)
     ends = (s for s in range(999) if allowed.is_over(s, effort if s <= until_s else Effort.NONE))
     assert next(ends) == over_s
+
+
+def test_a_long_backward_keeps_its_whole_grace_when_the_job_is_preempted():
+    assert policy.is_hung(verdict_of(rank(0, ENGINE)), by_hand=False)
+    assert not policy.is_hung(verdict_of(rank(0, ENGINE, activity=BUSY)), by_hand=False)
