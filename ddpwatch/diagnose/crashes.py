@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ddpwatch import text
 from ddpwatch.diagnose import errors, gpu_health, places, waits
-from ddpwatch.diagnose.verdicts import headline, minority, ordered, place
+from ddpwatch.diagnose.verdicts import ONE_CALL_MORE, headline, left_early, minority, ordered, place
 from ddpwatch.diagnose.waits import Ranks
 from ddpwatch.model import Phase, RankSample, Retry, Snapshot, State, Tier, Verdict
 
@@ -189,12 +189,15 @@ def _only_symptoms(ranks: Ranks, failed: list[RankSample]) -> Verdict:
             f"{text.name_ranks(left)} left the loop early: uneven batches or a skipped step. See"
             " DDP's join()."
         )
+        waiters = [rank for rank in (*failed, *others) if rank.rank not in left]
+        sure = left_early([ranks[number] for number in left], waiters)
         return Verdict(
             Tier.CRASH,
             "holdout_ended",
-            ordered(left),
+            ordered(left if sure else ()),
+            ordered(() if sure else [*left, *(rank.rank for rank in waiters)]),
             summary=summary,
-            advice=advice,
+            advice=advice if sure else ONE_CALL_MORE,
             retry=Retry.NO,
         )
     direct = [r for r in failed if _aborted_in_wait(r) or _how(r)[0] == "collective_mismatch"]

@@ -5,7 +5,15 @@ from collections.abc import Collection, Sequence
 
 from ddpwatch import text
 from ddpwatch.diagnose import places, waits, work
-from ddpwatch.diagnose.verdicts import have, headline, minority, ordered, raising
+from ddpwatch.diagnose.verdicts import (
+    ONE_CALL_MORE,
+    have,
+    headline,
+    left_early,
+    minority,
+    ordered,
+    raising,
+)
 from ddpwatch.diagnose.waits import Ranks, Wait
 from ddpwatch.model import Group, Op, Phase, RankSample, Tier, Verdict, members_of
 
@@ -201,7 +209,9 @@ def cycle(ranks: Ranks, found: list[Wait], knot: set[int]) -> Verdict | None:
             "{who} used another group, or uses its groups in another order. Check each `group=`"
             " argument."
         )
-    return _blame(ranks, list(by_waits.values()), (), "wait_cycle", summary, advice)
+    # Of three sides or more, a small one may only be held up by another.
+    sides = list(by_waits.values())
+    return _blame(ranks, sides, knot if len(sides) > 2 else (), "wait_cycle", summary, advice)
 
 
 def _is_over(rank: RankSample) -> bool:
@@ -254,6 +264,17 @@ def departed(ranks: Ranks, found: list[Wait]) -> Verdict | None:
             )
         exiting = all(ranks[rank].alive and ranks[rank].phase is Phase.EXIT for rank in gone)
         summary = f"{have(gone)} {'reached the end of the script' if exiting else 'exited'} {tail}"
+        waiters = {n for each in found for n in each.waiters} - gone
+        crashed = any(ranks[n].exit_code for n in gone)
+        if not crashed and not left_early([ranks[n] for n in gone], [ranks[n] for n in waiters]):
+            suspects = ordered([*gone, *waiters])
+            return Verdict(
+                Tier.DEADLOCK,
+                "holdout_ended",
+                suspects=suspects,
+                summary=summary,
+                advice=ONE_CALL_MORE,
+            )
         return Verdict(
             Tier.DEADLOCK,
             "holdout_ended",

@@ -43,7 +43,7 @@ def second_look_s(verdict: Verdict, ranks: Sequence[RankSample]) -> float:
 def is_hung(verdict: Verdict | None, *, by_hand: bool) -> bool:
     """True if the ranks are not expected to handle a signal, so that they must show that they do.
 
-    A rank that could yet go on can still save, and gets a scheduler's time for that, but not Ctrl+C's.
+    A rank that could yet go on can still save. It gets a scheduler's time for that, not Ctrl+C's.
     """
     if verdict is None or verdict.tier is Tier.WORKING:
         return False

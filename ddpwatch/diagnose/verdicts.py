@@ -7,7 +7,7 @@ from dataclasses import replace
 from ddpwatch import text
 from ddpwatch.diagnose import errors, places, work
 from ddpwatch.diagnose.waits import Ranks, Wait
-from ddpwatch.model import Failure, RankSample, Site, Tier, Verdict, Where
+from ddpwatch.model import Failure, Phase, RankSample, Site, Tier, Verdict, Where
 
 
 def ordered(ranks: Iterable[int]) -> tuple[int, ...]:
@@ -50,6 +50,23 @@ def raising(ranks: Ranks, sides: Sequence[Collection[int]]) -> set[int]:
 
     guilty = [side for side in sides if all(map(raised, side))]
     return {rank for side in guilty for rank in side} if len(guilty) < len(sides) else set()
+
+
+ONE_CALL_MORE = (
+    "either a call that only some ranks make, such as a barrier under a condition on the rank, or"
+    " an early return on the others."
+)
+
+
+def left_early(finished: Sequence[RankSample], waiters: Sequence[RankSample]) -> bool:
+    """Whether those that finished stopped short. Otherwise the waiters may make a call more."""
+    steps = min(rank.steps or 0 for rank in finished)
+    wheres = (places.where(rank, at_raise=True) for rank in waiters)
+    return (
+        len(finished) < len(waiters)
+        or any(rank.in_loop or (rank.steps or 0) > steps for rank in waiters)
+        or any(where and where.phase in (Phase.FORWARD, Phase.BACKWARD) for where in wheres)
+    )
 
 
 def place(where: Where | None) -> tuple[str, int] | None:

@@ -231,5 +231,6 @@ def _from_beat(sample: RankSample, beat: Beat, now: float) -> RankSample:
         call=beat.call if detailed else None,
         threads_cut=beat.threads_cut,
         alarm=beat.alarm,
+        in_loop=beat.in_loop,
         has_more_to_do=beat.has_more_to_do,
     )

@@ -35,9 +35,11 @@ def threads(
 def wait(stack: list[FrameType], still_s: float) -> dict[str, Any]:
     """Of the training thread, whose `stack` this is."""
     found: dict[str, Any] = {"alarm": signal.getitimer(signal.ITIMER_REAL)[0] > 0}
-    if still_s > STILL_S and (call := torch_api.blocking_call(stack)):
+    if still_s <= STILL_S or not torch_api.imported():
+        return found
+    if call := torch_api.blocking_call(stack):
         call["spans"] = spans(call.pop("members"))
         found["call"] = call
-    if still_s > STILL_S and (whole := torch_api.destroys_world(stack)) is not None:
+    if (whole := torch_api.destroys_world(stack)) is not None:
         found["has_more_to_do"] = not whole or source.has_more_to_do(stack)
-    return found
+    return {**found, "in_loop": source.in_loop((frame, frame.f_lineno) for frame in stack)}

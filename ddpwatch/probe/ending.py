@@ -8,7 +8,7 @@ import threading
 from types import FrameType
 from typing import Any, Callable, NoReturn
 
-from . import frames
+from . import frames, source
 
 
 class NotingExit:
@@ -36,8 +36,12 @@ def shutting_down(main: FrameType | None) -> bool:
 
 
 def _fatal(error: BaseException, handled: object) -> dict[str, Any]:
-    position = frames.position(frame for frame, _ in frames.raised_in(error))
-    return {"failure": frames.failure(error, True, handled), "position": position}
+    places = frames.raised_in(error)
+    return {
+        "failure": frames.failure(error, True, handled),
+        "position": frames.position(frame for frame, _ in places),
+        "in_loop": source.in_loop(places),
+    }
 
 
 class Ending:
@@ -61,6 +65,10 @@ class Ending:
             failure = frames.failure(SystemExit(status), fatal=True)
             self._known["failure"] = {**failure, "frames": stack}
             self._known["position"] = frames.position(frames.walk(sys._getframe()))
+
+    @property
+    def failed(self) -> bool:
+        return hasattr(sys, "last_value") or bool(self._known.get("exit_code"))
 
     def describe(self, progress: int) -> dict[str, Any]:
         error = getattr(sys, "last_value", None)

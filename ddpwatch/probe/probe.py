@@ -272,7 +272,7 @@ class Probe:
         for ident, thread in others.items():
             if ident in self._steppers:
                 return ident
-            outlives_main = shutting_down and not thread.daemon and not hasattr(sys, "last_value")
+            outlives_main = shutting_down and not thread.daemon and not self._ending.failed
             if outlives_main and not self._recorder.counters and not self.steps:
                 return ident  # the script's work may be yet to come
         return self._main

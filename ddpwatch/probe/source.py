@@ -42,7 +42,7 @@ def _holds(node: Any, line: int) -> bool:
     return bool(node.lineno <= line <= node.end_lineno)
 
 
-def _around(frame: FrameType) -> Iterator[tuple[Any, list[Any]]] | None:
+def _around(frame: FrameType, line: int) -> Iterator[tuple[Any, list[Any]]] | None:
     """From the frame's function inwards: each statement, and its block that holds the line."""
     node: Any = _tree(frame.f_code.co_filename)
     if node is None:
@@ -51,7 +51,7 @@ def _around(frame: FrameType) -> Iterator[tuple[Any, list[Any]]] | None:
     while True:
         parts = [node, *getattr(node, "handlers", ()), *getattr(node, "cases", ())]
         blocks = [getattr(p, name, []) for p in parts for name in ("body", "orelse", "finalbody")]
-        inner = [(b, each) for b in blocks for each in b if _holds(each, frame.f_lineno)]
+        inner = [(b, each) for b in blocks for each in b if _holds(each, line)]
         if not inner:
             return iter(found)
         if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
@@ -83,7 +83,7 @@ def catches_timeout(stack: Iterable[FrameType]) -> bool:
     for frame in stack:
         if _is_ours_or_standard(frame.f_code.co_filename):
             continue
-        around = _around(frame)
+        around = _around(frame, frame.f_lineno)
         if around is None:
             return True
         for node, block in around:
@@ -95,18 +95,32 @@ def catches_timeout(stack: Iterable[FrameType]) -> bool:
     return False
 
 
+def _is_scripts(frame: FrameType) -> bool:
+    file = frame.f_code.co_filename
+    return not _is_ours_or_standard(file) and "-packages/" not in file
+
+
+def in_loop(places: Iterable[tuple[FrameType, int]]) -> bool:
+    """Whether any of these lines of the script's own code is in the body of a loop."""
+    return any(
+        isinstance(node, (ast.For, ast.While)) and block is node.body
+        for frame, line in places
+        if _is_scripts(frame)
+        for node, block in _around(frame, line) or ()
+    )
+
+
 def has_more_to_do(stack: Iterable[FrameType]) -> bool:
     """Whether the script's own code loops, or calls more than it takes to log and to tidy up."""
-    for frame in stack:
-        file = frame.f_code.co_filename
-        if _is_ours_or_standard(file) or "-packages/" in file:
-            continue
-        for node, block in _around(frame) or ():
-            later = [statement for statement in block if statement.lineno > frame.f_lineno]
-            loops = isinstance(node, (ast.For, ast.While)) and block is node.body
-            if loops or not all(map(_ONLY_TIDIES.search, _called(later))):
-                return True
-    return False
+    places = [(frame, frame.f_lineno) for frame in stack if _is_scripts(frame)]
+    later = [
+        statement
+        for frame, line in places
+        for _, block in _around(frame, line) or ()
+        for statement in block
+        if statement.lineno > line
+    ]
+    return in_loop(places) or not all(map(_ONLY_TIDIES.search, _called(later)))
 
 
 def _value(node: Any, scope: dict[str, Any]) -> Any:

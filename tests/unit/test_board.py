@@ -139,7 +139,8 @@ def test_each_fault_in_the_board_is_one_warning_and_never_reaches_the_loop(tmp_p
         for _ in range(3):
             stage.events.emit("hang_detected", "error", "without the verdict's fields")
             stage.board.show(Snapshot((None,)), None, None)
-    assert len(stage.named("watchdog_error")) == 2
+    messages = [event["message"] for event in stage.named("watchdog_error")]
+    assert len(messages) == len(set(messages)) == 3
 
 
 MOVES = st.sampled_from(["progress", "lose", "fail", "succeed", "pause", "resume"])

@@ -256,3 +256,12 @@ def test_how_long_the_grace_lasts(effort, until_s, in_full, over_s):
 def test_a_long_backward_keeps_its_whole_grace_when_the_job_is_preempted():
     assert policy.is_hung(verdict_of(rank(0, ENGINE)), by_hand=False)
     assert not policy.is_hung(verdict_of(rank(0, ENGINE, activity=BUSY)), by_hand=False)
+
+
+def test_a_rank_that_has_finished_is_blamed_only_if_it_stopped_short():
+    def names(**more):
+        waiter = rank(0, COLLECTIVE, line(7), groups=[group(PAIR, op(5, "barrier"))], **more)
+        return blame(verdict_of(waiter, rank(1, state=State.EXITED, exit_code=0, ended_s=9.0)))[1:]
+
+    assert names() == ((), (0, 1))
+    assert names(in_loop=True) == names(steps=11) == ((1,), ())

@@ -83,7 +83,7 @@ def test_a_rank_that_cannot_be_asked_is_blamed_only_if_nobody_else_is():
 
 def test_an_exited_holdout_proves_nothing_while_its_waiter_is_free():
     gone = rank(1, groups=None, fresh=False, state=State.EXITED, ended_s=9.0, exit_code=0)
-    assert blame(verdict_of(waiter(0), gone)) == (Tier.DEADLOCK, (1,), ())
+    assert blame(verdict_of(replace(waiter(0), in_loop=True), gone)) == (Tier.DEADLOCK, (1,), ())
     free = working(rank(0, line(3), groups=waiter(0).groups))
     assert due(free, gone, held_s=99, hang_timeout_s=5) is not Due.END
 

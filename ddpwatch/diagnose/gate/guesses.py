@@ -15,7 +15,8 @@ def objection(finding: Finding, ranks: Ranks) -> str | None:
         return None
     proof = finding.verdict.tier is not Tier.SILENT
     # One transfer is listed for each peer, and bytes that go over RDMA or NVLink can't be seen.
-    if proof and any(w.operation in ("send", "recv") and not w.holdouts for w in finding.waits):
+    matched = any(w.operation in ("send", "recv") and not w.holdouts for w in finding.waits)
+    if matched and finding.verdict.tier is Tier.STUCK:
         return "a send has met its receive, and may only be slow"
     for rank in (rank for rank in ranks.values() if rank.alive):
         if what := _unread_gpu(rank) or (proof and _guess(rank, ranks)):
