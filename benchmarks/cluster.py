@@ -28,7 +28,7 @@ from ddpwatch.cluster import members, packing, tallies
 from ddpwatch.cluster.envelope import Sealer
 from ddpwatch.cluster.exchange import Exchange
 from ddpwatch.diagnose import pulses
-from ddpwatch.diagnose.policy import Restarts
+from ddpwatch.diagnose.restarts import Restarts
 from ddpwatch.jobs.signals import Signals
 from ddpwatch.model.nodes import Seat, Status
 from ddpwatch.report import console

@@ -26,9 +26,9 @@ def folder():
     packages.mkdir()
     shutil.copy(HERE / "stand_in.py", packages / "nccl_stand_in.py")
     library = packages / "nccl_stand_in_streams.so"
-    subprocess.run(
-        ["gcc", "-shared", "-fPIC", "-pthread", "-o", library, HERE / "streams.c"], check=True
-    )
+    # -Bsymbolic: a CUDA build of torch loads a function of the same name as one of the library's.
+    flags = ["-shared", "-fPIC", "-pthread", "-Wl,-Bsymbolic"]
+    subprocess.run(["gcc", *flags, "-o", library, HERE / "streams.c"], check=True)
     return packages
 
 
