@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 NEWEST_TORCH := 2.16.0
 NEWEST := .venv-newest
 
-.PHONY: test lint unit scenarios bytecode test-newest hunt hunt-quick test-deploy test-gpu test-versions soak bench demo
+.PHONY: test lint unit scenarios bytecode test-long test-newest hunt hunt-quick test-deploy test-gpu test-versions soak bench demo
 
 test: lint unit scenarios
 
@@ -27,7 +27,10 @@ bytecode: .venv/installed
 	$(BIN)/python -m compileall -q ddpwatch
 
 scenarios: bytecode
-	$(BIN)/pytest -q -n $(JOBS) --dist worksteal --durations=10 -m "not slow" tests/scenarios tests/gpu
+	$(BIN)/pytest -q -n $(JOBS) --dist worksteal --durations=10 -m "not slow and not long" tests/scenarios tests/gpu
+
+test-long: bytecode
+	$(BIN)/pytest -q -n $(JOBS) --dist worksteal -m long tests/scenarios
 
 # A second environment, of some gigabytes: PyPI has only a CUDA build of the newest torch.
 NEWEST_TESTS = $(BIN)/python tests/versions/run.py --uv --torch=$(NEWEST_TORCH) --keep=$(NEWEST)

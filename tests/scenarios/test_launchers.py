@@ -122,6 +122,7 @@ TRANSFORMERS = """
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("framework", ["lightning", "accelerate", "transformers"])
 def test_a_framework_hung_and_then_healthy(launch, framework):
     # On CPUs, `accelerate launch` starts several ranks only through this flag.

@@ -13,6 +13,7 @@ EXAMPLE = ROOT / "examples" / "deadlock_and_resume.py"
 HANG = "import time\nprint('up', flush=True)\ntime.sleep(999)\n"
 
 
+@pytest.mark.long
 def test_a_resumed_job_ends_with_the_weights_of_an_undisturbed_one(launch):
     def train(name, faults, *flags):
         words = [
