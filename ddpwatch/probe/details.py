@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import signal
 from types import FrameType
-from typing import Any
+from typing import Any, Iterator
 
 from . import frames, source, torch_api
 from .recorder import Recorder, spans
@@ -42,4 +42,13 @@ def wait(stack: list[FrameType], still_s: float) -> dict[str, Any]:
         found["call"] = call
     if (whole := torch_api.destroys_world(stack)) is not None:
         found["has_more_to_do"] = not whole or source.has_more_to_do(stack)
-    return {**found, "in_loop": source.in_loop((frame, frame.f_lineno) for frame in stack)}
+    places = ((frame, frame.f_lineno) for frame in _down_to_main(stack))
+    return {**found, "in_loop": source.in_loop(places)}
+
+
+def _down_to_main(stack: list[FrameType]) -> Iterator[FrameType]:
+    """Leaves out the frames of a launcher that runs the script with runpy."""
+    for frame in stack:
+        yield frame
+        if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__":
+            return
