@@ -20,7 +20,7 @@ _RUNS_TASKS = {
 def is_idle(thread: Thread) -> bool:
     """On a lock, a queue or a join with no timeout: only another thread can wake it."""
     frames = thread.frames
-    if not frames or thread.woke:
+    if not frames or thread.woke or thread.awaits_tasks or thread.awaits_process:
         return False
     if frames[0].file.endswith("/threading.py") and frames[0].function != "wait":
         # A join passes its timeout on, whether there is one or not.
@@ -45,6 +45,9 @@ def _packages(thread: Thread | None) -> set[str]:
 
 def _is_scripts(thread: Thread, trainers: set[str]) -> bool:
     """`trainers` are the installed packages that run the training, and so are the script too."""
+    runs_python = any(not frame.file.endswith("/threading.py") for frame in thread.frames)
+    if thread.awaits_tasks or (thread.started_by_script and (runs_python or thread.timer)):
+        return True
     if thread.timer is not None:
         package = _PACKAGE.search(thread.timer)
         return package is None or package[1] in (*trainers, "torch")

@@ -53,6 +53,9 @@ class Thread:
     woke: bool | None = None
     timer: str | None = None  # for a threading.Timer, the file of the function that it will call
     awaits_work: bool = False  # it is in `wait()` on a Work of torch.distributed
+    awaits_tasks: bool = False  # it collects the results of a pool that has unfinished tasks
+    awaits_process: bool = False  # it waits on a lock or a queue that another process can release
+    started_by_script: bool = False
     catches: bool = False  # a group has a short timeout, and this thread would survive it
 
 

@@ -6,7 +6,7 @@ import signal
 from types import FrameType
 from typing import Any, Iterator
 
-from . import frames, source, torch_api
+from . import frames, origins, source, torch_api
 from .recorder import Recorder, spans
 
 STILL_S = 0.4
@@ -23,6 +23,10 @@ def threads(
     for ident in idents[: frames.MAX_THREADS]:
         frame = current[ident]
         thread = frames.thread(known.get(ident), frame, ident == training)
+        thread["started_by_script"] = origins.started_by_script(known.get(ident))
+        thread["awaits_tasks"] = origins.awaits_tasks(known.get(ident))
+        if still_s > STILL_S:
+            thread["awaits_process"] = source.awaits_process(frame, thread["call"])
         if recorder.known.facts and still_s > STILL_S:
             thread["awaits_work"] = source.awaits_work(frame, thread["call"])
             waits = thread["awaits_work"] or "/torch/distributed/" in frame.f_code.co_filename

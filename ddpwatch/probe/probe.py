@@ -17,7 +17,7 @@ from time import monotonic, sleep
 from types import FrameType
 from typing import Any, Callable, TypeVar
 
-from . import details, ending, files, frames, libc, torch_api
+from . import details, ending, files, frames, libc, origins, torch_api
 from .graphs import Graphs
 from .identity import Identity, environment
 from .mailbox import Mailbox
@@ -90,6 +90,7 @@ class Probe:
         sys.meta_path.insert(0, self)
         self.find_spec("")
         sys.exit = ending.NotingExit(self._note_exit)
+        origins.note_starts()
         atexit.register(self._at_exit)
         # Runs before Python joins the script's threads, and in forked children, which skip atexit.
         getattr(threading, "_register_atexit", id)(self._script_ended)

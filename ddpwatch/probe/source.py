@@ -95,7 +95,7 @@ def catches_timeout(stack: Iterable[FrameType]) -> bool:
     return False
 
 
-def _is_scripts(frame: FrameType) -> bool:
+def is_scripts(frame: FrameType) -> bool:
     file = frame.f_code.co_filename
     return not _is_ours_or_standard(file) and "-packages/" not in file
 
@@ -105,14 +105,14 @@ def in_loop(places: Iterable[tuple[FrameType, int]]) -> bool:
     return any(
         isinstance(node, (ast.For, ast.While)) and block is node.body
         for frame, line in places
-        if _is_scripts(frame)
+        if is_scripts(frame)
         for node, block in _around(frame, line) or ()
     )
 
 
 def has_more_to_do(stack: Iterable[FrameType]) -> bool:
     """Whether the script's own code loops, or calls more than it takes to log and to tidy up."""
-    places = [(frame, frame.f_lineno) for frame in stack if _is_scripts(frame)]
+    places = [(frame, frame.f_lineno) for frame in stack if is_scripts(frame)]
     later = [
         statement
         for frame, line in places
@@ -139,17 +139,35 @@ def _value(node: Any, scope: dict[str, Any]) -> Any:
     return _UNKNOWN
 
 
+def _receiver(frame: FrameType, expression: str | None, calls: tuple[str, ...]) -> Any:
+    """The syntax of the object on which the frame makes one of these calls, if it does."""
+    line = expression or files.line(frame.f_code.co_filename, frame.f_lineno).strip()
+    tree = _parse(f"({line})") if line.endswith(calls) else None
+    call = getattr(tree.body[0], "value", None) if tree else None
+    if isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute):
+        return call.func.value
+    return None
+
+
 def awaits_work(frame: FrameType, expression: str | None) -> bool:
     """Whether the frame is in `wait()`, with no timeout, on a Work of torch.distributed."""
-    line = expression or files.line(frame.f_code.co_filename, frame.f_lineno).strip()
-    tree = _parse(f"({line})") if line.endswith(".wait()") else None
-    call = getattr(tree.body[0], "value", None) if tree else None
-    if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Attribute):
+    receiver = _receiver(frame, expression, (".wait()",))
+    if receiver is None:
         return False
-    receiver = call.func.value
     if isinstance(receiver, ast.Call) and (
         _RETURNS_WORK.match(_called([receiver])[0])
         or any(keyword.arg == "async_op" for keyword in receiver.keywords)
     ):
         return True
     return torch_api.is_work(_value(receiver, {**frame.f_globals, **frames.scope(frame)}))
+
+
+def awaits_process(frame: FrameType, expression: str | None) -> bool:
+    """Whether it waits on a lock or a queue that is not one of Python's own for threads."""
+    if _is_ours_or_standard(frame.f_code.co_filename):
+        return False
+    receiver = _receiver(frame, expression, (".acquire()", ".get()", ".join()"))
+    if receiver is None:
+        return False
+    value = _value(receiver, {**frame.f_globals, **frames.scope(frame)})
+    return value is not _UNKNOWN and type(value).__module__ not in ("_thread", "_queue")

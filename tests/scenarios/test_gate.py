@@ -1,5 +1,7 @@
 """Real jobs that look deadlocked and are not, and real ones that are. `make hunt` has many more."""
 
+import pytest
+
 from tests.scenarios.jobs import blame, ended, job, marked, unharmed
 
 
@@ -35,10 +37,66 @@ def test_whoever_could_still_act_is_named_at_once_and_the_job_is_left_alone(laun
     assert "gave up" in run.stdout
 
 
+POOL = """
+    pool = multiprocessing.Pool(1)
+    pool.apply_async(subprocess.call, [["bash", "-c", WAIT]], callback=send)
+"""
+EXECUTOR = """
+    pool = ProcessPoolExecutor(1)
+    pool.submit(subprocess.call, ["bash", "-c", WAIT]).add_done_callback(send)
+"""
+SHARED_LOCK = """
+    def take():
+        lock.acquire()
+        send()
+
+    def release():
+        subprocess.call(["bash", "-c", WAIT])
+        lock.release()
+
+    lock = multiprocessing.Semaphore(0)
+    multiprocessing.Process(target=release).start()
+    threading.Thread(target=take).start()
+"""
+SERVER = """
+    server = socketserver.TCPServer(("127.0.0.1", 0), send)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    port = server.server_address[1]
+    subprocess.Popen(["bash", "-c", f"{WAIT}; echo > /dev/tcp/127.0.0.1/{port}"])
+"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("start", "actor"),
+    [(POOL, "pool"), (EXECUTOR, "pool"), (SHARED_LOCK, "thread"), (SERVER, "thread")],
+    ids=["pool", "executor", "shared_lock", "server"],
+)
+def test_a_thread_that_looks_idle_but_waits_for_another_process_can_act(launch, start, actor):
+    body = f"""
+import multiprocessing, socketserver, subprocess
+from concurrent.futures import ProcessPoolExecutor
+
+WAIT = "until [ -e reported ]; do sleep 1; done"
+
+def send(*_):
+    dist.send(torch.ones(1), 1)
+
+if RANK == 0:{start}
+dist.recv(torch.ones(1), 1 - RANK)
+if RANK == 1:
+    dist.send(torch.ones(1), 0)
+"""
+    run = launch.torchrun(job(body))
+    assert run.await_event("stall_detected")["unless"].startswith(f"rank 0 has a {actor}")
+    (run.folder / "reported").touch()
+    unharmed(run)
+
+
 def test_a_deadlock_in_async_work_beside_idle_threads_and_an_old_exception(launch):
     body = """
-        import queue
-        from concurrent.futures import ThreadPoolExecutor
+        import multiprocessing, queue
+        from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
         def worker():
             tasks.get()
@@ -50,6 +108,9 @@ def test_a_deadlock_in_async_work_beside_idle_threads_and_an_old_exception(launc
 
         other, tasks, pool = dist.new_group(), queue.Queue(), ThreadPoolExecutor()
         pool.submit(int).result()
+        executor, processes = ProcessPoolExecutor(1), multiprocessing.Pool(1)
+        executor.submit(int).result(), processes.apply(int)
+        threading.Thread(target=time.sleep, args=[999], daemon=True).start()
         for _ in range(300):
             threading.Thread(target=worker, daemon=True).start()
         try:

@@ -34,6 +34,8 @@ def _could_act(rank: RankSample, holdout: bool) -> str | None:
     if what := goes_on(rank, holdout):
         return what
     for thread in () if died else threads.others(rank):
+        if thread.awaits_tasks:
+            return "has a pool with unfinished tasks"
         if threads.may_wake(thread):
             kind = "timer" if thread.timer is not None else "thread"
             return f"has a {kind} that may yet act{_at(thread)}"
