@@ -43,10 +43,15 @@ def _packages(thread: Thread | None) -> set[str]:
     return {match[1] for frame in frames if (match := _PACKAGE.search(frame.file))}
 
 
-def _is_scripts(thread: Thread, trainers: set[str]) -> bool:
+def _joins(thread: Thread) -> bool:
+    return any(f.function == "join" and f.file.endswith("/threading.py") for f in thread.frames)
+
+
+def _is_scripts(thread: Thread, trainers: set[str], joining: bool) -> bool:
     """`trainers` are the installed packages that run the training, and so are the script too."""
-    runs_python = any(not frame.file.endswith("/threading.py") for frame in thread.frames)
-    if thread.awaits_tasks or (thread.started_by_script and (runs_python or thread.timer)):
+    # A builtin such as time.sleep does nothing more, but its end wakes a thread that joins it.
+    matters = joining or any(not frame.file.endswith("/threading.py") for frame in thread.frames)
+    if thread.awaits_tasks or (thread.started_by_script and (matters or thread.timer)):
         return True
     if thread.timer is not None:
         package = _PACKAGE.search(thread.timer)
@@ -66,7 +71,8 @@ def _is_scripts(thread: Thread, trainers: set[str]) -> bool:
 def others(rank: RankSample) -> Iterator[Thread]:
     """The script's threads beside the training thread. A library's own helpers are not."""
     trainers, delegates = _packages(rank.training_thread) - {"torch"}, places.delegates(rank)
+    joining = any(map(_joins, rank.threads))
     for thread in rank.threads:
         beside = not thread.training and not thread.stale and thread not in delegates
-        if beside and _is_scripts(thread, trainers):
+        if beside and _is_scripts(thread, trainers, joining):
             yield thread

@@ -222,6 +222,7 @@ class RankSample:
     call: Call | None = None
     activity: Activity | None = None
     threads_cut: bool = False  # it has more threads, at other places
+    exit_handler: bool = False  # the script has registered one, which may be yet to run
     in_loop: bool = False  # of the script's own, where it stands or where it failed
     alarm: bool = False  # a SIGALRM is due
     has_more_to_do: bool = False  # after the destroy_process_group that it is in

@@ -43,6 +43,7 @@ class Beat:
     threads_cut: bool = False
     alarm: bool = False
     in_loop: bool = False
+    exit_handler: bool = False
     has_more_to_do: bool = False
     place: dict[str, str] = field(default_factory=dict)
     spawn_index: int | None = None

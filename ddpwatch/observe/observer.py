@@ -232,5 +232,6 @@ def _from_beat(sample: RankSample, beat: Beat, now: float) -> RankSample:
         threads_cut=beat.threads_cut,
         alarm=beat.alarm,
         in_loop=beat.in_loop,
+        exit_handler=beat.exit_handler,
         has_more_to_do=beat.has_more_to_do,
     )

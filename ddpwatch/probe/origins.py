@@ -1,17 +1,25 @@
-"""Which threads work for the script, though their stacks hold none of its code."""
+"""What will act for the script, though no stack holds its code: threads and exit handlers."""
 
 from __future__ import annotations
 
+import atexit
 import functools
 import sys
 import threading
 import weakref
+from typing import Any
 
 from . import frames, source
 
 # The threads that collect a pool's results. Their third argument holds its unfinished tasks.
 _COLLECTORS = ("_handle_results", "_queue_management_worker")
 _started_by_script: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+has_exit_handler = False
+
+
+def _called_by_script() -> bool:
+    caller = sys._getframe(1).f_back
+    return caller is not None and source.is_scripts(caller)
 
 
 def note_starts() -> None:
@@ -20,12 +28,24 @@ def note_starts() -> None:
 
     @functools.wraps(start)
     def noting(self: threading.Thread) -> None:
-        caller = sys._getframe().f_back
-        if caller is not None and source.is_scripts(caller):
+        if _called_by_script():
             _started_by_script.add(self)
         start(self)
 
     threading.Thread.start = noting  # type: ignore[method-assign]
+
+
+def note_exit_handlers() -> None:
+    """Python has no way to list them."""
+    register: Any = atexit.register
+
+    @functools.wraps(register)
+    def noting(*arguments: Any, **keywords: Any) -> Any:
+        global has_exit_handler
+        has_exit_handler |= _called_by_script()
+        return register(*arguments, **keywords)
+
+    atexit.register = noting
 
 
 def started_by_script(thread: threading.Thread | None) -> bool:

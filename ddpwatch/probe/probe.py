@@ -92,6 +92,7 @@ class Probe:
         sys.exit = ending.NotingExit(self._note_exit)
         origins.note_starts()
         atexit.register(self._at_exit)
+        origins.note_exit_handlers()
         # Runs before Python joins the script's threads, and in forked children, which skip atexit.
         getattr(threading, "_register_atexit", id)(self._script_ended)
         os.register_at_fork(after_in_child=self._after_fork)
@@ -326,6 +327,7 @@ class Probe:
             "heartbeats": self.heartbeats,
             "collectives": recorder.completed,
             "last_collective": recorder.latest,
+            "exit_handler": origins.has_exit_handler and not self._finalizing,
             "modules": len(sys.modules),
             "samples": self._motion.samples,
             "wait_samples": self._motion.wait_samples,

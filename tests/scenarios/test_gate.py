@@ -64,13 +64,28 @@ SERVER = """
     port = server.server_address[1]
     subprocess.Popen(["bash", "-c", f"{WAIT}; echo > /dev/tcp/127.0.0.1/{port}"])
 """
+JOIN = """
+    def join():
+        first.join()
+        send()
+
+    first = threading.Thread(target=os.system, args=[WAIT])
+    first.start()
+    threading.Thread(target=join).start()
+"""
 
 
 @pytest.mark.long
 @pytest.mark.parametrize(
     ("start", "actor"),
-    [(POOL, "pool"), (EXECUTOR, "pool"), (SHARED_LOCK, "thread"), (SERVER, "thread")],
-    ids=["pool", "executor", "shared_lock", "server"],
+    [
+        (POOL, "pool"),
+        (EXECUTOR, "pool"),
+        (SHARED_LOCK, "thread"),
+        (SERVER, "thread"),
+        (JOIN, "thread"),
+    ],
+    ids=["pool", "executor", "shared_lock", "server", "join"],
 )
 def test_a_thread_that_looks_idle_but_waits_for_another_process_can_act(launch, start, actor):
     body = f"""
@@ -90,6 +105,25 @@ if RANK == 1:
     run = launch.torchrun(job(body))
     assert run.await_event("stall_detected")["unless"].startswith(f"rank 0 has a {actor}")
     (run.folder / "reported").touch()
+    unharmed(run)
+
+
+@pytest.mark.long
+def test_an_exit_handler_that_waits_its_turn_can_act(launch):
+    body = """
+        import atexit
+
+        os.mkfifo(f"reported-{RANK}")
+        if RANK == 0:
+            threading.Thread(target=os.open, args=["reported-0", os.O_RDONLY]).start()
+            atexit.register(dist.barrier)
+            say("finished")
+            sys.exit()
+        dist.barrier()
+    """
+    run = launch.torchrun(job(body))
+    assert run.await_event("stall_detected")["unless"] == "rank 0 has an exit handler to run"
+    (run.folder / "reported-0").write_text("")
     unharmed(run)
 
 

@@ -46,7 +46,8 @@ def goes_on(rank: RankSample, holdout: bool) -> str | None:
     """How its training thread could go on with no peer's help, if it could."""
     thread, frames = places.acting(rank)
     if rank.ended_s is not None and (not frames or any(f.function in _JOINS for f in frames)):
-        return None
+        died = rank.failure is not None and rank.failure.fatal
+        return "has an exit handler to run" if rank.exit_handler and not (died or holdout) else None
     activity = rank.activity
     if activity and work.computes(activity) and not work.waits_spin(rank):
         return "uses its CPU, with no device to wait for"
