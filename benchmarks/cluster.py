@@ -196,11 +196,13 @@ def measure(world):
     assert all(rank.threads and rank.children for rank in snapshot.ranks)
     with tempfile.TemporaryDirectory() as folder:
         run = RunFolder(Path(folder))
-        reporter = Reporter(run, Events(run.path, run.id, settings), [], lambda *_: None)
+        events = Events(run.path, run.id, settings)
+        reporter = Reporter(run, events, [], lambda *_: None)
         start = time.monotonic()
         reporter.report("hang_detected", verdict, snapshot, ruling.report.decision, {})
         saved_s = time.monotonic() - start
         reporter.close()
+        events.close()
     others.kill()
     exchange.link.close()
     lines = console.verdict_lines(verdict)
