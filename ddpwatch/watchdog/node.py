@@ -160,7 +160,7 @@ class Node:
         if driver := self._parts.gpus.driver:
             versions["driver"] = driver
         self.snapshot = Snapshot(ranks, gpus, versions)
-        self._parts.watched.update(rank.rank for rank in ranks if rank.reporting)
+        self._parts.watched.update({rank.pid: rank.rank for rank in ranks if rank.reporting})
 
     def _settle(self) -> None:
         """The first rank to exit may be a victim of one that is still on its way out."""

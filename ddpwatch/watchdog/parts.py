@@ -38,7 +38,8 @@ class Parts:
     team: Team
     alarms: GpuAlarms = field(default_factory=GpuAlarms)
     first_seen: dict[int, GpuSample] = field(default_factory=dict)  # by index, before the job grew
-    watched: set[int] = field(default_factory=set)  # this node's ranks that have ever reported
+    # This node's ranks that have ever reported, by pid: one may be renumbered as it joins a group.
+    watched: dict[int | None, int] = field(default_factory=dict)
     longest_stall_s: float = 0.0
     gpus_are_the_trainers: bool = False  # a sidecar says itself if it has no readings
 

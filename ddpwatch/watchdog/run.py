@@ -52,7 +52,7 @@ class Watchdog:
             f"finished with exit code {int(code)}{restarts}",
             exit_code=int(code),
             duration_s=time.monotonic() - started,
-            watched_ranks=len(self._parts.watched),
+            watched_ranks=len(set(self._parts.watched.values())),
             longest_stall_s=self._parts.longest_stall_s,
         )
         return int(code)
