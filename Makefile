@@ -20,7 +20,7 @@ lint: .venv/installed
 	$(BIN)/lint-imports
 
 unit: .venv/installed
-	$(BIN)/pytest -q tests/unit tests/replays
+	$(BIN)/pytest -q tests/unit tests/replays tests/promises
 
 # Each scenario starts several Pythons, which under PYTHONDONTWRITEBYTECODE would all compile it.
 bytecode: .venv/installed
