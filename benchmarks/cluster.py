@@ -24,20 +24,21 @@ from torch.distributed import TCPStore
 
 from ddpwatch import __version__
 from ddpwatch import model as m
-from ddpwatch.cluster import members, packing, tallies
-from ddpwatch.cluster.envelope import Sealer
-from ddpwatch.cluster.exchange import Exchange
-from ddpwatch.diagnose import pulses
+from ddpwatch.cluster import members, packing, straggler_counts
+from ddpwatch.cluster.client import ClusterClient
+from ddpwatch.cluster.codec import MessageCodec
+from ddpwatch.diagnose import node_summary
 from ddpwatch.diagnose.restarts import Restarts
 from ddpwatch.jobs.signals import Signals
-from ddpwatch.model.nodes import Seat, Status
+from ddpwatch.model import RunIdentity
+from ddpwatch.model.nodes import NodeConfig, NodeStatus
 from ddpwatch.report import console
-from ddpwatch.report.events import Events
-from ddpwatch.report.reporter import Reporter
-from ddpwatch.report.runs import RunFolder
+from ddpwatch.report.events.log import EventLog
+from ddpwatch.report.incidents.reporter import Reporter
+from ddpwatch.report.run_folder import RunFolder
 from ddpwatch.settings import Settings
-from ddpwatch.watchdog.judge import Judge
-from ddpwatch.watchdog.lead import Lead
+from ddpwatch.watchdog.monitor import Monitor
+from ddpwatch.watchdog.multinode.leader import Leader
 
 PER_NODE, TOKEN, HEALTHY_S = 8, "benchmark", 12.0
 TORCH = "/venv/lib/python3.12/site-packages/torch"
@@ -86,12 +87,16 @@ def snapshot_of(index, world, beat, stalled_s=0.0, whole=False):
 
 def status_of(index, world, snapshot):
     spans = m.spans_of(rank.rank for rank in snapshot.ranks)
-    status = Status(f"host{index}", __version__, ranks=spans, world=world)
-    return replace(status, pulse=pulses.take(snapshot.ranks), tallies=tallies.take(snapshot, world))
+    status = NodeStatus(f"host{index}", __version__, ranks=spans, world=world)
+    return replace(
+        status,
+        summary=node_summary.take(snapshot.ranks),
+        counts=straggler_counts.take(snapshot, world),
+    )
 
 
 def other_nodes(port, world, ready, hang, answered_at):
-    store, sealer = TCPStore("127.0.0.1", port, wait_for_workers=False), Sealer(TOKEN)
+    store, codec = TCPStore("127.0.0.1", port, wait_for_workers=False), MessageCodec(TOKEN)
     nodes = range(1, world // PER_NODE)
     stalled, details = {}, {False: {}, True: {}}
     for index in nodes:
@@ -104,14 +109,14 @@ def other_nodes(port, world, ready, hang, answered_at):
     def write(kind, messages):
         for index, message in messages.items():
             key = f"ddpwatch/job/{kind}/{index}"
-            store.set(key, sealer.seal(key, message))
+            store.set(key, codec.seal(key, message))
 
     gc.freeze()
     ready.set()
     leader, answered = "ddpwatch/job/status/0", None
     for beat in range(1, sys.maxsize):
-        orders = sealer.open(leader, store.get(leader), Status).orders
-        ask = orders and orders.ask
+        command = codec.open(leader, store.get(leader), NodeStatus).command
+        ask = command and command.ask
         news = ask and ask.number != answered
         if news:
             answered = ask.number
@@ -129,7 +134,7 @@ def other_nodes(port, world, ready, hang, answered_at):
                 status,
                 beat=beat,
                 answered=answered,
-                tallies=tuple(replace(tally, **counts) for tally in status.tallies),
+                counts=tuple(replace(tally, **counts) for tally in status.counts),
             )
             for index, status in (stalled if hang.is_set() else healthy).items()
         }
@@ -139,7 +144,7 @@ def other_nodes(port, world, ready, hang, answered_at):
         time.sleep(0.5)
 
 
-class TimedExchange(Exchange):
+class TimedExchange(ClusterClient):
     trades = ()
 
     def trade(self, store):
@@ -167,44 +172,44 @@ def measure(world):
     ready.wait()
     gc.collect()
     before_mb, settings = peak_mb(), Settings()
-    seat = Seat("127.0.0.1", port, "job", 0, world // PER_NODE, world, hosts=True)
-    exchange = TimedExchange(seat, TOKEN, Status("host0", __version__), 0)
+    config = NodeConfig("127.0.0.1", port, "job", 0, world // PER_NODE, world, hosts=True)
+    client = TimedExchange(config, TOKEN, NodeStatus("host0", __version__), 0)
     node = SimpleNamespace(clock=SimpleNamespace(), direct=lambda *_: None, evidence_at=0.0)
     node.evidence = lambda ask: snapshot_of(0, world, 1, 5.0, whole=True)
     node.say = lambda notice: sys.exit(f"unexpected: {notice.message}")
     parts = SimpleNamespace(settings=settings, signals=Signals(), restarts=Restarts(1, settings))
-    lead = Lead(parts, node, exchange, alone=False)
-    judge, ticks, began = Judge(parts, node, lead), [], time.monotonic()
-    while not (exchange.ledger and exchange.ledger.ruling):
+    lead = Leader(parts, node, client, alone=False)
+    judge, ticks, began = Monitor(parts, node, lead), [], time.monotonic()
+    while not (client.state and client.state.result):
         node.clock.time = time.monotonic() - began
         if node.clock.time > HEALTHY_S and not hang.is_set():
-            healthy_s = max(ticks[8:]) + max(exchange.trades[2:])
-            typical_s = statistics.median(ticks) + statistics.median(exchange.trades)
+            healthy_s = max(ticks[8:]) + max(client.trades[2:])
+            typical_s = statistics.median(ticks) + statistics.median(client.trades)
             hang.set()
         node.snapshot = snapshot_of(0, world, len(ticks), 5.0 * hang.is_set())
-        node.ranks, node.pulse = node.snapshot.ranks, pulses.take(node.snapshot.ranks)
-        exchange.post(replace(status_of(0, world, node.snapshot), orders=exchange.status.orders))
-        if exchange.leads and exchange.led_s:
+        node.ranks, node.summary = node.snapshot.ranks, node_summary.take(node.snapshot.ranks)
+        client.post(replace(status_of(0, world, node.snapshot), command=client.status.command))
+        if client.leads and client.led_s:
             start = time.monotonic()
             judge.tick()
             lead.show(judge.verdict)
             ended_at = time.monotonic()
             ticks.append(ended_at - start)
         time.sleep(0.25)
-    ruling, verdict, snapshot = lead.ruled
+    result, verdict, snapshot = lead.ruled
     assert (verdict.culprits, len(verdict.waiting)) == ((world - 3,), world - 1), verdict.summary
     assert all(rank.threads and rank.children for rank in snapshot.ranks)
     with tempfile.TemporaryDirectory() as folder:
         run = RunFolder(Path(folder))
-        events = Events(run.path, run.id, settings)
+        events = EventLog(run.path, RunIdentity(run.id, "leader"), settings)
         reporter = Reporter(run, events, [], lambda *_: None)
         start = time.monotonic()
-        reporter.report("hang_detected", verdict, snapshot, ruling.report.decision, {})
+        reporter.report("hang_detected", verdict, snapshot, result.report.decision, {})
         saved_s = time.monotonic() - start
         reporter.close()
         events.close()
     others.kill()
-    exchange.link.close()
+    client.connection.close()
     lines = console.verdict_lines(verdict)
     return {
         "healthy tick, median (s)": round(typical_s, 3),

@@ -9,8 +9,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from ddpwatch.report.archive import Archive
-from tests.incidents import enlarged
+from ddpwatch.report.incidents.archive import Archive
+from tests.support.incidents import enlarged
 
 
 def cpu_s(*arguments: object) -> float:

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from tests.harness import DDPWATCH, Run, free_port, release_ports
-from tests.nodes import Loopback, Namespaces
+from tests.support.harness import DDPWATCH, Run, free_port, release_ports
+from tests.support.nodes import Loopback, Namespaces
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

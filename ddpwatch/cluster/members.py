@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from ddpwatch import text
 from ddpwatch.model import Outcome, RankSample, Snapshot, State, members_of
-from ddpwatch.model.nodes import Seat, Stage, Status
+from ddpwatch.model.nodes import NodeConfig, NodeStage, NodeStatus
 
 LOST_S = 10.0
 
@@ -13,7 +13,7 @@ LOST_S = 10.0
 @dataclass(frozen=True, slots=True)
 class Member:
     index: int
-    status: Status
+    status: NodeStatus
     unheard_s: float = 0.0  # counted only while the store answers
 
     @property
@@ -22,20 +22,23 @@ class Member:
 
     @property
     def lost(self) -> bool:
-        return self.unheard_s >= LOST_S and self.status.stage not in (Stage.LEFT, Stage.AWAY)
+        return self.unheard_s >= LOST_S and self.status.stage not in (
+            NodeStage.LEFT,
+            NodeStage.AWAY,
+        )
 
     @property
     def present(self) -> bool:
-        return self.unheard_s < LOST_S and self.status.stage not in (Stage.LEFT, Stage.AWAY)
+        return self.unheard_s < LOST_S and self.status.stage not in (NodeStage.LEFT, NodeStage.AWAY)
 
     @property
     def finished(self) -> bool:
-        return self.status.pulse.outcome is Outcome.SUCCEEDED
+        return self.status.summary.outcome is Outcome.SUCCEEDED
 
     @property
     def missed(self) -> bool:
         """Its ranks are not known to have finished, and it will start no others."""
-        return not self.finished and (self.lost or self.status.stage is Stage.LEFT)
+        return not self.finished and (self.lost or self.status.stage is NodeStage.LEFT)
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,10 +52,10 @@ def name_all(members: Iterable[Member]) -> str:
     return text.name_nodes({member.index: member.status.host for member in members})
 
 
-def shortfall(members: Sequence[Member], seat: Seat) -> str | None:
+def shortfall(members: Sequence[Member], config: NodeConfig) -> str | None:
     """Why there are too few nodes for another attempt, if there are."""
-    gone = [member for member in members if member.lost or member.status.stage is Stage.LEFT]
-    if not gone or (seat.least is not None and seat.count - len(gone) >= seat.least):
+    gone = [member for member in members if member.lost or member.status.stage is NodeStage.LEFT]
+    if not gone or (config.least is not None and config.count - len(gone) >= config.least):
         return None
     return f"the job can't go on without {name_all(gone)}"
 
@@ -73,12 +76,12 @@ def _stand_ins(member: Member) -> Iterable[RankSample]:
         rank = replace(rank, state=State.EXITED, exit_code=0, ended_s=member.unheard_s)
     elif member.missed:
         unheard_s = round(member.unheard_s, 3)
-        busy = status.pulse.working or status.pulse.pause
+        busy = status.summary.working or status.summary.pause
         rank = replace(
             rank,
             unheard_s=unheard_s,
             worked_s=unheard_s if busy else None,
-            left=status.stage is Stage.LEFT,
+            left=status.stage is NodeStage.LEFT,
         )
     return (replace(rank, rank=number) for number in members_of(status.ranks))
 

@@ -18,27 +18,27 @@ from ddpwatch.model import (
     members_of,
     spans_of,
 )
-from ddpwatch.model.nodes import Brief
+from ddpwatch.model.nodes import PackedVerdict
 
 T = TypeVar("T")
-MOST_PLACES = 32
+MAX_PLACES = 32
 LARGE_WORLD = 512
 HISTORY_POINTS = 100_000  # of all the job's GPUs together
 THIN_FRAMES = 12
 _STACK, _OPS = tuple[Frame, ...], tuple[Op, ...] | None
 
 
-def shorten(verdict: Verdict) -> Brief:
-    sites = verdict.sites[:MOST_PLACES]
+def shorten(verdict: Verdict) -> PackedVerdict:
+    sites = verdict.sites[:MAX_PLACES]
     bare = replace(
         verdict,
         culprits=(),
         suspects=(),
         waiting=(),
-        where=verdict.where[:MOST_PLACES],
+        where=verdict.where[:MAX_PLACES],
         sites=tuple(replace(site, ranks=()) for site in sites),
     )
-    return Brief(
+    return PackedVerdict(
         bare,
         spans_of(verdict.culprits),
         spans_of(verdict.suspects),
@@ -47,15 +47,15 @@ def shorten(verdict: Verdict) -> Brief:
     )
 
 
-def expand(brief: Brief) -> Verdict:
+def expand(packed: PackedVerdict) -> Verdict:
     return replace(
-        brief.verdict,
-        culprits=tuple(members_of(brief.culprits)),
-        suspects=tuple(members_of(brief.suspects)),
-        waiting=tuple(members_of(brief.waiting)),
+        packed.verdict,
+        culprits=tuple(members_of(packed.culprits)),
+        suspects=tuple(members_of(packed.suspects)),
+        waiting=tuple(members_of(packed.waiting)),
         sites=tuple(
             replace(site, ranks=tuple(members_of(spans)))
-            for site, spans in zip(brief.verdict.sites, brief.sites, strict=False)
+            for site, spans in zip(packed.verdict.sites, packed.sites, strict=False)
         ),
     )
 

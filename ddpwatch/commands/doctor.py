@@ -10,20 +10,20 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ddpwatch.commands.doctor_checks import Check, Status, has_problem
-from ddpwatch.commands.doctor_machine import examine
-from ddpwatch.commands.doctor_stress import Result, plan, run_stage
+from ddpwatch.doctor.checks import Check, CheckStatus, has_problem
+from ddpwatch.doctor.machine import examine
+from ddpwatch.doctor.stress import Result, plan, run_stage
 from ddpwatch.model import SCHEMA, Exit, UsageError, encode
-from ddpwatch.observe.gpus import GpuMonitor
+from ddpwatch.observe.gpu.monitor import GpuMonitor
 from ddpwatch.settings import Settings, parse_duration
 from ddpwatch.text import count, printable
 
 USAGE = "ddpwatch doctor [--json] [--stress DURATION]"
 _STYLES = {
-    Status.OK: "green",
-    Status.SKIPPED: "dim",
-    Status.WARNING: "yellow",
-    Status.PROBLEM: "bold red",
+    CheckStatus.OK: "green",
+    CheckStatus.SKIPPED: "dim",
+    CheckStatus.WARNING: "yellow",
+    CheckStatus.PROBLEM: "bold red",
 }
 
 
@@ -33,7 +33,7 @@ class Request:
     stress_s: float | None = None
 
 
-class _Interrupted(BaseException):
+class _Signalled(BaseException):
     def __init__(self, number: int) -> None:
         self.number = number
 
@@ -65,7 +65,7 @@ def _unwind_on_signals() -> Iterator[None]:
     def interrupt(number: int, _: object) -> None:
         if not received:  # a second Ctrl+C must not cut the cleaning short
             received.append(number)
-            raise _Interrupted(number)
+            raise _Signalled(number)
 
     nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
     previous = {n: signal.signal(n, interrupt) for n in (numbers[:2] if nohup else numbers)}
@@ -96,7 +96,7 @@ def show(checks: Sequence[Check], console: Console) -> None:
 
 def summary(checks: Sequence[Check]) -> str:
     statuses = [check.status for check in checks]
-    problems, warnings = statuses.count(Status.PROBLEM), statuses.count(Status.WARNING)
+    problems, warnings = statuses.count(CheckStatus.PROBLEM), statuses.count(CheckStatus.WARNING)
     found = count(problems, "problem") if problems else "No problems"
     return f"{found}, {count(warnings, 'warning')}." if warnings else f"{found}."
 
@@ -114,7 +114,7 @@ def _diagnose(request: Request, settings: Settings) -> list[Check]:
                 results.append(result)
                 checks += findings
         elif request.stress_s:
-            checks.append(Check("stress", Status.PROBLEM, "not run: this torch can't run it"))
+            checks.append(Check("stress", CheckStatus.PROBLEM, "not run: this torch can't run it"))
             show(checks[-1:], out)
     out.print(Text(f"\n{summary(checks)}"))
     if request.json:
@@ -131,5 +131,5 @@ def main(arguments: list[str], settings: Settings) -> int:
     try:
         with _unwind_on_signals():
             return Exit.FAILED if has_problem(_diagnose(request, settings)) else Exit.SUCCESS
-    except _Interrupted as interruption:
+    except _Signalled as interruption:
         return 128 + interruption.number

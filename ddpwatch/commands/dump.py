@@ -5,10 +5,11 @@ import sys
 import psutil
 
 from ddpwatch import text
-from ddpwatch.diagnose.odd_one import odd_ones
+from ddpwatch.diagnose.outliers import find_outliers
 from ddpwatch.model import Exit, UsageError
 from ddpwatch.observe import stacks, unwatched
-from ddpwatch.report import console, incidents
+from ddpwatch.report import console
+from ddpwatch.report.incidents import incident_file
 from ddpwatch.settings import Settings
 
 
@@ -31,8 +32,8 @@ def main(arguments: list[str], _settings: Settings) -> int:
     if not any(rank.threads for rank in found.ranks):
         return Exit.FAILED
 
-    ranks = [incidents.scrub(rank) for rank in found.ranks]
-    odd, sites = odd_ones(ranks)
+    ranks = [incident_file.scrub(rank) for rank in found.ranks]
+    odd, sites = find_outliers(ranks)
     print(console.stacks_text(ranks, odd))
     order = "" if found.numbered else ", numbered in the order in which they started"
     lines = [f"{text.count(len(ranks), 'rank')}{order}:"]

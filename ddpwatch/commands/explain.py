@@ -14,11 +14,12 @@ import msgspec
 from ddpwatch import text
 from ddpwatch.diagnose.diagnosis import diagnose
 from ddpwatch.model import Exit, Incident, UsageError, Verdict, decode, encode
-from ddpwatch.report import console, incidents
+from ddpwatch.report import console
+from ddpwatch.report.incidents import incident_file
 from ddpwatch.settings import Settings
 
-MOST_DEPTH = 4
-MOST_FOLDERS = 20_000
+MAX_DEPTH = 4
+MAX_FOLDERS = 20_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,16 +39,16 @@ def main(arguments: list[str], settings: Settings) -> int:
         raise UsageError(f"explain has no option {unknown[0]}; it takes INCIDENT and --json")
     if len(words) != 1 or not words[0]:
         raise UsageError(
-            f"explain takes one incident's folder or its {incidents.FILE}; to list them, write"
+            f"explain takes one incident's folder or its {incident_file.FILE}; to list them, write"
             f" `ddpwatch explain {settings.dir}`"
         )
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may be ASCII
     path, as_json = Path(words[0]), "--json" in arguments
-    if path.name in (incidents.STACKS, incidents.PAGE) and _has_incident(path.parent):
+    if path.name in (incident_file.STACKS, incident_file.PAGE) and _has_incident(path.parent):
         path = path.parent
     if _has_incident(path):
-        _explain(path / incidents.FILE, as_json)
+        _explain(path / incident_file.FILE, as_json)
     elif os.path.isdir(path):
         _list(path, as_json)
     else:
@@ -56,12 +57,12 @@ def main(arguments: list[str], settings: Settings) -> int:
 
 
 def _has_incident(folder: Path) -> bool:
-    return os.path.lexists(folder / incidents.FILE)
+    return os.path.lexists(folder / incident_file.FILE)
 
 
 def _why(error: OSError | ValueError) -> str:
     if isinstance(error, FileNotFoundError):
-        return f"there is no such file or folder; give an incident's folder or its {incidents.FILE}"
+        return "there is no such file or folder; give an incident's folder or its incident.json"
     if isinstance(error, PermissionError):
         return "permission denied; incidents are private, so run this as the job's user"
     return text.shorten(str(error.strerror if isinstance(error, OSError) else error), 300)
@@ -72,7 +73,7 @@ def _print(lines: Iterable[str]) -> None:
 
 
 def _print_json(record: object) -> None:
-    print(json.dumps(json.loads(incidents.to_json(record))))  # ASCII can't steer a terminal
+    print(json.dumps(json.loads(incident_file.to_json(record))))  # ASCII can't steer a terminal
 
 
 def _again(incident: Incident) -> tuple[Verdict, str | None]:
@@ -91,14 +92,14 @@ def _again(incident: Incident) -> tuple[Verdict, str | None]:
         return saved, "this is the saved verdict; too little evidence is left to reach it again"
     if (verdict.tier, verdict.summary) == (saved.tier, saved.summary):
         return verdict, "this differs in detail from the saved verdict"
-    was = text.shorten(f"{saved.tier}: {saved.summary}", console.MOST_CHARACTERS)
+    was = text.shorten(f"{saved.tier}: {saved.summary}", console.MAX_CHARACTERS)
     return verdict, f"this differs from the saved verdict, which was {was}"
 
 
 def _explain(path: Path, as_json: bool) -> None:
     try:
-        data = incidents.read(path)
-        incident = incidents.parse(data)
+        data = incident_file.read(path)
+        incident = incident_file.parse(data)
         verdict, note = _again(incident)
     except (OSError, ValueError) as error:
         raise UsageError(f"can't read {str(path)!r}: {_why(error)}") from None
@@ -107,8 +108,8 @@ def _explain(path: Path, as_json: bool) -> None:
         # As it was saved: an older file lacks the fields that were added since.
         _print_json(decode(data, _Saved).verdict if verdict is incident.verdict else verdict)
     else:
-        page = path.with_name(incidents.PAGE)
-        evidence = page if path.name == incidents.FILE and os.path.isfile(page) else path
+        page = path.with_name(incident_file.PAGE)
+        evidence = page if path.name == incident_file.FILE and os.path.isfile(page) else path
         _print(console.incident_lines(replace(incident, verdict=verdict), str(evidence)))
     if note:
         print(text.printable(f"ddpwatch: {note}"), file=sys.stderr)
@@ -120,9 +121,9 @@ def _folders(top: Path) -> Iterator[tuple[Path, list[str]]]:
             raise UsageError(f"can't read {str(top)!r}: {_why(error)}")
 
     for count, (name, below, files) in enumerate(os.walk(top, onerror=refuse)):
-        if count > MOST_FOLDERS:
+        if count > MAX_FOLDERS:
             raise UsageError(f"{str(top)!r} holds too many folders to search; give a run's own")
-        if len(Path(name).relative_to(top).parts) >= MOST_DEPTH:
+        if len(Path(name).relative_to(top).parts) >= MAX_DEPTH:
             below.clear()
         below.sort(key=lambda word: re.sub(r"\d+", lambda number: number[0].zfill(20), word))
         yield Path(name), files
@@ -131,7 +132,7 @@ def _folders(top: Path) -> Iterator[tuple[Path, list[str]]]:
 def _entry(folder: Path) -> tuple[dict[str, object], list[str]]:
     """For programs, and for people."""
     try:
-        saved = decode(incidents.read(folder / incidents.FILE), _Saved)
+        saved = decode(incident_file.read(folder / incident_file.FILE), _Saved)
         verdict = decode(encode(saved.verdict), Verdict)
     except (OSError, ValueError) as error:
         lines = [str(folder), f"  can't be read: {_why(error)}"]
@@ -155,12 +156,12 @@ def _list(top: Path, as_json: bool) -> None:
     found, is_run = [], False
     for folder, files in _folders(top):
         is_run = is_run or any(re.fullmatch(r"events.*\.jsonl", name) for name in files)
-        if incidents.FILE in files:
+        if incident_file.FILE in files:
             found.append(_entry(folder))
     if not found and not is_run:
         raise UsageError(
             f"there is no incident or run in {str(top)!r}; give an incident's folder, its"
-            f" {incidents.FILE}, or the job's --dir"
+            f" {incident_file.FILE}, or the job's --dir"
         )
     if as_json:
         _print_json([entry for entry, _ in found])

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from ddpwatch import text
 from ddpwatch.model import Exit, UsageError
-from ddpwatch.observe import volume
 from ddpwatch.observe.heartbeats import PACKAGE
 from ddpwatch.settings import Settings
+from ddpwatch.sidecar import probe_dir
 
 
 def folder_of(command: str, arguments: list[str]) -> Path:
@@ -33,7 +33,7 @@ def main(arguments: list[str], _settings: Settings) -> int:
                 f"{str(hook)!r} is not ddpwatch's; choose another folder. The probe runs any"
                 " sitecustomize that comes later on PYTHONPATH"
             )
-        volume.install(folder)
+        probe_dir.install(folder)
     except OSError as error:
         raise UsageError(
             f"can't write to {str(folder)!r} ({error.strerror}); name a folder on a writable volume"

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from ddpwatch.commands.install_probe import folder_of
 from ddpwatch.commands.wiring import wired
-from ddpwatch.jobs.sidecar import OwnSignals, SidecarJob, TrainerReaper
 from ddpwatch.model import Exit, UsageError
-from ddpwatch.observe.trainer import Trainer
-from ddpwatch.observe.volume import Volume
 from ddpwatch.settings import Settings
-from ddpwatch.watchdog.sidecar import Sidecar
+from ddpwatch.sidecar.job import OwnSignals, SidecarJob, TrainerReaper
+from ddpwatch.sidecar.probe_dir import ProbeDir
+from ddpwatch.sidecar.run import Sidecar
+from ddpwatch.sidecar.trainer import Trainer
 
 
 def main(arguments: list[str], settings: Settings) -> int:
@@ -18,7 +18,7 @@ def main(arguments: list[str], settings: Settings) -> int:
     folder = folder_of("sidecar", arguments)
     if settings.warm_restart:
         raise UsageError("--warm-restart needs `ddpwatch torchrun`: a sidecar starts no ranks")
-    volume = Volume(folder)
+    volume = ProbeDir(folder)
     default = Settings().dir
     if settings.dir == default and not os.access(default if default.exists() else ".", os.W_OK):
         settings = replace(settings, dir=folder / default)  # a read-only root file system

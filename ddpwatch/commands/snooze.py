@@ -4,7 +4,7 @@ import time
 
 from ddpwatch import text
 from ddpwatch.model import Exit, UsageError
-from ddpwatch.report import finder
+from ddpwatch.report import run_finder
 from ddpwatch.settings import Settings, parse_duration
 
 ANSWER_S = 10.0
@@ -19,9 +19,9 @@ def main(arguments: list[str], settings: Settings) -> int:
         seconds = parse_duration(arguments[0], zero=True)
     except ValueError as error:
         raise UsageError(f"snooze: {error}") from None
-    run = finder.live_run(settings.dir)
+    run = run_finder.live_run(settings.dir)
     try:
-        request = finder.ask_snooze(run, seconds)
+        request = run_finder.ask_snooze(run, seconds)
     except OSError as error:
         raise UsageError(
             f"can't write to {str(run)!r} ({error.strerror}); run this as the job's user"

@@ -6,8 +6,9 @@ import sys
 from rich.console import Console
 
 from ddpwatch.model import Exit, UsageError
-from ddpwatch.report import finder, screen
-from ddpwatch.report.status import Status, as_json
+from ddpwatch.report import run_finder
+from ddpwatch.report.status import screen
+from ddpwatch.report.status.schema import RunStatus, as_json
 from ddpwatch.settings import Settings
 
 PIPE_WIDTH = 200
@@ -20,14 +21,14 @@ def terminal() -> Console:
     return Console(markup=False, emoji=False, highlight=False, width=width)
 
 
-def show(follower: finder.Follower, status: Status, console: Console) -> None:
+def show(follower: run_finder.Follower, status: RunStatus, console: Console) -> None:
     console.print(screen.render(status, console, live=follower.live, silent=follower.silent))
 
 
 def main(arguments: list[str], settings: Settings) -> int:
     if strays := [word for word in arguments if word != "--json"]:
         raise UsageError(f"status takes --json and --dir DIR, not {strays[0]!r}")
-    follower = finder.Follower(finder.live_run(settings.dir, or_named=True))
+    follower = run_finder.Follower(run_finder.live_run(settings.dir, or_named=True))
     status = follower.first()
     if arguments:
         sys.stdout.write(as_json(status, live=follower.live, stale=follower.silent))

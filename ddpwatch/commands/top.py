@@ -13,7 +13,8 @@ from rich.console import Console
 
 from ddpwatch.commands import status as once
 from ddpwatch.model import Exit, UsageError
-from ddpwatch.report import finder, screen
+from ddpwatch.report import run_finder
+from ddpwatch.report.status import screen
 from ddpwatch.settings import Settings
 
 REFRESH_S = 0.5
@@ -36,7 +37,7 @@ def _keyboard() -> Iterator[list[int]]:
             termios.tcsetattr(0, termios.TCSAFLUSH, before)
 
 
-def _follow(follower: finder.Follower, console: Console, signals: list[int]) -> None:
+def _follow(follower: run_finder.Follower, console: Console, signals: list[int]) -> None:
     """Until the run ends, a signal comes, or the user presses q."""
     with _keyboard() as keys, console.screen() as page:
         while follower.live and follower.status and not signals:
@@ -57,7 +58,7 @@ def main(arguments: list[str], settings: Settings) -> int:
     console = once.terminal()
     if not sys.stdout.isatty() or console.is_dumb_terminal:
         return once.main([], settings)
-    follower = finder.Follower(finder.live_run(settings.dir, or_named=True))
+    follower = run_finder.Follower(run_finder.live_run(settings.dir, or_named=True))
     status = follower.first()
     signals: list[int] = []
     for number in _LEAVING:
@@ -67,7 +68,7 @@ def main(arguments: list[str], settings: Settings) -> int:
         while signals and set(signals) == {signal.SIGTSTP}:
             signals.clear()
             os.kill(os.getpid(), signal.SIGSTOP)
-            follower = finder.Follower(follower.run)
+            follower = run_finder.Follower(follower.run)
             _follow(follower, console, signals)
         if not follower.live:
             once.show(follower, follower.status or status, console)

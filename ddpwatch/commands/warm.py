@@ -3,9 +3,9 @@
 import contextlib
 from collections.abc import Iterator
 
-from ddpwatch.jobs import standbys
+from ddpwatch.jobs.standby import pool
 from ddpwatch.observe.heartbeats import Heartbeats
-from ddpwatch.watchdog.parts import Parts
+from ddpwatch.watchdog.context import RunContext
 
 _PAST_SETUP = 5  # collectives; DDP's constructor makes fewer
 
@@ -16,16 +16,16 @@ def _under_way(heartbeats: Heartbeats) -> bool:
 
 
 @contextlib.contextmanager
-def standing_by(parts: Parts) -> Iterator[None]:
-    job, say = parts.job, parts.events.notice
+def standing_by(context: RunContext) -> Iterator[None]:
+    job, say = context.job, context.events.emit
     with contextlib.ExitStack() as stack:
-        if not parts.settings.warm_restart:
+        if not context.settings.warm_restart:
             pass
-        elif not isinstance(job, standbys.Launcher):
-            say(standbys.unavailable("only under `ddpwatch torchrun` are the ranks ours to start"))
-        elif reason := standbys.unusable(job.arguments):
-            say(standbys.unavailable(reason))
+        elif not isinstance(job, pool.Launcher):
+            say(pool.unavailable("only under `ddpwatch torchrun` are the ranks ours to start"))
+        elif reason := pool.unusable(job.arguments):
+            say(pool.unavailable(reason))
         else:
-            job.standbys = standbys.Standbys(job.probe, lambda: _under_way(parts.heartbeats), say)
+            job.standbys = pool.Standbys(job.probe, lambda: _under_way(context.heartbeats), say)
             stack.callback(job.standbys.close)
         yield

@@ -9,10 +9,11 @@ from pathlib import Path
 from ddpwatch import settings as options
 from ddpwatch.commands import warm
 from ddpwatch.commands.wiring import wired
-from ddpwatch.jobs import command, scratch, torchrun_arguments
+from ddpwatch.jobs import command, probe_folder
 from ddpwatch.jobs.job import Job
 from ddpwatch.jobs.reaper import Reaper
 from ddpwatch.jobs.signals import Signals
+from ddpwatch.jobs.torchrun import command_line
 from ddpwatch.model import Exit, UsageError
 from ddpwatch.observe.heartbeats import Heartbeats
 from ddpwatch.settings import Settings
@@ -24,7 +25,7 @@ def _wired(
     settings: Settings, words: Sequence[str]
 ) -> Iterator[tuple[Path, Signals, Callable[[Job], int]]]:
     signals, reaper = Signals(), Reaper()
-    with wired(settings, words, signals) as parts, scratch.guarded_folder() as probe:
+    with wired(settings, words, signals) as parts, probe_folder.guarded_folder() as probe:
 
         def watch(job: Job) -> int:
             assembled = parts(job, reaper, Heartbeats(probe))
@@ -48,8 +49,8 @@ def _uncollected() -> Iterator[None]:
 def torchrun(words: list[str], given: dict[str, str]) -> int:
     options.load(given, os.environ)  # a mistake here need not wait for torch's import
     with _uncollected():
-        arguments = torchrun_arguments.parse(words, given)
-        from ddpwatch.jobs.torchrun import launch
+        arguments = command_line.parse(words, given)
+        from ddpwatch.jobs.torchrun.job import launch
 
     with _wired(options.load(given, os.environ), ["torchrun", *words]) as (probe, signals, watch):
         return launch(arguments, probe, signals, watch)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from ddpwatch import text
-from ddpwatch.model import GpuSample, Notice, RankSample
+from ddpwatch.model import Event, EventName, GpuSample, RankSample
 from ddpwatch.probe.torch_api import NEWEST_TESTED
 
 SILENT_PROBE_S = 10.0
@@ -16,7 +16,7 @@ _LOST = (
 )
 
 
-def never_reported(ranks: Sequence[int], full: str | None = None) -> Notice:
+def never_reported(ranks: Sequence[int], full: str | None = None) -> Event:
     """`full` is the probes' folder, if it has no room."""
     why = (
         f"There is no room in {full}: free some, or set TMPDIR to a folder that has"
@@ -28,7 +28,7 @@ def never_reported(ranks: Sequence[int], full: str | None = None) -> Notice:
         f"{text.name_ranks(ranks)} never reported, or no longer can, so hangs there are NOT"
         f" detected. {why}"
     )
-    return Notice("probe_missing", "warning", message)
+    return Event(EventName.PROBE_MISSING, message)
 
 
 def _torch_limit(ranks: Sequence[RankSample], torch: str) -> str | None:
@@ -52,7 +52,7 @@ def _torch_limit(ranks: Sequence[RankSample], torch: str) -> str | None:
     return None
 
 
-def unread_gpus(ranks: Sequence[RankSample], gpus: Sequence[GpuSample]) -> Notice | None:
+def unread_gpus(ranks: Sequence[RankSample], gpus: Sequence[GpuSample]) -> Event | None:
     """Call it once the first readings are in. A driver that blocks has an alarm of its own."""
     read = [gpu for gpu in gpus if gpu.memory_utilization is not None]
     unread = [
@@ -68,7 +68,7 @@ def unread_gpus(ranks: Sequence[RankSample], gpus: Sequence[GpuSample]) -> Notic
         " kernel can't be told from a hang: a wait for a GPU is ended only by a mismatch, torch's"
         " own timeout or --hang-timeout"
     )
-    return Notice("gpu_unwatched", "warning", message)
+    return Event(EventName.GPU_UNWATCHED, message)
 
 
 def find(
@@ -77,16 +77,16 @@ def find(
     *,
     clash: bool,
     full: str | None = None,
-) -> Iterator[Notice]:
+) -> Iterator[Event]:
     if silent := [
         r.rank for r in ranks if r.alive and not r.reporting and r.idle_s >= SILENT_PROBE_S
     ]:
         yield never_reported(silent, full)
     if limit := _torch_limit(ranks, versions.get("torch", "")):
-        yield Notice("torch_limited", "warning", limit)
+        yield Event(EventName.TORCH_LIMITED, limit)
     if clash:
         message = (
             "two processes claim the same rank, so hangs are NOT detected: give each training job a"
             " ddpwatch of its own"
         )
-        yield Notice("ranks_ambiguous", "warning", message)
+        yield Event(EventName.RANKS_AMBIGUOUS, message)

@@ -5,15 +5,15 @@ from collections import defaultdict
 from dataclasses import replace
 
 from ddpwatch import text
-from ddpwatch.diagnose import errors, gpu_health, places, waits
+from ddpwatch.diagnose import errors, gpu_health, phases, waits
 from ddpwatch.diagnose.verdicts import ONE_CALL_MORE, headline, left_early, minority, ordered, place
 from ddpwatch.diagnose.waits import Ranks
-from ddpwatch.model import Phase, RankSample, Retry, Snapshot, State, Tier, Verdict
+from ddpwatch.model import Cause, Phase, RankSample, Retry, Snapshot, State, Tier, Verdict
 
 TOGETHER_S = 0.5  # failures this close together have no order that means anything
 
 
-def _kind(rank: RankSample) -> errors.Kind | None:
+def _kind(rank: RankSample) -> errors.ErrorPattern | None:
     return errors.kind_of(rank.failure) if rank.failure else None
 
 
@@ -25,7 +25,7 @@ def _signal(rank: RankSample) -> int | None:
 
 def _has_failed(rank: RankSample) -> bool:
     vanished = rank.state is State.EXITED and rank.exit_code is None
-    return bool(rank.exit_code) or vanished or bool(rank.failure and rank.failure.fatal)
+    return bool(rank.exit_code) or vanished or rank.raised_fatally
 
 
 def _aborted_in_wait(rank: RankSample) -> bool:
@@ -58,7 +58,7 @@ def _tidied(rank: RankSample) -> bool:
     return unexplained and (rank.exit_code is None or _signal(rank) == signal.SIGTERM)
 
 
-def _how(rank: RankSample) -> tuple[str, str, str, Retry]:
+def _how(rank: RankSample) -> tuple[Cause, str, str, Retry]:
     """Cause, what happened, advice, and whether a restart can help."""
     failure, number = rank.failure, _signal(rank)
     if failure and (failure.fatal or not number):
@@ -68,7 +68,7 @@ def _how(rank: RankSample) -> tuple[str, str, str, Retry]:
         if kind := _kind(rank):
             return kind.cause, happened, kind.advice, kind.retry
         return (
-            "exception",
+            Cause.EXCEPTION,
             happened,
             "an error in the script or its data, at the line shown.",
             Retry.MAYBE,
@@ -79,7 +79,7 @@ def _how(rank: RankSample) -> tuple[str, str, str, Retry]:
             " more."
         )
         return (
-            "oom_killed",
+            Cause.OOM_KILLED,
             "was killed by SIGKILL, from the kernel's OOM killer",
             advice,
             Retry.MAYBE,
@@ -91,16 +91,16 @@ def _how(rank: RankSample) -> tuple[str, str, str, Retry]:
             advice = "the OOM killer (see dmesg), a scheduler's limit, or somebody's kill -9."
         elif number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             advice = "something other than ddpwatch signalled it."
-        return "signal", f"was killed by {name}", advice, Retry.MAYBE
+        return Cause.SIGNAL, f"was killed by {name}", advice, Retry.MAYBE
     if rank.exit_code:
         return (
-            "exit_code",
+            Cause.EXIT_CODE,
             f"exited with code {rank.exit_code}",
             "see its own output above.",
             Retry.MAYBE,
         )
     return (
-        "vanished",
+        Cause.VANISHED,
         "died with no Python exception",
         "a signal such as SIGKILL, or os._exit. See dmesg.",
         Retry.MAYBE,
@@ -120,7 +120,7 @@ def _blame(first: list[RankSample]) -> Verdict:
         r.rank
         for r in together
         if _how(r)[0] == cause
-        and place(places.where(r, at_raise=True)) == place(places.where(first[0], at_raise=True))
+        and place(phases.where(r, at_raise=True)) == place(phases.where(first[0], at_raise=True))
     ]
     verdict = Verdict(
         Tier.CRASH,
@@ -134,7 +134,7 @@ def _blame(first: list[RankSample]) -> Verdict:
     # A launcher ends the others as soon as one dies, and without exit codes they look the same.
     return (
         replace(verdict, culprits=(), suspects=verdict.culprits)
-        if cause == "vanished" and len(alike) > 1
+        if cause == Cause.VANISHED and len(alike) > 1
         else verdict
     )
 
@@ -143,7 +143,7 @@ def _mismatched(ranks: Ranks, failed: list[RankSample]) -> Verdict | None:
     """gloo aborts whichever rank receives too much, so the places decide, not who died."""
     sides = defaultdict(list)
     for rank in ranks.values():
-        where = places.where(rank, at_raise=True)
+        where = phases.where(rank, at_raise=True)
         if where and where.phase in (Phase.COLLECTIVE, Phase.BACKWARD):
             sides[place(where)].append(rank.rank)
     if len(sides) < 2:
@@ -160,7 +160,7 @@ def _mismatched(ranks: Ranks, failed: list[RankSample]) -> Verdict | None:
     )
     return Verdict(
         Tier.CRASH,
-        "collective_mismatch",
+        Cause.COLLECTIVE_MISMATCH,
         ordered(culprits),
         () if culprits else ordered(involved),
         summary=summary,
@@ -176,7 +176,7 @@ def _only_symptoms(ranks: Ranks, failed: list[RankSample]) -> Verdict:
     if hidden := [
         rank
         for rank in others
-        if places.failure_of(rank) and not _is_symptom(rank) and not timed_out
+        if phases.failure_of(rank) and not _is_symptom(rank) and not timed_out
     ]:
         return _blame(hidden)
     left = [rank.rank for rank in others if rank.phase is Phase.EXIT and not rank.failure]
@@ -193,14 +193,14 @@ def _only_symptoms(ranks: Ranks, failed: list[RankSample]) -> Verdict:
         sure = left_early([ranks[number] for number in left], waiters)
         return Verdict(
             Tier.CRASH,
-            "holdout_ended",
+            Cause.HOLDOUT_ENDED,
             ordered(left if sure else ()),
             ordered(() if sure else [*left, *(rank.rank for rank in waiters)]),
             summary=summary,
             advice=advice if sure else ONE_CALL_MORE,
             retry=Retry.NO,
         )
-    direct = [r for r in failed if _aborted_in_wait(r) or _how(r)[0] == "collective_mismatch"]
+    direct = [r for r in failed if _aborted_in_wait(r) or _how(r)[0] == Cause.COLLECTIVE_MISMATCH]
     if direct and (verdict := _mismatched(ranks, direct)):
         return verdict
     # What is left is a timeout or a lost connection. Whoever was not waiting is the holdout.
@@ -228,7 +228,7 @@ def _only_symptoms(ranks: Ranks, failed: list[RankSample]) -> Verdict:
 
 
 def _timed_out(failed: list[RankSample]) -> bool:
-    return any(_how(rank)[0] == "collective_timeout" for rank in failed)
+    return any(_how(rank)[0] == Cause.COLLECTIVE_TIMEOUT for rank in failed)
 
 
 def diagnose(ranks: Ranks, snapshot: Snapshot) -> Verdict:
@@ -250,15 +250,17 @@ def diagnose(ranks: Ranks, snapshot: Snapshot) -> Verdict:
     else:
         return Verdict(
             Tier.CRASH,
-            "launcher_failed",
+            Cause.LAUNCHER_FAILED,
             summary="the command failed, though none of its ranks did",
             advice="see its own output above.",
             retry=Retry.MAYBE,
         )
-    if verdict.cause.startswith("cuda_"):
+    if verdict.cause in (Cause.CUDA_VERSION, Cause.CUDA_BAD_ARGUMENT, Cause.CUDA_EXECUTION):
         for gpu in gpu_health.gpus_of([ranks[n] for n in verdict.culprits], snapshot.gpus):
             if note := errors.unsupported_gpu(gpu, snapshot.versions.get("architectures", "")):
-                verdict = replace(verdict, cause="cuda_version", advice=f"{note}.", retry=Retry.NO)
+                verdict = replace(
+                    verdict, cause=Cause.CUDA_VERSION, advice=f"{note}.", retry=Retry.NO
+                )
                 break
     named = {*verdict.culprits, *verdict.suspects}
     victims = [

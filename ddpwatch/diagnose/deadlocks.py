@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 from ddpwatch import text
-from ddpwatch.diagnose import places, waits, work
+from ddpwatch.diagnose import phases, waits, work
 from ddpwatch.diagnose.verdicts import (
     ONE_CALL_MORE,
     have,
@@ -15,7 +16,7 @@ from ddpwatch.diagnose.verdicts import (
     raising,
 )
 from ddpwatch.diagnose.waits import Ranks, Wait
-from ddpwatch.model import Group, Op, Phase, RankSample, Tier, Verdict, members_of
+from ddpwatch.model import Cause, Group, Op, Phase, RankSample, Tier, Verdict, members_of
 
 _EQUAL_SIZES = {"all_reduce", "broadcast", "reduce", "all_gather_base", "reduce_scatter_base"}
 # The same exchange between the ranks, whichever of these calls each has made.
@@ -38,18 +39,18 @@ def _blame(
     ranks: Ranks,
     sides: Sequence[Collection[int]],
     undecided: Collection[int],
-    cause: str,
+    cause: Cause,
     summary: str,
     advice: str,
 ) -> Verdict:
     involved = {rank for side in sides for rank in side}
     if culprits := raising(ranks, sides):
-        failure = places.failure_of(ranks[min(culprits)])
+        failure = phases.failure_of(ranks[min(culprits)])
         assert failure
         summary = f"{text.name_ranks(culprits)} raised {headline(failure)}, and then {summary}"
         return Verdict(
             Tier.DEADLOCK,
-            "hidden_exception",
+            Cause.HIDDEN_EXCEPTION,
             ordered(culprits),
             summary=summary,
             advice=_EXCEPTION,
@@ -73,15 +74,26 @@ def _kind(op: Op, sized: bool) -> str:
     return f"{name} of {text.count(op.numel or 0, 'element')}" if sized else name
 
 
-def _sides(ops: dict[int, Op], complete: bool, cuda: bool) -> dict[str, list[int]]:
+@dataclass(frozen=True, slots=True)
+class Mismatch:
+    """Different operations at one sequence number of one group."""
+
+    group: Group
+    seq: int
+    sides: dict[str, list[int]]  # the ranks, by a description of their operation
+    in_size: bool  # the operations differ only in their number of elements
+    undecided: list[int]  # members that have issued nothing there
+
+
+def _sides(ops: dict[int, Op], complete: bool, cuda: bool) -> tuple[dict[str, list[int]], bool]:
     names = {op.name for op in ops.values()}
     kinds = {waits.op_name(op) for op in ops.values()}
     if len(names) > 1 and len({_ALIASES.get(kind, kind) for kind in kinds}) == 1:
-        return {}
+        return {}, False
     # On NCCL a barrier is an all-reduce of one number, and does match one.
     one_number = all(op.numel == 1 or op.name == "barrier" for op in ops.values())
     if kinds == {"barrier", "all_reduce"} and one_number and (cuda or "barrier" not in names):
-        return {}
+        return {}, False
     comparable = complete and len({op.dtype for op in ops.values()}) == 1
     sized = (
         len(names) == 1 and comparable and waits.op_name(next(iter(ops.values()))) in _EQUAL_SIZES
@@ -89,14 +101,15 @@ def _sides(ops: dict[int, Op], complete: bool, cuda: bool) -> dict[str, list[int
     sides = defaultdict(list)
     for rank, op in ops.items():
         sides[_kind(op, sized)].append(rank)
-    return sides
+    return sides, sized
 
 
-def _mismatch_advice(ranks: Ranks, sides: dict[str, list[int]]) -> str:
+def _mismatch_advice(ranks: Ranks, found: Mismatch) -> str:
+    sides = found.sides
     steps = {ranks[rank].steps for side in sides.values() for rank in side}
     forward = any(
-        places.acting(ranks[r])[1][:1]
-        and places.acting(ranks[r])[1][0].file.endswith("/nn/parallel/distributed.py")
+        phases.acting(ranks[r])[1][:1]
+        and phases.acting(ranks[r])[1][0].file.endswith("/nn/parallel/distributed.py")
         for r in sides.get("broadcast", ())
     )
     if forward:
@@ -108,7 +121,7 @@ def _mismatch_advice(ranks: Ranks, sides: dict[str, list[int]]) -> str:
     in_backward = [all(ranks[r].phase is Phase.BACKWARD for r in side) for side in sides.values()]
     if len(steps) > 1 or (any(in_backward) and "barrier" in sides):
         return "{who} " + _UNEVEN
-    if all(" of " in kind for kind in sides):
+    if found.in_size:
         return (
             "{who} passed a tensor of another size, or made an extra call. Look for a collective"
             " under a condition on the rank or the data."
@@ -132,8 +145,7 @@ def _numbered_alike(groups: Collection[Group], seq: int) -> bool:
     return len(before - {None}) <= 1
 
 
-def mismatch(ranks: Ranks) -> Verdict | None:
-    """Different operations at one sequence number."""
+def find_mismatch(ranks: Ranks) -> Mismatch | None:
     lists: dict[object, dict[int, Group]] = defaultdict(dict)
     unfinished: dict[tuple[object, int], Group] = {}
     for rank in ranks.values():
@@ -151,43 +163,40 @@ def mismatch(ranks: Ranks) -> Verdict | None:
             if op.seq == seq and _comparable(op) and not (op.done and reused)
         }
         members = members_of(group.spans)
-        sides = _sides(ops, len(ops) == len(members), any(ranks[n].cuda for n in ops))
-        if len(sides) < 2 or not _numbered_alike([lists[key][n] for n in ops], seq):
-            continue
-        first, *others = [
-            f"{text.name_ranks(side)} called {kind}"
-            for kind, side in sorted(sides.items(), key=lambda item: (len(item[1]), item[0]))
-        ]
-        summary = (
-            f"{first} while {' and '.join(others[:3])} (collective {seq},"
-            f" {waits.group_label(group)})"
-        )
-        undecided = [member for member in members if member not in ops]
-        return _blame(
-            ranks,
-            list(sides.values()),
-            undecided,
-            "collective_mismatch",
-            summary,
-            _mismatch_advice(ranks, sides),
-        )
+        sides, in_size = _sides(ops, len(ops) == len(members), any(ranks[n].cuda for n in ops))
+        if len(sides) > 1 and _numbered_alike([lists[key][n] for n in ops], seq):
+            return Mismatch(group, seq, sides, in_size, [n for n in members if n not in ops])
     return None
 
 
-def cycle(ranks: Ranks, found: list[Wait], knot: set[int]) -> Verdict | None:
-    inside = [wait for wait in found if wait.waiters & knot]
+def mismatch(ranks: Ranks) -> Verdict | None:
+    found = find_mismatch(ranks)
+    if found is None:
+        return None
+    first, *others = [
+        f"{text.name_ranks(side)} called {kind}"
+        for kind, side in sorted(found.sides.items(), key=lambda item: (len(item[1]), item[0]))
+    ]
+    at = f"collective {found.seq}, {waits.group_label(found.group)}"
+    summary = f"{first} while {' and '.join(others[:3])} ({at})"
+    sides, advice = list(found.sides.values()), _mismatch_advice(ranks, found)
+    return _blame(ranks, sides, found.undecided, Cause.COLLECTIVE_MISMATCH, summary, advice)
+
+
+def cycle(ranks: Ranks, found: list[Wait], deadlocked: set[int]) -> Verdict | None:
+    inside = [wait for wait in found if wait.waiters & deadlocked]
     if (
-        not knot
+        not deadlocked
         or not all(wait.certain for wait in inside)
-        or not all(work.blocked(ranks[r]) for r in knot)
+        or not all(work.blocked(ranks[r]) for r in deadlocked)
     ):
         return None
     by_waits: dict[tuple[int, ...], list[int]] = defaultdict(list)
-    for rank in knot:
+    for rank in deadlocked:
         by_waits[tuple(i for i, wait in enumerate(inside) if rank in wait.waiters)].append(rank)
     inside.sort(key=lambda wait: (len(wait.waiters), min(wait.waiters)))
     parts = [
-        f"{text.name_ranks(wait.waiters & knot)} in"
+        f"{text.name_ranks(wait.waiters & deadlocked)} in"
         f" {wait.operation}{f' ({wait.detail})' if wait.detail else ''} for"
         f" {text.name_ranks(wait.holdouts)}"
         for wait in inside[:3]
@@ -211,7 +220,9 @@ def cycle(ranks: Ranks, found: list[Wait], knot: set[int]) -> Verdict | None:
         )
     # Of three sides or more, a small one may only be held up by another.
     sides = list(by_waits.values())
-    return _blame(ranks, sides, knot if len(sides) > 2 else (), "wait_cycle", summary, advice)
+    return _blame(
+        ranks, sides, deadlocked if len(sides) > 2 else (), Cause.WAIT_CYCLE, summary, advice
+    )
 
 
 def _is_over(rank: RankSample) -> bool:
@@ -220,10 +231,10 @@ def _is_over(rank: RankSample) -> bool:
         return False
     if not rank.alive:
         return True
-    frames = places.acting(rank)[1]
+    frames = phases.acting(rank)[1]
     joining = any(frame.function in ("_shutdown", "_exit_function") for frame in frames)
     # An interpreter that is only slow to exit will make a crash of this, which says more.
-    if rank.failure is not None and rank.failure.fatal and (joining or rank.ended_s >= 20):
+    if rank.raised_fatally and (joining or rank.ended_s >= 20):
         return True
     return rank.quiet_s >= 2
 
@@ -256,7 +267,7 @@ def departed(ranks: Ranks, found: list[Wait]) -> Verdict | None:
             )
             return Verdict(
                 Tier.DEADLOCK,
-                "hidden_exception",
+                Cause.HIDDEN_EXCEPTION,
                 ordered(failed),
                 summary=summary,
                 advice=advice,
@@ -270,14 +281,14 @@ def departed(ranks: Ranks, found: list[Wait]) -> Verdict | None:
             suspects = ordered([*gone, *waiters])
             return Verdict(
                 Tier.DEADLOCK,
-                "holdout_ended",
+                Cause.HOLDOUT_ENDED,
                 suspects=suspects,
                 summary=summary,
                 advice=ONE_CALL_MORE,
             )
         return Verdict(
             Tier.DEADLOCK,
-            "holdout_ended",
+            Cause.HOLDOUT_ENDED,
             ordered(gone),
             summary=summary,
             advice=f"{text.name_ranks(gone)} {_UNEVEN}",

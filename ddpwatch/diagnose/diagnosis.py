@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from ddpwatch.diagnose import crashes, gate, gpu_health, hangs, nodes, places
+from ddpwatch.diagnose import crashes, gate, gpu_health, hangs, nodes, phases
 from ddpwatch.diagnose.verdicts import ordered, with_places
-from ddpwatch.model import Phase, RankSample, Retry, Snapshot, State, Tier, Verdict
+from ddpwatch.model import Cause, Phase, RankSample, Retry, Snapshot, State, Tier, Verdict
 
 
 def diagnose(snapshot: Snapshot) -> Verdict | None:
@@ -29,8 +29,8 @@ def diagnose(snapshot: Snapshot) -> Verdict | None:
 def _with_phases(ranks: Iterable[RankSample]) -> Iterator[RankSample]:
     known: dict[object, Phase] = {}
     for rank in ranks:
-        key = places.likeness(rank)
-        phase = known[key] = known.get(key) or places.phase(rank)
+        key = phases.likeness(rank)
+        phase = known[key] = known.get(key) or phases.phase(rank)
         yield rank if phase is rank.phase else replace(rank, phase=phase)
 
 
@@ -42,7 +42,7 @@ def _overheating(snapshot: Snapshot) -> Verdict:
     users = [r.rank for r in snapshot.ranks if any(gpu.is_one_of(r.gpu_uuids) for gpu in gpus)]
     return Verdict(
         Tier.CRASH,
-        "gpu_overheated",
+        Cause.GPU_OVERHEATED,
         suspects=ordered(users),
         summary=" and ".join(map(gpu_health.label, gpus))
         + " stayed near its shutdown temperature, and --on-overheat is kill",

@@ -1,10 +1,10 @@
 """Turns a stream of GPU samples into one event per episode."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ddpwatch.diagnose import gpu_health as health
-from ddpwatch.model import GpuSample, Notice, RankSample
+from ddpwatch.model import Event, EventName, GpuEvent, GpuSample, Level, RankSample
 
 RAISE_S, CLEAR_S = 2.0, 10.0
 COOLER_C = 5
@@ -44,9 +44,6 @@ class _Watch:
     counted_at: dict[str, float] = field(default_factory=dict)
 
 
-_Change = tuple[str, str, str, dict[str, str | int | float | None]]  # event, level, clause, fields
-
-
 class GpuAlarms:
     def __init__(self) -> None:
         self._watches: dict[tuple[str, int], _Watch] = {}
@@ -54,8 +51,8 @@ class GpuAlarms:
 
     def update(
         self, now: float, gpus: Sequence[GpuSample], ranks: Sequence[RankSample]
-    ) -> list[Notice]:
-        notices = list(self._driver_notices(now, gpus))
+    ) -> list[Event]:
+        events = list(self._driver_events(now, gpus))
         known, self._watches = self._watches, {}
         for gpu in gpus:
             key = (gpu.host, gpu.index)
@@ -66,13 +63,13 @@ class GpuAlarms:
             elif watch.critical_since is None:
                 watch.critical_since = now
             changes = [*_heat(now, watch), *_throttling(now, watch), *_faults(now, watch)]
-            for event, level, clause, fields in changes:
-                fields = {**_identity(gpu), **fields}
+            for event in changes:  # whose messages lack their subject, the GPU
+                fields = {**_identity(gpu), **event.fields}
                 if len(owners := health.ranks_on(gpu, ranks)) == 1:
                     fields["rank"] = owners[0]
-                message = f"{health.name_gpu(gpu, ranks)} {clause}"
-                notices.append(Notice(event, level, message, fields))
-        return notices
+                message = f"{health.name_gpu(gpu, ranks)} {event.message}"
+                events.append(replace(event, message=message, fields=fields))
+        return events
 
     def overheating(self, now: float) -> tuple[GpuSample, ...]:
         return tuple(
@@ -81,26 +78,31 @@ class GpuAlarms:
             if watch.critical_since is not None and now - watch.critical_since >= OVERHEAT_S
         )
 
-    def _driver_notices(self, now: float, gpus: Sequence[GpuSample]) -> Iterator[Notice]:
+    def _driver_events(self, now: float, gpus: Sequence[GpuSample]) -> Iterator[Event]:
         """One call that blocks silences every GPU, which is one episode."""
         silent = [gpu for gpu in gpus if gpu.unresponsive]
         if not self._driver.flips(now, bool(silent), bool(gpus) and not silent):
             return
         if not silent:
             message = "the GPU driver answers again"
-            yield Notice("gpu_recovered", "info", message, {"alarm": "gpu_unresponsive"})
+            yield Event(EventName.GPU_RECOVERED, message, {"alarm": EventName.GPU_UNRESPONSIVE})
             return
         asked = [gpu for gpu in silent if gpu.uuid and (gpu.blocking or len(silent) == 1)]
         about = f" about GPU {asked[0].index}" if asked else ""
         message = f"the GPU driver does not answer{about}; GPU readings are unknown until it does"
-        yield Notice("gpu_unresponsive", "warning", message, _identity(asked[0]) if asked else {})
+        yield Event(EventName.GPU_UNRESPONSIVE, message, _identity(asked[0]) if asked else {})
 
 
 def _identity(gpu: GpuSample) -> dict[str, str | int | float | None]:
     return {"gpu_index": gpu.index, **({"gpu_uuid": gpu.uuid} if gpu.uuid else {})}
 
 
-def _heat(now: float, watch: _Watch) -> Iterator[_Change]:
+def _recovered(gpu: GpuSample, alarm: EventName, clause: str, **fields: object) -> GpuEvent:
+    fields = {"alarm": alarm, **fields}
+    return GpuEvent(EventName.GPU_RECOVERED, clause, fields, gpu_index=gpu.index, cleared=alarm)
+
+
+def _heat(now: float, watch: _Watch) -> Iterator[GpuEvent]:
     gpu, headroom = watch.gpu, health.headroom_c(watch.gpu)
     hot, cool = (False, False) if headroom is None else (headroom <= 0, headroom >= COOLER_C)
     if not watch.hot.flips(now, hot, cool):
@@ -108,7 +110,7 @@ def _heat(now: float, watch: _Watch) -> Iterator[_Change]:
     core, limit = gpu.temperature_c, health.limit_c(gpu)
     if cool:
         clause = "has cooled" if core is None else f"has cooled to {core} °C"
-        yield "gpu_recovered", "info", clause, {"alarm": "gpu_hot", "temperature_c": core}
+        yield _recovered(gpu, EventName.GPU_HOT, clause, temperature_c=core)
         return
     if core is None or core < limit:
         clause = f"has its memory at {gpu.memory_temperature_c} °C (limit {gpu.memory_max_c} °C)"
@@ -116,36 +118,54 @@ def _heat(now: float, watch: _Watch) -> Iterator[_Change]:
         clause = f"is at {core} °C (limit {limit} °C, shutdown at {gpu.shutdown_c} °C)"
     else:
         clause = f"is at {core} °C"
-    yield "gpu_hot", "warning", f"{clause}: check its cooling", {"temperature_c": core}
+    yield GpuEvent(
+        EventName.GPU_HOT,
+        f"{clause}: check its cooling",
+        {"temperature_c": core},
+        gpu_index=gpu.index,
+    )
 
 
-def _throttling(now: float, watch: _Watch) -> Iterator[_Change]:
+def _throttling(now: float, watch: _Watch) -> Iterator[GpuEvent]:
     gpu = watch.gpu
     if not watch.throttling.flips(now, gpu.throttled is True, gpu.throttled is False):
         return
     if not gpu.throttled:
-        yield "gpu_recovered", "info", "has stopped throttling", {"alarm": "gpu_throttling"}
+        yield _recovered(gpu, EventName.GPU_THROTTLING, "has stopped throttling")
         return
     reason = health.name_throttle(gpu)
     known = gpu.clock_mhz and gpu.max_clock_mhz
     clocks = f", at {gpu.clock_mhz} of {gpu.max_clock_mhz} MHz" if known else ""
-    yield "gpu_throttling", "warning", f"is throttling ({reason}){clocks}", {"reason": reason}
+    yield GpuEvent(
+        EventName.GPU_THROTTLING,
+        f"is throttling ({reason}){clocks}",
+        {"reason": reason},
+        gpu_index=gpu.index,
+    )
 
 
-def _faults(now: float, watch: _Watch) -> Iterator[_Change]:
+def _faults(now: float, watch: _Watch) -> Iterator[GpuEvent]:
     gpu, damage = watch.gpu, health.damage_of(watch.gpu)
     xids = _new_xids(now, watch)
     if watch.broken.flips(now, damage is not None, damage is None and not gpu.unresponsive):
         fatal = [xid.code for xid in gpu.xids if health.is_fatal(xid)]
         if damage:
-            yield "gpu_fault", "error", damage, {"xid": fatal[0]} if fatal else {}
+            yield GpuEvent(
+                EventName.GPU_FAULT, damage, {"xid": fatal[0]} if fatal else {}, gpu_index=gpu.index
+            )
         else:
-            yield "gpu_recovered", "info", "no longer reports a fault", {"alarm": "gpu_fault"}
+            yield _recovered(gpu, EventName.GPU_FAULT, "no longer reports a fault")
     if damage:
         return  # a dying card reports much else, all of one episode
     for code in xids:
         note = "; the application is the likely source" if code in health.APPLICATION_XIDS else ""
-        yield "gpu_fault", "warning", f"reported {health.name_xid(code)}{note}", {"xid": code}
+        yield GpuEvent(
+            EventName.GPU_FAULT,
+            f"reported {health.name_xid(code)}{note}",
+            {"xid": code},
+            Level.WARNING,
+            gpu_index=gpu.index,
+        )
     counters = {
         "has a new uncorrectable memory error": gpu.ecc_uncorrected,
         "has a new fatal PCIe error": gpu.pcie_fatal_errors,
@@ -157,7 +177,7 @@ def _faults(now: float, watch: _Watch) -> Iterator[_Change]:
         # What was counted before we started is not this job's news.
         if value > watch.counters.get(clause, value):
             if now - watch.counted_at.get(clause, now - XID_EPISODE_S) >= XID_EPISODE_S:
-                yield "gpu_fault", "warning", clause, {}
+                yield GpuEvent(EventName.GPU_FAULT, clause, {}, Level.WARNING, gpu_index=gpu.index)
             watch.counted_at[clause] = now
         watch.counters[clause] = value
 

@@ -5,13 +5,23 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from ddpwatch.model import GpuPoint, GpuSample, RankSample, Snapshot, Throttle, Tier, Verdict, Xid
+from ddpwatch.model import (
+    Cause,
+    GpuPoint,
+    GpuSample,
+    RankSample,
+    Snapshot,
+    Throttle,
+    Tier,
+    Verdict,
+    Xid,
+)
 from ddpwatch.text import count, duration, name_ranks
 
 DEFAULT_LIMIT_C = 90  # for a card that gives no limit of its own
 BEFORE_STALL_S = 30.0  # heat or an Xid that is older has no bearing on it
 RISE_S = 600.0
-MOST_GPUS_SHOWN = 3
+MAX_GPUS_SHOWN = 3
 
 # NVIDIA's catalogue asks for a reset, a drain or a reboot after these. It does so for 109 too, but
 # applications cause that one, and the driver's recovery action shows when a reset is really due.
@@ -156,7 +166,7 @@ BROKEN, FAULTED, HOT, THROTTLED = range(4)  # strongest evidence first
 
 
 @dataclass(frozen=True, slots=True)
-class _Finding:
+class _GpuEvidence:
     kind: int
     gpu: GpuSample
     owners: tuple[int, ...]
@@ -172,12 +182,12 @@ def explain(verdict: Verdict, snapshot: Snapshot) -> Verdict:
     silent = any(gpu.unresponsive for gpu in gpus)
     if not findings and not silent:
         return verdict
-    if findings and verdict.cause == "collective_never_ends" and not verdict.culprits:
+    if findings and verdict.cause == Cause.COLLECTIVE_NEVER_ENDS and not verdict.culprits:
         verdict = _suspect(verdict, findings)
     named = {*verdict.culprits, *verdict.suspects}
     findings.sort(key=lambda finding: (finding.kind, named.isdisjoint(finding.owners)))
-    clauses = [f"{name_gpu(f.gpu, snapshot.ranks)} {f.clause}" for f in findings[:MOST_GPUS_SHOWN]]
-    if rest := findings[MOST_GPUS_SHOWN:]:
+    clauses = [f"{name_gpu(f.gpu, snapshot.ranks)} {f.clause}" for f in findings[:MAX_GPUS_SHOWN]]
+    if rest := findings[MAX_GPUS_SHOWN:]:
         clauses.append(f"trouble on {count(len(rest), 'more GPU')}")
     if silent:
         clauses.append("the GPU driver has stopped answering")
@@ -189,7 +199,7 @@ def explain(verdict: Verdict, snapshot: Snapshot) -> Verdict:
     return replace(verdict, gpu="; ".join(clauses), advice=f"{verdict.advice} {advice}".strip())
 
 
-def _examine(gpu: GpuSample, verdict: Verdict, ranks: Sequence[RankSample]) -> _Finding | None:
+def _examine(gpu: GpuSample, verdict: Verdict, ranks: Sequence[RankSample]) -> _GpuEvidence | None:
     window_s = verdict.stalled_s + BEFORE_STALL_S
     xids = [x for x in gpu.xids if x.age_s <= window_s and x.code not in SILENT_XIDS]
     clauses: dict[int, str] = {}
@@ -206,7 +216,7 @@ def _examine(gpu: GpuSample, verdict: Verdict, ranks: Sequence[RankSample]) -> _
         clauses[THROTTLED] = f"{throttling} ({reason})" if reason and not heat else throttling
     if not clauses:
         return None
-    return _Finding(min(clauses), gpu, ranks_on(gpu, ranks), " and ".join(clauses.values()))
+    return _GpuEvidence(min(clauses), gpu, ranks_on(gpu, ranks), " and ".join(clauses.values()))
 
 
 def _heat(gpu: GpuSample, points: Sequence[GpuPoint], window_s: float) -> str | None:
@@ -239,7 +249,7 @@ def _throttling(points: Sequence[GpuPoint], verdict: Verdict, window_s: float) -
     return "is throttling" if points[-1].throttled else None
 
 
-def _suspect(verdict: Verdict, findings: Sequence[_Finding]) -> Verdict:
+def _suspect(verdict: Verdict, findings: Sequence[_GpuEvidence]) -> Verdict:
     """All ranks sit in one collective, so only their GPUs tell them apart."""
     strongest = min(finding.kind for finding in findings)
     owners = {rank for finding in findings if finding.kind == strongest for rank in finding.owners}
@@ -251,7 +261,7 @@ def _suspect(verdict: Verdict, findings: Sequence[_Finding]) -> Verdict:
     return replace(verdict, suspects=tuple(sorted(suspects)), waiting=waiting)
 
 
-def _advise(finding: _Finding, verdict: Verdict) -> str:
+def _advise(finding: _GpuEvidence, verdict: Verdict) -> str:
     name = label(finding.gpu)
     if finding.kind == BROKEN:
         return f"{name} likely has a hardware fault: reset it, or move the job to another node."
@@ -259,7 +269,7 @@ def _advise(finding: _Finding, verdict: Verdict) -> str:
         if any(xid.code in APPLICATION_XIDS for xid in finding.gpu.xids):
             return f"The Xid on {name} likely comes from a kernel's bug: try compute-sanitizer."
         return f"If the Xid on {name} comes back, the card is likely at fault."
-    if verdict.cause == "gpu_overheated":
+    if verdict.cause == Cause.GPU_OVERHEATED:
         return ""  # its own advice is about cooling
     cause, check = (
         ("Heat", "cooling") if finding.kind == HOT else ("Throttling", "cooling and power")
@@ -269,7 +279,7 @@ def _advise(finding: _Finding, verdict: Verdict) -> str:
     return f"Check the {check} of {name} too."
 
 
-def _on_device(verdict: Verdict, finding: _Finding) -> bool:
+def _on_device(verdict: Verdict, finding: _GpuEvidence) -> bool:
     """Heat does not explain a mismatch, a slow loader, or the trouble of another GPU's rank."""
     named = {*verdict.culprits, *verdict.suspects}
     if named and finding.owners and named.isdisjoint(finding.owners):

@@ -3,11 +3,11 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from ddpwatch.diagnose import deadlocks, places, pulses, waits, work
-from ddpwatch.diagnose.holdouts import ELSEWHERE, judge, works
+from ddpwatch.diagnose import deadlocks, node_summary, phases, waits, work
+from ddpwatch.diagnose.holdouts import ELSEWHERE, diagnose_holdouts, works
 from ddpwatch.diagnose.verdicts import are, ordered, place, with_clocks
 from ddpwatch.diagnose.waits import Ranks, Wait
-from ddpwatch.model import Phase, State, Tier, Verdict
+from ddpwatch.model import Cause, Phase, State, Tier, Verdict
 
 _NEVER_ENDS = (
     "the transport, not the script. Try NCCL_P2P_DISABLE=1 (if that helps, turn off PCIe ACS or the"
@@ -34,7 +34,7 @@ def _undecided(verdict: Verdict, suspects: Collection[int]) -> Verdict:
 
 
 def _held_up(ranks: Ranks, found: list[Wait], holdouts: set[int]) -> Verdict:
-    verdict = judge(ranks, holdouts)
+    verdict = diagnose_holdouts(ranks, holdouts)
     culprits = set(verdict.culprits)
     direct = [wait for wait in found if wait.holdouts & culprits]
     if (
@@ -66,22 +66,22 @@ def _all_joined(ranks: Ranks, found: list[Wait]) -> tuple[Verdict, set[int]]:
         n
         for n in members
         if work.transfers(ranks[n])
-        or (works(ranks[n]) and not work.blocked(ranks[n]) and not places.polls(ranks[n]))
+        or (works(ranks[n]) and not work.blocked(ranks[n]) and not phases.polls(ranks[n]))
     ]
     if busy:
-        verdict = judge(ranks, busy)
+        verdict = diagnose_holdouts(ranks, busy)
         return (_undecided(verdict, ()) if len(busy) == len(members) else verdict), set(busy)
     if foreign := next((wait for wait in joined if wait.outside), None):
         summary = f"{are(foreign.waiters)} in {foreign.operation}, waiting for another job"
         advice = "the group has members that are not this job's ranks. See whether they are up."
-        return Verdict(Tier.SILENT, "holdout_unseen", summary=summary, advice=advice), members
+        return Verdict(Tier.SILENT, Cause.HOLDOUT_UNSEEN, summary=summary, advice=advice), members
     if absent := {rank for wait in joined for rank in wait.absent}:
         unseen = f"{are(absent)} not among this node's processes"
         advice = "look at the other nodes' logs, or check that every rank was started."
         return (
             Verdict(
                 Tier.SILENT,
-                "holdout_unseen",
+                Cause.HOLDOUT_UNSEEN,
                 summary=f"{inside}, waiting for ranks that can't be seen from here",
                 advice=advice,
                 unseen=unseen,
@@ -96,7 +96,7 @@ def _all_joined(ranks: Ranks, found: list[Wait]) -> tuple[Verdict, set[int]]:
         return (
             Verdict(
                 Tier.SILENT,
-                "unrecorded_wait",
+                Cause.UNRECORDED_WAIT,
                 suspects=ordered(members),
                 summary=f"{inside} that does not return",
                 advice=advice,
@@ -111,7 +111,7 @@ def _all_joined(ranks: Ranks, found: list[Wait]) -> tuple[Verdict, set[int]]:
         return (
             Verdict(
                 Tier.SILENT,
-                "connection_blocked",
+                Cause.CONNECTION_BLOCKED,
                 summary=f"{inside}, which does not return",
                 advice=advice,
             ),
@@ -124,7 +124,7 @@ def _all_joined(ranks: Ranks, found: list[Wait]) -> tuple[Verdict, set[int]]:
     return (
         Verdict(
             Tier.STUCK,
-            "collective_never_ends",
+            Cause.COLLECTIVE_NEVER_ENDS,
             summary=f"{inside}; every member has joined, but it does not finish",
             advice=advice,
         ),
@@ -140,13 +140,13 @@ def _nobody_waits(ranks: Ranks) -> tuple[Verdict, set[int]] | None:
         return None
     # A rank that has finished may still be doing what the others wait for.
     watched |= {n for n in live if works(ranks[n])}
-    verdict = judge(ranks, watched)
+    verdict = diagnose_holdouts(ranks, watched)
     # An exception that an exit handler has caught is no failure of the training.
-    failed = any(r.exit_code or (r.failure and r.failure.fatal) for r in ranks.values())
+    failed = any(r.exit_code or r.raised_fatally for r in ranks.values())
     if not training and not failed:
         done = f"training has finished, but {verdict.summary}"
-        return replace(verdict, cause="exit_hang", summary=done), watched
-    if verdict.tier is Tier.WORKING or verdict.cause == "rank_frozen" or len(watched) == 1:
+        return replace(verdict, cause=Cause.EXIT_HANG, summary=done), watched
+    if verdict.tier is Tier.WORKING or verdict.cause == Cause.RANK_FROZEN or len(watched) == 1:
         return verdict, watched
     if not training and verdict.exception:
         return verdict, watched
@@ -164,7 +164,7 @@ def _nobody_waits(ranks: Ranks) -> tuple[Verdict, set[int]] | None:
             ),
             watched,
         )
-    spots = {place(places.where(ranks[n])) for n in verdict.culprits}
+    spots = {place(phases.where(ranks[n])) for n in verdict.culprits}
     return (
         verdict if len(spots) == 1 and not inside else _undecided(verdict, verdict.culprits)
     ), watched
@@ -177,22 +177,27 @@ def _abandoned(wait: Wait, ranks: Ranks) -> bool:
 
 
 def diagnose(ranks: Ranks) -> Finding | None:
-    if reason := pulses.pause([pulses.take(list(ranks.values()))]):
-        return Finding(Verdict(Tier.PAUSED, "paused", summary=reason), [])
+    if reason := node_summary.pause([node_summary.take(list(ranks.values()))]):
+        return Finding(Verdict(Tier.PAUSED, Cause.PAUSED, summary=reason), [])
     if not any(rank.reporting for rank in ranks.values() if rank.alive):
         return None
     found = [wait for wait in waits.find(ranks) if not _abandoned(wait, ranks)]
-    knot = waits.knot(found)
+    deadlocked = waits.deadlocked_ranks(found)
     mismatch = deadlocks.mismatch(ranks)
-    if proof := mismatch or deadlocks.departed(ranks, found) or deadlocks.cycle(ranks, found, knot):
+    if (
+        proof := mismatch
+        or deadlocks.departed(ranks, found)
+        or deadlocks.cycle(ranks, found, deadlocked)
+    ):
         return Finding(with_clocks(proof, ranks, found, ()), found, mismatch is not None)
     # In a cycle that proves nothing, those who are free to act hold the others up.
-    watched = waits.roots(found) | {n for n in knot if not work.blocked(ranks[n])}
+    watched = waits.roots(found) | {n for n in deadlocked if not work.blocked(ranks[n])}
     if watched:
         verdict = _held_up(ranks, found, watched)
-    elif knot:
+    elif deadlocked:
         summary = (
-            f"{are(knot)} waiting in different calls of torch.distributed, perhaps for each other"
+            f"{are(deadlocked)} waiting in different calls of torch.distributed, perhaps"
+            " for each other"
         )
         advice = (
             "an isend or irecv without a partner, or a monitored_barrier that not all ranks call."
@@ -200,12 +205,12 @@ def diagnose(ranks: Ranks) -> Finding | None:
         verdict, watched = (
             Verdict(
                 Tier.SILENT,
-                "unrecorded_wait",
-                suspects=ordered(knot),
+                Cause.UNRECORDED_WAIT,
+                suspects=ordered(deadlocked),
                 summary=summary,
                 advice=advice,
             ),
-            knot,
+            deadlocked,
         )
     elif found:
         verdict, watched = _all_joined(ranks, found)

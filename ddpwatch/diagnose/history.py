@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from ddpwatch.diagnose import places, work
+from ddpwatch.diagnose import phases, work
 from ddpwatch.model import RankSample
 
 
@@ -23,7 +23,7 @@ class _Record:
     longest_step_s: float | None = None
 
 
-class History:
+class RankHistory:
     def __init__(self) -> None:
         self._records: dict[int | None, _Record] = {}
 
@@ -34,7 +34,7 @@ class History:
         return tuple(self._update(now, rank, self._records[rank.pid]) for rank in ranks)
 
     def _update(self, now: float, rank: RankSample, record: _Record) -> RankSample:
-        rank = replace(rank, phase=places.phase(rank))
+        rank = replace(rank, phase=phases.phase(rank))
         last, record.last = record.last, rank
         steps = (rank.steps or 0) - (last.steps or 0)
         stepped = steps > 0 or rank.heartbeats != last.heartbeats

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection
 
-from ddpwatch.diagnose import places, work
+from ddpwatch.diagnose import phases, work
 from ddpwatch.diagnose.verdicts import are, have, headline, ordered
 from ddpwatch.diagnose.waits import Ranks
-from ddpwatch.model import Phase, RankSample, State, Tier, Verdict
+from ddpwatch.model import Cause, Phase, RankSample, State, Tier, Verdict
 
 WORKING_S = 5.0  # work comes in bursts, so it counts for this long
 POLLING_S = 3.0  # a rank that wakes, but has not left the phase for this long
@@ -17,23 +17,23 @@ _GPU_ADVICE = (
 # Cause, place, advice.
 _STANDING = {
     Phase.BACKWARD: (
-        "stuck_in_backward",
+        Cause.STUCK_IN_BACKWARD,
         "in backward",
         "a hook or a custom backward that blocks, or else " + _GPU_ADVICE,
     ),
     Phase.OPTIMIZER: (
-        "stuck_in_optimizer",
+        Cause.STUCK_IN_OPTIMIZER,
         "in the optimizer",
         "a step hook that blocks, or else " + _GPU_ADVICE,
     ),
-    Phase.DEVICE: ("stuck_on_device", "in a wait for the GPU", _GPU_ADVICE),
+    Phase.DEVICE: (Cause.STUCK_ON_DEVICE, "in a wait for the GPU", _GPU_ADVICE),
     Phase.HOST_TO_DEVICE: (
-        "stuck_in_copy",
+        Cause.STUCK_IN_COPY,
         "in a host-to-device copy",
         "a copy waits for earlier kernels, so: a PCIe or IOMMU fault, " + _GPU_ADVICE,
     ),
     Phase.LOADER: (
-        "loader_blocked",
+        Cause.LOADER_BLOCKED,
         "in the data loader",
         (
             "a read that never returns (a dead mount?) or a lock copied by fork. Try num_workers=0,"
@@ -41,12 +41,12 @@ _STANDING = {
         ),
     ),
     Phase.COMPILE: (
-        "compile_blocked",
+        Cause.COMPILE_BLOCKED,
         "in a compiler or on a build lock",
         "a lock file left by a killed run. Clear the torch extensions or inductor cache.",
     ),
     Phase.STARTUP: (
-        "startup_blocked",
+        Cause.STARTUP_BLOCKED,
         "before training has started",
         (
             "it waits for something that another rank does only after init_process_group, or for a"
@@ -54,7 +54,7 @@ _STANDING = {
         ),
     ),
     Phase.EXIT: (
-        "exit_blocked",
+        Cause.EXIT_BLOCKED,
         "while exiting",
         (
             "an exit handler, a thread that is no daemon, a child process or destroy_process_group"
@@ -63,7 +63,7 @@ _STANDING = {
     ),
 }
 ELSEWHERE = (
-    "holdout_blocked",
+    Cause.HOLDOUT_BLOCKED,
     "in the script",
     (
         "a lock, a queue, a sleep or a read that never returns. If the wait is meant, wrap it in"
@@ -86,7 +86,7 @@ def _stuck(rank: RankSample) -> bool:
     )
 
 
-def judge(ranks: Ranks, holdouts: Collection[int]) -> Verdict:
+def diagnose_holdouts(ranks: Ranks, holdouts: Collection[int]) -> Verdict:
     """Judge the ranks that the job is waiting for."""
     if working := [n for n in sorted(holdouts) if works(ranks[n])]:
         summary = (
@@ -97,13 +97,13 @@ def judge(ranks: Ranks, holdouts: Collection[int]) -> Verdict:
             " --max-stall sets a ceiling."
         )
         return Verdict(
-            Tier.WORKING, "holdout_working", ordered(working), summary=summary, advice=advice
+            Tier.WORKING, Cause.HOLDOUT_WORKING, ordered(working), summary=summary, advice=advice
         )
     if frozen := [n for n in holdouts if ranks[n].state is State.STOPPED]:
         advice = f"something sent it SIGSTOP. `kill -CONT {ranks[min(frozen)].pid}` resumes it."
         return Verdict(
             Tier.SILENT,
-            "rank_frozen",
+            Cause.RANK_FROZEN,
             ordered(frozen),
             summary=f"{are(frozen)} frozen",
             advice=advice,
@@ -114,7 +114,7 @@ def judge(ranks: Ranks, holdouts: Collection[int]) -> Verdict:
     if not first.alive:
         return Verdict(
             Tier.SILENT,
-            "holdout_ended",
+            Cause.HOLDOUT_ENDED,
             named,
             summary=f"{have(named)} exited",
             advice="it ended before its peers were done with it.",
@@ -131,7 +131,7 @@ def judge(ranks: Ranks, holdouts: Collection[int]) -> Verdict:
         )
     elif first.reporting and not first.fresh and first.ended_s is None:
         summary += ", in native code that holds the GIL"
-    failure = places.failure_of(first)
+    failure = phases.failure_of(first)
     if failure:
         summary += f", after {headline(failure)}"
     shown = failure if first.phase is Phase.EXIT and failure and failure.fatal else None

@@ -7,11 +7,11 @@ from ddpwatch import text
 from ddpwatch.diagnose import crashes
 from ddpwatch.diagnose.verdicts import are, ordered
 from ddpwatch.diagnose.waits import Ranks
-from ddpwatch.model import RankSample, Retry, Snapshot, Tier, Verdict
+from ddpwatch.model import Cause, RankSample, Retry, Snapshot, Tier, Verdict
 
 TOGETHER_S = 5.0  # a stall that began this soon after a node fell silent began with it
 # Verdicts that say only that nobody who can be seen holds the job up.
-_OPEN = ("holdout_unseen", "unrecorded_wait", "connection_blocked", "exit_hang")
+_OPEN = (Cause.HOLDOUT_UNSEEN, Cause.UNRECORDED_WAIT, Cause.CONNECTION_BLOCKED, Cause.EXIT_HANG)
 
 
 def name_nodes(ranks: Sequence[RankSample]) -> str:
@@ -53,7 +53,7 @@ def explain(verdict: Verdict, seen: Ranks, snapshot: Snapshot) -> Verdict:
     return replace(
         verdict,
         tier=Tier.SILENT,
-        cause="holdout_unseen",
+        cause=Cause.HOLDOUT_UNSEEN,
         summary=f"{are(waiting)} waiting, and no rank that can be seen holds the job up",
         advice="look at the other nodes' logs, and check that each runs under ddpwatch.",
     )
@@ -90,7 +90,7 @@ def _blame(
     return replace(
         verdict,
         tier=tier,
-        cause="node_left" if left else "node_unreachable",
+        cause=Cause.NODE_LEFT if left else Cause.NODE_UNREACHABLE,
         culprits=numbers if sure else (),
         suspects=() if sure else numbers,
         summary=f"{nodes}, with {text.name_ranks(numbers)}, {happened}{tail}",

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from enum import IntEnum
 
 from ddpwatch.model import (
+    Cause,
     RankSample,
     Tier,
     Verdict,
@@ -31,13 +32,13 @@ def usual_gap_s(ranks: Sequence[RankSample]) -> float:
 
 def second_look_s(verdict: Verdict, ranks: Sequence[RankSample]) -> float:
     """How long a proof must stand. A rank that has ended is often about to exit, and say more."""
-    if verdict.cause == "holdout_ended":
+    if verdict.cause == Cause.HOLDOUT_ENDED:
         return 3.0
     if verdict.exception and verdict.exception.fatal:
         return 2.0
     # nccl2 looks for finished operations once a second, so a cycle of them may be over already.
     backends = {group.backend for rank in ranks[:64] for group in rank.groups or ()}
-    return 1.2 if verdict.cause == "wait_cycle" and backends - {None, "gloo", "nccl"} else 0.7
+    return 1.2 if verdict.cause == Cause.WAIT_CYCLE and backends - {None, "gloo", "nccl"} else 0.7
 
 
 def is_hung(verdict: Verdict | None, *, by_hand: bool) -> bool:
@@ -71,8 +72,8 @@ def _users_limit_reached(verdict: Verdict, settings: Settings) -> bool:
     if settings.max_stall_s is not None and verdict.stalled_s >= settings.max_stall_s:
         return True
     # A holdout that can't be seen may be working, as may a node that was last seen at work.
-    lost_at_work = verdict.cause == "node_unreachable" and verdict.tier is not Tier.STUCK
-    if verdict.tier is Tier.WORKING or verdict.cause == "holdout_unseen" or lost_at_work:
+    lost_at_work = verdict.cause == Cause.NODE_UNREACHABLE and verdict.tier is not Tier.STUCK
+    if verdict.tier is Tier.WORKING or verdict.cause == Cause.HOLDOUT_UNSEEN or lost_at_work:
         return False
     limit_s = settings.hang_timeout_s
     return limit_s is not None and min(verdict.quiet_s, verdict.stalled_s) >= limit_s
@@ -80,7 +81,7 @@ def _users_limit_reached(verdict: Verdict, settings: Settings) -> bool:
 
 def _default_limit_reached(verdict: Verdict, ranks: Sequence[RankSample]) -> bool:
     """Only for a verdict that has passed the gate."""
-    if verdict.unless or verdict.tier is Tier.WORKING or verdict.cause == "holdout_unseen":
+    if verdict.unless or verdict.tier is Tier.WORKING or verdict.cause == Cause.HOLDOUT_UNSEEN:
         return False
     quiet_s = min(verdict.quiet_s, verdict.stalled_s)
     if verdict.tier is Tier.STUCK and max(rank.steps or 0 for rank in ranks) >= STEPS_TO_TRUST:

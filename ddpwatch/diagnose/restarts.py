@@ -5,7 +5,7 @@ import re
 from ddpwatch import text
 from ddpwatch.diagnose import gpu_health
 from ddpwatch.diagnose.policy import STEPS_TO_TRUST
-from ddpwatch.model import Action, Decision, Exit, Retry, Snapshot, Tier, Verdict
+from ddpwatch.model import Action, Cause, Decision, Exit, Retry, Snapshot, Tier, Verdict
 from ddpwatch.settings import Settings
 
 SAME_FAILURES = 3
@@ -34,7 +34,7 @@ class Restarts:
         self._fruitless = 0 if steps >= STEPS_TO_TRUST else self._fruitless + 1
         self._signatures.append(_signature(verdict, snapshot))
         repeats = self._signatures[-SAME_FAILURES:].count(self._signatures[-1])
-        if verdict.cause == "exit_hang":
+        if verdict.cause == Cause.EXIT_HANG:
             return Decision(Action.KILL, "training had finished", Exit.HUNG_AT_EXIT)
         if reason := gpu_health.unfit(gpu_health.gpus_used(snapshot.ranks, snapshot.gpus)):
             return Decision(Action.KILL, reason, Exit.HARDWARE)
@@ -76,7 +76,7 @@ class Restarts:
 
     def _port_stays_busy(self, verdict: Verdict) -> bool:
         """A script that picks its own port may pick a free one next time."""
-        if verdict.cause != "port_in_use" or verdict.exception is None:
+        if verdict.cause != Cause.PORT_IN_USE or verdict.exception is None:
             return False
         found = _PORT.search(" ".join([verdict.exception.message, *verdict.exception.causes]))
         port = found and (found[1] or found[2])

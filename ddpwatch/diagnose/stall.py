@@ -6,7 +6,7 @@ from ddpwatch import text
 from ddpwatch.diagnose import policy
 from ddpwatch.diagnose.policy import Due
 from ddpwatch.diagnose.verdicts import place
-from ddpwatch.model import Notice, RankSample, Tier, Verdict
+from ddpwatch.model import Event, EventName, RankSample, Tier, Verdict
 from ddpwatch.settings import Settings
 
 LONGEST_TICK_S = 1.5
@@ -25,11 +25,11 @@ class Clock:
             self.time += min(now - self._last, LONGEST_TICK_S)
         self._last = now
 
-    def set_pause(self, reason: str | None) -> Notice | None:
+    def set_pause(self, reason: str | None) -> Event | None:
         before, self._pause = self._pause, reason
         if reason and not before:
-            return Notice("job_paused", "info", f"paused: {reason}; the clocks stand still")
-        return Notice("job_resumed", "info", "the pause is over") if before and not reason else None
+            return Event(EventName.JOB_PAUSED, f"paused: {reason}; the clocks stand still")
+        return Event(EventName.JOB_RESUMED, "the pause is over") if before and not reason else None
 
 
 def _doubt(verdict: Verdict) -> object:
@@ -46,7 +46,7 @@ class Stall:
         self._warned = False
         self._doubts: set[object] = set()  # those of the whole attempt that have been reported
 
-    def clear(self, verdict: Verdict | None, looking: bool) -> Notice | None:
+    def clear(self, verdict: Verdict | None, looking: bool) -> Event | None:
         """If progress has resumed, forget the stall; with a notice if it had been reported."""
         lasted_s, said = self._stalled_s, self._said
         if looking and (verdict is None or verdict.stalled_s >= min(2.0, lasted_s)):
@@ -55,7 +55,7 @@ class Stall:
         self._key, self._stalled_s, self._said = None, 0.0, set()
         self._warned = self._warned and looking
         message = f"progress has resumed after {text.duration(lasted_s)}"
-        return Notice("stall_cleared", "info", message, {"stalled_s": lasted_s}) if said else None
+        return Event(EventName.STALL_CLEARED, message, {"stalled_s": lasted_s}) if said else None
 
     def due(self, now: float, verdict: Verdict | None, ranks: Sequence[RankSample]) -> Due:
         """What is due and has not been done yet."""
@@ -92,7 +92,7 @@ class Stall:
         """The full evidence did not bear the verdict out."""
         self._retry_at = now + 5
 
-    def timeout_warning(self, verdict: Verdict | None) -> Notice | None:
+    def timeout_warning(self, verdict: Verdict | None) -> Event | None:
         if self._warned or verdict is None or not policy.timeout_is_near(verdict):
             return None
         self._warned = True
@@ -101,6 +101,4 @@ class Stall:
             f" own timeout of {text.duration(verdict.timeout_s or 0)} will end the job; raise it"
             " with `timeout=` in init_process_group or new_group"
         )
-        return Notice(
-            "timeout_near", "warning", text.redact(message), {"timeout_s": verdict.timeout_s}
-        )
+        return Event(EventName.TIMEOUT_NEAR, text.redact(message), {"timeout_s": verdict.timeout_s})

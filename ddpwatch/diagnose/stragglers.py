@@ -13,14 +13,14 @@ from itertools import pairwise
 from statistics import fmean, median
 
 from ddpwatch.diagnose.gpu_health import name_throttle
-from ddpwatch.model import GpuSample, Notice, RankSample
+from ddpwatch.model import Event, EventName, GpuSample, RankSample
 
 BLOCK_S = 2.5
 WINDOWS = (12, 15, 18, 40)  # in blocks: short ones are quick, and the long one sees a smaller lead
 LEAST_SHARE = 0.15  # a rank that is 1.2 times slower costs the others 0.17
 LEAST_SAMPLES = 60
 Z, T = 4.3, 4.5  # standard errors, of the samples and of the blocks
-MOST_NAMED = 4  # at a time: a slow node is several slow ranks
+MAX_NAMED = 4  # at a time: a slow node is several slow ranks
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,10 +62,10 @@ class Stragglers:
 
     def update(
         self, now: float, ranks: Sequence[RankSample], gpus: Sequence[GpuSample]
-    ) -> list[Notice]:
+    ) -> list[Event]:
         if not self._close_block(now, ranks):
             return []
-        marks, notices, slow = list(self._marks), list[Notice](), set[int]()
+        marks, events, slow = list(self._marks), list[Event](), set[int]()
         for blocks in (size for size in WINDOWS if size < len(marks)):
             window = marks[-blocks - 1 :]
             counts = _taking_part(window[0], window[-1])
@@ -76,17 +76,17 @@ class Stragglers:
                 if (
                     share >= LEAST_SHARE
                     and rank not in self._named
-                    and len(notices) < MOST_NAMED
+                    and len(events) < MAX_NAMED
                     and _beyond_noise(counts[rank], usual, len(counts))
                     and _steady(rank, window)
                 ):
                     self._named.add(rank)
                     own = next(sample for sample in ranks if sample.rank == rank)
                     why = _why(own, share, counts, gpus)
-                    notices.append(_notice(rank, share, now - window[0].at, why))
+                    events.append(_event(rank, share, now - window[0].at, why))
         if len(marks) > WINDOWS[-1]:
             self._named &= slow  # an episode ends when no window shows it any more
-        return notices
+        return events
 
     def _close_block(self, now: float, ranks: Sequence[RankSample]) -> bool:
         if len(ranks) < 2 or (self._marks and now - self._marks[-1].at < BLOCK_S):
@@ -175,14 +175,13 @@ def _why(
     return None
 
 
-def _notice(rank: int, share: float, span_s: float, why: tuple[str, str] | None) -> Notice:
+def _event(rank: int, share: float, span_s: float, why: tuple[str, str] | None) -> Event:
     message = (
         f"rank {rank} is a straggler: the others lost {share:.0%} of the last {span_s:.0f} s "
         "waiting for it"
     )
-    return Notice(
-        "straggler_detected",
-        "warning",
+    return Event(
+        EventName.STRAGGLER_DETECTED,
         f"{message}; {why[1]}" if why else message,
         {"rank": rank, "lost_share": round(share, 2), "reason": why[0] if why else None},
     )

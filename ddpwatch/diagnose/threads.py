@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from ddpwatch.diagnose import places
+from ddpwatch.diagnose import phases
 from ddpwatch.model import RankSample, Thread
 
 _PACKAGE = re.compile(r"-packages/(\w+)")
@@ -26,11 +26,11 @@ def is_idle(thread: Thread) -> bool:
         # A join passes its timeout on, whether there is one or not.
         codes = [frame.code or "" for frame in frames[:2]]
         return frames[0].function == "_shutdown" or any(map(_UNTIMED.search, codes))
-    return bool(_UNTIMED.search(places.source(thread)) or _WITH_LOCK.match(frames[0].code or ""))
+    return bool(_UNTIMED.search(phases.source(thread)) or _WITH_LOCK.match(frames[0].code or ""))
 
 
 def waits_for_peers(thread: Thread) -> bool:
-    return not thread.woke and (thread.awaits_work or places.in_distributed(thread))
+    return not thread.woke and (thread.awaits_work or phases.in_distributed(thread))
 
 
 def may_wake(thread: Thread) -> bool:
@@ -58,7 +58,7 @@ def _is_scripts(thread: Thread, trainers: set[str], joining: bool) -> bool:
         return package is None or package[1] in (*trainers, "torch")
     packages = _packages(thread)
     return bool(packages & trainers) or any(
-        places.is_users(frame.file)
+        phases.is_users(frame.file)
         or "/torch/distributed/" in frame.file
         or (
             not packages
@@ -70,7 +70,7 @@ def _is_scripts(thread: Thread, trainers: set[str], joining: bool) -> bool:
 
 def others(rank: RankSample) -> Iterator[Thread]:
     """The script's threads beside the training thread. A library's own helpers are not."""
-    trainers, delegates = _packages(rank.training_thread) - {"torch"}, places.delegates(rank)
+    trainers, delegates = _packages(rank.training_thread) - {"torch"}, phases.delegates(rank)
     joining = any(map(_joins, rank.threads))
     for thread in rank.threads:
         beside = not thread.training and not thread.stale and thread not in delegates

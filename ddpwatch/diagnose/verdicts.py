@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from ddpwatch import text
-from ddpwatch.diagnose import errors, places, work
+from ddpwatch.diagnose import errors, phases, work
 from ddpwatch.diagnose.waits import Ranks, Wait
 from ddpwatch.model import Failure, Phase, RankSample, Site, Tier, Verdict, Where
 
@@ -44,7 +44,7 @@ def raising(ranks: Ranks, sides: Sequence[Collection[int]]) -> set[int]:
     """
 
     def raised(rank: int) -> bool:
-        failure = places.failure_of(ranks[rank])
+        failure = phases.failure_of(ranks[rank])
         kind = failure and errors.kind_of(failure)
         return failure is not None and not (kind and kind.symptom)
 
@@ -61,7 +61,7 @@ ONE_CALL_MORE = (
 def left_early(finished: Sequence[RankSample], waiters: Sequence[RankSample]) -> bool:
     """Whether those that finished stopped short. Otherwise the waiters may make a call more."""
     steps = min(rank.steps or 0 for rank in finished)
-    wheres = (places.where(rank, at_raise=True) for rank in waiters)
+    wheres = (phases.where(rank, at_raise=True) for rank in waiters)
     return (
         len(finished) < len(waiters)
         or any(rank.in_loop or (rank.steps or 0) > steps for rank in waiters)
@@ -111,12 +111,12 @@ def with_clocks(
 def with_places(verdict: Verdict, ranks: Ranks) -> Verdict:
     named = dict.fromkeys(ordered([*verdict.culprits, *verdict.suspects]))
     raised = verdict.exception is not None
-    found = {rank: places.where(ranks[rank], at_raise=raised) for rank in named}
+    found = {rank: phases.where(ranks[rank], at_raise=raised) for rank in named}
     alike: dict[object, Where | None] = {}
     for rank in (rank for rank in verdict.waiting if rank not in named):
-        likeness = places.likeness(ranks[rank])
+        likeness = phases.likeness(ranks[rank])
         if likeness not in alike:
-            alike[likeness] = places.where(ranks[rank])
+            alike[likeness] = phases.where(ranks[rank])
         found[rank] = alike[likeness]  # with the first one's number, which is the one a site shows
     sites: dict[tuple[bool, tuple[str, int] | None], list[int]] = defaultdict(list)
     for rank, where in found.items():

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ddpwatch.diagnose import places, threads, work
+from ddpwatch.diagnose import phases, threads, work
 from ddpwatch.model import Call, Group, Op, Phase, RankSample, State, members_of
 
 Ranks = Mapping[int, RankSample]
@@ -144,8 +144,8 @@ def _transfers_of(rank: RankSample) -> list[_Transfer]:
     # On a CPU a transfer is seen to finish only when it is waited for, so it may be long done.
     anywhere = bool(recorded) and (
         rank.cuda
-        or places.polls(rank)
-        or (call is None and places.in_collective(rank))
+        or phases.polls(rank)
+        or (call is None and phases.in_collective(rank))
         or any(map(threads.waits_for_peers, threads.others(rank)))
     )
     found, call_recorded = [], False
@@ -299,7 +299,7 @@ def roots(waits: list[Wait]) -> set[int]:
     return {rank for wait in waits for rank in wait.holdouts} - waiters
 
 
-def knot(waits: list[Wait]) -> set[int]:
+def deadlocked_ranks(waits: list[Wait]) -> set[int]:
     """The ranks on cycles from which no edge leads to anything that could still move.
 
     A rank with several operations pending may be blocked on any one, so a single way out frees it.

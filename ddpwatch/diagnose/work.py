@@ -2,7 +2,7 @@
 
 import re
 
-from ddpwatch.diagnose import places
+from ddpwatch.diagnose import phases
 from ddpwatch.model import Activity, Phase, RankSample
 
 STILL_S = 1.0
@@ -27,7 +27,7 @@ def stands_still(rank: RankSample) -> bool:
 
 def inside_torch(rank: RankSample) -> bool:
     """In a device call or in autograd's C++, where a wait for a peer looks like any other stall."""
-    return rank.phase in DEVICE_PHASES or places.in_engine(places.acting(rank)[1])
+    return rank.phase in DEVICE_PHASES or phases.in_engine(phases.acting(rank)[1])
 
 
 def waits_spin(rank: RankSample) -> bool:
@@ -57,7 +57,7 @@ def _receives(rank: RankSample, activity: Activity) -> bool:
         thread
         and rank.phase is not Phase.LOADER
         and (
-            places.callee(thread) in _NETWORK_CALLS
+            phases.callee(thread) in _NETWORK_CALLS
             or any(_NETWORK_FILE.search(f.file) for f in thread.frames[:3])
         )
     ):
@@ -71,7 +71,7 @@ def _receives(rank: RankSample, activity: Activity) -> bool:
 
 
 def _threads_compute(rank: RankSample) -> bool:
-    helpers = places.delegates(rank) if stands_still(rank) else []
+    helpers = phases.delegates(rank) if stands_still(rank) else []
     return (
         sum(t.cpu or 0 for t in rank.threads if not t.training and t not in helpers)
         >= SUBSTANTIAL_CORES
@@ -118,4 +118,4 @@ def blocked(rank: RankSample) -> bool:
         return False
     if computes(activity) and not waits_spin(rank):
         return False
-    return places.in_collective(rank) or inside_torch(rank)
+    return phases.in_collective(rank) or inside_torch(rank)

@@ -30,7 +30,7 @@ def check(command: Sequence[str]) -> None:
 
 class CommandJob:
     signal_grace_s = 30.0
-    meeting = None
+    rendezvous = None
 
     def __init__(
         self, command: Sequence[str], max_restarts: int, probe: Path, signals: Signals

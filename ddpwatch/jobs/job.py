@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from ddpwatch.model import Outcome, Verdict, Worker
-from ddpwatch.model.nodes import Seat
+from ddpwatch.model.nodes import NodeConfig
 
 JOB_VARIABLE = "DDPWATCH_JOB"
 _RECORDER_SIZES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
@@ -16,8 +16,8 @@ class LaunchError(Exception):
     """The ranks could not be started, through no fault of the arguments."""
 
 
-class Meeting(Protocol):
-    def meet(self, attempt: int, *, together: bool) -> Seat | None:
+class Rendezvous(Protocol):
+    def meet(self, attempt: int, *, together: bool) -> NodeConfig | None:
         """Returns this node's seat, if the job has several."""
 
     def part(self) -> None: ...
@@ -33,7 +33,7 @@ class Job(Protocol):
         """None for a job that ddpwatch does not start."""
 
     @property
-    def meeting(self) -> Meeting | None:
+    def rendezvous(self) -> Rendezvous | None:
         """None for a job without an agent."""
 
     def start(self, attempt: int) -> None: ...

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable
 
 import psutil
 
-from ddpwatch.jobs import standby
+from ddpwatch.jobs.standby import rank
 from ddpwatch.model import HELPER_ENVIRONMENT, HELPER_VARIABLE, Worker
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -39,7 +39,7 @@ def _is_helper(process: psutil.Process) -> bool:
         mark = process.environ().get(HELPER_VARIABLE, "")
     except psutil.Error:
         return False
-    ours = mark == HELPER_ENVIRONMENT[HELPER_VARIABLE] or mark.startswith(standby.MARK)
+    ours = mark == HELPER_ENVIRONMENT[HELPER_VARIABLE] or mark.startswith(rank.MARK)
     return ours or process.pid == getattr(tracker, "_pid", None)
 
 

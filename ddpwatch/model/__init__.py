@@ -1,13 +1,24 @@
 """The records that cross module borders."""
+# ruff: noqa: F401
 
-from ddpwatch.model.base import UsageError, Word, decode, encode
+from ddpwatch.model.base import StrEnum, UsageError, decode, encode
+from ddpwatch.model.causes import Cause
+from ddpwatch.model.events import (
+    Event,
+    EventName,
+    FinishEvent,
+    GpuEvent,
+    Level,
+    RunIdentity,
+    VerdictEvent,
+)
+from ddpwatch.model.failures import Failure, Frame
 from ddpwatch.model.gpus import GpuPoint, GpuSample, Throttle, Xid
 from ddpwatch.model.messages import (
     HELPER_ENVIRONMENT,
     HELPER_VARIABLE,
+    DetailLevel,
     Effort,
-    Look,
-    Notice,
     Outcome,
     Worker,
 )
@@ -15,8 +26,6 @@ from ddpwatch.model.ranks import (
     Activity,
     Call,
     Child,
-    Failure,
-    Frame,
     Group,
     Op,
     Phase,
@@ -42,48 +51,3 @@ from ddpwatch.model.verdicts import (
     Verdict,
     Where,
 )
-
-__all__ = [
-    "HELPER_ENVIRONMENT",
-    "HELPER_VARIABLE",
-    "SCHEMA",
-    "Action",
-    "Activity",
-    "Call",
-    "Child",
-    "Decision",
-    "Effort",
-    "Excerpt",
-    "Exit",
-    "Failure",
-    "Frame",
-    "GpuPoint",
-    "GpuSample",
-    "Group",
-    "Incident",
-    "Look",
-    "Notice",
-    "Op",
-    "Outcome",
-    "Phase",
-    "RankSample",
-    "Retry",
-    "Site",
-    "Snapshot",
-    "Spans",
-    "State",
-    "Thread",
-    "Throttle",
-    "Tier",
-    "UsageError",
-    "Verdict",
-    "Where",
-    "Word",
-    "Worker",
-    "World",
-    "Xid",
-    "decode",
-    "encode",
-    "members_of",
-    "spans_of",
-]

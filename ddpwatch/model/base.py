@@ -8,7 +8,7 @@ import msgspec
 T = TypeVar("T")
 
 
-class Word(str, Enum):
+class StrEnum(str, Enum):
     def __str__(self) -> str:
         return str(self.value)
 

@@ -3,10 +3,10 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from ddpwatch.model.base import Word
+from ddpwatch.model.base import StrEnum
 
 
-class Throttle(Word):
+class Throttle(StrEnum):
     THERMAL = "thermal"
     POWER_BRAKE = "power brake"
     HARDWARE = "hardware slowdown"  # heat or power: the driver does not say which

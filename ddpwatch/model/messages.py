@@ -1,10 +1,10 @@
 """What the loop passes between observing, deciding and reporting."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import IntEnum
 
-from ddpwatch.model.base import Word
+from ddpwatch.model.base import StrEnum
 
 HELPER_VARIABLE = "DDPWATCH_HELPER"
 HELPER_ENVIRONMENT = {HELPER_VARIABLE: os.urandom(8).hex()}
@@ -14,7 +14,7 @@ The value is this ddpwatch's own, since a job that a hook submits inherits anoth
 """
 
 
-class Look(IntEnum):
+class DetailLevel(IntEnum):
     """How closely ranks are observed. Each level costs more than the one before."""
 
     STATUS = 0
@@ -30,7 +30,7 @@ class Effort(IntEnum):
     WRITING = 2
 
 
-class Outcome(Word):
+class Outcome(StrEnum):
     RUNNING = "running"
     SUCCEEDED = "succeeded"
     FAILED = "failed"
@@ -44,13 +44,3 @@ class Worker:
     pid: int
     rank: int | None  # None for a command that makes its own ranks
     exit_code: int | None
-
-
-@dataclass(frozen=True, slots=True)
-class Notice:
-    """An event to log."""
-
-    event: str
-    level: str
-    message: str
-    fields: dict[str, str | int | float | None] = field(default_factory=dict)

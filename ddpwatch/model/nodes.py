@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass
 
-from ddpwatch.model.base import Word
+from ddpwatch.model.base import StrEnum
+from ddpwatch.model.events import Event, EventName
 from ddpwatch.model.gpus import Throttle
-from ddpwatch.model.messages import Effort, Look, Notice, Outcome
+from ddpwatch.model.messages import DetailLevel, Effort, Outcome
 from ddpwatch.model.ranks import Spans
 from ddpwatch.model.verdicts import Action, Decision, Verdict
 
 
 @dataclass(frozen=True, slots=True)
-class Seat:
+class NodeConfig:
     """A node's place in the job."""
 
     host: str  # of the store
@@ -25,7 +26,7 @@ class Seat:
 
 
 @dataclass(frozen=True, slots=True)
-class Pulse:
+class NodeSummary:
     """The little that must be known of a node's ranks to tell whether to look closer."""
 
     outcome: Outcome = Outcome.RUNNING
@@ -43,7 +44,7 @@ class Pulse:
 
 
 @dataclass(frozen=True, slots=True)
-class Tally:
+class StragglerCounts:
     """What finding a straggler takes."""
 
     rank: int
@@ -56,7 +57,7 @@ class Tally:
 
 
 @dataclass(frozen=True, slots=True)
-class Ask:
+class SnapshotRequest:
     """The leader's request for every node's details. Each is answered once."""
 
     number: int = 0
@@ -67,7 +68,7 @@ class Ask:
 
 
 @dataclass(frozen=True, slots=True)
-class Brief:
+class PackedVerdict:
     """A verdict whose size does not grow with the world: its lists of ranks are spans."""
 
     verdict: Verdict
@@ -78,35 +79,35 @@ class Brief:
 
 
 @dataclass(frozen=True, slots=True)
-class Report:
-    event: str
-    brief: Brief
+class VerdictReport:
+    name: EventName
+    packed: PackedVerdict
     decision: Decision
     evidence: int  # the number of the Ask that it rests on
     leader: str
 
 
 @dataclass(frozen=True, slots=True)
-class Bulletin:
+class Broadcast:
     """Something for every node to log, once."""
 
     number: int
-    notice: Notice | None = None
-    report: Report | None = None
+    event: Event | None = None
+    report: VerdictReport | None = None
 
 
 @dataclass(frozen=True, slots=True)
-class Orders:
-    look: Look = Look.STATUS
-    ask: Ask | None = None
+class LeaderCommand:
+    look: DetailLevel = DetailLevel.STATUS
+    ask: SnapshotRequest | None = None
     pause: str | None = None
-    brief: Brief | None = None  # of the present stall
-    bulletins: tuple[Bulletin, ...] = ()
+    packed: PackedVerdict | None = None  # of the present stall
+    broadcasts: tuple[Broadcast, ...] = ()
     all_saved: bool = False
     effort: Effort = Effort.NONE  # of the whole job, while it is being stopped
 
 
-class Stage(Word):
+class NodeStage(StrEnum):
     WATCHING = "watching"
     STOPPING = "stopping"  # it was signalled, and its ranks may be saving
     SAVED = "saved"  # it has kept its evidence of the ending
@@ -116,48 +117,48 @@ class Stage(Word):
 
 
 @dataclass(frozen=True, slots=True)
-class Status:
+class NodeStatus:
     host: str
     release: str
     attempt: int = 0
     beat: int = 0  # differs in each message
     hosts: bool = False  # the store
-    stage: Stage = Stage.WATCHING
+    stage: NodeStage = NodeStage.WATCHING
     ranks: Spans = ()
     world: int | None = None
-    pulse: Pulse = Pulse()
-    tallies: tuple[Tally, ...] = ()
+    summary: NodeSummary = NodeSummary()
+    counts: tuple[StragglerCounts, ...] = ()
     answered: int | None = None  # the Ask that its details answer
     veto: Decision | None = None  # why it can't restart
-    orders: Orders | None = None  # the leader's
+    command: LeaderCommand | None = None  # the leader's
     moved: bool = False  # its ranks have, since the ruling's evidence
     effort: Effort = Effort.NONE
 
 
 @dataclass(frozen=True, slots=True)
-class Ruling:
+class AttemptResult:
     """How an attempt ends."""
 
     outcome: Outcome  # RUNNING if a verdict ends it
-    report: Report | None = None
+    report: VerdictReport | None = None
     barrier: bool = False  # agents that are not ddpwatch's wait at torch's exit barrier
 
 
 @dataclass(frozen=True, slots=True)
-class Ledger:
+class ClusterState:
     """The one record that decides. It changes only by the store's compare-and-set."""
 
     epoch: str  # new whenever the store is
     attempt: int
     restarts: int  # spent from the budget
     leader: int | None = None
-    ruling: Ruling | None = None
+    result: AttemptResult | None = None
     veto: Decision | None = None  # the restart that was ruled will not happen
     complete: bool = True  # every node of the last attempt took part in its ending
 
     @property
     def final(self) -> bool:
         """No attempt will follow."""
-        ruling = self.ruling
-        killed = ruling and ruling.report and ruling.report.decision.action is Action.KILL
-        return bool(killed or self.veto or (ruling and ruling.outcome is Outcome.SUCCEEDED))
+        result = self.result
+        killed = result and result.report and result.report.decision.action is Action.KILL
+        return bool(killed or self.veto or (result and result.outcome is Outcome.SUCCEEDED))

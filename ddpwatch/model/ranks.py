@@ -3,10 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ddpwatch.model.base import Word
+from ddpwatch.model.base import StrEnum
+from ddpwatch.model.failures import Failure, Frame
 
 
-class State(Word):
+class State(StrEnum):
     RUNNING = "running"
     SLEEPING = "sleeping"
     STOPPED = "stopped"
@@ -15,7 +16,7 @@ class State(Word):
     UNREACHABLE = "unreachable"
 
 
-class Phase(Word):
+class Phase(StrEnum):
     STARTUP = "startup"
     SCRIPT = "script"
     LOADER = "loader"
@@ -29,14 +30,6 @@ class Phase(Word):
     EXIT = "exit"
     DEBUGGER = "debugger"
     UNKNOWN = "unknown"
-
-
-@dataclass(frozen=True, slots=True)
-class Frame:
-    file: str
-    line: int
-    function: str
-    code: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,15 +134,6 @@ class Call:
 
 
 @dataclass(frozen=True, slots=True)
-class Failure:
-    type: str
-    message: str
-    frames: tuple[Frame, ...] = ()  # the raise first
-    fatal: bool = False  # it ended the script; otherwise it is still being handled
-    causes: tuple[str, ...] = ()  # the exceptions over which it was raised, as `Type: message`
-
-
-@dataclass(frozen=True, slots=True)
 class Activity:
     """Rates over the last seconds: CPU in cores, I/O in bytes a second. The probe is left out."""
 
@@ -234,3 +218,8 @@ class RankSample:
     @property
     def training_thread(self) -> Thread | None:
         return next((thread for thread in self.threads if thread.training), None)
+
+    @property
+    def raised_fatally(self) -> bool:
+        """An exception has ended its script, though the process may linger."""
+        return self.failure is not None and self.failure.fatal

@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field
 from enum import IntEnum
 
-from ddpwatch.model.base import Word
+from ddpwatch.model.base import StrEnum
+from ddpwatch.model.causes import Cause
+from ddpwatch.model.failures import Failure
 from ddpwatch.model.gpus import GpuSample
-from ddpwatch.model.ranks import Failure, Phase, RankSample
+from ddpwatch.model.ranks import Phase, RankSample
 
 SCHEMA = 1
 
@@ -19,7 +21,7 @@ class Exit(IntEnum):
     HUNG = 124
 
 
-class Tier(Word):
+class Tier(StrEnum):
     PAUSED = "paused"
     DEADLOCK = "deadlock"
     WORKING = "working"
@@ -28,13 +30,13 @@ class Tier(Word):
     CRASH = "crash"
 
 
-class Action(Word):
+class Action(StrEnum):
     REPORT = "report"
     KILL = "kill"
     RESTART = "restart"
 
 
-class Retry(Word):
+class Retry(StrEnum):
     """Whether a restart can help."""
 
     YES = "yes"
@@ -78,7 +80,7 @@ class Site:
 @dataclass(frozen=True, slots=True)
 class Verdict:
     tier: Tier
-    cause: str
+    cause: Cause
     culprits: tuple[int, ...] = ()
     suspects: tuple[int, ...] = ()
     waiting: tuple[int, ...] = ()

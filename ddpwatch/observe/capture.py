@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from ddpwatch.model import Child, Look, RankSample, State, Thread, Worker
+from ddpwatch.model import Child, DetailLevel, RankSample, State, Thread, Worker
 from ddpwatch.observe import procfs, stacks
-from ddpwatch.observe.heartbeats import Beat, Identity
+from ddpwatch.observe.heartbeats import Heartbeat, ProcessId
 from ddpwatch.observe.observer import Observer
 from ddpwatch.probe.libc import THREAD_NAME
 
@@ -28,7 +28,7 @@ def capture(
     native: Sequence[int],
 ) -> list[RankSample]:
     """Complete `ranks`. `final` allows means that may disturb a rank: it is about to be killed."""
-    number = observer.ask(Look.OPS, capture=True, final=final)
+    number = observer.ask(DetailLevel.OPS, capture=True, final=final)
     proc = observer.heartbeats.proc
     families, _ = observer.families()
     children = {
@@ -39,9 +39,9 @@ def capture(
     }
     pythons = {pid for pid in children if proc.is_python(pid)}
 
-    def answers() -> dict[int, Beat]:
-        observer.census.update(time.monotonic(), workers, full=True)
-        beats = {p.pid: p.beat for p in observer.census.processes.values()}
+    def answers() -> dict[int, Heartbeat]:
+        observer.process_table.update(time.monotonic(), workers, full=True)
+        beats = {p.pid: p.beat for p in observer.process_table.processes.values()}
         return {pid: b for pid, b in beats.items() if b and b.stacks == number and b.look}
 
     def gone(pid: int) -> bool:
@@ -87,12 +87,12 @@ def capture(
             for pid, dump in zip(deep, natives, strict=True)
         }
     if final:
-        unread = [p.identity for p in observer.census.ranks.values() if p.pid in live]
-        unread += [Identity(children[pid].started, pid) for pid in pythons if proc.local]
+        unread = [p.identity for p in observer.process_table.ranks.values() if p.pid in live]
+        unread += [ProcessId(children[pid].started, pid) for pid in pythons if proc.local]
         threads |= _last_words(observer, [p for p in unread if not threads.get(p.pid)])
 
     def complete(rank: RankSample) -> RankSample:
-        process = observer.census.ranks.get(rank.rank)
+        process = observer.process_table.ranks.get(rank.rank)
         seen = process.last_stack if process else ()
         last = (Thread("training thread, when last seen", seen, stale=True),) if seen else ()
         if not rank.alive or rank.pid is None:
@@ -118,7 +118,7 @@ def _has_probe_thread(pid: int) -> bool:
 
 
 def _just_failed(rank: RankSample) -> bool:
-    return bool(rank.failure and rank.failure.fatal) and (rank.ended_s or 0) < ANSWER_S
+    return rank.raised_fatally and (rank.ended_s or 0) < ANSWER_S
 
 
 def _wait(condition: Callable[[], bool], limit_s: float) -> None:
@@ -127,9 +127,11 @@ def _wait(condition: Callable[[], bool], limit_s: float) -> None:
         time.sleep(0.04)
 
 
-def _last_words(observer: Observer, processes: Sequence[Identity]) -> dict[int, tuple[Thread, ...]]:
+def _last_words(
+    observer: Observer, processes: Sequence[ProcessId]
+) -> dict[int, tuple[Thread, ...]]:
     """Without the GIL and without ptrace, only faulthandler is left, and it can crash a rank."""
-    read, proc = observer.heartbeats.last_words, observer.heartbeats.proc
+    read, proc = observer.heartbeats.faulthandler_dump, observer.heartbeats.proc
     asked = [p for p in processes if read(p) is not None]
     frozen = []
     for process in asked:

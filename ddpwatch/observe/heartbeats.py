@@ -12,20 +12,21 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ddpwatch.model import Call, Failure, Group, Look, Thread, decode, encode
+from ddpwatch.background import write_atomically
+from ddpwatch.model import Call, DetailLevel, Failure, Group, Thread, decode, encode
 from ddpwatch.observe import procfs
 
 PACKAGE, REQUEST = "_ddpwatch_probe", "request.json"
 MAX_BEAT_BYTES = 8 << 20
 LOW_BYTES, ROOMY_BYTES = 1 << 20, 16 << 20
-MOST_FILES = 20_000
-MOST_RANKS = 1 << 20
+MAX_FILES = 20_000
+MAX_RANKS = 1 << 20
 _NAME = re.compile(r"([1-9][0-9]{0,6})-([1-9][0-9]{0,17}|0)")
 _PROBE_SOURCE = Path(__file__).parent.parent / "probe"
 
 
 @dataclass(frozen=True, slots=True)
-class Beat:
+class Heartbeat:
     """One report of one probe. RankSample says what most of the fields mean."""
 
     at: float  # on the machine's monotonic clock
@@ -78,7 +79,7 @@ class Beat:
 
 
 @dataclass(frozen=True, order=True, slots=True)
-class Identity:
+class ProcessId:
     """A process. With its start time, a reused pid is somebody else."""
 
     started: int
@@ -88,9 +89,9 @@ class Identity:
         return f"{self.pid}-{self.started}"
 
     @staticmethod
-    def parse(name: str | None) -> "Identity | None":
+    def parse(name: str | None) -> "ProcessId | None":
         match = _NAME.fullmatch(name or "")
-        return Identity(int(match[2]), int(match[1])) if match else None
+        return ProcessId(int(match[2]), int(match[1])) if match else None
 
 
 def copy_probe(folder: Path) -> None:
@@ -107,15 +108,15 @@ def _free_bytes(folder: Path | str) -> int:
         return 0
 
 
-def _check(beat: Beat) -> None:
+def _check(beat: Heartbeat) -> None:
     """Refuse numbers that no job has, and that would cost the reader its memory or its clock."""
     spans = [span for group in beat.groups or () for span in group.spans]
     spans += beat.call.spans if beat.call else ()
     ranks = (beat.rank, beat.world, beat.env_rank, beat.env_local_rank, beat.spawn_index)
     numbers = [*(n or 0 for n in ranks), *(n for span in spans for n in span)]
-    if not all(0 <= n <= MOST_RANKS for n in numbers) or not all(step for _, _, step in spans):
+    if not all(0 <= n <= MAX_RANKS for n in numbers) or not all(step for _, _, step in spans):
         raise ValueError("a rank is out of range")
-    if sum(len(range(*span)) for span in spans) > 8 * MOST_RANKS:
+    if sum(len(range(*span)) for span in spans) > 8 * MAX_RANKS:
         raise ValueError("its groups are too large")
     if not all(abs(n) < 1 << 62 for n in (beat.steps, beat.samples, beat.collectives or 0)):
         raise ValueError("a counter is out of range")
@@ -145,9 +146,9 @@ class Heartbeats:
         self.make_room()
         if not (self._folder / "sitecustomize.py").exists():
             copy_probe(self._folder)
-        self.ask(Look.STATUS, [], 0, final=False)
+        self.ask(DetailLevel.STATUS, [], 0, final=False)
 
-    def ask(self, look: Look, ranks: list[Identity], stacks: int, *, final: bool) -> None:
+    def ask(self, look: DetailLevel, ranks: list[ProcessId], stacks: int, *, final: bool) -> None:
         try:
             self.tell(look=look, ranks=[str(rank) for rank in ranks], stacks=stacks, final=final)
         except OSError as error:
@@ -181,16 +182,7 @@ class Heartbeats:
                 return
             if stat.S_ISDIR(status.st_mode):
                 shutil.rmtree(path)
-        descriptor, draft = tempfile.mkstemp(".tmp", "request.", self._beats)
-        try:
-            with open(descriptor, "wb") as file:
-                os.fchmod(descriptor, 0o644)
-                file.write(request)
-            status = os.lstat(draft)
-            os.replace(draft, path)
-        except OSError:
-            os.unlink(draft)
-            raise
+        status = write_atomically(Path(path), [request], 0o644)
         self._asked = request, status.st_ino, status.st_mtime_ns
 
     def is_full(self) -> bool:
@@ -201,18 +193,18 @@ class Heartbeats:
         """The folder, for a warning, if it is full."""
         return str(self._folder) if self.is_full() else None
 
-    def senders(self) -> tuple[set[Identity], set[Identity]]:
+    def senders(self) -> tuple[set[ProcessId], set[ProcessId]]:
         """The processes that have reported, and all that have a file here."""
         try:
             with os.scandir(self._beats) as entries:
-                names = [entry.name for entry in itertools.islice(entries, MOST_FILES)]
+                names = [entry.name for entry in itertools.islice(entries, MAX_FILES)]
         except FileNotFoundError:
             self.install()  # somebody cleaned the temporary folder
             names = []
         reported, present = set(), set()
         for name in names:
             stem, _, suffix = name.partition(".")
-            if sender := Identity.parse(stem):
+            if sender := ProcessId.parse(stem):
                 present.add(sender)
                 if suffix == "beat":
                     reported.add(sender)
@@ -238,26 +230,26 @@ class Heartbeats:
         finally:
             os.close(descriptor)
 
-    def load(self, sender: Identity) -> Beat:
+    def load(self, sender: ProcessId) -> Heartbeat:
         """Raises OSError if there is no report, and ValueError if it is corrupt."""
-        beat = decode(self._read(f"{sender}.beat"), Beat)
+        beat = decode(self._read(f"{sender}.beat"), Heartbeat)
         _check(beat)
         return beat
 
-    def read(self, sender: Identity) -> Beat | None:
+    def read(self, sender: ProcessId) -> Heartbeat | None:
         try:
             return self.load(sender)
         except (OSError, ValueError):
             return None
 
-    def last_words(self, sender: Identity) -> str | None:
+    def faulthandler_dump(self, sender: ProcessId) -> str | None:
         """What faulthandler wrote; None if the process never set it up."""
         try:
             return self._read(f"{sender}.stack", 2 << 20).decode(errors="replace")
         except (OSError, ValueError):
             return None
 
-    def forget(self, sender: Identity) -> None:
+    def forget(self, sender: ProcessId) -> None:
         for suffix in ("beat", "stack", "tmp", "lock", "proc"):
             with contextlib.suppress(OSError):
                 os.unlink(f"{self._beats}/{sender}.{suffix}")

@@ -5,12 +5,21 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from ddpwatch.model import Activity, GpuSample, Look, RankSample, State, Thread, Worker, World
+from ddpwatch.model import (
+    Activity,
+    DetailLevel,
+    GpuSample,
+    RankSample,
+    State,
+    Thread,
+    Worker,
+    World,
+)
 from ddpwatch.observe import procfs, sockets, stacks
 from ddpwatch.observe.activity import Meter
-from ddpwatch.observe.census import Census
-from ddpwatch.observe.heartbeats import Beat, Heartbeats
-from ddpwatch.observe.roster import Process
+from ddpwatch.observe.heartbeats import Heartbeat, Heartbeats
+from ddpwatch.observe.process_table import ProcessTable
+from ddpwatch.observe.rank_assignment import Process
 from ddpwatch.observe.spy_cache import SpyCache
 
 FRESH_S = 1.5
@@ -21,49 +30,51 @@ GPU_MEMORY_BUSY_PERCENT = 1  # on an H200, spin-waits read 0, and fp32 matmuls a
 class Observer:
     def __init__(self, heartbeats: Heartbeats, job_pids: Callable[[], dict[int, int]]) -> None:
         """`job_pids` gives the parent of every process of the job."""
-        self.heartbeats, self.census = heartbeats, Census(heartbeats)
+        self.heartbeats, self.process_table = heartbeats, ProcessTable(heartbeats)
         self._job_pids, self._proc = job_pids, heartbeats.proc
         self._oom_kills = procfs.oom_kills()
         self._meters: dict[int, Meter] = {}
         self._spies: dict[tuple[int, bool], SpyCache] = {}
-        self._look, self._captures = Look.STATUS, 0
+        self._look, self._captures = DetailLevel.STATUS, 0
         self._looking_since = self._next_reading = 0.0
         if stacks.py_spy() is None:
             heartbeats.trouble = stacks.NOT_INSTALLED
 
-    def ask(self, look: Look, *, capture: bool = False, final: bool = False) -> int:
+    def ask(self, look: DetailLevel, *, capture: bool = False, final: bool = False) -> int:
         """Tell the probes what to report. Returns the number of the latest capture."""
         if not self._look:
             self._meters, self._spies = {}, {}
             self._looking_since = self._next_reading = time.monotonic()
         self._look = look
         self._captures += capture
-        ranks = [process.identity for process in self.census.ranks.values()]
+        ranks = [process.identity for process in self.process_table.ranks.values()]
         self.heartbeats.ask(look, ranks, self._captures, final=final)
         return self._captures
 
     def sample(self, workers: Sequence[Worker], gpus: Sequence[GpuSample]) -> list[RankSample]:
         now = time.monotonic()
-        self.census.update(now, workers, full=False)
+        self.process_table.update(now, workers, full=False)
         if self._look and now >= self._next_reading:
             self._next_reading = now + (0.2 if now - self._looking_since < 5 else 0.9)
             self._read_meters(now)
         return [
             self._sample(now, rank, process, workers, gpus)
-            for rank, process in sorted(self.census.ranks.items())
+            for rank, process in sorted(self.process_table.ranks.items())
         ]
 
-    def beats(self) -> list[Beat]:
+    def beats(self) -> list[Heartbeat]:
         """The ranks' latest reports. Trouble in reading them shows as the first one's error."""
-        beats = [process.beat for process in self.census.ranks.values() if process.beat]
+        beats = [process.beat for process in self.process_table.ranks.values() if process.beat]
         if self.heartbeats.trouble:
-            beats[:1] = [replace(beats[0] if beats else Beat(0), error=self.heartbeats.trouble)]
+            beats[:1] = [
+                replace(beats[0] if beats else Heartbeat(0), error=self.heartbeats.trouble)
+            ]
         return beats
 
     def families(self) -> tuple[dict[int, list[int]], list[int]]:
         """The descendants of each rank, by its pid; and the job's processes that are under none."""
         parents = self._job_pids()
-        families: dict[int, list[int]] = {p.pid: [] for p in self.census.ranks.values()}
+        families: dict[int, list[int]] = {p.pid: [] for p in self.process_table.ranks.values()}
         loose: list[int] = []
         for pid in parents.keys() - families.keys():
             above = parents[pid]
@@ -78,9 +89,9 @@ class Observer:
             self._meters = {}
             return
         families, loose = self.families()
-        tids = {p.pid: p.beat.probe_tid for p in self.census.processes.values() if p.beat}
+        tids = {p.pid: p.beat.probe_tid for p in self.process_table.processes.values() if p.beat}
         moved = sockets.socket_bytes(next((beat.store_port for beat in self.beats()), None))
-        for process in self.census.ranks.values():
+        for process in self.process_table.ranks.values():
             if process.died_at is None:
                 threads = process.beat.threads if process.beat else ()
                 # A rank may be waiting for any process of the job, not only for its own children.
@@ -122,10 +133,12 @@ class Observer:
     def _exited(
         self, now: float, sample: RankSample, process: Process, workers: Sequence[Worker]
     ) -> RankSample:
-        code = self.census.exit_code(sample.rank, workers)
+        code = self.process_table.exit_code(sample.rank, workers)
         threads: tuple[Thread, ...] = ()
         if code != 0:
-            threads = stacks.parse_faulthandler(self.heartbeats.last_words(process.identity) or "")
+            threads = stacks.parse_faulthandler(
+                self.heartbeats.faulthandler_dump(process.identity) or ""
+            )
         killed = code in (-signal.SIGKILL, 128 + signal.SIGKILL, None) and sample.ended_s is None
         return replace(
             sample,
@@ -193,7 +206,7 @@ def _with_gpu(activity: Activity, sample: RankSample, gpus: Sequence[GpuSample])
     )
 
 
-def _from_beat(sample: RankSample, beat: Beat, now: float) -> RankSample:
+def _from_beat(sample: RankSample, beat: Heartbeat, now: float) -> RankSample:
     age = max(0.0, now - beat.at)
     fresh = age < FRESH_S and sample.state not in (State.STOPPED, State.EXITED)
     detailed = fresh and beat.look > 0

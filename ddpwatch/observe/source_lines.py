@@ -6,7 +6,7 @@ import stat
 from collections.abc import Iterable
 from dataclasses import replace
 
-from ddpwatch.background import run_with_deadline
+from ddpwatch.background import call_with_deadline
 from ddpwatch.model import Frame, Thread
 
 MAX_BYTES = 4 << 20
@@ -45,7 +45,7 @@ def with_source(threads: Iterable[Thread], pid: int | None) -> tuple[Thread, ...
 
     current: list[str] = []
     if files:
-        run_with_deadline(read_all, READ_S)
+        call_with_deadline(read_all, READ_S, None)
     late = True
     _blocked.update(file for file in current if file not in sources)
     return tuple(replace(t, frames=tuple(map(described, t.frames))) for t in threads)

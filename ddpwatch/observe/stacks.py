@@ -22,7 +22,7 @@ PTRACE_ADVICE = (
     "--cap-add SYS_PTRACE, and in Kubernetes add SYS_PTRACE to securityContext.capabilities"
 )
 NOT_INSTALLED = "py-spy is not installed; pip install py-spy"
-MOST_FAULT_LINES = 10_500  # faulthandler stops at 100 threads of 100 frames
+MAX_FAULT_LINES = 10_500  # faulthandler stops at 100 threads of 100 frames
 # Read now, since sysconfig's first use is not safe from several threads.
 _SCRIPTS = (sysconfig.get_path("scripts"), sysconfig.get_path("scripts", "posix_user"))
 _PROBE = "/_ddpwatch_probe/"
@@ -133,7 +133,7 @@ def with_native(threads: Sequence[Thread], dump: Dump) -> tuple[Thread, ...]:
 def parse_faulthandler(text: str, pid: int | None = None) -> tuple[Thread, ...]:
     """The last dump in `text`. The thread that took the signal is named `current thread`."""
     stacks: list[tuple[bool, list[Frame]]] = []
-    for line in text.rpartition("Fatal Python error")[2].splitlines()[-MOST_FAULT_LINES:]:
+    for line in text.rpartition("Fatal Python error")[2].splitlines()[-MAX_FAULT_LINES:]:
         if heading := _FAULT_THREAD.match(line):
             stacks.append((heading[1] != "Thread", []))
         elif stacks and (frame := _FAULT_FRAME.match(line)):

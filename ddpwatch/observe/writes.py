@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Collection, Mapping
 
-from ddpwatch.background import run_with_deadline
+from ddpwatch.background import call_with_deadline
 from ddpwatch.model import State
 from ddpwatch.observe.procfs import Proc
 from ddpwatch.probe.open_files import OpenFile
@@ -39,7 +39,7 @@ class Writes:
         # A file on a dead mount, which may be why the job hangs, blocks whoever looks at it.
         if not self._scanning:
             self._scanning = True
-            run_with_deadline(scan, SCAN_S)
+            call_with_deadline(scan, SCAN_S, None)
         self.open, now = [file for file in list(found) if file.pid in pids], time.monotonic()
         for file in self.open:
             reached = file.size + file.position

@@ -8,18 +8,20 @@ import jinja2
 from markupsafe import Markup
 
 from ddpwatch import __version__, text
+from ddpwatch.background import write_atomically
 from ddpwatch.model import Incident
 from ddpwatch.page import gpus, graph, stacks, timeline
-from ddpwatch.page.cast import Cast
-from ddpwatch.report import archive, console, incidents
+from ddpwatch.page.view import IncidentView
+from ddpwatch.report import console
+from ddpwatch.report.incidents import incident_file
 
-MOST_CHARACTERS = 4000  # of any one value
+MAX_CHARACTERS = 4000  # of any one value
 
 
 def _as_text(value: object) -> object:
     """Escaping deals with markup; this, with control codes and the marks that reorder text."""
     if isinstance(value, str) and not isinstance(value, Markup):
-        return text.printable(text.shorten(value, MOST_CHARACTERS))
+        return text.printable(text.shorten(value, MAX_CHARACTERS))
     return "" if value is None else value
 
 
@@ -32,7 +34,7 @@ def render(incident: Incident) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    cast = Cast(incident)
+    cast = IncidentView(incident)
     return environment.get_template("page.html").render(
         incident=incident,
         verdict=incident.verdict,
@@ -50,9 +52,9 @@ def render(incident: Incident) -> str:
 def main(folder: str) -> None:
     """Write the page of the incident in `folder`. The watchdog runs this in another process."""
     try:
-        incident = incidents.load(Path(folder, incidents.FILE))
+        incident = incident_file.load(Path(folder, incident_file.FILE))
         gc.freeze()
         page = render(incident)
-        archive.write_atomically(Path(folder, incidents.PAGE), [page.encode()])
+        write_atomically(Path(folder, incident_file.PAGE), [page.encode()])
     except OSError as error:
         sys.exit(error.strerror)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from ddpwatch import text
 from ddpwatch.diagnose import gpu_health
 from ddpwatch.model import GpuPoint, GpuSample
-from ddpwatch.page.cast import Cast
+from ddpwatch.page.view import IncidentView
 
-MOST_CARDS, MOST_CARDS_OF_MANY = 16, 4
+MAX_CARDS, MAX_CARDS_OF_MANY = 16, 4
 LEFT, RIGHT = 44, 452  # of the plots
 HEAT, CLOCK = (22, 102), (134, 174)  # the top and the bottom of each
 
@@ -84,7 +84,9 @@ def _plot(
     return Plot(name, *band, low, high, "".join(f"M{line}h0" for line in lines if line))
 
 
-def _card(cast: Cast, gpu: GpuSample, several_hosts: bool, range_c: tuple[int, int]) -> Card:
+def _card(
+    cast: IncidentView, gpu: GpuSample, several_hosts: bool, range_c: tuple[int, int]
+) -> Card:
     points = _points(gpu)
     span_s = max(1.0, *(point.age_s for point in points))
 
@@ -117,7 +119,7 @@ def _card(cast: Cast, gpu: GpuSample, several_hosts: bool, range_c: tuple[int, i
     )
 
 
-def cards(cast: Cast) -> Cards:
+def cards(cast: IncidentView) -> Cards:
     """GPUs in trouble first, then those of the ranks at fault."""
     # Indices repeat from node to node.
     gpus = list({gpu.uuid or (gpu.host, gpu.index): gpu for gpu in cast.incident.gpus}.values())
@@ -127,12 +129,12 @@ def cards(cast: Cast) -> Cards:
         key=lambda gpu: (
             id(gpu) not in troubled,
             named.isdisjoint(own[4:] for own in (gpu.uuid or "", *gpu.mig_uuids)),
-            -_peak_c(gpu) if len(gpus) > MOST_CARDS else 0,
+            -_peak_c(gpu) if len(gpus) > MAX_CARDS else 0,
         )
     )
-    most = MOST_CARDS
-    if len(gpus) > MOST_CARDS:
-        most = min(MOST_CARDS, max(MOST_CARDS_OF_MANY, len(troubled)))
+    most = MAX_CARDS
+    if len(gpus) > MAX_CARDS:
+        most = min(MAX_CARDS, max(MAX_CARDS_OF_MANY, len(troubled)))
     shown, rest = gpus[:most], gpus[most:]
     # One scale for all, so that they can be compared.
     readings = [p.temperature_c for g in shown for p in _points(g) if p.temperature_c is not None]

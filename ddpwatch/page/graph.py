@@ -8,9 +8,9 @@ from ddpwatch import text
 from ddpwatch.diagnose import waits
 from ddpwatch.diagnose.waits import Wait
 from ddpwatch.model import Tier
-from ddpwatch.page.cast import Cast, doing
+from ddpwatch.page.view import IncidentView, doing
 
-MOST_COLUMNS, MOST_ROWS = 3, 4
+MAX_COLUMNS, MAX_ROWS = 3, 4
 WIDTH, GAP, ROW_GAP, MARGIN, LINE, LANE = 264, 92, 18, 24, 19, 12
 CHARACTERS = 32  # that fit on a line of a box
 
@@ -44,7 +44,7 @@ class Graph:
     notes: list[str]
 
 
-def _own_call(cast: Cast, rank: int, wait: Wait) -> str:
+def _own_call(cast: IncidentView, rank: int, wait: Wait) -> str:
     """In a mismatch, one wait holds ranks that called different operations."""
     for group in cast.ranks[rank].groups or ():
         for op in waits.pending(group)[:1]:
@@ -54,7 +54,7 @@ def _own_call(cast: Cast, rank: int, wait: Wait) -> str:
     return wait.operation
 
 
-def _columns(cast: Cast, found: list[Wait], calls: dict[int, str]) -> dict[int, int]:
+def _columns(cast: IncidentView, found: list[Wait], calls: dict[int, str]) -> dict[int, int]:
     """Outwards from the ranks at fault. A cycle is cut at its first side."""
     verdict = cast.verdict
     held = defaultdict(list)
@@ -75,12 +75,12 @@ def _columns(cast: Cast, found: list[Wait], calls: dict[int, str]) -> dict[int, 
         level = {rank for wait in ahead.values() for rank in wait.waiters if rank not in columns}
         if not level:
             break
-        columns.update(dict.fromkeys(level, min(distance, MOST_COLUMNS - 1)))
+        columns.update(dict.fromkeys(level, min(distance, MAX_COLUMNS - 1)))
     rest = waiters | held.keys() | cast.named | set(verdict.waiting)
     return dict.fromkeys(rest, 1 if start else 0) | columns
 
 
-def _boxes(cast: Cast, found: list[Wait]) -> list[Box]:
+def _boxes(cast: IncidentView, found: list[Wait]) -> list[Box]:
     first = {rank: wait for wait in reversed(found) for rank in wait.waiters}
     calls = {rank: _own_call(cast, rank, wait) for rank, wait in first.items()}
     places = {
@@ -98,10 +98,10 @@ def _boxes(cast: Cast, found: list[Wait]) -> list[Box]:
     for rank, column in sorted(_columns(cast, found, calls).items()):
         alike[column, cast.role(rank), state(rank), places.get(rank)].append(rank)
     boxes: list[Box] = []
-    for column in range(MOST_COLUMNS):
+    for column in range(MAX_COLUMNS):
         rows = sorted((r for key, r in alike.items() if key[0] == column), key=cast.order)
-        if len(rows) > MOST_ROWS:
-            rows[MOST_ROWS - 1 :] = [[rank for row in rows[MOST_ROWS - 1 :] for rank in row]]
+        if len(rows) > MAX_ROWS:
+            rows[MAX_ROWS - 1 :] = [[rank for row in rows[MAX_ROWS - 1 :] for rank in row]]
         for ranks in rows:
             roles = {cast.role(rank) for rank in ranks}
             boxes.append(Box(ranks, roles.pop() if len(roles) == 1 else "other", column))
@@ -124,7 +124,7 @@ def _one_of(values: set[str], plural: str) -> str:
     return f"{len(values):,} {plural}" if len(values) > 1 else next(iter(values), "")
 
 
-def _edges(cast: Cast, found: list[Wait], boxes: list[Box]) -> dict[tuple[Box, Box], bool]:
+def _edges(cast: IncidentView, found: list[Wait], boxes: list[Box]) -> dict[tuple[Box, Box], bool]:
     """From waiter to holdout, with whether the recorder proves it."""
     box_of = {rank: box for box in boxes for rank in box.ranks}
     edges: dict[tuple[Box, Box], bool] = {}
@@ -148,7 +148,7 @@ def _edges(cast: Cast, found: list[Wait], boxes: list[Box]) -> dict[tuple[Box, B
     return {pair: certain for pair, certain in edges.items() if pair[0] is not pair[1]}
 
 
-def draw(cast: Cast) -> Graph | None:
+def draw(cast: IncidentView) -> Graph | None:
     found = waits.find(cast.ranks)
     if not found and not cast.verdict.waiting:
         return None
@@ -185,7 +185,9 @@ def draw(cast: Cast) -> Graph | None:
     )
 
 
-def _notes(cast: Cast, found: list[Wait], boxes: list[Box], arrows: list[Arrow]) -> list[str]:
+def _notes(
+    cast: IncidentView, found: list[Wait], boxes: list[Box], arrows: list[Arrow]
+) -> list[str]:
     notes = []
     if not all(arrow.certain for arrow in arrows):
         notes.append("A dashed arrow is inferred: the Flight Recorder does not show that wait.")

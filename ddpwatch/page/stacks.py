@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ddpwatch import text
-from ddpwatch.diagnose import places
+from ddpwatch.diagnose import phases
 from ddpwatch.diagnose.verdicts import headline
 from ddpwatch.model import Frame, RankSample, Thread, Where
-from ddpwatch.page.cast import Cast
+from ddpwatch.page.view import IncidentView
 from ddpwatch.report import console
 
-MOST_GROUPS, MOST_THREADS = 16, 16
-MOST_FRAMES = 2000  # on the page, after which no further group is shown
+MAX_GROUPS, MAX_THREADS = 16, 16
+MAX_FRAMES = 2000  # on the page, after which no further group is shown
 FRAMES_PER_RUN = 60
 
 
@@ -49,7 +49,7 @@ class Groups:
     left_out: int  # ranks
 
 
-def _runs(cast: Cast, frames: Sequence[Frame]) -> list[Run]:
+def _runs(cast: IncidentView, frames: Sequence[Frame]) -> list[Run]:
     runs = []
     for users, found in itertools.groupby(frames, lambda frame: cast.is_users(frame.file)):
         run = list(found)
@@ -57,11 +57,11 @@ def _runs(cast: Cast, frames: Sequence[Frame]) -> list[Run]:
     return runs
 
 
-def _stacks(cast: Cast, rank: RankSample, where: Where | None) -> list[Stack]:
-    delegates = places.delegates(rank)
+def _stacks(cast: IncidentView, rank: RankSample, where: Where | None) -> list[Stack]:
+    delegates = phases.delegates(rank)
 
     def stack(thread: Thread, owner: str = "") -> Stack:
-        innermost = places.users_frame(thread.frames)
+        innermost = phases.users_frame(thread.frames)
         pointed = bool(
             where and innermost and (innermost.file, innermost.line) == (where.file, where.line)
         )
@@ -79,7 +79,7 @@ def _stacks(cast: Cast, rank: RankSample, where: Where | None) -> list[Stack]:
     return sorted(found, key=lambda stack: not stack.prominent)
 
 
-def groups(cast: Cast) -> Groups:
+def groups(cast: IncidentView) -> Groups:
     verdict = cast.verdict
     alike = console.alike_ranks(list(cast.ranks.values()), verdict.culprits or verdict.suspects)
     # The commonest is the one to compare with, so it is never left out.
@@ -87,12 +87,12 @@ def groups(cast: Cast) -> Groups:
     shown: list[Alike] = []
     frames = 0
     for group in alike:
-        if group is common or (len(shown) < MOST_GROUPS and frames < MOST_FRAMES):
+        if group is common or (len(shown) < MAX_GROUPS and frames < MAX_FRAMES):
             rank = group[0]
-            where = cast.where(rank.rank) or places.where(rank)
+            where = cast.where(rank.rank) or phases.where(rank)
             stacks = _stacks(cast, rank, where)
             about = console.about_group(group, cast.hosts)
-            kept, rest = stacks[:MOST_THREADS], stacks[MOST_THREADS:]
+            kept, rest = stacks[:MAX_THREADS], stacks[MAX_THREADS:]
             shown.append(Alike([r.rank for r in group], rank, about, where, kept, len(rest)))
             frames += sum(len(run.frames) for stack in kept for run in stack.runs)
     return Groups(shown, len(cast.ranks) - sum(len(group.ranks) for group in shown))

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from ddpwatch import text
 from ddpwatch.diagnose import waits
 from ddpwatch.model import Group, Op, RankSample, Tier, members_of
-from ddpwatch.page.cast import Cast, doing
+from ddpwatch.page.view import IncidentView, doing
 
-MOST_GROUPS, MOST_ROWS = 4, 12
+MAX_GROUPS, MAX_ROWS = 4, 12
 BEFORE, AFTER = 5, 1  # collectives around the mark
 
 
@@ -52,7 +52,7 @@ def _record(rank: RankSample, name: str) -> Record:
     return {op.seq: op for op in (group and group.ops) or () if not op.p2p}
 
 
-def _mark(cast: Cast, group: Group, records: list[dict[int, Op]]) -> tuple[int | None, str]:
+def _mark(cast: IncidentView, group: Group, records: list[dict[int, Op]]) -> tuple[int | None, str]:
     """The collective to point at, and what to say of it."""
     unfinished = sorted({n for record in records for n, op in record.items() if not op.done})
     # Ranks may have queued more before the call that does not match.
@@ -92,7 +92,7 @@ def _now(rank: RankSample) -> str:
     return doing(rank)
 
 
-def _table(cast: Cast, group: Group) -> Table | None:
+def _table(cast: IncidentView, group: Group) -> Table | None:
     members = members_of(group.spans)
     records = {n: _record(cast.ranks[n], group.name) for n in members if n in cast.ranks}
     known = [record for record in records.values() if record is not None]
@@ -112,7 +112,7 @@ def _table(cast: Cast, group: Group) -> Table | None:
     cohorts = sorted(alike.values(), key=cast.order)
     # The commonest is the one to compare with, so it is never left out.
     common = max(cohorts, key=len)
-    shown = cohorts[:MOST_ROWS]
+    shown = cohorts[:MAX_ROWS]
     shown[-1] = shown[-1] if common in shown else common
     rows = [
         Row(
@@ -126,7 +126,7 @@ def _table(cast: Cast, group: Group) -> Table | None:
     return Table(title, numbers, mark, says, rows, len(records) - sum(map(len, shown)))
 
 
-def tables(cast: Cast) -> Tables:
+def tables(cast: IncidentView) -> Tables:
     """Groups with an unfinished operation first, and of those, the groups of the ranks at fault."""
     groups: dict[str, Group] = {}
     stalled, involved = set(), set()
@@ -142,5 +142,5 @@ def tables(cast: Cast) -> Tables:
         groups.values(),
         key=lambda g: (g.name not in stalled, g.name not in involved, not g.default),
     )
-    shown = [table for group in order[:MOST_GROUPS] if (table := _table(cast, group))]
-    return Tables(shown, len(order[MOST_GROUPS:]))
+    shown = [table for group in order[:MAX_GROUPS] if (table := _table(cast, group))]
+    return Tables(shown, len(order[MAX_GROUPS:]))

@@ -8,7 +8,7 @@ import threading
 from types import FrameType
 from typing import Any, Callable, NoReturn
 
-from . import frames, source
+from . import exceptions, frames, source
 
 
 class NotingExit:
@@ -36,9 +36,9 @@ def shutting_down(main: FrameType | None) -> bool:
 
 
 def _fatal(error: BaseException, handled: object) -> dict[str, Any]:
-    places = frames.raised_in(error)
+    places = exceptions.raised_in(error)
     return {
-        "failure": frames.failure(error, True, handled),
+        "failure": exceptions.failure(error, True, handled),
         "position": frames.position(frame for frame, _ in places),
         "in_loop": source.in_loop(places),
     }
@@ -58,11 +58,11 @@ class Ending:
         if repeated and stack and "multiprocessing" in stack[0]["file"]:
             return  # multiprocessing repeats the call, further from the cause
         self._known, self._progress = {"exit_code": code}, progress
-        past = self.handled is not None and frames.mark(error) == self.handled
+        past = self.handled is not None and exceptions.mark(error) == self.handled
         if code and error is not None and not isinstance(error, SystemExit) and not past:
             self._known.update(_fatal(error, self.handled))
         elif code:
-            failure = frames.failure(SystemExit(status), fatal=True)
+            failure = exceptions.failure(SystemExit(status), fatal=True)
             self._known["failure"] = {**failure, "frames": stack}
             self._known["position"] = frames.position(frames.walk(sys._getframe()))
 
@@ -74,7 +74,7 @@ class Ending:
         error = getattr(sys, "last_value", None)
         if isinstance(error, BaseException) and not self._uncaught:
             # Debuggers set last_value too; an uncaught exception reached the outermost frame.
-            places = frames.raised_in(error)
+            places = exceptions.raised_in(error)
             if not places or places[-1][0].f_back is None:
                 self._uncaught = True
                 self._known = {"exit_code": 1, **_fatal(error, self.handled)}

@@ -1,4 +1,4 @@
-"""Python stacks and exceptions, as plain data."""
+"""Python stacks, as plain data."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ import re
 import sys
 import threading
 import zlib
-from types import FrameType, ModuleType, TracebackType
+from types import FrameType, ModuleType
 from typing import Any, Iterable, Iterator
 
 from . import files
 
-MAX_FRAMES, MAX_THREADS, MAX_ALIKE, MAX_CAUSES = 200, 256, 4, 8
+MAX_FRAMES, MAX_THREADS, MAX_ALIKE = 200, 256, 4
 OURS = __file__.rpartition("/")[0]
 _CO_OPTIMIZED = 1  # a function's frame, whose variables are not in a dict
 _NOT_A_POSITION = re.compile(r"attempt|restart|retr|pid|port|time|seed|fd|^_", re.I)
@@ -53,7 +53,7 @@ def scope(frame: FrameType) -> dict[str, Any]:
     return found
 
 
-def _describe(places: Iterable[tuple[FrameType, int]], source: bool) -> list[dict[str, Any]]:
+def describe(places: Iterable[tuple[FrameType, int]], source: bool) -> list[dict[str, Any]]:
     kept = [
         (f.f_code, line or 0) for f, line in places if not f.f_code.co_filename.startswith(OURS)
     ]
@@ -71,7 +71,7 @@ def _describe(places: Iterable[tuple[FrameType, int]], source: bool) -> list[dic
 
 
 def stack(frame: FrameType | None, source: bool) -> list[dict[str, Any]]:
-    return _describe(((f, f.f_lineno) for f in walk(frame)), source)
+    return describe(((f, f.f_lineno) for f in walk(frame)), source)
 
 
 def fingerprint(frame: FrameType | None) -> int:
@@ -129,62 +129,6 @@ def thread(known: threading.Thread | None, frame: FrameType, training: bool) -> 
         "frames": stack(frame, source=True),
         "call": expression(frame),
         "timer": _timer_calls(known),
-    }
-
-
-def in_flight(ident: int) -> BaseException | None:
-    """The exception that a thread is handling, in an `except`, a `finally` or an `__exit__`."""
-    found: Any = sys._current_exceptions().get(ident) if sys.version_info >= (3, 10) else None
-    error: BaseException | None = found[1] if isinstance(found, tuple) else found
-    return error
-
-
-def raised_in(error: BaseException) -> list[tuple[FrameType, int]]:
-    places = []
-    entry: TracebackType | None = error.__traceback__
-    while entry is not None:
-        places.append((entry.tb_frame, entry.tb_lineno))
-        entry = entry.tb_next
-    return places[::-1]
-
-
-def mark(error: BaseException | None) -> object:
-    """Tells an exception from later ones, without keeping it or its frames alive."""
-    trace = error.__traceback__ if error is not None else None
-    return trace and (id(error), type(error).__name__, trace.tb_lineno)
-
-
-def _message(error: BaseException, limit: int) -> str:
-    try:
-        message = str(error)
-    except Exception:
-        message = "(its __str__ failed)"
-    if len(message) > limit:  # a relayed traceback has its point at the end
-        message = f"{message[: limit // 2]} … {message[-limit // 2 :]}"
-    return text(message, limit + 100)
-
-
-def _causes(error: BaseException, handled: object) -> list[str]:
-    """The exceptions over which it was raised, back to one that the script had got past."""
-    chain = [error]
-    for link in chain:
-        members = link.exceptions if "ExceptionGroup" in type(link).__name__ else ()  # type: ignore[attr-defined]
-        for cause in (link.__cause__, link.__context__, *members):
-            past = handled is not None and mark(cause) == handled
-            known = any(cause is seen for seen in chain)
-            if cause is not None and not past and not known and len(chain) <= MAX_CAUSES:
-                chain.append(cause)
-    return [f"{type(cause).__name__}: {_message(cause, 1000)}" for cause in chain[1:]]
-
-
-def failure(error: BaseException, fatal: bool, handled: object = None) -> dict[str, Any]:
-    """`handled` is the mark of an exception inside whose handler the script has made progress."""
-    return {
-        "type": text(type(error).__name__),
-        "message": _message(error, 4000),
-        "frames": _describe(raised_in(error), source=True),
-        "fatal": fatal,
-        "causes": _causes(error, handled),
     }
 
 

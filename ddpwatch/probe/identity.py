@@ -32,7 +32,7 @@ PLACE = (  # where this node stands in the job, for a watchdog that was not told
 NUMBERS = {"env_rank": "RANK", "env_local_rank": "LOCAL_RANK", "store_port": "MASTER_PORT"}
 
 
-class Identity:
+class RankIdentity:
     def __init__(self, main: int, forked: bool, torchrun: bool) -> None:
         self._main, self._forked, self._torchrun = main, forked, torchrun
         inherited = torch_api.default_group()

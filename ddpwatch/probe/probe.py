@@ -17,9 +17,9 @@ from time import monotonic, sleep
 from types import FrameType
 from typing import Any, Callable, TypeVar
 
-from . import details, ending, files, frames, libc, origins, torch_api
+from . import details, ending, exceptions, files, frames, libc, origins, torch_api
 from .graphs import Graphs
-from .identity import Identity, environment
+from .identity import RankIdentity, environment
 from .mailbox import Mailbox
 from .motion import Motion
 from .recorder import Recorder
@@ -61,7 +61,7 @@ class Probe:
         self._main = get_ident()
         self._recorder = Recorder(self._graphs)
         self._motion = Motion()
-        self._identity = Identity(self._main, self._forked, self._torchrun)
+        self._identity = RankIdentity(self._main, self._forked, self._torchrun)
         self._steppers: set[int] = set()
         self._devices: set[int] = set()
         self._gpus: list[str] = []
@@ -124,12 +124,12 @@ class Probe:
 
     def heartbeat(self) -> None:
         self.heartbeats += 1
-        self._ending.handled = frames.mark(sys.exc_info()[1])
+        self._ending.handled = exceptions.mark(sys.exc_info()[1])
         self._start()
 
     def _stepped(self, optimizer: Any) -> None:
         self.steps += 1
-        self._ending.handled = frames.mark(sys.exc_info()[1])
+        self._ending.handled = exceptions.mark(sys.exc_info()[1])
         if self.steps < 8 or not self.steps & 63:
             self._start()
             self._steppers.add(get_ident())
@@ -250,14 +250,14 @@ class Probe:
             self._gpu_log = log
             gpu_helper.start(self._folder, host, os.path.basename(log))
         if self._mailbox.name in request.get("deputies", ()):
-            from . import deputy
+            from . import sidecar_proxy
 
             if request.get("ending"):
                 trains = bool(self._interesting() or self.heartbeats)
-                self._deputy = self._deputy or deputy.Stop(request, trains)
+                self._deputy = self._deputy or sidecar_proxy.StopRequest(request, trains)
                 self._deputy.tend(request)
             if request.get("look"):
-                copies = deputy.relay(request["ranks"])
+                copies = sidecar_proxy.relay(request["ranks"])
                 with self._lock:
                     self._mailbox.send(copies, ".proc")
 
@@ -354,7 +354,10 @@ class Probe:
 
     def _note_in_flight(self, training: int) -> None:
         """A loop without an optimizer gets past an exception as its collectives complete."""
-        mark, completed = frames.mark(frames.in_flight(training)), self._recorder.completed or 0
+        mark, completed = (
+            exceptions.mark(exceptions.in_flight(training)),
+            self._recorder.completed or 0,
+        )
         if mark != self._in_flight[0]:
             self._in_flight = mark, completed
         elif mark is not None and completed > self._in_flight[1] + CLEANUP_COLLECTIVES:
@@ -389,9 +392,9 @@ class Probe:
             found["timeout_s"] = torch_api.group_timeout(None)
         if self._identity.distributed and look >= LOOK_OPS:
             found["groups"] = self._try(lambda: self._recorder.groups(now, still_s), None)
-        error, handled = frames.in_flight(training), self._ending.handled
-        if error is not None and (handled is None or frames.mark(error) != handled):
-            found["failure"] = frames.failure(error, False, handled)
+        error, handled = exceptions.in_flight(training), self._ending.handled
+        if error is not None and (handled is None or exceptions.mark(error) != handled):
+            found["failure"] = exceptions.failure(error, False, handled)
         if request.get("final"):
             found["position"] = self._try(lambda: frames.position(stack), None)
         return found

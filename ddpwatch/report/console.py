@@ -9,8 +9,8 @@ from operator import attrgetter
 from ddpwatch import text
 from ddpwatch.model import Child, Frame, Incident, RankSample, Retry, Site, State, Thread, Verdict
 
-MOST_SITES = 6
-MOST_CHARACTERS = 480  # of a row: six lines of a narrow terminal
+MAX_SITES = 6
+MAX_CHARACTERS = 480  # of a row: six lines of a narrow terminal
 _PLACE = attrgetter("file", "line")
 _RETRY = {Retry.NO: " A restart is unlikely to help.", Retry.ELSEWHERE: " Restart on another node."}
 
@@ -73,9 +73,9 @@ def verdict_lines(
             text.name_ranks(site.ranks, 3),
             f"{_site(site, verdict)}  {on_hosts(site.ranks, hosts)}".rstrip(),
         )
-        for site in verdict.sites[:MOST_SITES]
+        for site in verdict.sites[:MAX_SITES]
     ]
-    if rest := verdict.sites[MOST_SITES:]:
+    if rest := verdict.sites[MAX_SITES:]:
         table.append(("others", f"at {text.count(len(rest), 'more place')}; see stacks.txt"))
     if verdict.suspects:
         table.append(
@@ -89,10 +89,10 @@ def verdict_lines(
     ]
     table += [(label, value) for label, value in optional if value]
     table.append(("likely", advice(verdict)))
-    table = [*((label, text.shorten(value, MOST_CHARACTERS)) for label, value in table), *rows]
+    table = [*((label, text.shorten(value, MAX_CHARACTERS)) for label, value in table), *rows]
     width = max(len(label) for label, _ in table)
     lines = [
-        f"{verdict.tier}: {text.shorten(verdict.summary, MOST_CHARACTERS)}",
+        f"{verdict.tier}: {text.shorten(verdict.summary, MAX_CHARACTERS)}",
         *(f"  {label:{width}}  {value}" for label, value in table),
     ]
     return [text.printable(line) for line in lines]

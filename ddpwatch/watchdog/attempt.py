@@ -4,23 +4,23 @@ import signal
 
 from ddpwatch.diagnose import gate, policy
 from ddpwatch.model import Outcome, RankSample, Worker
-from ddpwatch.watchdog.blind import Blind
-from ddpwatch.watchdog.guard import contained
-from ddpwatch.watchdog.joint import Joint
-from ddpwatch.watchdog.judge import Ending, Judge, OneNode
+from ddpwatch.watchdog.context import RunContext
+from ddpwatch.watchdog.errors import contained
+from ddpwatch.watchdog.exit_code_fallback import ExitCodeFallback
+from ddpwatch.watchdog.monitor import AttemptEnd, Monitor, OneNode
+from ddpwatch.watchdog.multinode.monitor import ClusterMonitor
 from ddpwatch.watchdog.node import Node
-from ddpwatch.watchdog.parts import Parts
 
 TICK_S = 0.25
 FEW_RANKS = 4
 
 
 class Attempt:
-    def __init__(self, parts: Parts) -> None:
-        self._parts = parts
-        self.node = Node(parts)
-        self._judge: Judge | Joint = Judge(parts, self.node, OneNode(self.node))
-        self._blind = Blind(parts)
+    def __init__(self, context: RunContext) -> None:
+        self._context = context
+        self.node = Node(context)
+        self._judge: Monitor | ClusterMonitor = Monitor(context, self.node, OneNode(self.node))
+        self._blind = ExitCodeFallback(context)
 
     @property
     def ranks(self) -> tuple[RankSample, ...]:
@@ -29,7 +29,7 @@ class Attempt:
     @property
     def hung(self) -> bool:
         """No rank would answer a signal."""
-        by_hand = self._parts.signals.stops[:1] == [signal.SIGINT]
+        by_hand = self._context.signals.stops[:1] == [signal.SIGINT]
         return policy.is_hung(self._judge.verdict, by_hand=by_hand)
 
     def poll(self) -> tuple[Outcome, list[Worker]]:
@@ -37,8 +37,8 @@ class Attempt:
 
     def has_moved(self) -> bool:
         """Whether this node's ranks have, since the evidence of the verdict that ends them."""
-        verdict = self._parts.reporter.verdict
-        with contained(self._parts.events):
+        verdict = self._context.reporter.verdict
+        with contained(self._context.events):
             if verdict and self.poll()[0] is not Outcome.FAILED:
                 self.node.observe()
                 return gate.moved(verdict, self.node.judged, self.ranks)
@@ -47,21 +47,21 @@ class Attempt:
     def withdraw(self) -> None:
         self._judge.withdraw()
 
-    def watch(self) -> Ending:
-        parts, resting = self._parts, False
-        while not parts.signals.stops:
+    def watch(self) -> AttemptEnd:
+        context, resting = self._context, False
+        while not context.signals.stops:
             outcome, _ = self.poll()
             if outcome is not Outcome.FAILED:
                 self.node.pass_signals_on()
-            elif parts.job.max_restarts is not None:
-                parts.signals.heed_warning()
-                if parts.signals.stops:
+            elif context.job.max_restarts is not None:
+                context.signals.heed_warning()
+                if context.signals.stops:
                     break
             resting = not resting and outcome is Outcome.RUNNING and self._can_rest()
             if not resting and (ending := self._guarded_tick(outcome)):
                 return ending
-            parts.signals.sleep(TICK_S)
-        return Ending(Outcome.RUNNING)
+            context.signals.sleep(TICK_S)
+        return AttemptEnd(Outcome.RUNNING)
 
     def _can_rest(self) -> bool:
         """The ranks of a full node report half as often, and these have all just made progress."""
@@ -70,25 +70,25 @@ class Attempt:
             r.idle_s < 3 * TICK_S and not r.activity for r in ranks
         )
 
-    def _guarded_tick(self, outcome: Outcome) -> Ending | None:
-        with contained(self._parts.events):
+    def _guarded_tick(self, outcome: Outcome) -> AttemptEnd | None:
+        with contained(self._context.events):
             ending = self._tick(outcome)
-            self._parts.board.failed_ticks = 0
+            self._context.publisher.failed_ticks = 0
             return ending
-        self._parts.board.failed_ticks += 1
+        self._context.publisher.failed_ticks += 1
         return self._blind.tick(outcome)
 
-    def _tick(self, outcome: Outcome) -> Ending | None:
-        parts, node = self._parts, self.node
+    def _tick(self, outcome: Outcome) -> AttemptEnd | None:
+        context, node = self._context, self.node
         node.update(outcome)
-        if isinstance(self._judge, Judge):
-            exchange = parts.team.find(node.observer.beats(), node.ranks)
-            self._judge = Joint(parts, node, exchange) if exchange else self._judge
+        if isinstance(self._judge, Monitor):
+            client = context.coordinator.find(node.observer.beats(), node.ranks)
+            self._judge = ClusterMonitor(context, node, client) if client else self._judge
         ending = self._judge.tick()
         if verdict := self._judge.verdict:
-            parts.longest_stall_s = max(parts.longest_stall_s, verdict.stalled_s)
-        with contained(parts.events):  # what is decided stands, though it can't be shown
-            parts.board.show(node.snapshot, self._judge.verdict, self._judge.pause)
+            context.longest_stall_s = max(context.longest_stall_s, verdict.stalled_s)
+        with contained(context.events):  # what is decided stands, though it can't be shown
+            context.publisher.show(node.snapshot, self._judge.verdict, self._judge.pause)
             if ending and ending.outcome is Outcome.SUCCEEDED:
                 node.name_the_unheard()
         return ending

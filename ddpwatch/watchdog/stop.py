@@ -7,32 +7,32 @@ from collections.abc import Callable, Iterable
 from ddpwatch import text
 from ddpwatch.diagnose.gate import Grace, grace
 from ddpwatch.diagnose.work import SUBSTANTIAL_CORES
-from ddpwatch.model import Effort, Look, Notice
+from ddpwatch.model import DetailLevel, Effort, Event, EventName
 from ddpwatch.observe.writes import LARGE_BYTES, RECENT_S, Writes
 from ddpwatch.probe.open_files import OpenFile
-from ddpwatch.watchdog.guard import contained
+from ddpwatch.watchdog.context import RunContext
+from ddpwatch.watchdog.errors import contained
+from ddpwatch.watchdog.multinode.restart import WRITE_BEFORE_SIGNAL_S
 from ddpwatch.watchdog.node import Node
-from ddpwatch.watchdog.parts import Parts
-from ddpwatch.watchdog.team import WRITE_BEFORE_SIGNAL_S
 
 LOOK_S = 0.2
 BETWEEN_FILES_S = 0.6  # for a rename, or the next shard
 
 
-class Stop:
+class Shutdown:
     """One attempt's end on this node. An error of our own gives the ranks all their grace."""
 
-    def __init__(self, parts: Parts, node: Node) -> None:
-        self._parts, self._node = parts, node
-        self._proc = parts.heartbeats.proc
-        self._writes = Writes(self._proc, parts.reaper.parents)
+    def __init__(self, context: RunContext, node: Node) -> None:
+        self._context, self._node = context, node
+        self._proc = context.heartbeats.proc
+        self._writes = Writes(self._proc, context.reaper.parents)
         self._cpu: tuple[float, dict[int, float]] = (0.0, {})
         self._announced = False
         self._cut: set[str] = set()
 
     def impatient(self) -> bool:
         """A second Ctrl+C. Schedulers repeat SIGTERM without meaning that."""
-        stops = self._parts.signals.stops
+        stops = self._context.signals.stops
         return len(stops) > 1 and stops[-1] == signal.SIGINT
 
     def await_writes(self) -> None:
@@ -44,30 +44,30 @@ class Stop:
             still_s = min(passed_s, writes.still_s)
             busy = writes.growing or any(file.seems_recent for file in writes.open)
             over = still_s >= (RECENT_S if busy else BETWEEN_FILES_S)
-            if over or passed_s >= WRITE_BEFORE_SIGNAL_S or self._parts.signals.stops:
+            if over or passed_s >= WRITE_BEFORE_SIGNAL_S or self._context.signals.stops:
                 return
             time.sleep(LOOK_S)
-            self._parts.team.keep_up()
+            self._context.coordinator.keep_up()
             self._node.poll()
             self._look_at_writes()
             self._announce(WRITE_BEFORE_SIGNAL_S)
 
     def before_signal(self, number: int) -> None:
         """Name the writes that this signal will cut off."""
-        with contained(self._parts.events):
+        with contained(self._context.events):
             self._look_at_writes()
             doomed = (f for f in self._writes.under_way if self._proc.dies_of(f.pid, number))
             self._name(doomed, f"its process does not handle {signal.Signals(number).name}")
 
     def wait(self, limit_s: float, *, in_full: bool, over: Callable[[], bool] = bool) -> None:
         """After the signal: until all have gone, their grace has run out, or it is `over`."""
-        parts, allowed, began = self._parts, Grace(limit_s, in_full=in_full), time.monotonic()
+        context, allowed, began = self._context, Grace(limit_s, in_full=in_full), time.monotonic()
         stood_at = frozenset(self._node.stood_at)
-        while not parts.reaper.wait(LOOK_S, self.impatient) and not self.impatient():
+        while not context.reaper.wait(LOOK_S, self.impatient) and not self.impatient():
             own = effort = Effort.WORKING
-            with contained(parts.events):
+            with contained(context.events):
                 own = effort = self._effort(stood_at)
-                effort = max(own, parts.team.share_effort(own))
+                effort = max(own, context.coordinator.share_effort(own))
             if allowed.is_over(time.monotonic() - began, effort):
                 return
             if own is not Effort.WRITING and over():
@@ -75,21 +75,21 @@ class Stop:
 
     def kill(self) -> list[int]:
         """Returns the pids that survived SIGKILL."""
-        parts = self._parts
-        with contained(parts.events):
-            if parts.reaper.parents():
+        context = self._context
+        with contained(context.events):
+            if context.reaper.parents():
                 self._look_at_writes()
                 why = "Ctrl+C came again" if self.impatient() else "its time had run out"
                 self._name(self._writes.growing, why)
-        survivors = parts.reaper.kill(self.impatient)
-        with contained(parts.events):
-            parts.team.share_effort(Effort.NONE)
+        survivors = context.reaper.kill(self.impatient)
+        with contained(context.events):
+            context.coordinator.share_effort(Effort.NONE)
         return survivors
 
     def _effort(self, stood_at: frozenset[grace.Place]) -> Effort:
         node = self._node
         node.poll()
-        node.observer.ask(Look.THREADS)
+        node.observer.ask(DetailLevel.THREADS)
         node.observe()
         self._look_at_writes()
         if self._writes.still_s < RECENT_S:
@@ -100,14 +100,14 @@ class Stop:
 
     def _others_compute(self) -> bool:
         """A rank's child may outlive it, to finish a checkpoint."""
-        pids = self._parts.reaper.parents().keys() - {rank.pid for rank in self._node.ranks}
+        pids = self._context.reaper.parents().keys() - {rank.pid for rank in self._node.ranks}
         used = {pid: stat.cpu_s for pid in pids if (stat := self._proc.stat(pid))}
         (since, before), self._cpu = self._cpu, (time.monotonic(), used)
         burnt_s = sum(used[pid] - before[pid] for pid in used.keys() & before.keys())
         return burnt_s >= 2 * SUBSTANTIAL_CORES * (self._cpu[0] - since)
 
     def _look_at_writes(self) -> None:
-        processes = self._node.observer.census.processes.values()
+        processes = self._node.observer.process_table.processes.values()
         self._writes.look(
             {p.pid: p.beat.probe_tid for p in processes if p.beat and p.beat.probe_tid}
         )
@@ -119,10 +119,10 @@ class Stop:
             message = (
                 f"letting the write of {large[0].path} finish, for up to {text.duration(limit_s)}"
             )
-            self._node.say(Notice("awaiting_write", "info", message))
+            self._node.say(Event(EventName.AWAITING_WRITE, message))
 
     def _name(self, files: Iterable[OpenFile], why: str) -> None:
         for path in sorted({file.path for file in files} - self._cut)[:8]:
             self._cut.add(path)
             message = f"the write of {path} is cut off, since {why}; the file may be incomplete"
-            self._node.say(Notice("write_cut_off", "error", message, {"path": path}))
+            self._node.say(Event(EventName.WRITE_CUT_OFF, message, {"path": path}))

@@ -13,9 +13,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.deploy import manifests
-from tests.deploy.sandbox import Sandbox, events_under, output_of, require
-from tests.harness import ROOT, wait_for
+from tests.support import manifests
+from tests.support.harness import ROOT, wait_for
+from tests.support.sandbox import Sandbox, events_under, output_of, require
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ddpwatch-tests"
 CONTAINERS_CONF = """\

@@ -10,9 +10,9 @@ import pytest
 import yaml
 
 from ddpwatch.model import Exit
-from tests.deploy import manifests
-from tests.deploy.sandbox import Sandbox, require
-from tests.harness import ROOT, wait_for
+from tests.support import manifests
+from tests.support.harness import ROOT, wait_for
+from tests.support.sandbox import Sandbox, require
 
 API_SERVER = """kube-apiserver --etcd-servers=http://127.0.0.1:2379 --bind-address=127.0.0.1
     --advertise-address=127.0.0.1 --endpoint-reconciler-type=none --cert-dir=certs

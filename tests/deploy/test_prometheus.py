@@ -8,10 +8,10 @@ from urllib.parse import urlencode
 import pytest
 import yaml
 
-from tests.harness import ROOT, free_port, wait_for
-from tests.nvml import THERMAL, StandIn
-from tests.scenarios.jobs import job
-from tests.scraping import get
+from tests.support.harness import ROOT, free_port, wait_for
+from tests.support.jobs import job
+from tests.support.nvml import THERMAL, StandIn
+from tests.support.scraping import get
 
 MONITORING = ROOT / "launch/monitoring"
 # The first attempt trains until it is told to crash, and in the second rank 1 then stands still.

@@ -7,8 +7,8 @@ import socket
 
 import pytest
 
-from tests.harness import free_port, wait_for
-from tests.scenarios.jobs import ended, job
+from tests.support.harness import free_port, wait_for
+from tests.support.jobs import ended, job
 
 RSYSLOGD = shutil.which("rsyslogd", path=f"{os.environ['PATH']}:/usr/sbin")
 pytestmark = pytest.mark.skipif(not RSYSLOGD, reason="rsyslogd is missing; apt install rsyslog")

@@ -10,10 +10,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.deploy.sandbox import Sandbox, events_under, require
-from tests.harness import ROOT, wait_for
-from tests.nvml import StandIn
-from tests.scenarios.jobs import job
+from tests.support.harness import ROOT, wait_for
+from tests.support.jobs import job
+from tests.support.nvml import StandIn
+from tests.support.sandbox import Sandbox, events_under, require
 
 NODES = {"ash": "127.0.0.11", "elm": "127.0.0.12"}
 # KillOnBadExit and WaitTime are set as some sites set them, which the script must withstand.

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from ddpwatch.model import encode
-from tests.gpu.jobs import IMPATIENT, LIMIT_S, ended, job
-from tests.harness import wait_for
+from tests.support.gpu_jobs import IMPATIENT, LIMIT_S, ended, job
+from tests.support.harness import wait_for
 
 FIELDS = (
     "uuid,index,name,driver_version,compute_cap,memory.total,temperature.gpu,clocks.max.sm,"
@@ -33,7 +33,7 @@ def nvidia_smi():
 
 
 def test_nvml_agrees_with_nvidia_smi(gpus, tmp_path):
-    from ddpwatch.observe.gpus import GpuMonitor
+    from ddpwatch.observe.gpu.monitor import GpuMonitor
 
     monitor = GpuMonitor(os.environ)
     try:

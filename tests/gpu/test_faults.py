@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.gpu.jobs import IMPATIENT, LIMIT_S, ended, job, place
+from tests.support.gpu_jobs import IMPATIENT, LIMIT_S, ended, job, place
 
 LAST_RANK_WEDGES_ITS_GPU = job("""
     if RANK == WORLD - 1:

@@ -2,7 +2,7 @@
 
 import json
 
-from tests.gpu.jobs import IMPATIENT, LIMIT_S, job
+from tests.support.gpu_jobs import IMPATIENT, LIMIT_S, job
 
 
 def assert_unharmed(launch, body):

@@ -2,7 +2,7 @@
 
 import signal
 
-from tests.gpu.jobs import IMPATIENT, LIMIT_S, ended, job, place
+from tests.support.gpu_jobs import IMPATIENT, LIMIT_S, ended, job, place
 
 
 def test_a_remote_rank_is_named_and_both_nodes_restart(loopback, quiet_gpu):

@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from tests.gpu.jobs import LIMIT_S, job
 from tests.scenarios.test_warm_restart import WARM, await_standbys
+from tests.support.gpu_jobs import LIMIT_S, job
 
 SCRIPT = job("""
     os.write(1, f"pid {os.getpid()} trained on {layer.weight.device.type}\\n".encode())

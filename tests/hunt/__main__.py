@@ -9,9 +9,9 @@ import statistics
 from collections import Counter
 from dataclasses import replace
 
-from tests import nccl
 from tests.hunt import generate, model, render, runner
 from tests.hunt.program import PAUSES, flat
+from tests.support import nccl
 
 ENDINGS = ("hang_detected", "rank_crashed")
 

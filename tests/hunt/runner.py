@@ -23,10 +23,10 @@ from ddpwatch.commands import watch
 from ddpwatch.diagnose import gate
 from ddpwatch.jobs.job import rank_variables
 from ddpwatch.model import Outcome, Worker
-from ddpwatch.report.saver import Saver
+from ddpwatch.report.incidents.saver import Saver
 from ddpwatch.settings import Settings
-from tests import nccl
 from tests.hunt import render
+from tests.support import nccl
 
 HEALTHY_LIMIT_S, FAULTY_LIMIT_S = 120.0, 25.0
 BLOCKED_S = 5.0  # --hang-timeout for a rank that blocks, which is no deadlock
@@ -72,7 +72,7 @@ def _play(name):
 
 
 class ForkedJob:
-    signal_grace_s, max_restarts, meeting = 30.0, 0, None
+    signal_grace_s, max_restarts, rendezvous = 30.0, 0, None
 
     def __init__(self, size, probe, signals):
         self._size, self._probe, self._signals = size, probe, signals

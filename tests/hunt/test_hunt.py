@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from tests import nccl
-from tests.harness import ROOT
+from tests.support import nccl
+from tests.support.harness import ROOT
 
 
 def hunt(*words):

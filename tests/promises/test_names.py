@@ -9,8 +9,8 @@ import pytest
 import ddpwatch
 from ddpwatch import cli
 from ddpwatch.model import UsageError
-from tests.harness import ROOT
 from tests.promises import COMMANDS, OPTIONS, PROMISED, STORED_RUN
+from tests.support.harness import ROOT
 
 SOURCE = "".join(path.read_text() for path in (ROOT / "ddpwatch").rglob("*.py"))
 

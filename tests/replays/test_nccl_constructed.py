@@ -11,13 +11,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from ddpwatch.diagnose import blind_spots, errors, gpu_health, places, policy, work
+from ddpwatch.diagnose import blind_spots, errors, gpu_health, phases, policy, work
 from ddpwatch.model import Activity, Call, Frame, GpuSample, Group, Retry, Tier, Xid, decode
 from ddpwatch.probe import entries, torch_api
 from ddpwatch.probe.graphs import Graphs
 from ddpwatch.probe.recorder import Recorder
 from ddpwatch.settings import Settings
-from tests.unit.samples import ENGINE, TORCH, blame, line, rank, verdict_of
+from tests.support.samples import ENGINE, TORCH, blame, line, rank, verdict_of
 
 C10D = f"{TORCH}/distributed/distributed_c10d.py"
 SPINS = Activity(cpu=1.0, native_cpu=1.0, socket_io=115, gpu_busy=True, gpu_computing=False)
@@ -97,7 +97,7 @@ class Bench:
         sample = rank(number, *frames, groups=groups, for_s=stalled_s, cuda=True, activity=activity)
         seen = {"collectives": recorder.completed, "waiting_s": recorder.waiting_s(now)}
         sample = replace(sample, timeout_s=TIMEOUT_S, **{**seen, **own.more})
-        sample = replace(sample, phase=places.phase(sample))
+        sample = replace(sample, phase=phases.phase(sample))
         busy = work.doing(sample)
         return replace(sample, worked_s=0.0, quiet_s=0.0, still_s=0.0) if busy else sample
 

@@ -11,7 +11,8 @@ import pytest
 
 from ddpwatch.diagnose.diagnosis import diagnose
 from ddpwatch.model import encode
-from ddpwatch.report import console, incidents
+from ddpwatch.report import console
+from ddpwatch.report.incidents import incident_file
 
 FOLDER = Path(__file__).parent / "recorded"
 # Tier, cause, culprits, suspects, and a piece of a line that must be pointed at.
@@ -42,7 +43,7 @@ EXPECTED = {
 @pytest.mark.parametrize("path", sorted(FOLDER.iterdir()), ids=lambda path: path.stem)
 def test_the_verdict(path):
     *blame, code = EXPECTED[path.stem]
-    verdict = diagnose(incidents.load(path).snapshot)
+    verdict = diagnose(incident_file.load(path).snapshot)
     assert [verdict.tier, verdict.cause, verdict.culprits, verdict.suspects] == blame
     assert code is None or any(code in where.code for where in verdict.where)
     assert len(console.verdict_lines(verdict)) <= 6
@@ -58,11 +59,11 @@ def contains(whole, part):
 
 @pytest.mark.parametrize("path", sorted(FOLDER.iterdir()), ids=lambda path: path.stem)
 def test_it_opens_whole(path):
-    assert contains(json.loads(encode(incidents.load(path))), json.loads(path.read_bytes()))
+    assert contains(json.loads(encode(incident_file.load(path))), json.loads(path.read_bytes()))
 
 
 def test_a_newer_schema_is_refused(tmp_path):
     newer = json.loads((FOLDER / "gloo_chain.json").read_bytes()) | {"schema": 2}
     (tmp_path / "incident.json").write_text(json.dumps(newer))
     with pytest.raises(ValueError, match="upgrade ddpwatch"):
-        incidents.load(tmp_path / "incident.json")
+        incident_file.load(tmp_path / "incident.json")

@@ -9,8 +9,8 @@ import time
 
 import pytest
 
-from tests.harness import ROOT, free_port, wait_for
-from tests.scenarios.pods import Pod, finished, torchless
+from tests.support.harness import ROOT, free_port, wait_for
+from tests.support.pods import Pod, finished, torchless
 
 CORRUPT = """
     while not sys.modules["_ddpwatch_probe"]._probe._is_rank:

@@ -4,8 +4,8 @@ from datetime import datetime
 
 import pytest
 
-from tests.clock import WallClock
-from tests.scenarios.jobs import blame, ended, job
+from tests.support.clock import WallClock
+from tests.support.jobs import blame, ended, job
 
 DAY_S = 86_400
 

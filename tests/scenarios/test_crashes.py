@@ -1,6 +1,6 @@
 """The rank that failed first is named, not its victims."""
 
-from tests.scenarios.jobs import blame, ended, job, marked
+from tests.support.jobs import blame, ended, job, marked
 
 
 def test_a_cudnn_error_in_backward(launch):

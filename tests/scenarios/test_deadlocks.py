@@ -1,6 +1,6 @@
 """Jobs that can never finish are ended on default settings."""
 
-from tests.scenarios.jobs import blame, ended, job, marked
+from tests.support.jobs import blame, ended, job, marked
 
 
 def test_uneven_batches_are_told_once_after_the_ranks_are_gone(launch):

@@ -5,8 +5,8 @@ import signal
 
 import pytest
 
-from tests.harness import wait_for
-from tests.nvml import DRIVER, LOST, THERMAL, StandIn
+from tests.support.harness import wait_for
+from tests.support.nvml import DRIVER, LOST, THERMAL, StandIn
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 # For runs that are about something else, and need not wait for the real import.

@@ -11,9 +11,9 @@ from datetime import datetime, timedelta
 import certifi
 import pytest
 
-from tests import servers
-from tests.harness import DDPWATCH, wait_for
-from tests.scenarios.jobs import blame, ended, job, unharmed
+from tests.support import servers
+from tests.support.harness import DDPWATCH, wait_for
+from tests.support.jobs import blame, ended, job, unharmed
 
 
 def test_json_events_are_whole_lines_even_after_a_ranks_half_line(launch):

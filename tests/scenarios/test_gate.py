@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.scenarios.jobs import blame, ended, job, marked, unharmed
+from tests.support.jobs import blame, ended, job, marked, unharmed
 
 
 def test_whoever_could_still_act_is_named_at_once_and_the_job_is_left_alone(launch):

@@ -9,11 +9,11 @@ import pytest
 
 from ddpwatch.diagnose.gpu_health import broken
 from ddpwatch.model import HELPER_ENVIRONMENT, GpuSample, Throttle
-from ddpwatch.observe.gpus import GpuMonitor
-from ddpwatch.observe.kernel_log import KernelLog
-from tests import nvml
-from tests.harness import wait_for
-from tests.nvml import StandIn, uuid_of
+from ddpwatch.observe.gpu.kernel_log import KernelLog
+from ddpwatch.observe.gpu.monitor import GpuMonitor
+from tests.support import nvml
+from tests.support.harness import wait_for
+from tests.support.nvml import StandIn, uuid_of
 
 
 @pytest.fixture
@@ -140,7 +140,7 @@ def test_a_broken_gpu_keeps_its_name_and_spares_its_neighbour(machine, watch, ch
 def test_the_kernel_log_speaks_while_the_driver_blocks(machine, watch, tmp_path, monkeypatch):
     log = tmp_path / "kmsg"
     log.touch()
-    monkeypatch.setattr("ddpwatch.observe.gpus.KernelLog", lambda: KernelLog(str(log)))
+    monkeypatch.setattr("ddpwatch.observe.gpu.monitor.KernelLog", lambda: KernelLog(str(log)))
     monitor = watch(machine.env)
     machine.set(1, block=1)
     log.write_text("4,1,1,-;NVRM: Xid (PCI:0000:62:00): 79, GPU has fallen off the bus.\n")
@@ -223,7 +223,7 @@ def test_a_blocked_sampler_dies_with_its_parent(machine, launch):
     machine.set(nvml.DRIVER, block=1)
     script = """
         import os
-        from ddpwatch.observe.gpus import GpuMonitor
+        from ddpwatch.observe.gpu.monitor import GpuMonitor
         monitor = GpuMonitor(os.environ)
         print("started", flush=True)
         input()

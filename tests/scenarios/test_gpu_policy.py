@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests import nvml
-from tests.nvml import StandIn, uuid_of
+from tests.support import nvml
+from tests.support.nvml import StandIn, uuid_of
 
 # It makes progress until it is told how to go on. A later attempt succeeds.
 SCRIPT = """

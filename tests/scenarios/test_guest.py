@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from tests.scenarios.jobs import blame, ended
 from tests.scenarios.test_sidecar_isolation import works
+from tests.support.jobs import blame, ended
 
 UNSHARE = "import ctypes, os; os._exit(bool(ctypes.CDLL(None).unshare(0x10000000)))"
 

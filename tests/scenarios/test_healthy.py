@@ -9,8 +9,8 @@ import time
 import psutil
 import pytest
 
-from tests.harness import wait_for
-from tests.scenarios.jobs import job, unharmed
+from tests.support.harness import wait_for
+from tests.support.jobs import job, unharmed
 
 TIGHT = ("--hang-timeout", "3")
 

@@ -3,8 +3,8 @@
 import sys
 import zipfile
 
-from tests.harness import ROOT
-from tests.scenarios.jobs import marked
+from tests.support.harness import ROOT
+from tests.support.jobs import marked
 
 
 def test_the_wheel_has_all_that_a_run_needs(launch):

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from tests.harness import wait_for
+from tests.support.harness import wait_for
 
 BLOCKED_LOADER = """
     import os, subprocess, time, torch

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from tests.harness import free_port
-from tests.scenarios.jobs import IMPATIENT, blame, ended, marked
+from tests.support.harness import free_port
+from tests.support.jobs import IMPATIENT, blame, ended, marked
 
 SPAWN = """
     import os, signal, time

@@ -14,11 +14,11 @@ import tempfile
 
 import pytest
 
-from tests.harness import DDPWATCH, free_port, wait_for
-from tests.nvml import THERMAL, StandIn
-from tests.scenarios.jobs import job, unharmed
-from tests.scenarios.pods import Pod
-from tests.scraping import get, scrape
+from tests.support.harness import DDPWATCH, free_port, wait_for
+from tests.support.jobs import job, unharmed
+from tests.support.nvml import THERMAL, StandIn
+from tests.support.pods import Pod
+from tests.support.scraping import get, scrape
 
 # It makes progress until it is told how to go on. A later attempt succeeds.
 BEATING = r"""

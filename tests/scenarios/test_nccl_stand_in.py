@@ -1,9 +1,9 @@
-"""The core scenarios on torch's recorder for nccl2, driven by the stand-in in tests/nccl."""
+"""The core scenarios on torch's recorder for nccl2, driven by the stand-in."""
 
 import pytest
 
-from tests import nccl
-from tests.scenarios.jobs import IMPATIENT, blame, ended, job, marked, unharmed
+from tests.support import nccl
+from tests.support.jobs import IMPATIENT, blame, ended, job, marked, unharmed
 
 pytestmark = pytest.mark.skipif(not nccl.AVAILABLE, reason="needs torch 2.16: make test-newest")
 

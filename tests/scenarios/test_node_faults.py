@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from tests.harness import DDPWATCH, wait_for
-from tests.scenarios.jobs import IMPATIENT, agreed, blame, ended, job, unharmed
+from tests.support.harness import DDPWATCH, wait_for
+from tests.support.jobs import IMPATIENT, agreed, blame, ended, job, unharmed
 
 UNTIL_TOLD = job("""
     say(f"world {WORLD} attempt {os.environ['DDPWATCH_ATTEMPT']}")

@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from tests.harness import DDPWATCH, free_port
-from tests.nvml import StandIn, uuid_of
-from tests.scenarios.jobs import IMPATIENT, agreed, blame, job, marked, unharmed
-from tests.scenarios.pods import TORCHRUN, Pod, finished
+from tests.support.harness import DDPWATCH, free_port
+from tests.support.jobs import IMPATIENT, agreed, blame, job, marked, unharmed
+from tests.support.nvml import StandIn, uuid_of
+from tests.support.pods import TORCHRUN, Pod, finished
 
 LAST_ONE_SLEEPS = job("""
     if RANK == WORLD - 1:

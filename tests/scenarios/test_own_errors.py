@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.harness import free_port, wait_for
+from tests.support.harness import free_port, wait_for
 
 # The real command, in which one function raises for as long as the file `broken` exists.
 BROKEN = """
@@ -44,9 +44,9 @@ TRAINER = """
 POLLING = "jobs.command.CommandJob.poll"
 OBSERVING = "observe.observer.Observer.sample"
 JUDGING = "diagnose.stall.Stall.due"
-CHORES = "watchdog.parts.Parts.watch_gpus"
-SHOWING = "report.board.Board.show"
-REPORTING = "report.reporter.Reporter.report"
+CHORES = "watchdog.context.RunContext.watch_gpus"
+SHOWING = "report.status.publisher.StatusPublisher.show"
+REPORTING = "report.incidents.reporter.Reporter.report"
 
 
 def start(launch, function, *flags):
@@ -87,14 +87,14 @@ def test_training_goes_on_and_gets_its_signals(launch, function):
 
 
 def test_an_error_in_closing_keeps_the_exit_code(launch):
-    run = start(launch, "report.board.Board.close")
+    run = start(launch, "report.status.publisher.StatusPublisher.close")
     sabotage(run)
     tell(run, 0)
     succeeded(run)
 
 
 def test_a_job_succeeds_though_nothing_can_be_logged(launch):
-    run = start(launch, "report.events.Events.emit")
+    run = start(launch, "report.events.log.EventLog.emit")
     sabotage(run)
     tell(run, 0)
     assert not run.finish(0).events("job_finished")
@@ -104,7 +104,10 @@ def test_a_job_succeeds_though_nothing_can_be_logged(launch):
     ("function", "how"),
     [
         *((function, "hang") for function in (CHORES, SHOWING, REPORTING)),
-        *((function, 3) for function in (OBSERVING, REPORTING, "watchdog.stop.Stop.await_writes")),
+        *(
+            (function, 3)
+            for function in (OBSERVING, REPORTING, "watchdog.stop.Shutdown.await_writes")
+        ),
     ],
 )
 def test_a_failure_still_gets_its_one_restart(launch, function, how):
@@ -142,7 +145,11 @@ def start_two(loopback, function):
 
 @pytest.mark.parametrize(
     ("function", "node"),
-    [("watchdog.joint.Joint.tick", 0), (OBSERVING, 1), ("cluster.exchange.Exchange.post", 1)],
+    [
+        ("watchdog.multinode.monitor.ClusterMonitor.tick", 0),
+        (OBSERVING, 1),
+        ("cluster.client.ClusterClient.post", 1),
+    ],
 )
 def test_a_node_with_an_error_may_finish_first(loopback, function, node):
     runs = start_two(loopback, function)
@@ -157,7 +164,7 @@ def test_a_node_with_an_error_may_finish_first(loopback, function, node):
 
 
 def test_a_node_with_an_error_restarts_with_the_others(loopback):
-    runs = sound, faulty = start_two(loopback, "watchdog.joint.Joint._ruled")
+    runs = sound, faulty = start_two(loopback, "watchdog.multinode.monitor.ClusterMonitor._ruled")
     sabotage(faulty, times=1)
     for run in runs:
         tell(run, 0, attempt=1)

@@ -5,10 +5,10 @@ import sys
 
 import pytest
 
-from tests.harness import DDPWATCH, free_port, wait_for
-from tests.scenarios.jobs import blame, ended
-from tests.scenarios.pods import torchless
 from tests.scenarios.test_sidecar_isolation import mounted, need_namespaces
+from tests.support.harness import DDPWATCH, free_port, wait_for
+from tests.support.jobs import blame, ended
+from tests.support.pods import torchless
 
 # While its holder ignores SIGIO, a lease blocks every `open` of the file for 45 s.
 LEASE = """

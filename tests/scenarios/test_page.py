@@ -9,9 +9,9 @@ import pytest
 
 from ddpwatch import page
 from ddpwatch.model import GpuPoint, Throttle
-from tests import incidents
-from tests.browser import chromium, show, texts
-from tests.scenarios.jobs import ended, job
+from tests.support import incidents
+from tests.support.browser import chromium, show, texts
+from tests.support.jobs import ended, job
 
 # Whatever can't be read: too faint for WCAG's level AA, outside its box, or off the page.
 FLAWS = """

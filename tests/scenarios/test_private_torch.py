@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.nccl import RELEASE
+from tests.support.nccl import RELEASE
 
 # An expression that must be true, and the release from which it must.
 RELIED_ON = {

@@ -5,11 +5,11 @@ import signal
 
 import pytest
 
-from tests.harness import free_port, wait_for
-from tests.nvml import StandIn
 from tests.promises import PROMISED, STORED_RUN, field_names
-from tests.scenarios.jobs import job
-from tests.scraping import get, scrape
+from tests.support.harness import free_port, wait_for
+from tests.support.jobs import job
+from tests.support.nvml import StandIn
+from tests.support.scraping import get, scrape
 
 FAULTS = job("""
     if os.environ["DDPWATCH_ATTEMPT"] == "0":
@@ -64,7 +64,10 @@ def test_the_routes_and_the_metrics(launch):
     run.finish(128 + signal.SIGINT)
 
 
-LINGERS = "import threading, time; threading.Thread(target=time.sleep, args=[600]).start()"
+LINGERS = """
+    import threading, time, torch
+    threading.Thread(target=lambda: time.sleep(600)).start()
+"""
 
 
 @pytest.mark.parametrize(

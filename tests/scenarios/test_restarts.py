@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from tests.harness import ROOT, free_port, wait_for
-from tests.scenarios.jobs import ended
+from tests.support.harness import ROOT, free_port, wait_for
+from tests.support.jobs import ended
 
 EXAMPLE = ROOT / "examples" / "deadlock_and_resume.py"
 HANG = "import time\nprint('up', flush=True)\ntime.sleep(999)\n"

@@ -5,8 +5,8 @@ import os
 import shutil
 import sys
 
-from tests.harness import wait_for
-from tests.scenarios.jobs import ended
+from tests.support.harness import wait_for
+from tests.support.jobs import ended
 
 # Attempt 0 goes on until it is told to fail. Attempt 1 fails at once.
 SCRIPT = """

@@ -11,9 +11,9 @@ import psutil
 import pytest
 
 from ddpwatch.observe import procfs
-from tests.harness import DDPWATCH, wait_for
-from tests.scenarios.jobs import blame, job, marked
-from tests.scenarios.pods import HANG, Pod, clean, finished
+from tests.support.harness import DDPWATCH, wait_for
+from tests.support.jobs import blame, job, marked
+from tests.support.pods import HANG, Pod, clean, finished
 
 DEADLOCK = """
     say("is in attempt " + os.environ["DDPWATCH_ATTEMPT"])

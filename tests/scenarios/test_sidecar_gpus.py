@@ -5,11 +5,11 @@ import sys
 import psutil
 import pytest
 
-from ddpwatch.observe.sampler.for_sidecar import NAME
-from tests import nvml
-from tests.harness import wait_for
-from tests.nvml import StandIn, uuid_of
-from tests.scenarios.pods import Pod, clean, finished, missing, torchless
+from ddpwatch.observe.gpu.sampler.for_sidecar import NAME
+from tests.support import nvml
+from tests.support.harness import wait_for
+from tests.support.nvml import StandIn, uuid_of
+from tests.support.pods import Pod, clean, finished, missing, torchless
 
 NO_CHILDREN = """
     train(999)

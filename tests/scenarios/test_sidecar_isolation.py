@@ -12,9 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness import DDPWATCH, ROOT, wait_for
-from tests.scenarios.jobs import blame, job, marked
-from tests.scenarios.pods import HANG, Pod, clean, finished, missing, torchless
+from tests.support.harness import DDPWATCH, ROOT, wait_for
+from tests.support.jobs import blame, job, marked
+from tests.support.pods import HANG, Pod, clean, finished, missing, torchless
 
 OWN_PIDS = ["unshare", "--pid", "--kill-child", "--mount-proc"]
 USER, OTHER_USER = 54321, 54322

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from tests.harness import wait_for
-from tests.scenarios.jobs import ended, job, marked
+from tests.support.harness import wait_for
+from tests.support.jobs import ended, job, marked
 
 # An undumpable process can't be traced by its own user, just as under Yama or seccomp.
 UNDUMPABLE = "import ctypes; ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)\n"

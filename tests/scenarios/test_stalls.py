@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.scenarios.jobs import IMPATIENT, blame, ended, job, marked
+from tests.support.jobs import IMPATIENT, blame, ended, job, marked
 
 HOLDOUTS = {
     "a hook blocks in backward": (

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from tests.harness import wait_for
-from tests.scenarios.pods import Pod, finished
 from tests.scenarios.test_sidecar_isolation import OWN_PIDS, need_namespaces
+from tests.support.harness import wait_for
+from tests.support.pods import Pod, finished
 
 # It needs no torch.
 START = """\

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.scenarios.jobs import blame, ended, job, marked
+from tests.support.jobs import blame, ended, job, marked
 
 SHOW = """
     import json, os, sys

@@ -7,7 +7,7 @@ from importlib.metadata import version
 
 import pytest
 
-from tests.scenarios.jobs import IMPATIENT, blame, ended, job, marked, unharmed
+from tests.support.jobs import IMPATIENT, blame, ended, job, marked, unharmed
 
 OLD = tuple(map(int, re.findall(r"\d+", version("torch"))[:2])) < (2, 8)
 SLEEPS_ONCE = job("""

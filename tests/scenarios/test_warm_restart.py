@@ -8,8 +8,8 @@ import signal
 
 import pytest
 
-from tests.harness import DDPWATCH, wait_for
-from tests.scenarios.jobs import blame, ended, job, marked
+from tests.support.harness import DDPWATCH, wait_for
+from tests.support.jobs import blame, ended, job, marked
 
 pytestmark = pytest.mark.long
 

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import psutil
 
-from tests.harness import DDPWATCH, wait_for
-from tests.nodes import Loopback
-from tests.scenarios.jobs import IMPATIENT
 from tests.soak.faults import RANKS
+from tests.support.harness import DDPWATCH, wait_for
+from tests.support.jobs import IMPATIENT
+from tests.support.nodes import Loopback
 
 VICTIM = Path(__file__).with_name("victim.py")
 SLACK = 20  # steps that an attempt may take while a signal is on its way

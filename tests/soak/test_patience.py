@@ -4,8 +4,8 @@ import os
 import sys
 from pathlib import Path
 
-from tests.harness import DDPWATCH
-from tests.scenarios.jobs import unharmed
+from tests.support.harness import DDPWATCH
+from tests.support.jobs import unharmed
 
 SEED = int(os.environ.get("SOAK_SEED", "1"))
 SECONDS = 60 * float(os.environ.get("SOAK_MINUTES", "30"))

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 import ddpwatch
 from ddpwatch import cli, settings
 from ddpwatch.model import UsageError
-from ddpwatch.report.finder import live_run
-from ddpwatch.report.runs import RunFolder
+from ddpwatch.report.run_finder import live_run
+from ddpwatch.report.run_folder import RunFolder
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from ddpwatch.diagnose.gate import actors, groups, guesses, stale, timeouts
 from ddpwatch.diagnose.gate.grace import Grace
 from ddpwatch.diagnose.gate.second_look import moved
 from ddpwatch.diagnose.hangs import Finding
-from ddpwatch.diagnose.holdouts import judge, works
+from ddpwatch.diagnose.holdouts import diagnose_holdouts, works
 from ddpwatch.diagnose.verdicts import ordered, with_clocks
 from ddpwatch.diagnose.waits import Ranks
 from ddpwatch.model import Tier, Verdict
@@ -61,7 +61,7 @@ def _doubt(finding: Finding, ranks: Ranks) -> Verdict:
     """What is left of a proof: a stall, whose clocks follow every rank that might end it."""
     verdict, live = finding.verdict, [number for number, rank in ranks.items() if rank.alive]
     if working := [number for number in live if works(ranks[number])]:
-        verdict = judge(ranks, working)
+        verdict = diagnose_holdouts(ranks, working)
     elif verdict.exception and verdict.exception.fatal:
         verdict = replace(verdict, tier=Tier.SILENT)
     else:

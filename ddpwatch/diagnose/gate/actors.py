@@ -1,7 +1,7 @@
 """Principle 1: a wait is hopeless only if nothing in the job could end it."""
 
 from ddpwatch import text
-from ddpwatch.diagnose import places, threads, work
+from ddpwatch.diagnose import phases, threads, work
 from ddpwatch.diagnose.hangs import Finding
 from ddpwatch.diagnose.waits import Ranks
 from ddpwatch.model import Phase, RankSample, State, Thread, Tier
@@ -28,7 +28,7 @@ def objection(finding: Finding, ranks: Ranks) -> str | None:
 
 
 def _could_act(rank: RankSample, holdout: bool) -> str | None:
-    died = rank.failure is not None and rank.failure.fatal
+    died = rank.raised_fatally
     if not died and (doing := work.doing(rank)):
         return f"is {doing}"
     if what := goes_on(rank, holdout):
@@ -44,14 +44,14 @@ def _could_act(rank: RankSample, holdout: bool) -> str | None:
 
 def goes_on(rank: RankSample, holdout: bool) -> str | None:
     """How its training thread could go on with no peer's help, if it could."""
-    thread, frames = places.acting(rank)
+    thread, frames = phases.acting(rank)
     if rank.ended_s is not None and (not frames or any(f.function in _JOINS for f in frames)):
-        died = rank.failure is not None and rank.failure.fatal
+        died = rank.raised_fatally
         return "has an exit handler to run" if rank.exit_handler and not (died or holdout) else None
     activity = rank.activity
     if activity and work.computes(activity) and not work.waits_spin(rank):
         return "uses its CPU, with no device to wait for"
-    if work.stands_still(rank) and (places.in_collective(rank) or work.inside_torch(rank)):
+    if work.stands_still(rank) and (phases.in_collective(rank) or work.inside_torch(rank)):
         return None
     if rank.alarm:
         return "has an alarm set"
@@ -65,7 +65,7 @@ def goes_on(rank: RankSample, holdout: bool) -> str | None:
 
 
 def _at(thread: Thread | None) -> str:
-    frame = places.users_frame(thread.frames) if thread else None
-    if frame is None or not places.is_users(frame.file):
+    frame = phases.users_frame(thread.frames) if thread else None
+    if frame is None or not phases.is_users(frame.file):
         return ""
     return f", at {text.shorten(frame.file.rpartition('/')[2], 80)}:{frame.line}"

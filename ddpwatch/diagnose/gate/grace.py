@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator
 
-from ddpwatch.diagnose import places, threads, work
+from ddpwatch.diagnose import phases, threads, work
 from ddpwatch.diagnose.gate import actors
 from ddpwatch.model import Effort, RankSample, Thread
 
@@ -15,13 +15,13 @@ Place = tuple[int | None, bool, str, int]  # pid, whether of the training thread
 
 def places_of(rank: RankSample, among: Iterable[Thread]) -> Iterator[Place]:
     for thread in among:
-        if frame := places.users_frame(thread.frames):
+        if frame := phases.users_frame(thread.frames):
             yield rank.pid, thread.training, frame.file, frame.line
 
 
 def at_work(rank: RankSample, stood_at: Collection[Place]) -> bool:
     """It works, or may wake somewhere other than where it `stood_at` before the signal."""
-    if not rank.alive or places.polls(rank):
+    if not rank.alive or phases.polls(rank):
         return False
     if work.doing(rank):
         return True

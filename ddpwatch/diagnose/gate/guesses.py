@@ -1,6 +1,6 @@
 """Principle 3: a short limit needs each waiting thread to be known to wait for a peer."""
 
-from ddpwatch.diagnose import places, threads, waits, work
+from ddpwatch.diagnose import phases, threads, waits, work
 from ddpwatch.diagnose.hangs import Finding
 from ddpwatch.diagnose.waits import Ranks
 from ddpwatch.model import RankSample, Thread, Tier, members_of
@@ -26,7 +26,7 @@ def objection(finding: Finding, ranks: Ranks) -> str | None:
 
 def _unread_gpu(rank: RankSample) -> str | None:
     unread = rank.cuda and (rank.activity is None or rank.activity.gpu_computing is None)
-    if unread and (work.inside_torch(rank) or (places.in_collective(rank) and rank.call is None)):
+    if unread and (work.inside_torch(rank) or (phases.in_collective(rank) and rank.call is None)):
         return "may wait for a long kernel, since there are no readings of its GPU"
     return None
 
@@ -34,9 +34,9 @@ def _unread_gpu(rank: RankSample) -> str | None:
 def _guess(rank: RankSample, ranks: Ranks) -> str | None:
     if rank.threads_cut:
         return "has more threads than were listed"
-    thread = places.acting(rank)[0]
+    thread = phases.acting(rank)[0]
     unrecorded = any(map(threads.waits_for_peers, threads.others(rank)))
-    if thread and places.in_collective(rank):
+    if thread and phases.in_collective(rank):
         if not _waits_on_peers(thread, rank):
             return "waits for something that the recorder does not show"
         unrecorded |= thread.awaits_work or not (rank.call or _has_pending(rank))
@@ -53,9 +53,9 @@ def _waits_on_peers(thread: Thread, rank: RankSample) -> bool:
     if thread.awaits_work or rank.call:
         return True
     frame = thread.frames[0]
-    on_store = frame.function in _STORE_FUNCTIONS or "store" in places.source(thread).lower()
+    on_store = frame.function in _STORE_FUNCTIONS or "store" in phases.source(thread).lower()
     elsewhere = on_store or any(part in frame.file for part in _NOT_ON_PEERS)
-    return places.in_distributed(thread) and not elsewhere
+    return phases.in_distributed(thread) and not elsewhere
 
 
 def _has_unseen_peers(rank: RankSample, ranks: Ranks) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ddpwatch.diagnose import places, work
+from ddpwatch.diagnose import phases, work
 from ddpwatch.diagnose.verdicts import place
 from ddpwatch.model import RankSample, Tier, Verdict
 
@@ -28,5 +28,5 @@ def _moved(verdict: Verdict, before: RankSample, now: RankSample) -> bool:
         return False
     if before.collectives != now.collectives:
         return True
-    elsewhere = before.threads and place(places.where(before)) != place(places.where(now))
+    elsewhere = before.threads and place(phases.where(before)) != place(phases.where(now))
     return work.stands_still(before) and bool(elsewhere)

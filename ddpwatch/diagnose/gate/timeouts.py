@@ -34,5 +34,5 @@ def explains(saved: Verdict, before: Snapshot, failed: Snapshot) -> bool:
     if any(steps.get(n) != (r.steps, r.heartbeats) for n, r in seen.items() if r.reporting):
         return False  # the script caught it, and trained on
     waiters = {*saved.waiting, *saved.suspects}
-    exits = [r for r in seen.values() if r.exit_code or (r.failure and r.failure.fatal)]
+    exits = [r for r in seen.values() if r.exit_code or r.raised_fatally]
     return crashes.only_victims(seen) or (bool(exits) and all(r.rank in waiters for r in exits))

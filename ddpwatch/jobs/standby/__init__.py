@@ -1,18 +1,1 @@
-"""Runs inside ranks and standbys, installed as `_ddpwatch_standby`. Standard library only."""
-
-import os
-
-from .witness import Witness
-
-VARIABLE = "DDPWATCH_HELPER"  # which keeps a standby from counting as one of the job's processes
-MARK = "standby:"
-
-
-def start(folder: str) -> None:
-    """Returns once this process is a rank."""
-    if os.environ.get(VARIABLE, "").startswith(MARK):
-        from .waiting import wait
-
-        wait(folder)
-    else:
-        Witness(folder).install()
+"""--warm-restart: processes that have imported torch, ready to become the next attempt's ranks."""

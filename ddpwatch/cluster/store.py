@@ -1,0 +1,145 @@
+"""A connection to a TCPStore that never blocks its owner, and mends itself."""
+
+import select
+import socket
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+from ddpwatch.model.nodes import NodeConfig
+
+BLANK = b"-"
+CONNECT_S, RETRY_S = 3.0, 0.25
+STUCK_S = 10.0
+MAX_THREADS = 4
+LONGEST_TICK_S = 1.5  # a longer gap between calls is our own suspension, not the store's silence
+
+
+class _Abandoned(Exception):
+    pass
+
+
+class Store:
+    """Reading a key that is not there would block, so each is made blank first."""
+
+    def __init__(self, store: Any, wanted: Callable[[], bool]) -> None:
+        self._store, self._wanted = store, wanted
+        self._made: set[str] = set()
+
+    def _call(self, name: str, *arguments: object) -> Any:
+        result = getattr(self._store, name)(*arguments)
+        if not self._wanted():
+            raise _Abandoned  # what it has just learnt may be long out of date
+        return result
+
+    def write(self, values: Mapping[str, bytes]) -> None:
+        self._call("multi_set", list(values), list(values.values()))
+
+    def read(self, keys: Sequence[str]) -> list[bytes]:
+        for key in set(keys) - self._made:
+            self.swap(key, b"", BLANK)
+            self._made.add(key)
+        return list(self._call("multi_get", list(keys))) if keys else []
+
+    def swap(self, key: str, expected: bytes, wanted: bytes) -> bytes:
+        """Returns what the key holds afterwards."""
+        return bytes(self._call("compare_set", key, expected, wanted))
+
+    def delete(self, key: str) -> None:
+        self._made.discard(key)
+        self._call("delete_key", key)
+
+
+class StoreConnection:
+    def __init__(self, config: NodeConfig, trade: Callable[[Store], float]) -> None:
+        """`trade` is called over and over on the link's thread, and returns how long to rest."""
+        self._config, self._trade = config, trade
+        self._server: Any = None
+        self._wake = threading.Event()
+        self._threads: list[threading.Thread] = []
+        self._closed = self._ready = False
+        self._tended, self._rounds_seen, self._stuck_s = time.monotonic(), 0, 0.0
+        self.rounds = 0
+        self.silent_s = 0.0
+        self.error: str | None = None
+        self._start()
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    def close(self) -> None:
+        self._closed = True
+        self.wake()
+
+    def tend(self) -> None:
+        """Count the silence, and replace a thread that is stuck: torch's client has no deadline."""
+        now = time.monotonic()
+        passed_s, self._tended = min(now - self._tended, LONGEST_TICK_S), now
+        if self.rounds != self._rounds_seen or not self._ready:
+            self._rounds_seen, self.silent_s, self._stuck_s = self.rounds, 0.0, 0.0
+            return
+        self.silent_s += passed_s
+        self._stuck_s += passed_s
+        if self._stuck_s >= STUCK_S:
+            self._stuck_s = 0.0
+            self._threads = [thread for thread in self._threads if thread.is_alive()]
+            if 0 < len(self._threads) < MAX_THREADS:
+                self._start()
+
+    def _start(self) -> None:
+        self._current = threading.Thread(target=self._run, name="ddpwatch-link", daemon=True)
+        self._threads.append(self._current)
+        self._current.start()
+
+    def _wanted(self) -> bool:
+        return not self._closed and threading.current_thread() is self._current
+
+    def _run(self) -> None:
+        try:
+            from torch.distributed import TCPStore
+        except Exception as error:
+            self.error, self.silent_s = _first_line(error), float("inf")
+            return
+        finally:
+            self._ready = True
+        while self._wanted():
+            try:
+                self._serve(TCPStore)
+                self._connect_and_trade(TCPStore)
+            except _Abandoned:
+                return
+            except Exception as error:
+                self.error = _first_line(error)
+                time.sleep(RETRY_S)
+
+    def _serve(self, kind: Any) -> None:
+        """Unless another job's ddpwatch does, at the same --store: then until that one has gone."""
+        if self._config.serves and self._server is None:
+            with socket.socket() as trial:
+                if trial.connect_ex(("localhost", self._config.port)) == 0:
+                    return
+            self._server = kind(
+                "localhost", self._config.port, is_master=True, wait_for_workers=False
+            )
+
+    def _connect_and_trade(self, kind: Any) -> None:
+        host, port = "localhost" if self._config.serves else self._config.host, self._config.port
+        # torch prints a native stack for each failure, so an idle socket of ours finds out first.
+        with socket.create_connection((host, port), CONNECT_S) as canary:
+            closed = select.poll()
+            closed.register(canary, select.POLLIN)
+            client = kind(host, port, timeout=timedelta(seconds=STUCK_S), wait_for_workers=False)
+            store = Store(client, self._wanted)
+            while self._wanted():
+                if closed.poll(0):
+                    raise ConnectionError("it has closed the connection")
+                self._wake.clear()
+                rest_s = self._trade(store)
+                self.rounds += 1
+                self._wake.wait(rest_s)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0] or type(error).__name__

@@ -1,0 +1,58 @@
+"""Sums a node's ranks up in a pulse, and tells from all nodes' pulses whether to look closer."""
+
+from collections.abc import Sequence
+
+from ddpwatch.diagnose import work
+from ddpwatch.diagnose.holdouts import WORKING_S
+from ddpwatch.model import DetailLevel, Phase, RankSample, State
+from ddpwatch.model.nodes import NodeSummary
+
+
+def _pause(rank: RankSample) -> str | None:
+    debugged = rank.phase is Phase.DEBUGGER
+    return rank.paused or (f"rank {rank.rank} is in a debugger" if debugged else None)
+
+
+def _may_wait(rank: RankSample) -> bool:
+    """On a GPU, equal counters don't show that nothing is pending."""
+    on_device = rank.cuda and rank.distributed and work.stands_still(rank)
+    return rank.phase is Phase.COLLECTIVE or (on_device and work.inside_torch(rank))
+
+
+def take(ranks: Sequence[RankSample]) -> NodeSummary:
+    live = [rank for rank in ranks if rank.alive]
+    return NodeSummary(
+        live=len(live),
+        gap_s=round(max((rank.gap_s or 0 for rank in ranks), default=0.0), 3),
+        idle_s=min((rank.idle_s for rank in live), default=0.0),
+        waiting_s=max((r.waiting_s for r in live if r.waiting_s is not None), default=None),
+        blocked_s=max((r.idle_s for r in live if _may_wait(r)), default=None),
+        working=any(
+            r.worked_s is not None and r.worked_s < WORKING_S and not work.blocked(r) for r in live
+        ),
+        stopped=all(rank.state is State.STOPPED for rank in live),
+        pause=next(filter(None, map(_pause, live)), None),
+    )
+
+
+def pause(pulses: Sequence[NodeSummary]) -> str | None:
+    if reason := next((pulse.pause for pulse in pulses if pulse.pause), None):
+        return reason
+    live = [pulse for pulse in pulses if pulse.live]
+    return "the whole job is suspended" if live and all(p.stopped for p in live) else None
+
+
+def look(pulses: Sequence[NodeSummary]) -> DetailLevel:
+    live = [pulse for pulse in pulses if pulse.live]
+    gap_s = max((pulse.gap_s for pulse in pulses), default=0.0)
+    limit = min(4.0, max(0.75, min(2 * gap_s, gap_s + 0.6)))
+    waiting = any((pulse.waiting_s or 0) >= limit for pulse in live)
+    blocked = any((pulse.blocked_s or 0) >= limit for pulse in live)
+    if not live or not (waiting or blocked or all(pulse.idle_s >= limit for pulse in live)):
+        return DetailLevel.STATUS
+    # Entries cost the GIL for tens of milliseconds, and matter only if somebody waits.
+    return (
+        DetailLevel.OPS
+        if blocked or any(p.waiting_s is not None for p in live)
+        else DetailLevel.THREADS
+    )

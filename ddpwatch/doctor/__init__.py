@@ -1,0 +1,1 @@
+"""`ddpwatch doctor`: checks of the machine, and a stress test of its GPUs."""

@@ -1,0 +1,108 @@
+"""Records what a rank's script has changed by the time that torch is imported."""
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Collection, Mapping
+from typing import Any, TypedDict
+
+# Each costs seconds. DDP's constructor and the optimizers import the second.
+STAGES = ("torch", "torch._dynamo")
+# What native libraries may read as they are loaded. Python's own reads are observed.
+_READ_ON_LOAD = tuple(
+    f"{prefix}_"
+    for prefixes in (
+        "TORCH PYTORCH ATEN C10 CAFFE2 GLOG KINETO THP MIMALLOC NPY NUMPY TQDM",
+        "OMP GOMP KMP MKL OPENBLAS GOTO BLIS DNNL ONEDNN",
+        "CUDA CUBLAS CUDNN HIP HSA ROCR",
+    )
+    for prefix in prefixes.split()
+)
+
+Changes = dict[str, str | None]  # None for a variable that was removed
+
+
+class Scene(TypedDict):
+    """A rank at the moment of one stage's import."""
+
+    variables: Changes
+    path: list[str]
+    pinned: bool
+
+
+def changes(before: Mapping[str, str], after: Mapping[str, str]) -> Changes:
+    return {
+        name: after.get(name) for name in {*before, *after} if before.get(name) != after.get(name)
+    }
+
+
+def apply(changed: Changes) -> None:
+    for name, value in changed.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+def read_on_import(stage: str, names: Collection[str], observed: Collection[str]) -> str:
+    """Those of `names` that the stage's import reads, as a list for a message."""
+    native = _READ_ON_LOAD if stage == STAGES[0] else ()
+    return ", ".join(sorted(name for name in names if name in observed or name.startswith(native)))
+
+
+def obstacle(stage: str, scene: Scene, observed: Collection[str] = ()) -> str | None:
+    """Why an import made before the script ran would differ from the script's own."""
+    if names := read_on_import(stage, scene["variables"], observed):
+        return (
+            f"the script sets {names}, which {stage} reads on import; set that in the shell instead"
+        )
+    if scene["pinned"] and stage == STAGES[0]:
+        return "the script chooses its CPUs before it imports torch, which counts them on import"
+    return None
+
+
+def leave_path(folder: str) -> None:
+    """Take the hook off PYTHONPATH: neither the script nor its children have a use for it."""
+    os.environ["PYTHONPATH"] = os.environ["PYTHONPATH"].removeprefix(folder + os.pathsep)
+
+
+class ImportRecorder:
+    """An import finder that finds nothing."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder, self._pid = folder, os.getpid()
+        self._scenes: dict[str, Scene] = {}
+        self._cpus = os.sched_getaffinity(0)
+        leave_path(folder)
+        self._environment = dict(os.environ)
+
+    def install(self) -> None:
+        self._write("json", json.dumps(self._scenes))
+        sys.meta_path.insert(0, self)
+
+    def find_spec(self, name: str, *_: object, **__: object) -> Any:
+        if name in STAGES and name not in sys.modules:
+            with contextlib.suppress(Exception):
+                self._note(name)
+
+    def invalidate_caches(self) -> None:
+        """Called on every finder."""
+
+    def _note(self, stage: str) -> Scene:
+        self._scenes[stage] = Scene(
+            variables=changes(self._environment, os.environ),
+            path=[os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)],
+            pinned=os.sched_getaffinity(0) != self._cpus,
+        )
+        self._write("json", json.dumps(self._scenes))
+        return self._scenes[stage]
+
+    def _write(self, suffix: str, content: str) -> None:
+        if os.getpid() != self._pid:
+            return  # a forked child does not speak for the rank
+        path = os.path.join(self._folder, "ranks", f"{self._pid}.{suffix}")
+        with contextlib.suppress(OSError):
+            with open(f"{path}.tmp", "w", encoding="ascii") as file:
+                file.write(content)
+            os.replace(f"{path}.tmp", path)

@@ -1,0 +1,1 @@
+"""`ddpwatch torchrun`: torch's own parser, rendezvous and agent, under our loop."""

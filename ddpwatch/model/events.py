@@ -1,0 +1,118 @@
+"""Events. docs/events.md says when each is emitted; names and fields are public."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ddpwatch.model.base import StrEnum
+from ddpwatch.model.verdicts import Incident
+
+
+class Level(StrEnum):
+    INFO = "info"
+    WARNING = "warning"
+    ERROR = "error"
+
+
+class EventName(StrEnum):
+    """Each name, with its usual level."""
+
+    level: Level
+
+    def __new__(cls, name: str, level: Level = Level.INFO) -> "EventName":
+        member = str.__new__(cls, name)
+        member._value_, member.level = name, level
+        return member
+
+    JOB_STARTED = "job_started", Level.INFO
+    JOB_PAUSED = "job_paused", Level.INFO
+    JOB_RESUMED = "job_resumed", Level.INFO
+    AWAITING_WRITE = "awaiting_write", Level.INFO
+    AWAITING_GPU = "awaiting_gpu", Level.INFO
+    WRITE_CUT_OFF = "write_cut_off", Level.ERROR
+    JOB_RESTARTING = "job_restarting", Level.WARNING
+    RESTART_CANCELLED = "restart_cancelled", Level.ERROR
+    KILL_FAILED = "kill_failed", Level.ERROR
+    LAUNCH_FAILED = "launch_failed", Level.ERROR
+    JOB_STOPPING = "job_stopping", Level.WARNING
+    PROCESSES_LEFT = "processes_left", Level.INFO
+    JOB_SUMMARY = "job_summary", Level.INFO
+    JOB_FINISHED = "job_finished", Level.INFO
+    STALL_DETECTED = "stall_detected", Level.WARNING
+    STALL_CLEARED = "stall_cleared", Level.INFO
+    HANG_DETECTED = "hang_detected", Level.ERROR
+    VERDICT_WITHDRAWN = "verdict_withdrawn", Level.WARNING
+    RANK_CRASHED = "rank_crashed", Level.ERROR
+    JOB_OVERHEATED = "job_overheated", Level.ERROR
+    TIMEOUT_NEAR = "timeout_near", Level.WARNING
+    STRAGGLER_DETECTED = "straggler_detected", Level.WARNING
+    GPU_HOT = "gpu_hot", Level.WARNING
+    GPU_THROTTLING = "gpu_throttling", Level.WARNING
+    GPU_FAULT = "gpu_fault", Level.ERROR
+    GPU_UNRESPONSIVE = "gpu_unresponsive", Level.WARNING
+    GPU_RECOVERED = "gpu_recovered", Level.INFO
+    GPU_UNAVAILABLE = "gpu_unavailable", Level.INFO
+    GPU_UNWATCHED = "gpu_unwatched", Level.WARNING
+    NODE_UNREACHABLE = "node_unreachable", Level.WARNING
+    NODE_REACHABLE = "node_reachable", Level.INFO
+    STORE_LOST = "store_lost", Level.WARNING
+    STORE_FOUND = "store_found", Level.INFO
+    NODE_UNWATCHED = "node_unwatched", Level.WARNING
+    NODE_MISMATCHED = "node_mismatched", Level.WARNING
+    NODE_LEFT_BEHIND = "node_left_behind", Level.WARNING
+    STANDBY_READY = "standby_ready", Level.INFO
+    STANDBY_UNAVAILABLE = "standby_unavailable", Level.WARNING
+    WARM_RESTART = "warm_restart", Level.INFO
+    COLD_RESTART = "cold_restart", Level.WARNING
+    SIDECAR_STARTED = "sidecar_started", Level.INFO
+    SIDECAR_STOPPED = "sidecar_stopped", Level.INFO
+    SIDECAR_LIMITED = "sidecar_limited", Level.WARNING
+    PROBE_MISSING = "probe_missing", Level.WARNING
+    TORCH_LIMITED = "torch_limited", Level.WARNING
+    RANKS_AMBIGUOUS = "ranks_ambiguous", Level.WARNING
+    PROBE_ERROR = "probe_error", Level.WARNING
+    WATCHDOG_ERROR = "watchdog_error", Level.ERROR
+    WRITE_FAILED = "write_failed", Level.WARNING
+    COLLECTOR_UNREACHABLE = "collector_unreachable", Level.WARNING
+    EVENTS_DROPPED = "events_dropped", Level.INFO
+    HOOK_FAILED = "hook_failed", Level.WARNING
+
+
+@dataclass(frozen=True)
+class Event:
+    """`message` and `fields` are only written out. Code reads a subclass's attributes instead."""
+
+    name: EventName
+    message: str
+    fields: dict[str, Any] = field(default_factory=dict)
+    level_override: Level | None = None
+
+    @property
+    def level(self) -> Level:
+        return self.level_override or self.name.level
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerdictEvent(Event):
+    incident: Incident
+    folder: Path
+
+
+@dataclass(frozen=True, kw_only=True)
+class GpuEvent(Event):
+    gpu_index: int
+    cleared: EventName | None = None  # the alarm that GPU_RECOVERED ends
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinishEvent(Event):
+    exit_code: int
+
+
+@dataclass
+class RunIdentity:
+    """What every event, incident and status names. Only the loop's thread changes `attempt`."""
+
+    run_id: str
+    node: str
+    attempt: int = 0

@@ -1,0 +1,1 @@
+"""GPU readings: NVML in a process of its own, and Xids from the kernel log."""

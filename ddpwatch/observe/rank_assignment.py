@@ -1,0 +1,136 @@
+"""Which process is which rank.
+
+Loader workers, compile workers and helper scripts carry a probe too, and inherit RANK. Under a
+shell wrapper the rank is a grandchild, and under `run` only the processes themselves can say.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from ddpwatch.model import Frame
+from ddpwatch.observe.heartbeats import Heartbeat, ProcessId
+
+
+@dataclass(slots=True, eq=False)
+class Process:
+    identity: ProcessId
+    ancestors: Sequence[int]
+    beat: Heartbeat | None = None
+    corrupt: bool = False  # its latest report, so `beat` is an older one
+    last_stack: tuple[Frame, ...] = ()
+    died_at: float | None = None
+    exit_code: int | None = None
+
+    @property
+    def pid(self) -> int:
+        return self.identity.pid
+
+    @property
+    def ended_well(self) -> bool:
+        code = self.exit_code if self.exit_code is not None else self.beat and self.beat.exit_code
+        return not code and bool(self.beat and self.beat.ended_s is not None)
+
+
+def _merit(process: Process) -> tuple[bool, bool, bool, int, int]:
+    beat = process.beat or Heartbeat(0)
+    trains = beat.steps > 0 or beat.heartbeats > 0
+    return beat.rank is not None, trains, beat.torch, -process.identity.started, -process.pid
+
+
+def _is_helper(process: Process, ranks: Mapping[int, Heartbeat]) -> bool:
+    """Whether a rank started it for some side job. `ranks` are those with a group, by pid.
+
+    Under Lightning rank 0 starts the others, which have its world's size or their own variables.
+    """
+    own = process.beat or Heartbeat(0)
+    for parent in (ranks[pid] for pid in process.ancestors if pid in ranks):
+        if own.rank is not None:
+            return own.rank == parent.rank or own.world != parent.world
+        return (own.env_rank, own.env_local_rank) == (parent.env_rank, parent.env_local_rank)
+    return False
+
+
+def without_helpers(candidates: Sequence[Process], among: Iterable[Process]) -> list[Process]:
+    ranks = {p.pid: p.beat for p in among if p.beat and p.beat.rank is not None}
+    return [process for process in candidates if not _is_helper(process, ranks)]
+
+
+def under(worker: Process, candidates: Sequence[Process]) -> Process:
+    """The rank that a torchrun worker stands for: itself, unless it is a wrapper."""
+    below = [p for p in candidates if worker.pid in p.ancestors and p.beat]
+    if worker.beat and worker.beat.rank is not None:
+        return worker
+    if worker.died_at is None:
+        below = [p for p in below if p.died_at is None]
+    return max([worker, *below] if worker.beat or not below else below, key=_merit)
+
+
+def claims(candidates: Sequence[Process]) -> tuple[dict[int, Process], bool]:
+    """Number the ranks of a command that starts its own. The flag: two claim one number."""
+    beats = [(p, p.beat) for p in candidates if p.beat]
+    ranks: dict[int, Process] = {}
+    clash = False
+    for process, beat in beats:
+        if beat.rank is not None:
+            clash |= ranks.setdefault(beat.rank, process) is not process
+    parents = {pid for process in ranks.values() for pid in process.ancestors}
+
+    by_variables: dict[tuple[int | None, int | None], list[tuple[Process, Heartbeat]]] = (
+        defaultdict(list)
+    )
+    # Some operators set RANK for a whole container, and so for its launcher.
+    launchers = {pid for p, beat in beats if beat.env_local_rank is not None for pid in p.ancestors}
+    for process, beat in beats:
+        if beat.env_local_rank is not None or beat.rank is not None or process.pid not in launchers:
+            by_variables[beat.env_rank, beat.env_local_rank].append((process, beat))
+    offset = next(
+        (
+            b.rank - b.spawn_index
+            for _, b in beats
+            if b.rank is not None and b.spawn_index is not None
+        ),
+        0,
+    )
+    for (rank, local_rank), alike in by_variables.items():
+        spawned = {
+            b.spawn_index + offset: p
+            for p, b in alike
+            if b.spawn_index is not None and b.rank is None
+        }
+        number = local_rank if rank is None else rank
+        if number is not None and not spawned and all(b.rank is None for _, b in alike):
+            spawned = {number: max((p for p, _ in alike), key=_merit)}
+        ranks = spawned | ranks
+
+    # Whatever trains is watched, or its progress would be missed.
+    world = max((beat.world or 0 for _, beat in beats), default=0)
+    for process, _ in sorted(beats, key=lambda pair: pair[0].identity):
+        if _merit(process)[1] and process not in ranks.values() and process.pid not in parents:
+            ranks[max(world - 1, *ranks, -1) + 1] = process  # beyond other nodes' ranks too
+    if len(ranks) <= 1 and beats and all(beat.rank is None for _, beat in beats):
+        ranks = {0: next(iter(ranks.values()), None) or max((p for p, _ in beats), key=_merit)}
+    return ranks, clash
+
+
+def carry_over(before: Mapping[int, Process], now: Mapping[int, Process]) -> dict[int, Process]:
+    """Keep ranks that have exited, until the command moves on to other work."""
+    gone = {rank: p for rank, p in before.items() if p.died_at is not None}
+    # A child that trained may have stood in for its parent, until that joined its group.
+    gone = {
+        rank: p
+        for rank, p in gone.items()
+        if not any(
+            own.pid in p.ancestors and own.beat and own.beat.rank == rank for own in now.values()
+        )
+    }
+    newcomers = {rank: p for rank, p in now.items() if p not in before.values()}
+    claimed = any(
+        p.beat and rank in gone and p.identity > gone[rank].identity
+        for rank, p in newcomers.items()
+    )
+    if claimed or (len(gone) == len(before) and now and all(p.ended_well for p in gone.values())):
+        return dict(now)
+    # Otherwise a newcomer on a dead rank's number is only the launcher, left alone.
+    kept = {rank: p for rank, p in before.items() if p in now.values() and gone}
+    return kept | {rank: p for rank, p in now.items() if p not in kept.values()} | gone

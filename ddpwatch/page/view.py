@@ -1,0 +1,89 @@
+"""Who is who in an incident, as every part of the page names them."""
+
+import os
+from collections.abc import Collection
+from dataclasses import replace
+
+from ddpwatch import text
+from ddpwatch.diagnose import deadlocks, gate, phases, waits
+from ddpwatch.model import Excerpt, Group, Incident, RankSample, State, Tier, Where
+from ddpwatch.report import console
+
+ROLES = ("culprit", "suspect", "waiting", "other")  # in the order in which they are shown
+_LABELS = {(Tier.WORKING, "culprit"): "holdout", (Tier.CRASH, "waiting"): "victim"}
+
+
+class IncidentView:
+    def __init__(self, incident: Incident) -> None:
+        verdict = self.verdict = incident.verdict
+        self.incident = incident
+        self.ranks = gate.admit({r.rank: replace(r, phase=phases.phase(r)) for r in incident.ranks})
+        self._mismatch = (
+            deadlocks.find_mismatch(self.ranks) if verdict.tier is Tier.DEADLOCK else None
+        )
+        self.hosts = console.hosts_of(incident.ranks)
+        self.named = {*verdict.culprits, *verdict.suspects}
+        self._roles = {
+            **dict.fromkeys(verdict.waiting, "waiting"),
+            **dict.fromkeys(verdict.suspects, "suspect"),
+            **dict.fromkeys(verdict.culprits, "culprit"),
+        }
+        self._places = {rank: site.where for site in verdict.sites for rank in site.ranks}
+        self._pointed = {where.file for where in verdict.where}
+        folders = [
+            os.path.dirname(site.where.file)
+            for site in verdict.sites
+            if site.where and os.path.isabs(site.where.file) and phases.is_users(site.where.file)
+        ]
+        self._root = os.path.commonpath(folders).rstrip("/") + "/" if folders else "/"
+
+    def role(self, rank: int) -> str:
+        return self._roles.get(rank, "other")
+
+    def label(self, role: str) -> str:
+        """A rank that is only busy is not to blame, and after a crash nobody waits any more."""
+        return _LABELS.get((self.verdict.tier, role), role)
+
+    def sizes_differ(self, group: Group, number: int) -> bool:
+        """True if the deadlock is this operation's sizes, which for most operations may differ."""
+        found = self._mismatch
+        at = found and found.in_size and (waits.identity(found.group), found.seq)
+        return at == (waits.identity(group), number)
+
+    def order(self, ranks: Collection[int]) -> tuple[int, int, int]:
+        """For ranks of one role: those at fault first, then the rarest."""
+        return ROLES.index(self.role(min(ranks))), len(ranks), min(ranks)
+
+    def name(self, ranks: Collection[int], most: int = 4) -> str:
+        named = text.name_ranks(ranks, most)
+        return f"{len(ranks):,} {named.replace('ranks', 'ranks:')}" if len(ranks) > 8 else named
+
+    def on_hosts(self, ranks: Collection[int]) -> str:
+        return console.on_hosts(sorted(ranks), self.hosts)
+
+    def where(self, rank: int) -> Where | None:
+        return self._places.get(rank)
+
+    def is_users(self, file: str) -> bool:
+        return file in self._pointed or phases.is_users(file)
+
+    def path(self, file: str) -> str:
+        """Within the user's project, or within the library's package."""
+        if phases.is_users(file):
+            return file.removeprefix(self._root) if self._root != "/" else file
+        return file.rpartition("-packages/")[2].rpartition("/lib/")[2]
+
+    def excerpt(self, where: Where) -> Excerpt | None:
+        for excerpt in self.incident.excerpts:
+            if (excerpt.file, excerpt.line) == (where.file, where.line):
+                return excerpt
+        return Excerpt(where.file, where.line, where.line, (where.code,)) if where.code else None
+
+
+def doing(rank: RankSample) -> str:
+    """In a word or two."""
+    if not rank.alive:
+        return str(rank.state)
+    if rank.state is State.STOPPED:
+        return "stopped by a signal"
+    return f"in {rank.call.name}" if rank.call else f"phase: {rank.phase}"

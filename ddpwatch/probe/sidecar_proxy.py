@@ -1,0 +1,133 @@
+"""What the launcher's probe does for a sidecar that can't see or signal the trainer's processes."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+from _thread import start_new_thread
+from time import monotonic, sleep
+from typing import Any, Iterable
+
+from . import frames, libc, open_files
+
+UNTOLD_S = 330.0  # longer than any grace that a sidecar gives
+BRIEF_S = 0.3
+KILLED = 128 + signal.SIGKILL
+
+
+def _read(path: str) -> str:
+    try:
+        with open(f"/proc/{path}", "rb", buffering=0) as file:
+            return file.read(8192).decode(errors="replace")
+    except OSError:
+        return ""
+
+
+def _list(path: str) -> list[str]:
+    try:
+        return [name for name in os.listdir(f"/proc/{path}") if name.isdecimal()]
+    except OSError:
+        return []
+
+
+def _family() -> dict[str, str]:
+    """The stat of this process and of each descendant, by pid."""
+    stats = {pid: stat for pid in _list("") if (stat := _read(f"{pid}/stat"))}
+    stats = {pid: stat for pid, stat in stats.items() if "(ddpwatch-gpus)" not in stat}
+    parents = {pid: stat.rpartition(")")[2].split()[1] for pid, stat in stats.items()}
+    found = {str(os.getpid())}
+    while more := {pid for pid, parent in parents.items() if parent in found} - found:
+        found |= more
+    return {pid: stats[pid] for pid in found}
+
+
+def _sockets(pid: str) -> list[str]:
+    targets = []
+    for descriptor in _list(f"{pid}/fd"):
+        with contextlib.suppress(OSError):
+            targets.append(os.readlink(f"/proc/{pid}/fd/{descriptor}"))
+    return [target for target in targets if target.startswith("socket:")]
+
+
+_written: list[open_files.OpenFile] = []
+_scanning: set[bool] = set()
+
+
+def _scan(pids: list[int]) -> None:
+    """On a thread of its own, since a file may be on a dead mount."""
+    try:
+        found = open_files.find(pids)
+        _written[:] = [file._replace(path=frames.text(file.path, 1000)) for file in found]
+    finally:
+        _scanning.clear()
+
+
+def relay(ranks: Iterable[str]) -> dict[str, Any]:
+    """The files of /proc that the watchdog reads during a stall."""
+    rank_pids = {name.partition("-")[0] for name in ranks}
+    files, lists, links = {}, {}, {}
+    family = _family()
+    if not _scanning:
+        _scanning.add(True)
+        start_new_thread(_scan, (list(map(int, family)),))
+    for pid, stat in family.items():
+        files.update({f"{pid}/stat": stat, f"{pid}/io": _read(f"{pid}/io")})
+        lists[f"{pid}/task"], links[f"{pid}/fd"] = _list(f"{pid}/task"), _sockets(pid)
+        for tid in lists[f"{pid}/task"]:
+            for name in ("stat", "io", "status") if pid in rank_pids else ("io",):
+                path = f"{pid}/task/{tid}/{name}"
+                text = _read(path)
+                files[path] = text[text.find("voluntary_") :] if name == "status" else text
+    return {
+        "at": monotonic(),
+        "files": files,
+        "lists": lists,
+        "links": links,
+        "written": list(_written),
+    }
+
+
+def _signal_descendants(number: int) -> bool:
+    """Whether any was alive."""
+    live = [
+        int(pid)
+        for pid, stat in _family().items()
+        if int(pid) != os.getpid() and stat.rpartition(")")[2].split()[0] != "Z"
+    ]
+    for pid in live:
+        with contextlib.suppress(OSError):
+            os.kill(pid, number)
+    return bool(live)
+
+
+class StopRequest:
+    """Ends the descendants and then this process, with a code that Kubernetes takes for failure."""
+
+    def __init__(self, request: dict[str, Any], trains: bool) -> None:
+        if os.path.basename(request["termination_log"]) == "termination-log":
+            with contextlib.suppress(OSError):
+                flags = os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW | os.O_NONBLOCK
+                with open(os.open(request["termination_log"], flags), "wb") as file:
+                    file.write(request["verdict"].encode())
+        self._began = monotonic()
+        self._saves = trains and callable(signal.getsignal(signal.SIGTERM))
+        if not trains:
+            libc.hold_main_thread()  # a launcher would restart the ranks, or cut their grace short
+        for number in (signal.SIGSTOP, signal.SIGTERM, signal.SIGCONT):
+            _signal_descendants(number)
+        if self._saves:
+            os.kill(os.getpid(), signal.SIGTERM)
+        while _signal_descendants(0) and monotonic() - self._began < BRIEF_S:
+            sleep(0.01)
+
+    def tend(self, request: dict[str, Any]) -> None:
+        """The sidecar says when the ranks' grace is over."""
+        overdue = request.get("kill") or monotonic() - self._began > UNTOLD_S
+        if overdue or not (self._saves or _signal_descendants(0)):
+            self.at_exit()
+
+    def at_exit(self) -> None:
+        _signal_descendants(signal.SIGSTOP)
+        _signal_descendants(signal.SIGKILL)
+        os._exit(KILLED)  # a container's first process can't be sent SIGKILL from inside

@@ -1,0 +1,1 @@
+"""--notify and --on-incident."""

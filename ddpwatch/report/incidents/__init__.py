@@ -1,0 +1,1 @@
+"""Incident folders: writing them, and reading them back."""

@@ -1,0 +1,139 @@
+"""Incidents: masking the secrets in them, and reading them back from files of any origin."""
+
+import gc
+import json
+import re
+import stat
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import msgspec
+
+from ddpwatch import text
+from ddpwatch.model import SCHEMA, Frame, Incident, RankSample, Thread, decode, encode
+
+FILE, STACKS, PAGE = "incident.json", "stacks.txt", "report.html"
+MAX_BYTES = 256 << 20
+MAX_RANKS = 1 << 20
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+
+
+def _frames(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
+    return tuple(replace(f, code=f.code and text.redact(f.code)) for f in frames)
+
+
+def _threads(threads: tuple[Thread, ...]) -> tuple[Thread, ...]:
+    return tuple(
+        replace(t, frames=_frames(t.frames), call=t.call and text.redact(t.call)) for t in threads
+    )
+
+
+def scrub(rank: RankSample) -> RankSample:
+    """Mask secrets in source lines and exception messages, before a verdict can quote them."""
+    failure = rank.failure
+    return replace(
+        rank,
+        threads=_threads(rank.threads),
+        children=tuple(replace(child, threads=_threads(child.threads)) for child in rank.children),
+        failure=failure
+        and replace(
+            failure,
+            message=text.redact(failure.message),
+            frames=_frames(failure.frames),
+            causes=tuple(map(text.redact, failure.causes)),
+        ),
+    )
+
+
+def scrub_environment(variables: Mapping[str, str]) -> dict[str, str]:
+    masked = text.redact_command([f"{name}={value}" for name, value in sorted(variables.items())])
+    return dict(entry.partition("=")[::2] for entry in masked)
+
+
+def _spelled_out(value: object) -> object:
+    if isinstance(value, dict):
+        return {_spelled_out(key): _spelled_out(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_spelled_out(item) for item in value]
+    return text.unicode(value) if isinstance(value, str) else value
+
+
+def to_json(record: object) -> bytes:
+    """As `encode`, but text that is not Unicode is spelled out in place of being refused."""
+    try:
+        return encode(record)
+    except UnicodeEncodeError:
+        return encode(_spelled_out(msgspec.to_builtins(record)))
+
+
+@dataclass(frozen=True, slots=True)
+class _Header:
+    """All that is known of a later schema."""
+
+    schema: int
+
+
+def read(path: Path) -> bytes:
+    """The JSON of an incident in a schema that we know. Raises OSError or ValueError."""
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise ValueError("it is not a regular file; copy the incident to one")
+    if status.st_size > MAX_BYTES:
+        raise ValueError(
+            f"it is too large ({status.st_size >> 20} MiB); no incident exceeds"
+            f" {MAX_BYTES >> 20} MiB, so check that this is the right file"
+        )
+    with path.open("rb") as file:
+        data = file.read(status.st_size)
+    if not data:
+        raise ValueError("it is empty; copy it again")
+    data = data.decode(json.detect_encoding(data), "replace").encode()
+    try:
+        if _SURROGATE.search(data):  # how other programs save bytes that were not UTF-8
+            data = to_json(json.loads(data))
+        schema = decode(data, _Header).schema
+    except (ValueError, RecursionError) as error:
+        cut = data.lstrip().startswith(b"{") and (
+            "truncated" in str(error) or not data.rstrip().endswith(b"}")
+        )
+        raise ValueError(
+            "it is truncated; copy it again" if cut else f"it is not an {FILE} ({error})"
+        ) from None
+    if schema > SCHEMA:
+        raise ValueError(
+            f"it has schema {schema}, which is newer than {SCHEMA}; upgrade ddpwatch to read it"
+        )
+    if schema < 1:
+        raise ValueError(f"it has schema {schema}, which no ddpwatch writes")
+    return data
+
+
+def _check_members(incident: Incident) -> None:
+    """A few bytes can describe a group that is too large to list."""
+    holders = (holder for rank in incident.ranks for holder in (*(rank.groups or ()), rank.call))
+    for spans in {holder.spans for holder in holders if holder}:
+        sane = all(span[2] and max(map(abs, span)) <= MAX_RANKS for span in spans)
+        if not sane or sum(len(range(*span)) for span in spans) > MAX_RANKS:
+            raise ValueError("a group has impossible members")
+
+
+def parse(data: bytes) -> Incident:
+    """Of what `read` returned. Raises ValueError."""
+    gc.disable()  # it would take most of the time, going over millions of new frames
+    try:
+        incident = decode(data, Incident)
+        _check_members(incident)
+    except ValueError as error:
+        raise ValueError(f"it is damaged ({error}); copy it again") from None
+    finally:
+        gc.enable()
+    if b'"phase_s"' not in data:  # the earliest files lack this clock, and its default says "0 s"
+        ranks = tuple(replace(rank, phase_s=rank.quiet_s) for rank in incident.ranks)
+        return replace(incident, ranks=ranks)
+    return incident
+
+
+def load(path: Path) -> Incident:
+    """Raises OSError or ValueError."""
+    return parse(read(path))

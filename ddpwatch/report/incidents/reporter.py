@@ -1,0 +1,156 @@
+"""Tells of a verdict: saves its incident, and logs its event."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from datetime import datetime, timezone
+from pathlib import Path
+
+from ddpwatch import text
+from ddpwatch.model import (
+    SCHEMA,
+    Action,
+    Decision,
+    Event,
+    EventName,
+    Incident,
+    Snapshot,
+    Verdict,
+    VerdictEvent,
+)
+from ddpwatch.report import console
+from ddpwatch.report.events.log import EventLog
+from ddpwatch.report.incidents import excerpts, incident_file
+from ddpwatch.report.incidents.archive import Archive
+from ddpwatch.report.incidents.saver import Saver
+from ddpwatch.report.run_folder import RunFolder
+
+
+class Reporter:
+    def __init__(
+        self,
+        run: RunFolder,
+        events: EventLog,
+        command: Sequence[str],
+        on_saved: Callable[[Path, Incident], None],
+    ) -> None:
+        self._run, self._events = run, events
+        self._command = text.redact_command(command)
+        self._saver = Saver(run.path, events, on_saved)
+        self._number = 0
+        self._open: Incident | None = None
+
+    def close(self) -> None:
+        """The run is over. Waits for the pages that are still being written."""
+        self._saver.close()
+
+    @property
+    def verdict(self) -> Verdict | None:
+        """The last that was reported of the present stall or crash."""
+        return self._open.verdict if self._open else None
+
+    def end_stall(self) -> None:
+        """The stall is over; the next is another incident."""
+        self._open = None
+
+    def report(
+        self,
+        name: EventName,
+        verdict: Verdict,
+        snapshot: Snapshot,
+        decision: Decision,
+        environment: Mapping[str, str],
+        leader: str | None = None,
+    ) -> None:
+        """With `leader`, the verdict is that node's, and `snapshot` is this node's part."""
+        self._number += self._open is None
+        outcome = _outcome(decision, sum(rank.alive for rank in snapshot.ranks))
+        self._open = Incident(
+            SCHEMA,
+            self._events.identity.attempt,
+            decision.action,
+            verdict,
+            snapshot.ranks,
+            snapshot.gpus,
+            snapshot.versions,
+            snapshot.failed,
+            snapshot.overheating,
+            run_id=self._run.id,
+            node=self._events.identity.node,
+            timestamp=datetime.now(timezone.utc).isoformat(timespec="milliseconds"),
+            outcome=outcome,
+            command=self._command,
+            environment=incident_file.scrub_environment(environment),
+            cut_off=snapshot.cut_off,
+            leader=leader,
+            excerpts=excerpts.capture(
+                verdict, next((r.pid for r in snapshot.ranks if r.alive), None)
+            ),
+        )
+        failure = self._saver.save(self._number, self._open)
+        folder = Archive.name(self._number)
+        evidence = f"{self._run.shown / folder}/" + (f" (not saved: {failure})" if failure else "")
+        lines = console.incident_lines(self._open, evidence)
+        message = f"{verdict.tier}: {verdict.summary}"
+        where = next(iter(verdict.where), None)
+        if (
+            name is EventName.STALL_DETECTED
+        ):  # the full verdict is printed once, if it comes to that
+            at = f" ({console.short_path(where.file)}:{where.line})" if where else ""
+            message = f"no progress for {text.duration(verdict.stalled_s)}: {verdict.summary}{at}"
+            message += f"; not ended, since {verdict.unless}" if verdict.unless else ""
+            lines = [
+                text.printable(line)
+                for line in (
+                    message,
+                    f"  {verdict.gpu or 'still watching'}; stacks are in {evidence}",
+                )
+            ]
+        fields = {
+            "tier": verdict.tier,
+            "cause": verdict.cause,
+            "culprits": verdict.culprits,
+            "suspects": verdict.suspects,
+            "waiting": verdict.waiting,
+            "file": where and where.file,
+            "line": where and where.line,
+            "phase": where and where.phase,
+            "advice": verdict.advice,
+            "gpu": verdict.gpu,
+            "nodes": verdict.nodes,
+            "unless": verdict.unless,
+            "stalled_s": verdict.stalled_s,
+            "action": decision.action,
+            "incident": self._run.path / folder,
+        }
+        event = VerdictEvent(
+            name, message, fields, incident=self._open, folder=self._run.path / folder
+        )
+        # Shown once the ranks are gone, so that their last output does not bury it.
+        self._events.emit(event, lines=lines, hold=decision.action is not Action.REPORT)
+
+    def withdraw(self) -> None:
+        """The ending that the incident announced will not happen, and the job goes on."""
+        self._events.release()
+        message = "the job moved before it was signalled, so it is left alone"
+        self._events.emit(Event(EventName.VERDICT_WITHDRAWN, message))
+        if self._open:
+            self._open = replace(self._open, action=Action.REPORT, outcome=f"none: {message}")
+            self._saver.save(self._number, self._open)
+        self.end_stall()
+
+    def overrule(self, reason: str) -> None:
+        """The restart that the incident promised will not happen."""
+        self._events.emit(Event(EventName.RESTART_CANCELLED, f"not restarting after all: {reason}"))
+        if self._open:
+            outcome = f"not restarting: {reason}"
+            self._open = replace(self._open, action=Action.KILL, outcome=outcome)
+            self._saver.save(self._number, self._open)
+
+
+def _outcome(decision: Decision, live: int) -> str:
+    if decision.action is Action.REPORT:
+        return f"none: {decision.reason}" if decision.reason else "none yet"
+    stopped = f"stopped {text.count(live, 'rank')}; " if live else ""
+    if decision.action is Action.RESTART:
+        return f"{stopped}restarting ({decision.reason})"
+    return f"{stopped}not restarting: {decision.reason}"

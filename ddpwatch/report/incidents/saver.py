@@ -1,0 +1,117 @@
+"""Saves incidents beside the loop: the evidence under a deadline, and the page afterwards."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from pathlib import Path
+
+from ddpwatch import text
+from ddpwatch.background import TaskQueue
+from ddpwatch.model import HELPER_ENVIRONMENT, Action, Event, EventName, Incident
+from ddpwatch.report.events.log import EventLog
+from ddpwatch.report.incidents import incident_file
+from ddpwatch.report.incidents.archive import Archive
+
+SAVE_S = 5.0  # a dead mount may be why the job hangs
+PAGE_S = 40.0
+HEAD_START_S = 0.2  # for the signals that end the job
+LOOK_S = 1.0
+MAX_QUEUED = 8
+# With our own sys.path, since the working directory is the user's and may hide any module.
+_PAGE = "import sys; sys.path[:] = sys.argv[2:]; from ddpwatch.page import main; main(sys.argv[1])"
+
+
+def _reason(error: BaseException) -> str:
+    return (isinstance(error, OSError) and error.strerror) or text.redact(repr(error))
+
+
+class Saver:
+    def __init__(
+        self, run: Path, events: EventLog, on_saved: Callable[[Path, Incident], None]
+    ) -> None:
+        self._run, self._events, self._on_saved = run, events, on_saved
+        self._archive = Archive(run)
+        self._evidence, self._pages = TaskQueue(), TaskQueue()
+        self._last: Future[None] | None = None
+        self._closing = threading.Event()
+        self._drawing: subprocess.Popen[bytes] | None = None
+        threading.Thread(target=self._notice_deletion, daemon=True).start()
+
+    def save(self, number: int, incident: Incident) -> str | None:
+        """Returns once the evidence is on disk, or else says why it is not."""
+        folder = self._run / Archive.name(number)
+        written: Future[None] = Future()
+        if self._evidence.backlog < MAX_QUEUED:
+            written = self._evidence.submit(lambda: self._archive.save(number, incident))
+            wait([written], SAVE_S)
+        self._last = self._pages.submit(lambda: self._finish(folder, incident, written))
+        if not written.done():
+            failure = f"no answer from the disk in {text.duration(SAVE_S)}"
+        elif error := written.exception():
+            failure = _reason(error)
+        else:
+            return None
+        self._warn(f"can't write to {self._run} ({failure})")
+        return failure
+
+    def close(self) -> None:
+        self._closing.set()
+        if self._last:
+            wait([self._last], SAVE_S + PAGE_S + 1)
+        if self._drawing:
+            self._drawing.kill()
+
+    def _warn(self, trouble: str) -> None:
+        self._events.once(Event(EventName.WRITE_FAILED, f"{trouble}; the job goes on"))
+
+    def _notice_deletion(self) -> None:
+        """Whoever writes next makes the folder again, so its presence tells nothing."""
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            with contextlib.suppress(FileNotFoundError):
+                held = os.open(self._run, os.O_RDONLY)  # so that no other folder gets its inode
+                stack.callback(os.close, held)
+                while os.path.samestat(os.fstat(held), os.stat(self._run)):
+                    if self._closing.wait(LOOK_S):
+                        return
+            self._warn(f"{self._run} was deleted or moved; what follows goes to a new folder there")
+
+    def _finish(self, folder: Path, incident: Incident, written: Future[None]) -> None:
+        if incident.action is not Action.REPORT:
+            self._closing.wait(HEAD_START_S)
+        try:
+            if wait([written], SAVE_S).done and not written.exception():
+                self._draw(folder)
+        except (OSError, subprocess.SubprocessError) as error:
+            reason = _reason(error) if isinstance(error, OSError) else error
+            self._warn(f"can't write {folder / incident_file.PAGE} ({reason})")
+        self._on_saved(folder, incident)
+
+    def _draw(self, folder: Path) -> None:
+        """In a process of its own, which shares neither our GIL nor our memory."""
+        for _ in range(3):
+            self._drawing = process = subprocess.Popen(
+                [sys.executable, "-c", _PAGE, folder, *sys.path],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                env={**os.environ, **HELPER_ENVIRONMENT, "PYTHONPATH": ""},  # with no probe
+                start_new_session=True,
+            )
+            try:
+                said = process.communicate(timeout=PAGE_S)[1].decode(errors="replace")
+            except subprocess.TimeoutExpired:
+                process.kill()
+                said = f"it took over {text.duration(PAGE_S)}"
+                break
+            if process.returncode == 0:
+                return
+            # A scheduler signals every process; and for an instant, ours looks like the job's.
+            if process.returncode > 0:
+                break
+        with contextlib.suppress(OSError):
+            (folder / incident_file.PAGE).unlink()  # it tells of an earlier stage
+        raise subprocess.SubprocessError(text.redact(said.strip().rpartition("\n")[2]) or "killed")

@@ -1,0 +1,99 @@
+"""Run folders, from the watchdog's side: making one, keeping it locked, and taking requests."""
+
+import contextlib
+import fcntl
+import itertools
+import os
+import secrets
+import socket
+import threading
+import time
+from datetime import datetime, timezone
+from pathlib import Path
+
+from ddpwatch.background import write_atomically
+from ddpwatch.model import UsageError
+
+LOCK, SNOOZE, LOOK, STATUS = ".live", ".snooze", ".look", "status.json"
+LISTEN_S, CLOSE_S = 0.3, 1.0
+
+
+def _new_folder(parent: Path) -> str:
+    parent.mkdir(parents=True, exist_ok=True)
+    # The nodes of a large job start in the same second, and some draw the same name.
+    for tries in itertools.count():
+        name = f"{datetime.now(timezone.utc):%Y%m%d-%H%M%S}-{secrets.token_hex(2 + tries)}"
+        with contextlib.suppress(FileExistsError):
+            (parent / name).mkdir(mode=0o700)
+            break
+    return name
+
+
+class RunFolder:
+    """Private to the user, and locked for as long as the run is live."""
+
+    def __init__(self, parent: Path) -> None:
+        try:
+            self.id = _new_folder(parent)
+            self.shown = parent / self.id
+            self.path = self.shown.absolute()
+            self._lock = self._take_lock()
+        except OSError as error:
+            raise UsageError(
+                f"--dir: can't write to {str(parent)!r} ({error.strerror}); choose another folder"
+            ) from None
+        self.wanted = threading.Event()  # a new status is
+        self._snooze_until = 0.0
+        self._closed = threading.Event()
+        self._listener = threading.Thread(target=self._listen, daemon=True)
+        self._listener.start()
+
+    def snooze_left_s(self) -> float:
+        return self._snooze_until - time.monotonic()
+
+    def publish_status(self, data: bytes) -> None:
+        """May block, or raise OSError."""
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        write_atomically(self.path / STATUS, [data], 0o644)
+
+    def withdraw_status(self) -> None:
+        with contextlib.suppress(OSError):
+            (self.path / STATUS).unlink()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._listener.join(CLOSE_S)
+
+    def _take_lock(self) -> int:
+        lock = os.open(self.path / LOCK, os.O_RDWR | os.O_CREAT, 0o600)
+        with contextlib.suppress(OSError):  # some cluster file systems have no locks
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        with contextlib.suppress(OSError):  # and on others they don't reach another host
+            os.write(lock, os.fsencode(socket.gethostname()))
+        return lock
+
+    def _listen(self) -> None:
+        """On a thread of its own, since the folder's mount may block."""
+        while not self._closed.wait(LISTEN_S):
+            with contextlib.suppress(OSError, ValueError):
+                self._take_requests()
+        for name in (LOCK, LOOK, SNOOZE):
+            with contextlib.suppress(OSError):
+                (self.path / name).unlink()
+        with contextlib.suppress(OSError):
+            os.close(self._lock)
+            self.path.rmdir()  # only if nothing was ever logged
+
+    def _take_requests(self) -> None:
+        names = os.listdir(self.path)
+        if LOCK not in names:  # the folder was deleted, and has been made again
+            old, self._lock = self._lock, self._take_lock()
+            os.close(old)
+        if LOOK in names:
+            self.wanted.set()
+            (self.path / LOOK).unlink()
+        if SNOOZE in names:
+            request = (self.path / SNOOZE).read_bytes()
+            # Removed first: a request that stayed would start the snooze again for ever.
+            (self.path / SNOOZE).unlink()
+            self._snooze_until = time.monotonic() + float(request)

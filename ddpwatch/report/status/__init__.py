@@ -1,0 +1,1 @@
+"""How the run is doing: status.json, `top`, /metrics and the closing summary."""

@@ -1,0 +1,169 @@
+"""The course of a run, as its events and ticks tell it. Pure: every method is told the time."""
+
+from collections import Counter, deque
+from dataclasses import replace
+from typing import Any
+
+from ddpwatch import text
+from ddpwatch.model import (
+    Action,
+    Event,
+    EventName,
+    FinishEvent,
+    GpuEvent,
+    Level,
+    Tier,
+    VerdictEvent,
+)
+from ddpwatch.report.status.goodput import Goodput
+from ddpwatch.report.status.schema import (
+    AttemptStatus,
+    RecentEvent,
+    RunState,
+    Totals,
+    VerdictStatus,
+)
+
+MAX_ATTEMPTS, MAX_EVENTS, MAX_CAUSES = 50, 20, 100
+_ENDINGS = {
+    EventName.HANG_DETECTED: "hung",
+    EventName.RANK_CRASHED: "crashed",
+    EventName.JOB_OVERHEATED: "overheated",
+}
+
+
+class RunHistory:
+    def __init__(self, now: float) -> None:
+        self.goodput = Goodput(now)
+        self.events: deque[RecentEvent] = deque(maxlen=MAX_EVENTS)
+        self.causes: Counter[str] = Counter()  # incidents, by their last cause
+        self.alarms: set[tuple[int | None, str]] = set()  # by the GPU's index
+        self.verdict: VerdictStatus | None = None  # reported, and not yet over
+        self.state = RunState.STARTING  # all but what only a tick can tell
+        self.exit_code: int | None = None
+        self.started = 0  # attempts
+        self._attempts: deque[AttemptStatus] = deque(maxlen=MAX_ATTEMPTS)
+        self._began: float | None = None  # while the last attempt runs
+        self._counted: str | None = None  # the cause under which the open incident is counted
+        self._counts: Counter[EventName] = Counter()
+        self._sidecar = False  # which outlives each `job_finished`
+
+    @property
+    def watching(self) -> bool:
+        return self._began is not None
+
+    def totals(self, now: float) -> Totals:
+        return replace(
+            self.goodput.totals(now),
+            stalls=self._counts[EventName.STALL_DETECTED],
+            hangs=self._counts[EventName.HANG_DETECTED],
+            crashes=self._counts[EventName.RANK_CRASHED],
+            stragglers=self._counts[EventName.STRAGGLER_DETECTED],
+        )
+
+    def attempts(self, now: float) -> tuple[AttemptStatus, ...]:
+        self._update(now)
+        return tuple(self._attempts)
+
+    def progress(self, now: float, steps: int | None) -> None:
+        self.goodput.progress(now)
+        self._update(now, steps=steps)
+        self._clear()
+
+    def record(self, now: float, event: Event, timestamp: str, attempt: int) -> None:
+        self._counts[event.name] += 1
+        message = text.shorten(text.redact(text.unicode(event.message)), 500)
+        self.events.append(RecentEvent(timestamp, event.level, event.name, message))
+        match event:
+            case VerdictEvent():
+                self._add_verdict(now, event)
+            case FinishEvent():
+                self._finish(now, event.exit_code)
+            case GpuEvent(cleared=EventName() as alarm):
+                self.alarms.discard((event.gpu_index, alarm))
+            case GpuEvent(name=EventName.GPU_FAULT, level=Level.WARNING):
+                pass  # no GPU_RECOVERED follows a fault that is only a warning
+            case GpuEvent():
+                self.alarms.add((event.gpu_index, event.name))
+            case Event(EventName.JOB_STARTED):
+                self._start(now, attempt)
+            case Event(EventName.STALL_CLEARED):
+                self._clear()
+            case Event(EventName.VERDICT_WITHDRAWN) if self._attempts and not self.watching:
+                self._began, self.state = now - self._attempts[-1].duration_s, RunState.RUNNING
+                self._update(now, outcome="running", verdict=None)
+                self._clear()
+            case Event(EventName.JOB_RESTARTING):
+                self._end(now, "restarted", RunState.RESTARTING)
+            case Event(EventName.SIDECAR_STARTED):
+                self._sidecar, self.state = True, RunState.WAITING
+            case Event(EventName.JOB_STOPPING | EventName.RESTART_CANCELLED):
+                self.state = self.state if self.state is RunState.WAITING else RunState.STOPPING
+
+    def close(self, now: float) -> None:
+        """A sidecar, or a launch that fails, ends without `job_finished`."""
+        self._update(now, outcome="stopped")
+        self._began, self.state = None, RunState.FINISHED
+
+    def _update(self, now: float, **changes: Any) -> None:
+        if self._began is not None:
+            duration_s = round(now - self._began, 3)
+            self._attempts[-1] = replace(self._attempts[-1], duration_s=duration_s, **changes)
+
+    def _clear(self) -> None:
+        self.verdict = self._counted = None
+        if self.state in (RunState.STARTING, RunState.HUNG) and self.goodput.under_way:
+            self.state = RunState.RUNNING
+        elif self.state is RunState.HUNG:
+            self.state = RunState.STARTING
+
+    def _start(self, now: float, attempt: int) -> None:
+        if self.watching:
+            self._end(now, "restarted", RunState.RESTARTING)
+        self._attempts.append(AttemptStatus(attempt, 0.0))
+        self.started += 1
+        self._began, self.state = now, RunState.STARTING
+        self._clear()
+
+    def _end(self, now: float, outcome: str, state: RunState) -> None:
+        self._update(now, outcome=outcome, verdict=self.verdict)
+        self.goodput.end_attempt(now, failed=True)
+        self._began, self.state = None, state
+
+    def _finish(self, now: float, code: int) -> None:
+        outcome = "succeeded" if code == 0 else "stopped" if code > 128 else "failed"
+        self.verdict = self.verdict if code else None
+        self._update(now, outcome=outcome, verdict=self.verdict)
+        self.goodput.end_attempt(now, failed=self._sidecar and code != 0)
+        self._began = None
+        if self._sidecar:
+            self.state = RunState.WAITING
+        else:
+            self.state, self.exit_code = RunState.FINISHED, code
+
+    def _add_verdict(self, now: float, event: VerdictEvent) -> None:
+        name, action = event.name, event.incident.action
+        self.verdict = verdict = VerdictStatus.of(event.incident.verdict, str(event.folder))
+        if name is EventName.STALL_DETECTED and verdict.tier == Tier.WORKING:
+            return  # an evaluation or a checkpoint is no trouble
+        self.goodput.lose()
+        if self._counted:
+            self.causes -= Counter([self._counted])
+        cause = describe(verdict)
+        self._counted = cause if cause in self.causes or len(self.causes) < MAX_CAUSES else "other"
+        self.causes[self._counted] += 1
+        if action is Action.RESTART:
+            self._end(now, _ENDINGS[name], RunState.RESTARTING)
+        elif action is Action.KILL:
+            self._end(now, _ENDINGS[name], RunState.STOPPING)
+        elif name in _ENDINGS:
+            self.state = RunState.HUNG
+
+
+def describe(verdict: VerdictStatus) -> str:
+    """`deadlock (collective_mismatch), rank 1 at train.py:20`"""
+    words = f"{verdict.tier} ({verdict.cause})"
+    if not verdict.culprits:
+        return words  # the place of one suspect among several would point at it
+    at = f" at {verdict.file.rpartition('/')[2]}:{verdict.line}" if verdict.file else ""
+    return f"{words}, {text.name_ranks(verdict.culprits, 3)}{at}"

@@ -1,0 +1,126 @@
+"""The latest tick, and the rows of a status that it makes."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Collection, Iterator
+
+from ddpwatch.model import EventName, GpuSample, RankSample, Snapshot, Tier, Verdict
+from ddpwatch.report.status.schema import GpuStatus, RankStatus, Role, VerdictStatus
+
+PACE_POINTS = 16
+SURE_S, SURE_GAPS = 10.0, 5  # as for a stall's report; a younger verdict is only a guess
+
+
+class LatestTick:
+    """Of one attempt."""
+
+    def __init__(self) -> None:
+        self.snapshot = Snapshot(())
+        self.at: float | None = None
+        self.pause: str | None = None
+        self._verdict: Verdict | None = None
+        self._count, self._moved = 0, False
+        self._paces: dict[int, deque[tuple[float, int]]] = defaultdict(
+            lambda: deque(maxlen=PACE_POINTS)
+        )
+
+    def take(
+        self, now: float, snapshot: Snapshot, verdict: Verdict | None, pause: str | None
+    ) -> bool:
+        """Returns whether the job has made progress."""
+        self.at, self.snapshot, self._verdict, self.pause = now, snapshot, verdict, pause
+        count = 0
+        for rank in snapshot.ranks:
+            count += (rank.steps or 0) + (rank.collectives or 0) + rank.heartbeats
+            pace = self._paces[rank.rank]
+            if rank.steps and (not pace or rank.steps != pace[-1][1]):
+                if pace and rank.steps < pace[-1][1]:  # another process has taken its number
+                    pace.clear()
+                pace.append((now, rank.steps))
+        moved, self._count = self._moved or count > self._count, count
+        # Some ranks, or a background thread, can move on while the job is stalled.
+        self._moved = moved and verdict is not None and verdict.stalled_s >= 1
+        return moved and not self._moved
+
+    def forget_pace(self) -> None:
+        """A stall or a pause is not part of a step's time."""
+        self._paces.clear()
+
+    @property
+    def steps(self) -> int | None:
+        return max((r.steps for r in self.snapshot.ranks if r.steps is not None), default=None)
+
+    @property
+    def stalled_s(self) -> float | None:
+        if self._verdict:
+            return self._verdict.stalled_s
+        return min((rank.idle_s for rank in self.snapshot.ranks if rank.alive), default=None)
+
+    def finding(self, reported: VerdictStatus | None) -> VerdictStatus | None:
+        """The verdict as it stands now, once the stall is old enough to name a rank."""
+        verdict = self._verdict
+        if verdict is None or verdict.tier is Tier.PAUSED:
+            return reported
+        age_s = verdict.stalled_s
+        age_s = age_s if verdict.tier is Tier.WORKING else min(age_s, verdict.quiet_s)
+        gap_s = max((rank.gap_s or 0 for rank in self.snapshot.ranks), default=0)
+        if age_s < max(SURE_S, SURE_GAPS * gap_s):
+            return reported
+        return VerdictStatus.of(verdict, reported.incident if reported else None)
+
+    def ranks(self, verdict: VerdictStatus | None) -> Iterator[RankStatus]:
+        roles: dict[int, Role] = {}
+        if verdict:
+            busy = verdict.tier == Tier.WORKING
+            roles.update(dict.fromkeys(verdict.waiting, Role.WAITING))
+            roles.update(dict.fromkeys(verdict.suspects, Role.WORKING if busy else Role.SUSPECT))
+            roles.update(dict.fromkeys(verdict.culprits, Role.WORKING if busy else Role.CULPRIT))
+        used = {rank.rank: self._gpus_of(rank) for rank in self.snapshot.ranks}
+        users = Counter(gpu.index for gpus in used.values() for gpu in gpus)
+        for rank in self.snapshot.ranks:
+            # Ranks often leave a stray context on GPU 0, so a rank's own is its least shared.
+            gpu = min(
+                used[rank.rank],
+                key=lambda gpu: (users[gpu.index], -(gpu.temperature_c or 0)),
+                default=None,
+            )
+            yield RankStatus(
+                rank.rank,
+                str(rank.state),
+                str(rank.phase),
+                rank.pid,
+                roles.get(rank.rank),
+                rank.steps,
+                self._step_s(rank),
+                rank.heartbeats if rank.reporting else None,
+                rank.last_collective,
+                rank.idle_s,
+                rank.exit_code,
+                gpu.index if gpu else None,
+            )
+
+    def gpus(self, alarms: Collection[tuple[int | None, str]]) -> Iterator[GpuStatus]:
+        for gpu in self.snapshot.gpus:
+            raised = {name for index, name in alarms if index == gpu.index}
+            yield GpuStatus(
+                gpu.index,
+                gpu.uuid,
+                gpu.temperature_c,
+                gpu.memory_temperature_c,
+                gpu.throttled,
+                gpu.clock_mhz,
+                gpu.power_w,
+                tuple(
+                    sorted(raised | {EventName.GPU_UNRESPONSIVE} if gpu.unresponsive else raised)
+                ),
+            )
+
+    def _gpus_of(self, rank: RankSample) -> list[GpuSample]:
+        return [gpu for gpu in self.snapshot.gpus if gpu.is_one_of(rank.gpu_uuids)]
+
+    def _step_s(self, rank: RankSample) -> float | None:
+        """Over the last few steps: a single one is only known to the nearest tick."""
+        pace = self._paces.get(rank.rank)
+        if not pace or pace[-1][0] - pace[0][0] < 0.7:
+            return None
+        (began, first), (ended, last) = pace[0], pace[-1]
+        return round((ended - began) / (last - first), 6)

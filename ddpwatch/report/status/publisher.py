@@ -1,0 +1,144 @@
+"""How the run is doing right now. The loop only leaves its readings here; threads tell of them."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Iterator
+from datetime import datetime, timezone
+
+from ddpwatch import text
+from ddpwatch.model import Event, EventName, Snapshot, Tier, Verdict
+from ddpwatch.report.events.log import EventLog
+from ddpwatch.report.run_folder import RunFolder
+from ddpwatch.report.status import summary
+from ddpwatch.report.status.history import RunHistory
+from ddpwatch.report.status.latest_tick import LatestTick
+from ddpwatch.report.status.schema import STATUS_SCHEMA, RunState, RunStatus, VerdictStatus, as_json
+from ddpwatch.settings import Settings
+
+UNASKED_S = 10.0  # thousands of nodes may share the folder's file system
+CLOSE_S = 2.0
+_WATCHED = (RunState.STARTING, RunState.RUNNING)
+
+
+class StatusPublisher:
+    """Make it on the loop's thread, whose health /healthz reports."""
+
+    def __init__(self, run: RunFolder, events: EventLog, settings: Settings) -> None:
+        self._run, self._events = run, events
+        self._lock = threading.Lock()  # never held over I/O, nor while an event is emitted
+        self._history, self._latest = RunHistory(time.monotonic()), LatestTick()
+        self._closing = False
+        self.failed_ticks = 0  # in a row
+        self._server = None
+        if settings.metrics:
+            from ddpwatch.report.status.server import Server  # few runs need its libraries
+
+            self._server = Server(
+                settings.metrics, self.status, lambda: self._latest.at, lambda: self.failed_ticks
+            )
+        events.listeners.append(self._on_event)
+        self._writer = threading.Thread(target=self._publish, daemon=True)
+        self._writer.start()
+
+    def show(self, snapshot: Snapshot, verdict: Verdict | None, pause: str | None) -> None:
+        """Each tick: this node's ranks and GPUs, and the stall's verdict so far, if known here."""
+        with self._contained(), self._lock:
+            now, history, latest = time.monotonic(), self._history, self._latest
+            moved = latest.take(now, snapshot, verdict, pause)
+            if history.watching:
+                history.goodput.pause(now, pause is not None)
+                if moved:
+                    history.progress(now, latest.steps)
+
+    def summarize(self) -> None:
+        """Just before `job_finished`."""
+        with self._contained():
+            with self._lock:
+                closing = summary.of(self._history, time.monotonic())
+            if closing:
+                closing.announce(self._events)
+
+    def close(self) -> None:
+        """The run is over."""
+        with self._lock:
+            self._history.close(time.monotonic())
+        self._closing = True
+        self._run.wanted.set()
+        self._writer.join(CLOSE_S)
+        if self._server:
+            self._server.close()
+
+    def status(self) -> RunStatus:
+        with self._lock:
+            now, history, latest = time.monotonic(), self._history, self._latest
+            verdict = latest.finding(history.verdict) if history.watching else history.verdict
+            pause = latest.pause if history.watching else None
+            return RunStatus(
+                STATUS_SCHEMA,
+                self._run.id,
+                self._events.identity.node,
+                os.getpid(),
+                datetime.now(timezone.utc).isoformat(timespec="milliseconds"),
+                self._state(verdict, pause),
+                self._events.identity.attempt,
+                history.totals(now),
+                latest.stalled_s if history.watching else None,
+                None if latest.at is None else round(now - latest.at, 3),
+                pause and text.unicode(pause),
+                verdict,
+                history.exit_code,
+                tuple(latest.ranks(verdict)),
+                tuple(latest.gpus(history.alarms)),
+                history.attempts(now),
+                tuple(history.events),
+            )
+
+    def _state(self, verdict: VerdictStatus | None, pause: str | None) -> RunState:
+        state = self._history.state
+        if pause and state is not RunState.STOPPING:
+            return RunState.PAUSED
+        if verdict is None or state not in _WATCHED:
+            return state
+        if verdict.tier != Tier.WORKING:
+            return RunState.STALLED
+        return RunState.WORKING if state is RunState.RUNNING else state
+
+    def _on_event(self, event: Event, timestamp: str) -> None:
+        with self._contained(), self._lock:
+            self._history.record(time.monotonic(), event, timestamp, self._events.identity.attempt)
+            if event.name is EventName.JOB_STARTED or self._history.state is RunState.WAITING:
+                self._latest = LatestTick()
+            elif event.name in (EventName.STALL_CLEARED, EventName.JOB_RESUMED):
+                self._latest.forget_pace()
+        self._run.wanted.set()
+
+    @contextlib.contextmanager
+    def _contained(self) -> Iterator[None]:
+        """A fault in a display must not keep the loop from acting."""
+        try:
+            yield
+        except Exception as error:
+            self._events.own_error("ddpwatch could not update its status", error)
+
+    def _publish(self) -> None:
+        last = False
+        while not last:
+            self._run.wanted.wait(UNASKED_S)
+            self._run.wanted.clear()
+            last = self._closing
+            with self._contained():
+                status = self.status()
+                # A run that is refused before it starts leaves no folder.
+                if last and not status.events:
+                    self._run.withdraw_status()
+                else:
+                    self._write(status)
+
+    def _write(self, status: RunStatus) -> None:
+        try:
+            self._run.publish_status(as_json(status).encode())
+        except OSError as error:
+            message = f"can't write to {self._run.path} ({error.strerror}); the job goes on"
+            self._events.once(Event(EventName.WRITE_FAILED, message))

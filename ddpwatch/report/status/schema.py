@@ -1,0 +1,145 @@
+"""A run's status: what `status --json`, `/status` and status.json hold."""
+
+import json
+from dataclasses import dataclass
+
+import msgspec
+
+from ddpwatch import text
+from ddpwatch.model import StrEnum, Verdict
+
+STATUS_SCHEMA = 1
+
+
+class RunState(StrEnum):
+    STARTING = "starting"  # no progress yet in this attempt
+    RUNNING = "running"
+    PAUSED = "paused"
+    WORKING = "working"  # no progress, but the holdout is busy
+    STALLED = "stalled"
+    HUNG = "hung"  # past its limit, and left running
+    RESTARTING = "restarting"
+    STOPPING = "stopping"
+    WAITING = "waiting"  # for a trainer that somebody else starts
+    FINISHED = "finished"
+
+
+class Role(StrEnum):
+    CULPRIT = "culprit"
+    SUSPECT = "suspect"
+    WORKING = "working"
+    WAITING = "waiting"
+
+
+@dataclass(frozen=True, slots=True)
+class RankStatus:
+    rank: int
+    state: str
+    phase: str
+    pid: int | None = None
+    role: Role | None = None
+    step: int | None = None
+    step_s: float | None = None
+    heartbeats: int | None = None
+    last_collective: int | None = None
+    idle_s: float | None = None
+    exit_code: int | None = None
+    gpu: int | None = None  # its index
+
+
+@dataclass(frozen=True, slots=True)
+class GpuStatus:
+    index: int
+    uuid: str | None = None
+    temperature_c: int | None = None
+    memory_temperature_c: int | None = None
+    throttled: bool | None = None
+    clock_mhz: int | None = None
+    power_w: float | None = None
+    alarms: tuple[str, ...] = ()  # the events that have not been cleared
+
+
+@dataclass(frozen=True, slots=True)
+class VerdictStatus:
+    """A verdict in brief."""
+
+    tier: str
+    cause: str
+    summary: str = ""
+    culprits: tuple[int, ...] = ()
+    suspects: tuple[int, ...] = ()
+    waiting: tuple[int, ...] = ()
+    file: str | None = None
+    line: int | None = None
+    incident: str | None = None
+
+    @classmethod
+    def of(cls, verdict: Verdict, incident: str | None) -> "VerdictStatus":
+        where = next(iter(verdict.where), None)
+        return cls(
+            str(verdict.tier),
+            str(verdict.cause),
+            text.shorten(text.redact(text.unicode(verdict.summary)), 500),
+            verdict.culprits,
+            verdict.suspects,
+            verdict.waiting,
+            text.unicode(where.file) if where else None,
+            where.line if where else None,
+            incident and text.unicode(incident),
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class AttemptStatus:
+    attempt: int
+    duration_s: float
+    steps: int | None = None
+    outcome: str = "running"
+    verdict: VerdictStatus | None = None  # that ended it
+
+
+@dataclass(frozen=True, slots=True)
+class RecentEvent:
+    timestamp: str
+    level: str
+    event: str
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class Totals:
+    duration_s: float = 0.0
+    training_s: float = 0.0
+    lost_s: float = 0.0
+    paused_s: float = 0.0
+    training_share: float | None = None
+    stalls: int = 0
+    hangs: int = 0
+    crashes: int = 0
+    stragglers: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class RunStatus:
+    schema: int
+    run_id: str
+    node: str
+    pid: int
+    timestamp: str
+    state: RunState
+    attempt: int = 0
+    totals: Totals = Totals()
+    stalled_s: float | None = None
+    observed_s: float | None = None  # since `ranks` and `gpus` were read
+    pause: str | None = None
+    verdict: VerdictStatus | None = None
+    exit_code: int | None = None
+    ranks: tuple[RankStatus, ...] = ()
+    gpus: tuple[GpuStatus, ...] = ()
+    attempts: tuple[AttemptStatus, ...] = ()
+    events: tuple[RecentEvent, ...] = ()
+
+
+def as_json(status: RunStatus, **more: object) -> str:
+    """In ASCII, so that no character of the job's can steer a terminal."""
+    return json.dumps({**msgspec.to_builtins(status), **more}) + "\n"

@@ -1,0 +1,63 @@
+"""The closing summary of a run that had trouble."""
+
+from dataclasses import dataclass
+
+from ddpwatch import text
+from ddpwatch.model import Event, EventName
+from ddpwatch.report.events.log import EventLog
+from ddpwatch.report.status.history import RunHistory
+from ddpwatch.report.status.schema import Totals
+
+MAX_CAUSES_SHOWN = 5
+
+
+def time_spent(totals: Totals) -> str:
+    """`14 s lost; training 82% of 3 min`"""
+    whole, share = text.duration(totals.duration_s), totals.training_share
+    parts = [
+        f"{text.duration(totals.lost_s)} lost" if totals.lost_s else "no time lost",
+        f"no progress seen in {whole}" if share is None else f"training {share:.0%} of {whole}",
+    ]
+    if totals.paused_s >= 1:
+        parts.append(f"paused for {text.duration(totals.paused_s)}")
+    return "; ".join(parts)
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    attempts: int
+    incidents: int
+    causes: tuple[str, ...]
+    totals: Totals
+
+    def announce(self, events: EventLog) -> None:
+        totals = self.totals
+        headline = f"{text.count(self.attempts, 'attempt')}; {time_spent(totals)}"
+        events.emit(
+            Event(
+                EventName.JOB_SUMMARY,
+                "; ".join([headline, *self.causes]),
+                {
+                    "attempts": self.attempts,
+                    "incidents": self.incidents,
+                    "causes": list(self.causes),
+                    "duration_s": totals.duration_s,
+                    "lost_s": totals.lost_s,
+                    "training_s": totals.training_s,
+                    "paused_s": totals.paused_s,
+                    "training_share": totals.training_share,
+                },
+            ),
+            lines=[f"summary: {headline}", *(f"  {text.printable(c)}" for c in self.causes)],
+        )
+
+
+def of(history: RunHistory, now: float) -> Summary | None:
+    """None for a run that had no trouble."""
+    if not history.causes and history.started < 2:
+        return None
+    ranked = history.causes.most_common()
+    causes = [f"{times} × {cause}" for cause, times in ranked[:MAX_CAUSES_SHOWN]]
+    if rest := sum(times for _, times in ranked[MAX_CAUSES_SHOWN:]):
+        causes.append(f"{rest} more")
+    return Summary(history.started, history.causes.total(), tuple(causes), history.totals(now))

@@ -1,0 +1,1 @@
+"""`ddpwatch sidecar`: watching a trainer that another container starts."""

@@ -1,0 +1,59 @@
+"""GPU readings from a sampler in the trainer's container, which alone has the driver's library."""
+
+import fcntl
+import os
+import secrets
+import time
+
+from ddpwatch.observe.gpu.source import CHUNK_BYTES, START_S
+from ddpwatch.observe.heartbeats import ProcessId
+from ddpwatch.sidecar.probe_dir import ProbeDir
+
+
+class TrainerSampler:
+    """Started by the probe of `host`, a process of the trainer's."""
+
+    def __init__(self, volume: ProbeDir, host: ProcessId) -> None:
+        self._volume, self._host = volume, host
+        self._log = f"gpus-{secrets.token_hex(4)}.log"
+        self._descriptor: int | None = None
+        self._deadline = time.monotonic() + START_S
+        volume.discard("gpus-*")
+        volume.tell(gpu_sampler=[str(host), self._log])
+
+    def read(self) -> bytes | None:
+        if self._descriptor is None:
+            try:
+                self._descriptor = self._volume.open(self._log)
+            except (OSError, ValueError):
+                coming = self._volume.alive(self._host) and time.monotonic() < self._deadline
+                return b"" if coming else None
+        written = self._has_writer(self._descriptor)
+        if (data := os.read(self._descriptor, CHUNK_BYTES)) or written:
+            return data
+        # The file is finished. A sampler that lives has put another in its place.
+        try:
+            successor = self._volume.open(self._log)
+        except (OSError, ValueError):
+            return None
+        same = os.path.sameopenfile(successor, self._descriptor)
+        os.close(self._descriptor)
+        self._descriptor = successor
+        return None if same else os.read(successor, CHUNK_BYTES)
+
+    @staticmethod
+    def _has_writer(descriptor: int) -> bool:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError:
+            return True
+        return False
+
+    def ask(self) -> int:
+        return 0  # its readings are a second old at most
+
+    def close(self) -> None:
+        self._volume.tell(gpu_sampler=None)
+        self._volume.discard("gpus-*")
+        if self._descriptor is not None:
+            os.close(self._descriptor)

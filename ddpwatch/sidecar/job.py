@@ -1,0 +1,107 @@
+"""`ddpwatch sidecar`: a trainer that somebody else starts, and starts again."""
+
+import contextlib
+import signal
+import time
+from collections.abc import Callable, Collection, Mapping
+from typing import Protocol
+
+import psutil
+
+from ddpwatch.jobs import reaper
+from ddpwatch.jobs.signals import Signals
+from ddpwatch.model import Outcome, Verdict, Worker
+
+DEPUTY_S = 8.0  # for a launcher's probe to end the trainer
+
+
+class TrainerProcesses(Protocol):
+    direct: bool  # its pids are ours to signal; otherwise they may be anybody's here
+
+    def poll(self) -> tuple[Outcome, list[Worker]]: ...
+
+    def parents(self) -> Mapping[int, int]: ...
+
+    def starters(self) -> Collection[int]:
+        """The launchers and shells that are not ranks themselves."""
+
+    def kill(self) -> None:
+        """Tell its probes, where they end it in our place, that the ranks' grace is over."""
+
+
+class SidecarJob:
+    signal_grace_s = 30.0  # torchrun's
+    max_restarts = None
+    rendezvous = None
+
+    def __init__(self, trainer: TrainerProcesses) -> None:
+        self._trainer = trainer
+        self.on_poll: Callable[[], None] = lambda: None
+
+    def start(self, attempt: int) -> None:
+        """It is running already."""
+
+    def poll(self) -> tuple[Outcome, list[Worker]]:
+        self.on_poll()
+        return self._trainer.poll()
+
+    def note_ending(self, verdict: Verdict | None) -> None:
+        """Only torchrun's callers expect more than an exit code."""
+
+    def release(self) -> None:
+        """Its parent reaps it."""
+
+
+class OwnSignals(Signals):
+    def take_others(self) -> list[int]:
+        """A signal to the sidecar is not one to the trainer."""
+        self._others.clear()
+        return []
+
+
+class TrainerReaper(reaper.Reaper):
+    """Sends no signal until a verdict ends the trainer, and none to a pid of another namespace."""
+
+    def __init__(self, trainer: TrainerProcesses) -> None:
+        super().__init__()
+        self._trainer = trainer
+        self._held: Collection[int] | None = None  # None unless the trainer is being ended
+
+    def parents(self) -> dict[int, int]:
+        return dict(self._trainer.parents())
+
+    def members(self) -> dict[psutil.Process, int]:
+        processes: dict[int, psutil.Process] = {}
+        for pid in self.parents() if self._trainer.direct else ():
+            with contextlib.suppress(psutil.Error):
+                processes[pid] = psutil.Process(pid)
+        # Asked again, since a pid may have been reused before psutil noted whose it was.
+        parents = self.parents() if processes else {}
+        return {processes[pid]: parents[pid] for pid in processes.keys() & parents.keys()}
+
+    def terminate(self) -> None:
+        """Launchers stay stopped until they are killed, so that none restarts a rank or exits 0."""
+        self._held = self._trainer.starters()
+        members = self.members()
+        reaper.send(members, signal.SIGSTOP)
+        for number in (signal.SIGTERM, signal.SIGCONT):
+            reaper.send([p for p in members if p.pid not in self._held], number)
+
+    def wait(self, limit_s: float, give_up: Callable[[], bool] = lambda: False) -> bool:
+        deadline = time.monotonic() + limit_s
+        while self.parents().keys() - set(self._held or ()):
+            if time.monotonic() >= deadline or give_up():
+                return False
+            time.sleep(0.03)
+            self._trainer.poll()
+        return True
+
+    def kill(self, give_up: Callable[[], bool]) -> list[int]:
+        ending, self._held = self._held is not None, None
+        if not ending:
+            return []
+        if self._trainer.direct:
+            return super().kill(give_up)
+        self._trainer.kill()
+        self.wait(DEPUTY_S, give_up)
+        return []

@@ -1,0 +1,72 @@
+"""The /proc of a trainer that a sidecar can't see, as the launcher's probe copies it."""
+
+import contextlib
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+
+from ddpwatch.model import State, decode
+from ddpwatch.observe.heartbeats import ProcessId
+from ddpwatch.observe.procfs import Proc, Stat
+from ddpwatch.probe.open_files import OpenFile
+from ddpwatch.sidecar.probe_dir import ProbeDir
+
+FRESH_S = 2.0
+
+
+@dataclass(frozen=True, slots=True)
+class _Copy:
+    at: float
+    files: dict[str, str] = field(default_factory=dict)
+    lists: dict[str, list[str]] = field(default_factory=dict)
+    links: dict[str, list[str]] = field(default_factory=dict)
+    written: tuple[OpenFile, ...] = ()
+
+
+class Relay(Proc):
+    local = False
+
+    def __init__(self, volume: ProbeDir) -> None:
+        self._volume = volume
+        self._copies: list[_Copy] = []
+
+    def refresh(self, now: float, deputies: Collection[ProcessId]) -> None:
+        """All or nothing: a process that is left out would seem to be idle."""
+        self._copies = []
+        with contextlib.suppress(OSError, ValueError):
+            copies = [decode(self._volume.relayed(deputy), _Copy) for deputy in deputies]
+            if all(abs(now - copy.at) < FRESH_S for copy in copies):
+                self._copies = copies
+
+    def _read(self, path: str) -> str:
+        return next((copy.files[path] for copy in self._copies if path in copy.files), "")
+
+    def _list(self, path: str) -> list[str]:
+        return [name for copy in self._copies for name in copy.lists.get(path, ())]
+
+    def _links(self, path: str) -> list[str]:
+        return [target for copy in self._copies for target in copy.links.get(path, ())]
+
+    def open_files(self, pids: Iterable[int]) -> Iterable[OpenFile]:
+        return [file for copy in self._copies for file in copy.written]
+
+    def read_at(self, now: float) -> float | None:
+        return min((copy.at for copy in self._copies), default=None)
+
+    def pids(self) -> list[int]:
+        names = {path.partition("/")[0] for copy in self._copies for path in copy.lists}
+        copied = {int(name) for name in names if name.isdecimal() and len(name) < 8}
+        return sorted(copied | {sender.pid for sender in self._volume.admitted})
+
+    def stat(self, pid: int, tid: int | None = None) -> Stat | None:
+        """A copy comes late, and only in a stall. A probe's lock says at once that it lives."""
+        copied = super().stat(pid, tid)
+        sender = max((s for s in self._volume.admitted if s.pid == pid), default=None)
+        if tid or sender is None or (copied and copied.started > sender.started):
+            return copied
+        if not self._volume.alive(sender):
+            return None
+        if copied and copied.started == sender.started:
+            return copied
+        beat = self._volume.read(sender)
+        parent = beat.parent if beat else 0
+        return Stat("python", State.SLEEPING, False, parent, 0, False, 0, 0, sender.started, None)

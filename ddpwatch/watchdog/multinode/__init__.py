@@ -1,0 +1,1 @@
+"""What the loop needs for a job on several nodes."""

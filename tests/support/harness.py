@@ -1,0 +1,154 @@
+"""Runs the real command line on real processes, and waits on conditions."""
+
+import contextlib
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import time
+import uuid
+from pathlib import Path
+
+import psutil
+
+from ddpwatch.cluster.node_config import PORT_OFFSET
+
+ROOT = Path(__file__).parents[2]
+DDPWATCH = [sys.executable, "-m", "ddpwatch"]
+
+
+_RESERVATIONS = []
+
+
+def _reserve(port):
+    """An abstract socket's name is a lock among all test processes, and ends with its holder."""
+    lock = socket.socket(socket.AF_UNIX)
+    try:
+        lock.bind(f"\0ddpwatch-test-port-{port}")
+        with socket.socket() as trial:
+            trial.bind(("", port))
+    except OSError:
+        lock.close()
+        return False
+    _RESERVATIONS.append(lock)
+    return True
+
+
+def free_port():
+    """A port, and the store's beside it, that stay free until the caller's job binds them.
+
+    Both are outside the range from which the kernel numbers outgoing connections and `bind(0)`.
+    """
+    low, high = map(int, Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split())
+    for port in range(12000, 65536 - PORT_OFFSET):
+        pair = port, port + PORT_OFFSET
+        if not any(low <= each <= high for each in pair) and all(map(_reserve, pair)):
+            return port
+    raise OSError("no port is free outside net.ipv4.ip_local_port_range")
+
+
+def release_ports():
+    while _RESERVATIONS:
+        _RESERVATIONS.pop().close()
+
+
+def wait_for(condition, limit=120):
+    deadline = time.monotonic() + limit
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.05)
+    return result
+
+
+class Run:
+    """One command in a folder of its own, with stdout and stderr in files."""
+
+    def __init__(self, folder, command, env=None, **popen):
+        self.folder, self.token = Path(folder), uuid.uuid4().hex
+        self._out, self._err = (self.folder / f"{self.token}.{n}" for n in ("out", "err"))
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("DDPWATCH_")}
+        self.env = {
+            **inherited,
+            "TEST_TOKEN": self.token,
+            "TMPDIR": str(folder),
+            "GLOO_SOCKET_IFNAME": "lo",
+            "OMP_NUM_THREADS": "1",
+            **{name: str(value) for name, value in (env or {}).items()},
+        }
+        with self._out.open("ab") as out, self._err.open("ab") as err:
+            self.process = subprocess.Popen(
+                [str(word) for word in command],
+                cwd=folder,
+                env=self.env,
+                stdin=subprocess.PIPE,
+                stdout=out,
+                stderr=err,
+                **popen,
+            )
+
+    @property
+    def stdout(self):
+        return self._out.read_text(errors="replace")
+
+    @property
+    def stderr(self):
+        return self._err.read_text(errors="replace")
+
+    def signal_all(self, number):
+        """As if the machine had: the launcher goes first, so that it sees none of it."""
+        for process in sorted(self.processes(), key=lambda p: p.pid != self.process.pid):
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(number)
+
+    def _await(self, find):
+        wait_for(lambda: find() or self.process.poll() is not None)
+        assert find(), f"it exited with {self.process.returncode}:\n{self.stderr[-4000:]}"
+        return find()
+
+    def await_output(self, pattern):
+        return self._await(lambda: re.search(pattern, self.stdout))
+
+    def await_event(self, name):
+        return self._await(lambda: self.events(name))[0]
+
+    def type(self, text):
+        self.process.stdin.write(text.encode())
+        self.process.stdin.flush()
+
+    def finish(self, code, limit=180):
+        found = self.process.wait(limit)
+        assert found == code, f"exit {found}, not {code}:\n{self.stderr[-6000:]}"
+        return self
+
+    def events(self, name=None):
+        texts = [path.read_text() for path in sorted(self.folder.rglob("events*.jsonl"))]
+        events = [json.loads(line) for text in texts for line in text.split("\n")[:-1]]
+        return [event for event in events if name in (None, event["event"])]
+
+    def incident_paths(self):
+        return sorted(self.folder.rglob("incident.json"), key=lambda path: path.stat().st_mtime)
+
+    def incidents(self):
+        return [json.loads(path.read_text()) for path in self.incident_paths()]
+
+    @property
+    def verdict(self):
+        return self.incidents()[-1]["verdict"]
+
+    def processes(self):
+        """Every live process that this run started."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("TEST_TOKEN") == self.token:
+                    found.append(process)
+        return found
+
+    def close(self):
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        self.process.wait()
+        self.process.stdin.close()

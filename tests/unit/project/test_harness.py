@@ -1,0 +1,18 @@
+import subprocess
+import sys
+from pathlib import Path
+
+from ddpwatch.cluster.node_config import PORT_OFFSET
+from tests.support.harness import ROOT, free_port
+
+
+def test_no_other_test_and_no_connection_can_take_a_port_that_was_handed_out():
+    ours = [free_port() for _ in range(5)]
+    program = (
+        "from tests.support.harness import free_port; print(*(free_port() for _ in range(150)))"
+    )
+    theirs = map(int, subprocess.check_output([sys.executable, "-c", program], cwd=ROOT).split())
+    taken = [port + offset for port in (*ours, *theirs) for offset in (0, PORT_OFFSET)]
+    low, high = map(int, Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split())
+    assert len(set(taken)) == 310
+    assert not any(low <= port <= high for port in taken)

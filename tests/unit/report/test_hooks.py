@@ -1,0 +1,166 @@
+import contextlib
+import json
+import shlex
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ddpwatch import text
+from ddpwatch.model import SCHEMA, Action, Incident, Tier, UsageError, Verdict
+from ddpwatch.report.hooks import dispatch, webhook
+from ddpwatch.report.hooks.hook_command import Command
+from ddpwatch.settings import Settings
+from tests.support import servers
+from tests.support.events import event_log
+from tests.support.harness import wait_for
+
+VERDICT = Verdict(Tier.SILENT, "sleep", (1,), summary="rank 1 sleeps")
+STALL = Incident(SCHEMA, 0, Action.REPORT, VERDICT, (), run_id="r", node="n", outcome="none yet")
+KILL = replace(STALL, action=Action.KILL, outcome="stopped 2 ranks")
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    """Returns the hooks, and the list that their failures go to."""
+    monkeypatch.setattr(text, "_known", [])
+    monkeypatch.setattr(webhook, "RETRY_DELAYS_S", (0, 0))
+    monkeypatch.chdir(tmp_path)
+    with contextlib.ExitStack() as stack:
+
+        def start(stopping=lambda: False, **options):
+            settings, failures = Settings(**options), []
+            events = stack.enter_context(contextlib.closing(event_log(tmp_path, settings)))
+            events.listeners.append(lambda event, _: failures.append(event.message))
+            return dispatch.Hooks(settings, events, stopping), failures
+
+        yield start
+
+
+def tell(started, incident=KILL, folder="incident-1"):
+    both, failures = started
+    both.incident_saved(Path(folder), incident)
+    both.close()
+    return failures
+
+
+def shell(script):
+    return shlex.join(["sh", "-c", script, "sh"])
+
+
+@given(st.lists(st.sampled_from(["<!channel>", "<", "&", "`", "```", "\n", "@here", "x" * 900])))
+def test_job_text_stays_inside_slacks_code_block(pieces):
+    said = "".join(pieces)
+    incident = replace(KILL, verdict=replace(VERDICT, summary=said, advice=said, gpu=said))
+    body = webhook.payload(Path("incident-1"), incident)
+    assert not set("<>") & set(json.dumps(body))
+    title, block, rest = body["text"].split("```")
+    assert (title, rest) == ("ddpwatch: silent in run r, attempt 0\n", "")
+    assert "stopped 2 ranks" in block
+
+
+def test_each_stage_is_told_once_and_a_recurring_stall_only_the_first_time(start):
+    with contextlib.closing(servers.Http()) as server:
+        both, failures = start(
+            notify=f"http://{server.address}/", on_incident=shell('echo "$1" >>calls')
+        )
+        calls = Path("calls")
+        calls.touch()
+        for count, (folder, incident) in enumerate([("a", STALL), ("b", STALL), ("b", KILL)], 1):
+            both.incident_saved(Path(folder), incident)
+            both.incident_saved(Path(folder), incident)
+            wait_for(lambda count=count: len(calls.read_text().split()) == count)
+        both.close()
+    assert calls.read_text().split() == ["a", "b", "b"]
+    told = [(post.json["incident"], post.json["action"]) for post in server.posts]
+    assert sorted(told) == [("a", "report"), ("b", "kill")]
+    assert failures == []
+
+
+def test_a_followers_part_runs_the_command_and_posts_nothing(start):
+    with contextlib.closing(servers.Http()) as server:
+        started = start(notify=f"http://{server.address}/", on_incident="touch")
+        assert tell(started, replace(KILL, leader="node0")) == []
+    assert Path("incident-1").exists()
+    assert server.posts == []
+
+
+@pytest.mark.parametrize(
+    ("statuses", "posts", "said"),
+    [
+        ((503, 429), 3, None),
+        ((500, 500, 500), 3, "HTTP 500"),
+        ((404,), 1, "HTTP 404"),
+        ((302,), 1, "HTTP 302"),
+    ],
+)
+def test_a_webhooks_answers(start, statuses, posts, said):
+    with contextlib.closing(servers.Http(*statuses)) as server:
+        failures = tell(start(notify=f"http://ann:hunter2@{server.address}/T0/B0?k=v"))
+    assert [post.path for post in server.posts] == ["/T0/B0?k=v"] * posts
+    assert server.posts[0].headers["Authorization"] == "Basic YW5uOmh1bnRlcjI="
+    failure = f"--notify failed for incident-1: http://{server.address} ({said})"
+    assert failures == ([failure] if said else [])
+
+
+def test_a_webhook_that_never_answers_is_given_up(start, monkeypatch):
+    monkeypatch.setattr(webhook.Webhook, "limit_s", 0.1)
+    with contextlib.closing(servers.Http(None)) as server:
+        both, failures = start(notify=f"http://{server.address}")
+        both.incident_saved(Path("incident-1"), KILL)
+        assert "timed out" in wait_for(lambda: failures)[0]
+        both.close()
+
+
+def test_the_command_gets_the_folder_as_one_word_and_no_probe_or_token(start, monkeypatch):
+    Path("probe/_ddpwatch_probe").mkdir(parents=True)
+    monkeypatch.setenv("PYTHONPATH", "probe:mine")
+    monkeypatch.setenv("DDPWATCH_TOKEN", "hunter2")
+    script = "import json, os, sys; json.dump([sys.argv[1:], dict(os.environ)], open('got', 'w'))"
+    folder = "a b\n$(touch x); 'é\udcff"
+    command = shlex.join([sys.executable, "-S", "-c", script, "first word"])
+    assert tell(start(on_incident=command), folder=folder) == []
+    words, environment = json.loads(Path("got").read_text())
+    assert words == ["first word", folder]
+    assert environment["PYTHONPATH"] == "mine"
+    assert "DDPWATCH_TOKEN" not in environment
+
+
+def test_a_failing_command_is_quoted_without_secrets(start, capfd):
+    started = start(on_incident=shell("seq 50000; echo no hunter2 >&2; exit 3"), token="hunter2")
+    assert tell(started) == ["--on-incident failed for incident-1: exit code 3: no ***"]
+    assert capfd.readouterr().out == ""
+
+
+def test_a_missing_program_is_bad_usage(start):
+    with pytest.raises(UsageError, match="--on-incident: 'no-such-program' is not a program"):
+        start(on_incident="no-such-program --now")
+
+
+STUBBORN = shell(
+    "trap '' TERM; (env -i setsid sleep 600 & echo $! $$ >new); mv new pids; sleep 600"
+)
+
+
+def gone():
+    return not any(psutil.pid_exists(int(pid)) for pid in Path("pids").read_text().split())
+
+
+def test_the_time_limit_ends_the_command_and_its_daemons(start, monkeypatch):
+    monkeypatch.setattr(Command, "limit_s", 1.0)
+    both, failures = start(on_incident=STUBBORN)
+    both.incident_saved(Path("incident-1"), KILL)
+    assert "still running after 1 s, so it was killed" in wait_for(lambda: failures)[0]
+    assert gone()
+    both.close()
+
+
+def test_a_signal_cuts_the_wait_at_exit_short(start, monkeypatch):
+    monkeypatch.setattr(dispatch, "HURRIED_S", 0)
+    (failure,) = tell(start(Path("pids").exists, on_incident=STUBBORN))
+    assert "cut short" in failure
+    assert gone()
