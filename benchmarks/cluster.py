@@ -37,7 +37,6 @@ from ddpwatch.report.events.log import EventLog
 from ddpwatch.report.incidents.reporter import Reporter
 from ddpwatch.report.run_folder import RunFolder
 from ddpwatch.settings import Settings
-from ddpwatch.watchdog.monitor import Monitor
 from ddpwatch.watchdog.multinode.leader import Leader
 
 PER_NODE, TOKEN, HEALTHY_S = 8, "benchmark", 12.0
@@ -116,7 +115,7 @@ def other_nodes(port, world, ready, hang, answered_at):
     leader, answered = "ddpwatch/job/status/0", None
     for beat in range(1, sys.maxsize):
         command = codec.open(leader, store.get(leader), NodeStatus).command
-        ask = command and command.ask
+        ask = command and command.request
         news = ask and ask.number != answered
         if news:
             answered = ask.number
@@ -134,7 +133,7 @@ def other_nodes(port, world, ready, hang, answered_at):
                 status,
                 beat=beat,
                 answered=answered,
-                counts=tuple(replace(tally, **counts) for tally in status.counts),
+                counts=tuple(replace(each, **counts) for each in status.counts),
             )
             for index, status in (stalled if hang.is_set() else healthy).items()
         }
@@ -144,13 +143,13 @@ def other_nodes(port, world, ready, hang, answered_at):
         time.sleep(0.5)
 
 
-class TimedExchange(ClusterClient):
-    trades = ()
+class TimedClient(ClusterClient):
+    rounds = ()
 
-    def trade(self, store):
+    def sync(self, store):
         began = time.monotonic()
-        rest_s = super().trade(store)
-        self.trades += (time.monotonic() - began,)
+        rest_s = super().sync(store)
+        self.rounds += (time.monotonic() - began,)
         return rest_s
 
 
@@ -173,30 +172,35 @@ def measure(world):
     gc.collect()
     before_mb, settings = peak_mb(), Settings()
     config = NodeConfig("127.0.0.1", port, "job", 0, world // PER_NODE, world, hosts=True)
-    client = TimedExchange(config, TOKEN, NodeStatus("host0", __version__), 0)
-    node = SimpleNamespace(clock=SimpleNamespace(), direct=lambda *_: None, evidence_at=0.0)
+    client = TimedClient(config, TOKEN, NodeStatus("host0", __version__), 0)
+    node = SimpleNamespace(clock=SimpleNamespace(), set_detail=lambda *_: None, evidence_at=0.0)
     node.evidence = lambda ask: snapshot_of(0, world, 1, 5.0, whole=True)
-    node.say = lambda notice: sys.exit(f"unexpected: {notice.message}")
-    parts = SimpleNamespace(settings=settings, signals=Signals(), restarts=Restarts(1, settings))
-    lead = Leader(parts, node, client, alone=False)
-    judge, ticks, began = Monitor(parts, node, lead), [], time.monotonic()
-    while not (client.state and client.state.result):
+    node.emit = lambda notice: sys.exit(f"unexpected: {notice.message}")
+    leader = Leader(
+        SimpleNamespace(settings=settings, signals=Signals()), node, client, alone=False
+    )
+    ticks, began = [], time.monotonic()
+    while not (client.view.state and client.view.state.result):
         node.clock.time = time.monotonic() - began
         if node.clock.time > HEALTHY_S and not hang.is_set():
-            healthy_s = max(ticks[8:]) + max(client.trades[2:])
-            typical_s = statistics.median(ticks) + statistics.median(client.trades)
+            healthy_s = max(ticks[8:]) + max(client.rounds[2:])
+            typical_s = statistics.median(ticks) + statistics.median(client.rounds)
             hang.set()
         node.snapshot = snapshot_of(0, world, len(ticks), 5.0 * hang.is_set())
         node.ranks, node.summary = node.snapshot.ranks, node_summary.take(node.snapshot.ranks)
         client.post(replace(status_of(0, world, node.snapshot), command=client.status.command))
-        if client.leads and client.led_s:
+        if client.leads and client.view.led_s:
             start = time.monotonic()
-            judge.tick()
-            lead.show(judge.verdict)
+            proposal = leader.detector.diagnose()
+            leader.tell_followers(leader.detector.verdict)
+            if proposal:
+                found = proposal.finding
+                decision = Restarts(1, settings).decide(found.verdict, found.snapshot)
+                leader.commit(replace(proposal, decision=proposal.decision or decision), 1)
             ended_at = time.monotonic()
             ticks.append(ended_at - start)
         time.sleep(0.25)
-    result, verdict, snapshot = lead.ruled
+    verdict, snapshot = found.verdict, found.snapshot
     assert (verdict.culprits, len(verdict.waiting)) == ((world - 3,), world - 1), verdict.summary
     assert all(rank.threads and rank.children for rank in snapshot.ranks)
     with tempfile.TemporaryDirectory() as folder:
@@ -204,7 +208,7 @@ def measure(world):
         events = EventLog(run.path, RunIdentity(run.id, "leader"), settings)
         reporter = Reporter(run, events, [], lambda *_: None)
         start = time.monotonic()
-        reporter.report("hang_detected", verdict, snapshot, result.report.decision, {})
+        reporter.report(found.name, verdict, snapshot, decision, {})
         saved_s = time.monotonic() - start
         reporter.close()
         events.close()
@@ -215,7 +219,7 @@ def measure(world):
         "healthy tick, median (s)": round(typical_s, 3),
         "healthy tick, worst (s)": round(healthy_s, 3),
         "last details written to verdict (s)": round(ended_at - answered_at.value, 2),
-        "first stalled status to ruling (s)": round(ended_at - began - HEALTHY_S, 1),
+        "first stalled status to result (s)": round(ended_at - began - HEALTHY_S, 1),
         "saving the incident (s)": round(saved_s, 2),
         "leader's memory added, peak (MB)": round(peak_mb() - before_mb),
         "printed verdict (lines)": len(lines),

@@ -33,6 +33,7 @@ class Settings:
     notify: str | None = field(default=None, repr=False)
     on_incident: str | None = field(default=None, repr=False)
     warm_restart: bool = False
+    max_restarts: int = 0  # under `run`; torchrun has its own
     store: Address | None = None
     token: str | None = field(default=None, repr=False)
 
@@ -59,20 +60,11 @@ def parse_duration(text: str, *, zero: bool = False) -> float:
     return seconds
 
 
-def parse_restarts(text: str) -> int:
+def _count(text: str) -> int:
     if not re.fullmatch(r"[0-9]{1,9}", text.strip()):
         shown = text if len(text) <= 20 else f"{text[:20]}…"
-        raise UsageError(f"{MAX_RESTARTS}: {shown!r} is not a count; give 0 to 999999999")
+        raise ValueError(f"{shown!r} is not a count; give 0 to 999999999")
     return int(text)
-
-
-def _one_of(*choices: str) -> Callable[[str], str]:
-    def parse(text: str) -> str:
-        if text not in choices:
-            raise ValueError(f"{text!r} is not one of {', '.join(choices)}")
-        return text
-
-    return parse
 
 
 def _folder(text: str) -> Path:
@@ -134,109 +126,76 @@ def _switch(text: str) -> bool:
 @dataclass(frozen=True)
 class Option:
     flag: str
-    field: str
     parse: Callable[[str], Any]
     metavar: str  # empty for a switch
     help: str
 
     @property
-    def variable(self) -> str:
-        return "DDPWATCH_" + self.flag[2:].replace("-", "_").upper()
+    def key(self) -> str:
+        return self.flag[2:].replace("-", "_")
 
 
+def _choice(flag: str, choices: str, help: str) -> Option:
+    def parse(text: str) -> str:
+        if text not in choices.split("|"):
+            raise ValueError(f"{text!r} is not one of {choices.replace('|', ', ')}")
+        return text
+
+    return Option(flag, parse, choices, help)
+
+
+MAX_RESTARTS = "--max-restarts"
 OPTIONS = (
-    Option("--dir", "dir", _folder, "DIR", "where runs are kept (./ddpwatch-runs)"),
-    Option(
-        "--on-hang",
-        "on_hang",
-        _one_of("restart", "kill", "report"),
-        "restart|kill|report",
-        "what to do about a hang (restart)",
-    ),
-    Option(
-        "--hang-timeout",
-        "hang_timeout_s",
-        parse_duration,
-        "T",
-        "end a job whose holdout stands still this long",
-    ),
-    Option(
-        "--max-stall",
-        "max_stall_s",
-        parse_duration,
-        "T",
-        "end a job that makes no progress, even if it is busy",
-    ),
-    Option(
-        "--on-overheat",
-        "on_overheat",
-        _one_of("warn", "kill"),
-        "warn|kill",
-        "what to do about a GPU near shutdown (warn)",
-    ),
-    Option(
-        "--log-format",
-        "log_format",
-        _one_of("auto", "console", "json"),
-        "auto|console|json",
-        "of events on stderr (console on a terminal)",
-    ),
-    Option(
-        "--log-to",
-        "log_to",
-        _urls,
-        "URL",
-        "send events to tcp://, syslog+tcp://, syslog+udp:// or otlp+http(s)://; repeatable",
-    ),
-    Option("--metrics", "metrics", _address, "HOST:PORT", "serve /metrics, /healthz and /status"),
-    Option("--notify", "notify", _webhook, "URL", "post verdicts to a webhook, such as Slack's"),
-    Option(
-        "--on-incident",
-        "on_incident",
-        _command,
-        "COMMAND",
-        "run this for each incident, with its folder as the last argument",
-    ),
-    Option("--warm-restart", "warm_restart", _switch, "", "keep ranks ready, with torch imported"),
-    Option(
-        "--store",
-        "store",
-        _address,
-        "HOST:PORT",
-        "where nodes meet under run and sidecar (MASTER_ADDR, MASTER_PORT + 137)",
-    ),
+    Option("--dir", _folder, "DIR", "where runs are kept (./ddpwatch-runs)"),
+    Option(MAX_RESTARTS, _count, "N", "how often to restart after a hang or a crash (0)"),
+    _choice("--on-hang", "restart|kill|report", "what to do about a hang (restart)"),
+    Option("--hang-timeout", parse_duration, "T", "end a job whose holdout stands still this long"),
+    Option("--max-stall", parse_duration, "T", "end a job with no progress, even if it is busy"),
+    _choice("--on-overheat", "warn|kill", "what to do about a GPU near shutdown (warn)"),
+    _choice("--log-format", "auto|console|json", "of events on stderr (console on a terminal)"),
+    Option("--log-to", _urls, "URL", "a tcp, syslog+tcp/udp or otlp+http(s) collector; repeatable"),
+    Option("--metrics", _address, "HOST:PORT", "serve /metrics, /healthz and /status"),
+    Option("--notify", _webhook, "URL", "post verdicts to a webhook, such as Slack's"),
+    Option("--on-incident", _command, "COMMAND", "run this with each incident's folder appended"),
+    Option("--warm-restart", _switch, "", "keep ranks ready, with torch imported"),
+    Option("--store", _address, "HOST:PORT", "where nodes meet (MASTER_ADDR, MASTER_PORT + 137)"),
 )
-MAX_RESTARTS = "--max-restarts"  # torchrun's own, which `run` takes too
 
 
-def take_option(words: Sequence[str], given: dict[str, str], also: str | None = None) -> int:
-    """If `words` start with one of our options, add it to `given`. Returns how many it took."""
-    flag, equals, value = words[0].partition("=")
-    flag = flag.replace("_", "-")  # torchrun accepts both spellings, so its users type both
-    option = next((option for option in OPTIONS if option.flag == flag), None)
-    if option is None and flag != also:
+def with_value(word: str) -> str:
+    """A switch may be given alone or as `--flag=0`. This turns the first form into the second."""
+    alone = any(option.flag == word.replace("_", "-") and not option.metavar for option in OPTIONS)
+    return f"{word}=1" if alone else word
+
+
+def add_value(given: dict[str, str], flag: str, value: str) -> None:
+    given[flag] = f"{given[flag]} {value}" if flag == "--log-to" and flag in given else value
+
+
+def take_option(words: Sequence[str], given: dict[str, str]) -> int:
+    """For torchrun's words: if they start with an option of ours, takes it. Returns how many."""
+    flag, equals, value = with_value(words[0]).partition("=")
+    flag = flag.replace("_", "-")
+    if flag == MAX_RESTARTS or all(option.flag != flag for option in OPTIONS):
         return 0
-    if option and not option.metavar and not equals:
-        equals, value = "=", "1"
     if not equals and (len(words) < 2 or words[1].startswith("--")):
         raise UsageError(f"{flag} needs a value; see `ddpwatch --help`")
-    value = value if equals else words[1]
-    repeated = option and option.parse is _urls and flag in given
-    given[flag] = f"{given[flag]} {value}" if repeated else value
+    add_value(given, flag, value if equals else words[1])
     return 1 if equals else 2
 
 
 def load(given: Mapping[str, str], environ: Mapping[str, str]) -> Settings:
     values: dict[str, Any] = {}
     for option in OPTIONS:
+        variable = f"DDPWATCH_{option.key.upper()}"
         if option.flag in given:
             source, text = option.flag, given[option.flag]
-        elif text := environ.get(option.variable, "").strip():
-            source = option.variable
+        elif text := environ.get(variable, "").strip():
+            source = variable
         else:
             continue
         try:
-            values[option.field] = option.parse(text)
+            values[option.key + "_s" * (option.parse is parse_duration)] = option.parse(text)
         except ValueError as error:
             raise UsageError(f"{source}: {error}") from None
     # The token has no flag, since any user can read a command line.

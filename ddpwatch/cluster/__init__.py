@@ -1,1 +1,1 @@
-"""The exchange between the nodes of one job, over a c10d store."""
+"""How the nodes of one job share their ranks' state and agree, through a c10d store."""

@@ -1,68 +1,56 @@
-"""This node's end of the exchange: it posts a status, and keeps the latest of what it reads.
+"""This node's reads and writes of the store. cluster/state.py decides what to write."""
 
-The loop sets `status` and reads the other attributes. The link's thread replaces each of those
-whole and never changes one in place, so neither side waits for the other.
-"""
-
+import contextlib
 import secrets
 import time
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from ddpwatch.cluster import packing
 from ddpwatch.cluster.codec import MAX_BYTES, MessageCodec, Unreadable
 from ddpwatch.cluster.members import LOST_S, Answer, Member
+from ddpwatch.cluster.state import ClusterView, after_round, claim_leadership
 from ddpwatch.cluster.store import BLANK, LONGEST_TICK_S, Store, StoreConnection
 from ddpwatch.model import Snapshot
 from ddpwatch.model.nodes import ClusterState, NodeConfig, NodeStage, NodeStatus
 
 PERIOD_S, LONGEST_PERIOD_S = 0.25, 2.0
 NODES_A_SECOND = 1000  # statuses that a healthy job asks the store to take
-DEFER_S = 2.0  # the store's own node gets this long to become the leader
-STALE_S = 90.0  # a loop that has posted nothing for so long must not seem alive
-DESERTED_S = 1.5
+STALE_STATUS_S = 90.0  # a node whose loop has posted nothing for so long must not seem alive
+CLOSED_STORE_S = 1.5
 BATCH = 64
-_GONE = (NodeStage.LEFT, NodeStage.AWAY)
 
 
 class ClusterClient:
+    """The loop calls `post`, `answer` and `propose`, which never block, and reads `view`.
+
+    The connection's thread calls `sync`, which replaces `view` once in each round.
+    """
+
     def __init__(
         self,
         config: NodeConfig,
         token: str | None,
         status: NodeStatus,
         restarts: int,
-        spare: range = range(0),
+        stale_indexes: range = range(0),
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        """`spare` are the indexes of nodes that an elastic job no longer has."""
-        self._spare = spare
-        self.config, self._codec = config, MessageCodec(token)
-        self._status, self._posted_at = status, time.monotonic()
-        self._restarts = restarts
-        self._ledger_key = f"ddpwatch/{config.job}/ledger-{self._codec.dialect}"
+        """`stale_indexes` are of nodes that an elastic job has lost; their keys are deleted."""
+        self.config, self.status, self.view = config, status, ClusterView(config)
+        self._restarts, self._stale_indexes, self._clock = restarts, stale_indexes, clock
+        self._codec = MessageCodec(token)
+        self._state_key = f"ddpwatch/{config.job}/state-{self._codec.dialect}"
+        self._posted_at = self._synced_at = clock()
         self._details = self._details_sent = BLANK
         self._proposal: tuple[ClusterState | None, ClusterState] | None = None
-        self._raw: dict[int, bytes] = {}
-        self._unpacker, self._unpacking = packing.Unpacker(), 0
-        self._beat, self._traded_at, self._leaderless_s = (
-            secrets.randbits(32),
-            time.monotonic(),
-            0.0,
-        )
+        self._unpacker, self._request_number = packing.Unpacker(), 0
+        self._beat = secrets.randbits(32)
         self._store: Store | None = None
-        self.state: ClusterState | None = None
-        self.members: dict[int, Member] = {}  # all others for the leader; else only the leader
-        self.answers: dict[int, Answer] = {}
-        self.unreadable: dict[int, str] = {}
-        self.led_s = 0.0
-        self.sent: NodeStatus | None = None
-        self.connection = StoreConnection(config, self.trade)
-
-    @property
-    def status(self) -> NodeStatus:
-        return self._status
+        self.connection = StoreConnection(config, self.sync)
 
     def post(self, status: NodeStatus, *, urgent: bool = False) -> None:
-        self._status, self._posted_at = status, time.monotonic()
+        self.status, self._posted_at = status, self._clock()
         if urgent:
             self.connection.wake()
 
@@ -72,12 +60,13 @@ class ClusterClient:
         if len(data) > MAX_BYTES:
             data = self._codec.seal(key, packing.pack(number, snapshot, world, thin=True))
         self._details = data[: MAX_BYTES + 1]
-        self.post(replace(self._status, answered=number), urgent=True)
+        self.post(replace(self.status, answered=number), urgent=True)
 
-    def propose(self, before: ClusterState, after: ClusterState) -> None:
-        """It has happened once `ledger` says so. It does not if another change came first."""
-        self._proposal = before, after
-        self.connection.wake()
+    def propose(self, before: ClusterState | None, after: ClusterState | None) -> None:
+        """It has taken effect once `view` shows it. It never does if another change came first."""
+        if after:
+            self._proposal = before, after
+            self.connection.wake()
 
     @property
     def proposing(self) -> bool:
@@ -85,164 +74,120 @@ class ClusterClient:
 
     @property
     def leads(self) -> bool:
-        state = self.state
-        own = self.config.index, self._status.attempt
-        return state is not None and (state.leader, state.attempt) == own
-
-    @property
-    def leader(self) -> Member | None:
-        """The leader, if that is another node and it has been heard from."""
-        state = self.state
-        return None if state is None or state.leader is None else self.members.get(state.leader)
+        return self.view.leads(self.status)
 
     @property
     def cut_off(self) -> bool:
-        return self.connection.silent_s >= (DESERTED_S if self.deserted else LOST_S)
-
-    @property
-    def deserted(self) -> bool:
-        """The store's node has said that it is going, so its silence is no passing fault."""
-        return any(m.status.hosts and m.status.stage in _GONE for m in self.members.values())
-
-    def all_past(self, *stages: NodeStage) -> bool:
-        """For the leader: whether no node that can be heard is still in one of these stages."""
-        attempt = self._status.attempt
-        return self.led_s > 0 and not any(
-            member.present and member.status.attempt <= attempt and member.status.stage in stages
-            for member in self.members.values()
+        return self.connection.silent_s >= (
+            CLOSED_STORE_S if self.view.store_is_closing else LOST_S
         )
 
     def _key(self, kind: str, index: int) -> str:
         return f"ddpwatch/{self.config.job}/{kind}/{index}"
 
-    def trade(self, store: Store) -> float:
-        """One round with the store. Returns how long to rest."""
-        now = time.monotonic()
+    def sync(self, store: Store) -> float:
+        """One round with the store. Returns how long to wait before the next."""
+        now, view, proposal, own = self._clock(), self.view, self._proposal, self.status
         period_s = min(LONGEST_PERIOD_S, max(PERIOD_S, self.config.count / NODES_A_SECOND))
-        passed_s, self._traded_at = min(now - self._traded_at, period_s + LONGEST_TICK_S), now
+        passed_s, self._synced_at = min(now - self._synced_at, period_s + LONGEST_TICK_S), now
         if store is not self._store:
             self._store, self._details_sent = store, b""
-        alive = now - self._posted_at < STALE_S or self._status.stage is NodeStage.STOPPING
+        alive = now - self._posted_at < STALE_STATUS_S or own.stage is NodeStage.STOPPING
         if alive:
-            self._send(store)
-        self._settle(store, claim=alive)
-        self._listen(store, passed_s)
-        self._collect(store)
-        for index in self._spare if self.leads else ():
-            store.delete(self._key("status", index))
-            store.delete(self._key("details", index))
-            self._spare = self._spare[1:]
-        leader = self.leader
-        command = (leader.status if leader else self._status).command
-        busy = self.state is None or self.state.result or (command and command.ask)
-        return period_s / 3 if busy else period_s
-
-    def _send(self, store: Store) -> None:
-        status, index = self._status, self.config.index
-        details = BLANK if status.answered is None else self._details
-        self._beat += 1
-        key = self._key("status", index)
-        values = {} if details is self._details_sent else {self._key("details", index): details}
-        store.write(
-            {
-                **values,
-                key: self._codec.seal(
-                    key, replace(status, beat=self._beat, hosts=self.config.hosts)
-                ),
-            }
-        )
-        self._details_sent, self.sent = details, status
-
-    def _settle(self, store: Store, *, claim: bool) -> None:
-        """Read the ledger, and make the change that is wanted of it."""
-        key = self._ledger_key
-        (raw,) = store.read([key])
-        state, forged = self._read_ledger(raw)
-        proposal = self._proposal
-        wanted = proposal[1] if proposal and proposal[0] == state else None
-        wanted = wanted or (self._claim(state) if claim else None)
-        wanted = wanted or (state if forged and self.leads else None)
-        if wanted:
-            state, _ = self._read_ledger(store.swap(key, raw, self._codec.seal(key, wanted)))
-        before, self.state = self.state, state
-        if (before and before.leader) != (state and state.leader):
-            self._leaderless_s = self.led_s = 0.0
+            self._write_status(store, own)
+            view = replace(view, sent=own)
+        state = self._update_state(store, own, proposal, may_claim=alive)
+        leads = replace(view, state=state).leads(own)
+        indexes = range(self.config.count) if leads else [state.leader] if state else []
+        heard, unreadable = self._read_statuses(store, indexes)
+        view = after_round(view, own, state, heard, passed_s)
+        answers = self._read_answers(store, view, own)
+        self.view = replace(view, answers=answers, unreadable={**view.unreadable, **unreadable})
         if self._proposal is proposal:
             self._proposal = None
+        for index in self._stale_indexes if leads else ():
+            store.delete(self._key("status", index))
+            store.delete(self._key("details", index))
+            self._stale_indexes = self._stale_indexes[1:]
+        command = (view.leader.status if view.leader else self.status).command
+        busy = state is None or state.result or (command and command.request)
+        return period_s / 3 if busy else period_s
 
-    def _read_ledger(self, raw: bytes) -> tuple[ClusterState | None, bool]:
+    def _write_status(self, store: Store, own: NodeStatus) -> None:
+        details, index = BLANK if own.answered is None else self._details, self.config.index
+        self._beat += 1
+        values = {} if details is self._details_sent else {self._key("details", index): details}
+        key = self._key("status", index)
+        values[key] = self._codec.seal(key, replace(own, beat=self._beat, hosts=self.config.hosts))
+        store.write(values)
+        self._details_sent = details
+
+    def _update_state(
+        self,
+        store: Store,
+        own: NodeStatus,
+        proposal: tuple[ClusterState | None, ClusterState] | None,
+        *,
+        may_claim: bool,
+    ) -> ClusterState | None:
+        """Reads the state, and tries the one change that this node wants. Returns what stands."""
+        key = self._state_key
+        (raw,) = store.read([key])
+        state, forged = self._open_state(raw)
+        wanted = proposal[1] if proposal and proposal[0] == state else None
+        if wanted is None and may_claim:
+            first = ClusterState(secrets.token_hex(8), own.attempt, self._restarts)
+            wanted = claim_leadership(self.view, own, state, first)
+        wanted = wanted or (state if forged and self.view.leads(own) else None)
+        if wanted:
+            state, _ = self._open_state(store.swap(key, raw, self._codec.seal(key, wanted)))
+        return state
+
+    def _open_state(self, raw: bytes) -> tuple[ClusterState | None, bool]:
+        """The state, and False; or, if it was forged, the last that was sound, and True."""
         try:
             return None if raw == BLANK else self._codec.open(
-                self._ledger_key, raw, ClusterState
+                self._state_key, raw, ClusterState
             ), False
         except Unreadable:
-            return self.state, True
+            return self.view.state, True
 
-    def _claim(self, state: ClusterState | None) -> ClusterState | None:
-        """The store's node leads if it can, since nobody could lead without it."""
-        config, status = self.config, self._status
-        if status.stage in (NodeStage.STOPPING, *_GONE):
-            return None
-        turn_s = min(config.index, 8) * PERIOD_S
-        if state is None or state.leader is None:
-            if not config.hosts and self._leaderless_s < DEFER_S + turn_s:
-                return None
-            state = state or ClusterState(secrets.token_hex(8), status.attempt, self._restarts)
-        elif state.leader == config.index or state != self.state:
-            return None
-        else:
-            leader = self.members.get(state.leader)
-            if leader and leader.status.stage is NodeStage.LEFT and state.final:
-                return None  # it stays for as long as it leads, to keep the store up
-            able = leader and leader.present and leader.status.attempt <= state.attempt
-            if able or (not leader and self._leaderless_s < LOST_S + turn_s):
-                return None
-        return replace(state, leader=config.index) if state.attempt == status.attempt else None
-
-    def _listen(self, store: Store, passed_s: float) -> None:
-        leads, state, config = self.leads, self.state, self.config
-        wanted = range(config.count) if leads else [state.leader] if state else []
-        indexes = [index for index in wanted if index not in (None, config.index)]
-        keys = {index: self._key("status", index) for index in indexes if index is not None}
-        members, unreadable = {}, dict(self.unreadable)
+    def _read_statuses(
+        self, store: Store, indexes: Iterable[int | None]
+    ) -> tuple[dict[int, Member | None], dict[int, str]]:
+        """Each node's status if it is new, and the reason for each that can't be read."""
+        keys = {
+            i: self._key("status", i) for i in indexes if i is not None and i != self.config.index
+        }
+        heard: dict[int, Member | None] = dict.fromkeys(keys)
+        unreadable = {}
         for (index, key), raw in zip(keys.items(), store.read(list(keys.values())), strict=True):
-            member = self.members.get(index)
-            member = member and Member(index, member.status, member.unheard_s + passed_s)
-            if raw not in (BLANK, self._raw.get(index)):
+            known = self.view.members.get(index)
+            if raw not in (BLANK, known and known.raw):
                 try:
-                    status = self._codec.open(key, raw, NodeStatus)
-                    # Between two attempts of an elastic job, an index may change hands.
-                    if config.least is None or status.attempt == self._status.attempt:
-                        member, self._raw[index] = Member(index, status), raw
+                    heard[index] = Member(index, self._codec.open(key, raw, NodeStatus), raw=raw)
                 except Unreadable as error:
                     unreadable[index] = str(error)
-            if member:
-                members[index] = member
-        self._raw = {index: self._raw[index] for index in members}
-        self.members, self.unreadable = members, unreadable
-        self.led_s = self.led_s + passed_s if leads else 0.0
-        self._leaderless_s = 0.0 if leads or self.leader else self._leaderless_s + passed_s
+        return heard, unreadable
 
-    def _collect(self, store: Store) -> None:
-        """Fetch the details that answer our Ask."""
-        command = self._status.command
-        number = command.ask.number if self.leads and command and command.ask else 0
-        if number != self._unpacking:
-            self._unpacker, self._unpacking, self.answers = packing.Unpacker(), number, {}
+    def _read_answers(self, store: Store, view: ClusterView, own: NodeStatus) -> dict[int, Answer]:
+        """The snapshots that answer this node's request, if it leads and has one open."""
+        request = own.command.request if own.command and view.leads(own) else None
+        number = request.number if request else 0
+        if number != self._request_number:
+            self._unpacker, self._request_number = packing.Unpacker(), number
+        answers = {index: old for index, old in view.answers.items() if old.number == number}
         due = [
-            index
-            for index, member in self.members.items()
-            if member.status.answered == number and index not in self.answers
+            i for i, m in view.members.items() if m.status.answered == number and i not in answers
         ]
         for start in range(0, len(due), BATCH):
             keys = {index: self._key("details", index) for index in due[start : start + BATCH]}
-            values, at, answers = store.read(list(keys.values())), time.monotonic(), {}
+            values, at = store.read(list(keys.values())), self._clock()
             for (index, key), raw in zip(keys.items(), values, strict=True):
-                try:
+                # It may have been overwritten meanwhile. The leader's wait for it is bounded.
+                with contextlib.suppress(ValueError):
                     details = self._codec.open(key, raw, packing.Details)
                     if details.number == number:
                         answers[index] = Answer(number, self._unpacker.unpack(details), at)
-                except ValueError:
-                    continue  # withdrawn or overwritten meanwhile; the wait for it is bounded
-            self.answers = {**self.answers, **answers}
-            self.connection.rounds += 1  # a long fetch is no silence
+            self.connection.rounds += 1  # so that a long fetch is not taken for the store's silence
+        return answers

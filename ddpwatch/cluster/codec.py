@@ -14,7 +14,7 @@ MAX_BYTES = 4 << 20  # half of what a TCPStore takes
 
 
 class Unreadable(ValueError):
-    """Its message completes "that node ..."."""
+    """Its message follows a node's name, as in "node 2 runs another version of ddpwatch"."""
 
 
 class _Envelope(msgspec.Struct):
@@ -26,7 +26,7 @@ class _Envelope(msgspec.Struct):
 class MessageCodec:
     def __init__(self, token: str | None) -> None:
         self._token = (token or "").encode(errors="surrogateescape")
-        # Nodes that can't read each other must not contend for one ledger.
+        # Nodes that can't read each other must not contend for one ClusterState.
         self.dialect = f"{VERSION}{self._sign('dialect', b'')[:8]}"
 
     def seal(self, key: str, message: object) -> bytes:

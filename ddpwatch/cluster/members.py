@@ -15,6 +15,7 @@ class Member:
     index: int
     status: NodeStatus
     unheard_s: float = 0.0  # counted only while the store answers
+    raw: bytes = b""  # the status as it was stored, by which a new one is told
 
     @property
     def name(self) -> str:
@@ -22,14 +23,11 @@ class Member:
 
     @property
     def lost(self) -> bool:
-        return self.unheard_s >= LOST_S and self.status.stage not in (
-            NodeStage.LEFT,
-            NodeStage.AWAY,
-        )
+        return self.unheard_s >= LOST_S and not self.status.stage.gone
 
     @property
     def present(self) -> bool:
-        return self.unheard_s < LOST_S and self.status.stage not in (NodeStage.LEFT, NodeStage.AWAY)
+        return self.unheard_s < LOST_S and not self.status.stage.gone
 
     @property
     def finished(self) -> bool:
@@ -37,7 +35,7 @@ class Member:
 
     @property
     def missed(self) -> bool:
-        """Its ranks are not known to have finished, and it will start no others."""
+        """True if the node is lost or has left, and its ranks had not finished."""
         return not self.finished and (self.lost or self.status.stage is NodeStage.LEFT)
 
 
@@ -69,7 +67,7 @@ def placed(snapshot: Snapshot, index: int, host: str) -> Snapshot:
 
 
 def _stand_ins(member: Member) -> Iterable[RankSample]:
-    """The ranks of a node that gave no details."""
+    """Samples for the ranks of a node that sent no snapshot."""
     status = member.status
     rank = RankSample(0, State.UNREACHABLE, status.host, node=member.index)
     if member.finished:
@@ -87,7 +85,7 @@ def _stand_ins(member: Member) -> Iterable[RankSample]:
 
 
 def aged(snapshot: Snapshot, by_s: float) -> Snapshot:
-    """Which rank failed first is told by these ages, so all must be of one moment."""
+    """Brings `ended_s` up to date: it orders failures across nodes, so all must be of one moment."""
     return replace(
         snapshot,
         ranks=tuple(
@@ -98,7 +96,7 @@ def aged(snapshot: Snapshot, by_s: float) -> Snapshot:
 
 
 def _weight(rank: RankSample) -> tuple[bool, ...]:
-    """Until its ranks appear, a launcher stands in as rank 0 of its node, whichever that is."""
+    """Picks among samples with one number: a launcher is rank 0 until its node's ranks appear."""
     return bool(rank.exit_code), rank.worked_s is not None and rank.alive, rank.distributed
 
 

@@ -1,4 +1,4 @@
-"""Finds a node's seat where no agent gives it one: from its variables, or else from its ranks'."""
+"""A node's place in a job that has no agent: from its own variables, or else from its ranks'."""
 
 from collections.abc import Mapping, Sequence
 

@@ -64,7 +64,7 @@ def expand(packed: PackedVerdict) -> Verdict:
 class Details:
     """A node's snapshot, with each stack and each list of operations moved to `table`."""
 
-    number: int  # of the Ask
+    number: int  # of the SnapshotRequest
     snapshot: Snapshot
     table: list[msgspec.Raw] = field(default_factory=list)
     rows: list[int] = field(default_factory=list)  # in the order in which they were taken out
@@ -118,7 +118,7 @@ def _thinned(gpu: GpuSample, most: int) -> GpuSample:
 
 
 class Unpacker:
-    """For the answers to one Ask, so that all nodes' equal stacks are one object."""
+    """For the answers to one request, so that all nodes' equal stacks are one object."""
 
     def __init__(self) -> None:
         self._stacks: dict[bytes, tuple[Frame, ...]] = {}

@@ -18,19 +18,19 @@ LONGEST_TICK_S = 1.5  # a longer gap between calls is our own suspension, not th
 
 
 class _Abandoned(Exception):
-    pass
+    """Ends a thread that was stuck and has been replaced."""
 
 
 class Store:
-    """Reading a key that is not there would block, so each is made blank first."""
+    """A TCPStore whose reads never block: a key that does not exist reads as BLANK."""
 
-    def __init__(self, store: Any, wanted: Callable[[], bool]) -> None:
-        self._store, self._wanted = store, wanted
+    def __init__(self, store: Any, is_current: Callable[[], bool]) -> None:
+        self._store, self._is_current = store, is_current
         self._made: set[str] = set()
 
     def _call(self, name: str, *arguments: object) -> Any:
         result = getattr(self._store, name)(*arguments)
-        if not self._wanted():
+        if not self._is_current():
             raise _Abandoned  # what it has just learnt may be long out of date
         return result
 
@@ -53,14 +53,16 @@ class Store:
 
 
 class StoreConnection:
-    def __init__(self, config: NodeConfig, trade: Callable[[Store], float]) -> None:
-        """`trade` is called over and over on the link's thread, and returns how long to rest."""
-        self._config, self._trade = config, trade
+    """Reconnects by itself. The loop calls `check` every tick, and reads `silent_s`."""
+
+    def __init__(self, config: NodeConfig, sync: Callable[[Store], float]) -> None:
+        """`sync` is called over and over on the connection's thread, and returns how long to wait."""
+        self._config, self._sync = config, sync
         self._server: Any = None
         self._wake = threading.Event()
         self._threads: list[threading.Thread] = []
         self._closed = self._ready = False
-        self._tended, self._rounds_seen, self._stuck_s = time.monotonic(), 0, 0.0
+        self._checked_at, self._rounds_seen, self._stuck_s = time.monotonic(), 0, 0.0
         self.rounds = 0
         self.silent_s = 0.0
         self.error: str | None = None
@@ -73,10 +75,10 @@ class StoreConnection:
         self._closed = True
         self.wake()
 
-    def tend(self) -> None:
+    def check(self) -> None:
         """Count the silence, and replace a thread that is stuck: torch's client has no deadline."""
         now = time.monotonic()
-        passed_s, self._tended = min(now - self._tended, LONGEST_TICK_S), now
+        passed_s, self._checked_at = min(now - self._checked_at, LONGEST_TICK_S), now
         if self.rounds != self._rounds_seen or not self._ready:
             self._rounds_seen, self.silent_s, self._stuck_s = self.rounds, 0.0, 0.0
             return
@@ -89,11 +91,11 @@ class StoreConnection:
                 self._start()
 
     def _start(self) -> None:
-        self._current = threading.Thread(target=self._run, name="ddpwatch-link", daemon=True)
+        self._current = threading.Thread(target=self._run, name="ddpwatch-store", daemon=True)
         self._threads.append(self._current)
         self._current.start()
 
-    def _wanted(self) -> bool:
+    def _is_current(self) -> bool:
         return not self._closed and threading.current_thread() is self._current
 
     def _run(self) -> None:
@@ -104,10 +106,10 @@ class StoreConnection:
             return
         finally:
             self._ready = True
-        while self._wanted():
+        while self._is_current():
             try:
                 self._serve(TCPStore)
-                self._connect_and_trade(TCPStore)
+                self._connect_and_sync(TCPStore)
             except _Abandoned:
                 return
             except Exception as error:
@@ -115,7 +117,7 @@ class StoreConnection:
                 time.sleep(RETRY_S)
 
     def _serve(self, kind: Any) -> None:
-        """Unless another job's ddpwatch does, at the same --store: then until that one has gone."""
+        """Starts the store, unless another job's ddpwatch still serves one at the same --store."""
         if self._config.serves and self._server is None:
             with socket.socket() as trial:
                 if trial.connect_ex(("localhost", self._config.port)) == 0:
@@ -124,19 +126,19 @@ class StoreConnection:
                 "localhost", self._config.port, is_master=True, wait_for_workers=False
             )
 
-    def _connect_and_trade(self, kind: Any) -> None:
+    def _connect_and_sync(self, kind: Any) -> None:
         host, port = "localhost" if self._config.serves else self._config.host, self._config.port
         # torch prints a native stack for each failure, so an idle socket of ours finds out first.
-        with socket.create_connection((host, port), CONNECT_S) as canary:
+        with socket.create_connection((host, port), CONNECT_S) as monitor_socket:
             closed = select.poll()
-            closed.register(canary, select.POLLIN)
+            closed.register(monitor_socket, select.POLLIN)
             client = kind(host, port, timeout=timedelta(seconds=STUCK_S), wait_for_workers=False)
-            store = Store(client, self._wanted)
-            while self._wanted():
+            store = Store(client, self._is_current)
+            while self._is_current():
                 if closed.poll(0):
                     raise ConnectionError("it has closed the connection")
                 self._wake.clear()
-                rest_s = self._trade(store)
+                rest_s = self._sync(store)
                 self.rounds += 1
                 self._wake.wait(rest_s)
 

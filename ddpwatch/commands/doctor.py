@@ -2,9 +2,9 @@
 
 import os
 import signal
+from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
 
 from rich.console import Console
 from rich.table import Table
@@ -18,7 +18,6 @@ from ddpwatch.observe.gpu.monitor import GpuMonitor
 from ddpwatch.settings import Settings, parse_duration
 from ddpwatch.text import count, printable
 
-USAGE = "ddpwatch doctor [--json] [--stress DURATION]"
 _STYLES = {
     CheckStatus.OK: "green",
     CheckStatus.SKIPPED: "dim",
@@ -27,33 +26,9 @@ _STYLES = {
 }
 
 
-@dataclass(frozen=True)
-class Request:
-    json: bool = False
-    stress_s: float | None = None
-
-
 class _Signalled(BaseException):
     def __init__(self, number: int) -> None:
         self.number = number
-
-
-def parse(arguments: Sequence[str]) -> Request:
-    json, stress_s, words = False, None, iter(arguments)
-    for word in words:
-        flag, equals, value = word.partition("=")
-        if word == "--json":
-            json = True
-        elif flag == "--stress":
-            try:
-                stress_s = parse_duration(value if equals else next(words))
-            except StopIteration:
-                raise UsageError("--stress needs a duration, as in --stress 5m") from None
-            except ValueError as error:
-                raise UsageError(f"--stress: {error}") from None
-        else:
-            raise UsageError(f"doctor does not take {word!r}; use {USAGE}")
-    return Request(json, stress_s)
 
 
 @contextmanager
@@ -101,35 +76,36 @@ def summary(checks: Sequence[Check]) -> str:
     return f"{found}, {count(warnings, 'warning')}." if warnings else f"{found}."
 
 
-def _diagnose(request: Request, settings: Settings) -> list[Check]:
-    out, errors = Console(quiet=request.json), Console(stderr=True)
+def _diagnose(stress_s: float | None, json: bool, settings: Settings) -> list[Check]:
+    out, errors = Console(quiet=json), Console(stderr=True)
     results: list[Result] = []
     with closing(GpuMonitor(os.environ)) as monitor:
         checks, facts = examine(monitor)
         show(checks, out)
-        if request.stress_s and facts and facts.complete and facts.distributed:
-            for stage in plan(len(facts.gpus), request.stress_s):
+        if stress_s and facts and facts.complete and facts.distributed:
+            for stage in plan(len(facts.gpus), stress_s):
                 result, findings = run_stage(stage, settings, monitor, errors)
                 show(findings, out)
                 results.append(result)
                 checks += findings
-        elif request.stress_s:
+        elif stress_s:
             checks.append(Check("stress", CheckStatus.PROBLEM, "not run: this torch can't run it"))
             show(checks[-1:], out)
     out.print(Text(f"\n{summary(checks)}"))
-    if request.json:
+    if json:
         report = {"ok": not has_problem(checks), "checks": checks, "stress": results}
         print(encode({"schema": SCHEMA, **report}).decode())
     return checks
 
 
-def main(arguments: list[str], settings: Settings) -> int:
-    if {"-h", "--help"} & set(arguments):
-        print(f"usage: {USAGE}\n\n{__doc__}")
-        return Exit.SUCCESS
-    request = parse(arguments)
+def main(arguments: Namespace, settings: Settings) -> int:
+    try:
+        stress_s = None if arguments.stress is None else parse_duration(arguments.stress)
+    except ValueError as error:
+        raise UsageError(f"--stress: {error}") from None
     try:
         with _unwind_on_signals():
-            return Exit.FAILED if has_problem(_diagnose(request, settings)) else Exit.SUCCESS
+            checks = _diagnose(stress_s, arguments.json, settings)
+            return Exit.FAILED if has_problem(checks) else Exit.SUCCESS
     except _Signalled as interruption:
         return 128 + interruption.number

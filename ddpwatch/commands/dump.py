@@ -1,6 +1,7 @@
 """`ddpwatch dump PID`: the stacks of a job that is hung right now and was started without us."""
 
 import sys
+from argparse import Namespace
 
 import psutil
 
@@ -13,10 +14,10 @@ from ddpwatch.report.incidents import incident_file
 from ddpwatch.settings import Settings
 
 
-def main(arguments: list[str], _settings: Settings) -> int:
-    if len(arguments) != 1 or not arguments[0].isdecimal() or not 0 < int(arguments[0]) < 1 << 22:
+def main(arguments: Namespace, _settings: Settings) -> int:
+    if not arguments.operand.isdecimal() or not 0 < int(arguments.operand) < 1 << 22:
         raise UsageError("dump takes the pid of a job's launcher or of one of its ranks")
-    pid = int(arguments[0])
+    pid = int(arguments.operand)
     try:
         found = unwatched.find(pid)
     except psutil.Error:

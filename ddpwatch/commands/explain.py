@@ -5,6 +5,7 @@ import json
 import os
 import re
 import sys
+from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,7 +25,7 @@ MAX_FOLDERS = 20_000
 
 @dataclass(frozen=True, slots=True)
 class _Saved:
-    """What can be had of an incident without building its ranks."""
+    """The fields of an incident that can be read without decoding its ranks."""
 
     verdict: msgspec.Raw
     attempt: int
@@ -32,19 +33,10 @@ class _Saved:
     timestamp: str = ""
 
 
-def main(arguments: list[str], settings: Settings) -> int:
-    words = [word for word in arguments if word not in ("--json", "--")]
-    unknown = [word for word in words if word.startswith("-") and not os.path.lexists(word)]
-    if unknown:
-        raise UsageError(f"explain has no option {unknown[0]}; it takes INCIDENT and --json")
-    if len(words) != 1 or not words[0]:
-        raise UsageError(
-            f"explain takes one incident's folder or its {incident_file.FILE}; to list them, write"
-            f" `ddpwatch explain {settings.dir}`"
-        )
+def main(arguments: Namespace, _settings: Settings) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may be ASCII
-    path, as_json = Path(words[0]), "--json" in arguments
+    path, as_json = Path(arguments.operand), arguments.json
     if path.name in (incident_file.STACKS, incident_file.PAGE) and _has_incident(path.parent):
         path = path.parent
     if _has_incident(path):
@@ -77,7 +69,7 @@ def _print_json(record: object) -> None:
 
 
 def _again(incident: Incident) -> tuple[Verdict, str | None]:
-    """The verdict to show, and what must be said about it."""
+    """The verdict to show, and a note if it is not simply the saved one."""
     saved = incident.verdict
     if incident.leader is not None:
         return saved, None
@@ -130,7 +122,7 @@ def _folders(top: Path) -> Iterator[tuple[Path, list[str]]]:
 
 
 def _entry(folder: Path) -> tuple[dict[str, object], list[str]]:
-    """For programs, and for people."""
+    """One incident of a list: as JSON, and as lines of text."""
     try:
         saved = decode(incident_file.read(folder / incident_file.FILE), _Saved)
         verdict = decode(encode(saved.verdict), Verdict)

@@ -1,6 +1,7 @@
 """`ddpwatch install-probe DIR`: a trainer with PYTHONPATH=DIR then reports into DIR."""
 
 import os
+from argparse import Namespace
 from pathlib import Path
 
 from ddpwatch import text
@@ -10,18 +11,12 @@ from ddpwatch.settings import Settings
 from ddpwatch.sidecar import probe_dir
 
 
-def folder_of(command: str, arguments: list[str]) -> Path:
-    if option := next((word for word in arguments if word.startswith("-")), None):
-        raise UsageError(
-            f"{command} has no option {option.partition('=')[0]}; see `ddpwatch --help`"
-        )
-    if len(arguments) != 1 or not arguments[0]:
-        raise UsageError(f"{command} takes one folder, as in `ddpwatch {command} /ddpwatch`")
-    return Path(os.path.abspath(os.path.expanduser(arguments[0])))
+def folder_of(arguments: Namespace) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(arguments.operand)))
 
 
-def main(arguments: list[str], _settings: Settings) -> int:
-    folder = folder_of("install-probe", arguments)
+def main(arguments: Namespace, _settings: Settings) -> int:
+    folder = folder_of(arguments)
     if os.pathsep in str(folder):
         raise UsageError(
             f"{str(folder)!r} can't stand on PYTHONPATH; choose a path without a colon"

@@ -2,10 +2,11 @@
 
 import io
 import sys
+from argparse import Namespace
 
 from rich.console import Console
 
-from ddpwatch.model import Exit, UsageError
+from ddpwatch.model import Exit
 from ddpwatch.report import run_finder
 from ddpwatch.report.status import screen
 from ddpwatch.report.status.schema import RunStatus, as_json
@@ -25,12 +26,10 @@ def show(follower: run_finder.Follower, status: RunStatus, console: Console) -> 
     console.print(screen.render(status, console, live=follower.live, silent=follower.silent))
 
 
-def main(arguments: list[str], settings: Settings) -> int:
-    if strays := [word for word in arguments if word != "--json"]:
-        raise UsageError(f"status takes --json and --dir DIR, not {strays[0]!r}")
+def main(arguments: Namespace, settings: Settings) -> int:
     follower = run_finder.Follower(run_finder.live_run(settings.dir, or_named=True))
     status = follower.first()
-    if arguments:
+    if arguments.json:
         sys.stdout.write(as_json(status, live=follower.live, stale=follower.silent))
     else:
         show(follower, status, terminal())

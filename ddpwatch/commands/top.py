@@ -7,12 +7,13 @@ import signal
 import sys
 import termios
 import tty
+from argparse import Namespace
 from collections.abc import Iterator
 
 from rich.console import Console
 
 from ddpwatch.commands import status as once
-from ddpwatch.model import Exit, UsageError
+from ddpwatch.model import Exit
 from ddpwatch.report import run_finder
 from ddpwatch.report.status import screen
 from ddpwatch.settings import Settings
@@ -50,14 +51,12 @@ def _follow(follower: run_finder.Follower, console: Console, signals: list[int])
             follower.poll()
 
 
-def main(arguments: list[str], settings: Settings) -> int:
-    if arguments:
-        raise UsageError(f"top takes only --dir DIR, not {arguments[0]!r}; see also `status`")
+def main(arguments: Namespace, settings: Settings) -> int:
     for variable in ("COLUMNS", "LINES"):  # which would hide a resize
         os.environ.pop(variable, None)
     console = once.terminal()
     if not sys.stdout.isatty() or console.is_dumb_terminal:
-        return once.main([], settings)
+        return once.main(Namespace(json=False), settings)
     follower = run_finder.Follower(run_finder.live_run(settings.dir, or_named=True))
     status = follower.first()
     signals: list[int] = []

@@ -1,4 +1,4 @@
-"""Sums a node's ranks up in a pulse, and tells from all nodes' pulses whether to look closer."""
+"""Summarises a node's ranks, and tells from all nodes' summaries how closely to observe them."""
 
 from collections.abc import Sequence
 
@@ -35,20 +35,20 @@ def take(ranks: Sequence[RankSample]) -> NodeSummary:
     )
 
 
-def pause(pulses: Sequence[NodeSummary]) -> str | None:
-    if reason := next((pulse.pause for pulse in pulses if pulse.pause), None):
+def pause(summaries: Sequence[NodeSummary]) -> str | None:
+    if reason := next((summary.pause for summary in summaries if summary.pause), None):
         return reason
-    live = [pulse for pulse in pulses if pulse.live]
+    live = [summary for summary in summaries if summary.live]
     return "the whole job is suspended" if live and all(p.stopped for p in live) else None
 
 
-def look(pulses: Sequence[NodeSummary]) -> DetailLevel:
-    live = [pulse for pulse in pulses if pulse.live]
-    gap_s = max((pulse.gap_s for pulse in pulses), default=0.0)
+def detail(summaries: Sequence[NodeSummary]) -> DetailLevel:
+    live = [summary for summary in summaries if summary.live]
+    gap_s = max((summary.gap_s for summary in summaries), default=0.0)
     limit = min(4.0, max(0.75, min(2 * gap_s, gap_s + 0.6)))
-    waiting = any((pulse.waiting_s or 0) >= limit for pulse in live)
-    blocked = any((pulse.blocked_s or 0) >= limit for pulse in live)
-    if not live or not (waiting or blocked or all(pulse.idle_s >= limit for pulse in live)):
+    waiting = any((summary.waiting_s or 0) >= limit for summary in live)
+    blocked = any((summary.blocked_s or 0) >= limit for summary in live)
+    if not live or not (waiting or blocked or all(summary.idle_s >= limit for summary in live)):
         return DetailLevel.STATUS
     # Entries cost the GIL for tens of milliseconds, and matter only if somebody waits.
     return (

@@ -1,4 +1,4 @@
-"""The course of one attempt's stalls: the clock, what has been said, and what is due."""
+"""One attempt's stalls: their clock, what has been reported, and what is due."""
 
 from collections.abc import Sequence
 
@@ -38,22 +38,26 @@ def _doubt(verdict: Verdict) -> object:
 
 
 class Stall:
+    """Told each tick's verdict, it says what is due, and each report only once in a stall."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._key: object = None
         self._since = self._retry_at = self._stalled_s = 0.0
         self._said: set[tuple[Due, Tier]] = set()
         self._warned = False
-        self._doubts: set[object] = set()  # those of the whole attempt that have been reported
+        self._doubts: set[object] = (
+            set()
+        )  # where unproved deadlocks have been reported, in any stall
 
-    def clear(self, verdict: Verdict | None, looking: bool) -> Event | None:
+    def clear(self, verdict: Verdict | None, stalled: bool) -> Event | None:
         """If progress has resumed, forget the stall; with a notice if it had been reported."""
         lasted_s, said = self._stalled_s, self._said
-        if looking and (verdict is None or verdict.stalled_s >= min(2.0, lasted_s)):
+        if stalled and (verdict is None or verdict.stalled_s >= min(2.0, lasted_s)):
             self._stalled_s = verdict.stalled_s if verdict else lasted_s
             return None
         self._key, self._stalled_s, self._said = None, 0.0, set()
-        self._warned = self._warned and looking
+        self._warned = self._warned and stalled
         message = f"progress has resumed after {text.duration(lasted_s)}"
         return Event(EventName.STALL_CLEARED, message, {"stalled_s": lasted_s}) if said else None
 
@@ -89,7 +93,7 @@ class Stall:
         return bool(self._said)
 
     def postpone(self, now: float) -> None:
-        """The full evidence did not bear the verdict out."""
+        """Nothing is due for a while, since the full evidence did not confirm the verdict."""
         self._retry_at = now + 5
 
     def timeout_warning(self, verdict: Verdict | None) -> Event | None:

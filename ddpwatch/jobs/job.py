@@ -18,7 +18,7 @@ class LaunchError(Exception):
 
 class Rendezvous(Protocol):
     def meet(self, attempt: int, *, together: bool) -> NodeConfig | None:
-        """Returns this node's seat, if the job has several."""
+        """Returns this node's place in the job, if the job has several nodes."""
 
     def part(self) -> None: ...
 

@@ -19,6 +19,8 @@ class Interrupted(Exception):
 
 
 class Signals:
+    """Make and use it on the main thread. `stops` lists the signals that ask ddpwatch to stop."""
+
     def __init__(self) -> None:
         self.stops: list[int] = []
         self.delivered = False  # the ranks have already had the first of `stops`
@@ -55,14 +57,15 @@ class Signals:
                 self._warning = number, time.monotonic()
         return taken
 
-    def heed_warning(self) -> None:
-        """A rank has failed. If it was told to save and go, that was a stop and not a crash."""
+    def failure_obeys_warning(self) -> bool:
+        """Call it when a rank has failed. Soon after SIGUSR1 or 2, that counts as a stop."""
         if self._warning and not self.stops:
             number, passed_at = self._warning
             limit_s = SLURM_ANSWER_S if "SLURM_JOB_ID" in os.environ else ANSWER_S
             if time.monotonic() - passed_at <= limit_s:
                 self.stops.append(number)
                 self.delivered = True
+        return bool(self.stops)
 
     def sleep(self, seconds: float) -> None:
         """Returns early on a signal."""

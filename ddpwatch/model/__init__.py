@@ -19,6 +19,7 @@ from ddpwatch.model.messages import (
     HELPER_VARIABLE,
     DetailLevel,
     Effort,
+    End,
     Outcome,
     Worker,
 )

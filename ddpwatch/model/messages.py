@@ -37,6 +37,16 @@ class Outcome(StrEnum):
     REGROUP = "regroup"  # another node waits to join
 
 
+class End(StrEnum):
+    """Why an attempt is over."""
+
+    SUCCEEDED = "succeeded"
+    FAULT = "fault"  # a hang or a crash
+    REGROUP = "regroup"  # nodes have joined or left
+    SIGNALLED = "signalled"
+    DETACHED = "detached"  # a sidecar that was told to stop has found the trainer failed
+
+
 @dataclass(frozen=True, slots=True)
 class Worker:
     """A process that the launcher started. It is a rank, or has ranks below it."""

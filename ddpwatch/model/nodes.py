@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ddpwatch.model.base import StrEnum
 from ddpwatch.model.events import Event, EventName
 from ddpwatch.model.gpus import Throttle
-from ddpwatch.model.messages import DetailLevel, Effort, Outcome
+from ddpwatch.model.messages import DetailLevel, Effort, End, Outcome
 from ddpwatch.model.ranks import Spans
 from ddpwatch.model.verdicts import Action, Decision, Verdict
 
@@ -21,13 +21,13 @@ class NodeConfig:
     count: int  # of the nodes, or a bound on it
     world: int | None = None
     hosts: bool = False  # the store runs in this process
-    serves: bool = False  # and nothing but the exchange would start it
+    serves: bool = False  # and ddpwatch must start it, since there is no agent
     least: int | None = None  # the nodes that an elastic job can go on with; None if it needs all
 
 
 @dataclass(frozen=True, slots=True)
 class NodeSummary:
-    """The little that must be known of a node's ranks to tell whether to look closer."""
+    """Enough of a node's ranks to tell whether the job has stalled."""
 
     outcome: Outcome = Outcome.RUNNING
     live: int = 0
@@ -36,16 +36,16 @@ class NodeSummary:
     waiting_s: float | None = None  # the longest wait for an operation
     blocked_s: float | None = None  # the longest that a rank in a collective call has been idle
     working: bool = False  # some rank is seen to work in a stall
-    stopped: bool = False  # every live rank is
+    stopped: bool = False  # every live rank is stopped by a signal
     pause: str | None = None
-    stopping: bool = False  # the pause is a node's that was signalled
+    stopping: bool = False  # the pause is because a node was signalled
     overheating: bool = False
     clash: bool = False  # two processes claim one rank
 
 
 @dataclass(frozen=True, slots=True)
 class StragglerCounts:
-    """What finding a straggler takes."""
+    """One rank's counters, by which the leader finds a straggler."""
 
     rank: int
     samples: int
@@ -83,7 +83,7 @@ class VerdictReport:
     name: EventName
     packed: PackedVerdict
     decision: Decision
-    evidence: int  # the number of the Ask that it rests on
+    evidence: int  # the number of the SnapshotRequest that it rests on
     leader: str
 
 
@@ -98,8 +98,8 @@ class Broadcast:
 
 @dataclass(frozen=True, slots=True)
 class LeaderCommand:
-    look: DetailLevel = DetailLevel.STATUS
-    ask: SnapshotRequest | None = None
+    detail: DetailLevel = DetailLevel.STATUS
+    request: SnapshotRequest | None = None
     pause: str | None = None
     packed: PackedVerdict | None = None  # of the present stall
     broadcasts: tuple[Broadcast, ...] = ()
@@ -110,10 +110,14 @@ class LeaderCommand:
 class NodeStage(StrEnum):
     WATCHING = "watching"
     STOPPING = "stopping"  # it was signalled, and its ranks may be saving
-    SAVED = "saved"  # it has kept its evidence of the ending
+    SAVED = "saved"  # it has saved its evidence of the verdict
     READY = "ready"  # its ranks are gone
-    LEFT = "left"  # and it will start no others
+    LEFT = "left"  # its ranks are gone, and it will start no others
     AWAY = "away"  # it has stopped watching ranks that are not its own to stop
+
+    @property
+    def gone(self) -> bool:
+        return self in (NodeStage.LEFT, NodeStage.AWAY)
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,16 +126,16 @@ class NodeStatus:
     release: str
     attempt: int = 0
     beat: int = 0  # differs in each message
-    hosts: bool = False  # the store
+    hosts: bool = False  # the store runs in its process
     stage: NodeStage = NodeStage.WATCHING
     ranks: Spans = ()
     world: int | None = None
     summary: NodeSummary = NodeSummary()
     counts: tuple[StragglerCounts, ...] = ()
-    answered: int | None = None  # the Ask that its details answer
+    answered: int | None = None  # the request that its details answer
     veto: Decision | None = None  # why it can't restart
     command: LeaderCommand | None = None  # the leader's
-    moved: bool = False  # its ranks have, since the ruling's evidence
+    moved: bool = False  # its ranks have made progress since the verdict's evidence
     effort: Effort = Effort.NONE
 
 
@@ -139,7 +143,7 @@ class NodeStatus:
 class AttemptResult:
     """How an attempt ends."""
 
-    outcome: Outcome  # RUNNING if a verdict ends it
+    end: End
     report: VerdictReport | None = None
     barrier: bool = False  # agents that are not ddpwatch's wait at torch's exit barrier
 
@@ -153,7 +157,7 @@ class ClusterState:
     restarts: int  # spent from the budget
     leader: int | None = None
     result: AttemptResult | None = None
-    veto: Decision | None = None  # the restart that was ruled will not happen
+    veto: Decision | None = None  # the restart that the result promised will not happen
     complete: bool = True  # every node of the last attempt took part in its ending
 
     @property
@@ -161,4 +165,4 @@ class ClusterState:
         """No attempt will follow."""
         result = self.result
         killed = result and result.report and result.report.decision.action is Action.KILL
-        return bool(killed or self.veto or (result and result.outcome is Outcome.SUCCEEDED))
+        return bool(killed or self.veto or (result and result.end is End.SUCCEEDED))

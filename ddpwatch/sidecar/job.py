@@ -1,32 +1,18 @@
-"""`ddpwatch sidecar`: a trainer that somebody else starts, and starts again."""
+"""The sidecar's Job, Signals and Reaper, for a trainer that somebody else starts."""
 
 import contextlib
 import signal
 import time
-from collections.abc import Callable, Collection, Mapping
-from typing import Protocol
+from collections.abc import Callable, Collection
 
 import psutil
 
 from ddpwatch.jobs import reaper
 from ddpwatch.jobs.signals import Signals
 from ddpwatch.model import Outcome, Verdict, Worker
+from ddpwatch.sidecar.trainer import Trainer
 
-DEPUTY_S = 8.0  # for a launcher's probe to end the trainer
-
-
-class TrainerProcesses(Protocol):
-    direct: bool  # its pids are ours to signal; otherwise they may be anybody's here
-
-    def poll(self) -> tuple[Outcome, list[Worker]]: ...
-
-    def parents(self) -> Mapping[int, int]: ...
-
-    def starters(self) -> Collection[int]:
-        """The launchers and shells that are not ranks themselves."""
-
-    def kill(self) -> None:
-        """Tell its probes, where they end it in our place, that the ranks' grace is over."""
+PROXY_KILL_S = 8.0  # for a launcher's probe to end the trainer
 
 
 class SidecarJob:
@@ -34,15 +20,14 @@ class SidecarJob:
     max_restarts = None
     rendezvous = None
 
-    def __init__(self, trainer: TrainerProcesses) -> None:
-        self._trainer = trainer
-        self.on_poll: Callable[[], None] = lambda: None
+    def __init__(self, trainer: Trainer, on_poll: Callable[[], None]) -> None:
+        self._trainer, self._on_poll = trainer, on_poll
 
     def start(self, attempt: int) -> None:
         """It is running already."""
 
     def poll(self) -> tuple[Outcome, list[Worker]]:
-        self.on_poll()
+        self._on_poll()
         return self._trainer.poll()
 
     def note_ending(self, verdict: Verdict | None) -> None:
@@ -62,7 +47,7 @@ class OwnSignals(Signals):
 class TrainerReaper(reaper.Reaper):
     """Sends no signal until a verdict ends the trainer, and none to a pid of another namespace."""
 
-    def __init__(self, trainer: TrainerProcesses) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         super().__init__()
         self._trainer = trainer
         self._held: Collection[int] | None = None  # None unless the trainer is being ended
@@ -103,5 +88,5 @@ class TrainerReaper(reaper.Reaper):
         if self._trainer.direct:
             return super().kill(give_up)
         self._trainer.kill()
-        self.wait(DEPUTY_S, give_up)
+        self.wait(PROXY_KILL_S, give_up)
         return []

@@ -1,34 +1,37 @@
-"""The same watch, over each life of a trainer that somebody else starts."""
+"""The sidecar's run: each start of the trainer, by somebody else, is an attempt."""
 
 import os
 import signal
 import threading
 import time
+from dataclasses import replace
 
-from ddpwatch.model import DetailLevel, Event, EventName, Outcome
+from ddpwatch.model import DetailLevel, End, Event, EventName, Outcome
 from ddpwatch.observe.heartbeats import ProcessId
 from ddpwatch.sidecar.gpu_source import TrainerSampler
-from ddpwatch.sidecar.job import SidecarJob
+from ddpwatch.sidecar.job import SidecarJob, TrainerReaper
 from ddpwatch.sidecar.probe_dir import ProbeDir
 from ddpwatch.sidecar.termination_log import TerminationLog
 from ddpwatch.sidecar.trainer import Trainer
-from ddpwatch.watchdog.attempt import TICK_S, Attempt
-from ddpwatch.watchdog.context import RunContext
+from ddpwatch.watchdog.context import RunContext, Target
+from ddpwatch.watchdog.job_view import Conclusion
+from ddpwatch.watchdog.monitor import TICK_S, Monitor
 from ddpwatch.watchdog.node import Node
 from ddpwatch.watchdog.run import Watchdog
-from ddpwatch.watchdog.stop import Shutdown
+from ddpwatch.watchdog.shutdown import Shutdown
 
-CHECK_S = 2.0  # probes take up to half a second to allow us ptrace
-LAST_LOOK_S = 4.0  # other nodes may keep a verdict waiting
-UNHEARD_S = 60.0
-_DEPUTY = (
+PTRACE_CHECK_S = 2.0  # probes take up to half a second to allow us ptrace
+LAST_WATCH_S = 4.0  # the most that a sidecar which was told to stop waits for a verdict
+NO_TRAINER_S = 60.0
+_BY_PROXY = (
     "; the launcher's probe reads and ends the ranks in the sidecar's place. There are no native"
     " frames, and no stack of a rank that is stopped or holds the GIL"
 )
 _MISSING = {
     "process_namespace": "the trainer's processes are in another PID namespace (set"
-    " shareProcessNamespace: true in the pod)" + _DEPUTY,
-    "user": "the trainer runs as another user (give both containers the same runAsUser)" + _DEPUTY,
+    " shareProcessNamespace: true in the pod)" + _BY_PROXY,
+    "user": "the trainer runs as another user (give both containers the same runAsUser)"
+    + _BY_PROXY,
     "files": "the trainer's reports can't be read, so hangs are NOT detected: give both containers"
     " the same runAsUser",
     "ptrace": "ptrace is denied, so stacks have no native frames; the SYS_PTRACE capability allows"
@@ -54,143 +57,131 @@ def _may_trace(pid: int) -> bool:
 
 
 class Sidecar(Watchdog):
-    def __init__(
-        self, context: RunContext, job: SidecarJob, trainer: Trainer, volume: ProbeDir
-    ) -> None:
-        super().__init__(context)
-        self._trainer, self._volume = trainer, volume
+    """Signals the trainer only after a verdict. A signal to the sidecar ends the sidecar alone."""
+
+    def __init__(self, context: RunContext, trainer: Trainer, probe_dir: ProbeDir) -> None:
+        job = SidecarJob(trainer, self._check_access)
+        super().__init__(context, Target(job, TrainerReaper(trainer), probe_dir))
+        self._trainer, self._probe_dir = trainer, probe_dir
         self._log = TerminationLog(os.environ, self._reachable_launchers)
         self._events.listeners.append(self._log)
         self._events.shares_stderr = False
-        self._said: set[str] = set()
+        self._missing: set[str] = set()
         self._next_check = 0.0
         self._gpu_host: ProcessId | None = None  # whose probe has been asked to start a sampler
-        job.on_poll = self._check_limits
-        context.gpus_are_the_trainers = True
 
     def run(self) -> int:
-        """Until a signal. Each life of the trainer is an attempt, with its own `job_finished`."""
-        self._events.identity.attempt = self._volume.memory.attempt
-        self._events.emit(
-            Event(EventName.SIDECAR_STARTED, "waiting for the trainer's ranks to report")
-        )
+        """Until a signal. Each attempt has its own `job_finished`."""
+        self._identity.attempt = self._probe_dir.memory.attempt
+        message = "waiting for the trainer's ranks to report"
+        self._events.emit(Event(EventName.SIDECAR_STARTED, message))
         try:
             self._take_over()
             while True:
                 self._await_trainer()
                 super().run()
-                self._next_life()
+                self._next_attempt()
         except _Leave:
             number = self._signals.stops[0]
-            self._events.emit(
-                Event(
-                    EventName.SIDECAR_STOPPED,
-                    f"got {signal.Signals(number).name}; the trainer is left as it is",
-                )
-            )
+            message = f"got {signal.Signals(number).name}; the trainer is left as it is"
+            self._events.emit(Event(EventName.SIDECAR_STOPPED, message))
             return 128 + number
         finally:
-            self._volume.ask(DetailLevel.STATUS, [], 0, final=False)
+            self._probe_dir.ask(DetailLevel.STATUS, [], 0, final=False)
             self._log.flush()
 
     def _take_over(self) -> None:
-        """Go on from where an earlier sidecar stopped."""
-        memory = self._volume.memory
+        """Goes on from where an earlier sidecar stopped."""
+        earlier, context = self._probe_dir.memory, self._context
         self._trainer.find()
-        same = set(map(str, self._trainer.launchers)) & set(memory.launchers)
-        if same and memory.ending:
+        launchers = [str(launcher) for launcher in self._trainer.launchers]
+        if not set(launchers) & set(earlier.launchers):
+            self._identity.attempt += bool(earlier.launchers) and not earlier.ending
+            self._probe_dir.tell(attempt=self._identity.attempt, launchers=launchers, ending=False)
+        elif earlier.ending:
             self._events.emit(Event(EventName.JOB_STOPPING, "ending the trainer, as was decided"))
-            self._events.identity.attempt = max(0, memory.attempt - 1)
-            self._stop(Shutdown(self._context, Node(self._context)), 0.0)
-            self._next_life()
-        elif not same:
-            self._events.identity.attempt += bool(memory.launchers) and not memory.ending
-            names = [str(launcher) for launcher in self._trainer.launchers]
-            self._volume.tell(attempt=self._events.identity.attempt, launchers=names, ending=False)
+            self._identity.attempt = max(0, earlier.attempt - 1)
+            self._stop(Shutdown(context, Node(context, self._target), self._session), 0.0)
+            self._next_attempt()
 
     def _await_trainer(self) -> None:
-        unheard_at = time.monotonic() + UNHEARD_S
+        warn_at = time.monotonic() + NO_TRAINER_S
         while not self._signals.stops:
-            self._volume.tell()
+            self._probe_dir.tell()
             if self._trainer.find():
-                self._next_check = time.monotonic() + CHECK_S
+                self._next_check = time.monotonic() + PTRACE_CHECK_S
                 return
-            if self._volume.denied:
-                self._lacks("files")
-            if time.monotonic() > unheard_at and not self._events.identity.attempt:
-                self._lacks("trainer")
+            if self._probe_dir.denied:
+                self._warn_missing("files")
+            if time.monotonic() > warn_at and not self._identity.attempt:
+                self._warn_missing("trainer")
             self._signals.take_others()
             self._signals.sleep(TICK_S)
         raise _Leave
 
-    def _next_life(self) -> None:
-        self._events.identity.attempt += 1
-        self._trainer.release(self._events.identity.attempt)
+    def _next_attempt(self) -> None:
+        self._identity.attempt += 1
+        self._trainer.release(self._identity.attempt)
 
     def _reachable_launchers(self) -> list[int]:
         return [launcher.pid for launcher in self._trainer.launchers if self._trainer.direct]
 
-    def _lacks(self, what: str) -> None:
-        if what not in self._said:
-            self._said.add(what)
+    def _warn_missing(self, what: str) -> None:
+        if what not in self._missing:
+            self._missing.add(what)
             self._events.emit(Event(EventName.SIDECAR_LIMITED, _MISSING[what], {"missing": what}))
 
-    def _borrow_gpus(self) -> None:
-        """On Kubernetes only the trainer's container has the driver's library."""
-        gpus, running = self._context.gpus, self._trainer.running()
+    def _check_access(self) -> None:
+        """On each poll: finds a source of GPU readings, and warns of what the sidecar can't do."""
+        trainer, gpus, running = self._trainer, self._context.gpus.monitor, self._trainer.running()
+        # On Kubernetes only the trainer's container has the driver's library.
         if running and self._gpu_host not in running and (gpus.absent or self._gpu_host):
             host = self._gpu_host = running[0]
-            gpus.read_from(lambda: TrainerSampler(self._volume, host))
+            gpus.read_from(lambda: TrainerSampler(self._probe_dir, host))
         if gpus.absent and self._gpu_host in running:
-            self._events.once(Event(EventName.GPU_UNAVAILABLE, f"no GPU readings: {gpus.absent}"))
-
-    def _check_limits(self) -> None:
-        trainer = self._trainer
-        self._borrow_gpus()
+            self._context.gpus.note_absence()
         if not trainer.direct:
-            self._lacks("user" if trainer.seen else "process_namespace")
+            self._warn_missing("user" if trainer.seen else "process_namespace")
         if time.monotonic() >= self._next_check:
-            self._next_check = time.monotonic() + 5 * CHECK_S
+            self._next_check = time.monotonic() + 5 * PTRACE_CHECK_S
             if not all(map(_may_trace, self._reachable_launchers())):
-                self._lacks("ptrace")
-            blind = self._context.gpus.absent and "gpu" not in self._said
-            if blind and any(beat.cuda for beat in trainer.beats()):
-                self._lacks("gpu")
+                self._warn_missing("ptrace")
+            if gpus.absent and "gpu" not in self._missing and any(b.cuda for b in trainer.beats()):
+                self._warn_missing("gpu")
 
-    def _obey(self, attempt: Attempt, stop: Shutdown) -> int:
-        """Kubernetes stops a sidecar as soon as the trainer has ended: say how it ended first."""
-        if attempt.poll()[0] is Outcome.RUNNING:
+    def _watch(self, monitor: Monitor) -> Conclusion:
+        """Kubernetes stops a sidecar as soon as the trainer has ended, so it diagnoses that first."""
+        conclusion = monitor.watch()
+        if conclusion.end is not End.SIGNALLED:
+            return conclusion
+        if monitor.node.poll() is Outcome.RUNNING:
             raise _Leave
-        self._context.coordinator.stopping()
+        self._session.announce_stop()
         stops, self._signals.stops = self._signals.stops, []
-        limit = threading.Timer(LAST_LOOK_S, self._signals.note, stops[:1])
+        limit = threading.Timer(LAST_WATCH_S, self._signals.note, stops[:1])
         limit.start()
         try:
-            ending = attempt.watch()
+            conclusion = monitor.watch()
         finally:
             limit.cancel()
             self._signals.stops[:0] = stops
             self._events.release()
-        if ending.decision:
-            return ending.decision.exit_code
-        if ending.outcome is not Outcome.SUCCEEDED:
+        if conclusion.end not in (End.SUCCEEDED, End.FAULT):
             raise _Leave
-        return self._succeed(attempt)
+        return replace(conclusion, end=End.DETACHED) if conclusion.end is End.FAULT else conclusion
 
-    def _succeed(self, attempt: Attempt) -> int:
+    def _finish(self, node: Node) -> int:
         number = self._trainer.stopped_by
-        return 128 + number if number else super()._succeed(attempt)
+        return 128 + number if number else super()._finish(node)
 
-    def _stop(self, stop: Shutdown, grace_s: float, *, in_full: bool = False) -> list[int]:
+    def _stop(self, shutdown: Shutdown, grace_s: float, *, in_full: bool = False) -> list[int]:
         self._log.flush()
-        self._trainer.condemn(self._events.identity.attempt + 1, self._log.path, self._log.message)
-        survivors = super()._stop(stop, grace_s, in_full=in_full)
+        self._trainer.condemn(self._identity.attempt + 1, self._log.path, self._log.message)
+        survivors = super()._stop(shutdown, grace_s, in_full=in_full)
         if not self._trainer.direct and self._trainer.running():
-            self._events.emit(
-                Event(
-                    EventName.KILL_FAILED,
-                    "the trainer is still running: its probe did not end it, and the sidecar can't"
-                    " signal it without shareProcessNamespace and the same user",
-                )
+            message = (
+                "the trainer is still running: its probe did not end it, and the sidecar can't"
+                " signal it without shareProcessNamespace and the same user"
             )
+            self._events.emit(Event(EventName.KILL_FAILED, message))
         return survivors

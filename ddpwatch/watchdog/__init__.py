@@ -1,5 +1,1 @@
-"""The loop: observe, diagnose, decide, act, report."""
-
-from ddpwatch.watchdog.run import Watchdog
-
-__all__ = ["Watchdog"]
+"""The loop. Start at monitor.py for one tick, and at run.py for the attempts of a run."""

@@ -1,72 +1,84 @@
-"""What lasts from one attempt to the next."""
+"""What lasts for a whole run."""
 
-import time
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import contextlib
+import socket
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
 
 from ddpwatch import text
-from ddpwatch.diagnose import gpu_health
-from ddpwatch.diagnose.gpu_alarms import GpuAlarms
-from ddpwatch.diagnose.restarts import Restarts
-from ddpwatch.jobs.job import Job
+from ddpwatch.jobs.job import Job, LaunchError
 from ddpwatch.jobs.reaper import Reaper
 from ddpwatch.jobs.signals import Signals
-from ddpwatch.model import Event, EventName, GpuSample, RankSample
-from ddpwatch.observe.gpu.monitor import GpuMonitor
+from ddpwatch.model import Event, EventName, RunIdentity
 from ddpwatch.observe.heartbeats import Heartbeats
 from ddpwatch.report.events.log import EventLog
+from ddpwatch.report.hooks.dispatch import Hooks
 from ddpwatch.report.incidents.reporter import Reporter
 from ddpwatch.report.run_folder import RunFolder
 from ddpwatch.report.status.publisher import StatusPublisher
 from ddpwatch.settings import Settings
-from ddpwatch.watchdog.multinode.restart import RestartCoordinator
+from ddpwatch.watchdog.errors import contained
+from ddpwatch.watchdog.gpus import GpuWatch
 
 
-@dataclass
-class RunContext:
-    settings: Settings
+class Mode(Enum):
+    TORCHRUN = auto()  # ddpwatch is the agent, and meets other nodes at torch's rendezvous
+    COMMAND = auto()  # it starts a command, which may start ranks of its own
+    SIDECAR = auto()  # somebody else starts the trainer, and restarts it
+
+
+@dataclass(frozen=True)
+class Target:
+    """The watched job: how it is started, how its processes are found, and where they report."""
+
     job: Job
-    signals: Signals
     reaper: Reaper
     heartbeats: Heartbeats
-    gpus: GpuMonitor
-    run: RunFolder
-    events: EventLog
-    reporter: Reporter
-    publisher: StatusPublisher
-    restarts: Restarts
-    coordinator: RestartCoordinator
-    alarms: GpuAlarms = field(default_factory=GpuAlarms)
-    first_seen: dict[int, GpuSample] = field(default_factory=dict)  # by index, before the job grew
-    # This node's ranks that have ever reported, by pid: one may be renumbered as it joins a group.
-    watched: dict[int | None, int] = field(default_factory=dict)
-    longest_stall_s: float = 0.0
-    gpus_are_the_trainers: bool = False  # a sidecar says itself if it has no readings
 
-    def snoozed(self) -> str | None:
-        left_s = self.run.snooze_left_s()
-        return f"snoozed for {text.duration(left_s)}" if left_s > 0 else None
 
-    def refresh_gpus(self) -> None:
-        """Get a new reading: a job can die of a fault that is younger than the last one."""
-        self.gpus.refresh()
-        deadline = time.monotonic() + 0.5
-        while not self.gpus.ready and time.monotonic() < deadline:
-            time.sleep(0.02)
+class RunContext:
+    """The settings and the outputs. Making it checks them, so do that before any rank starts.
 
-    def watch_gpus(self, ranks: Sequence[RankSample]) -> tuple[int, ...]:
-        """Raise the alarms that are due. Returns the GPUs that --on-overheat ends the job for."""
-        now, gpus = time.monotonic(), self.gpus.poll()
-        if self.gpus.absent and not self.gpus_are_the_trainers:
-            self.events.once(
-                Event(EventName.GPU_UNAVAILABLE, f"no GPU readings: {self.gpus.absent}")
-            )
-        for gpu in gpus:
-            if gpu.memory_used is not None:
-                self.first_seen.setdefault(gpu.index, gpu)
-        for event in self.alarms.update(now, gpus, ranks):
-            self.events.emit(event)
-        if self.settings.on_overheat != "kill":
-            return ()
-        used = {gpu.index for gpu in gpu_health.gpus_of(ranks, gpus)}
-        return tuple(gpu.index for gpu in self.alarms.overheating(now) if gpu.index in used)
+    Its `with` block closes them, and logs a LaunchError in place of raising it.
+    """
+
+    def __init__(
+        self, mode: Mode, settings: Settings, command: Sequence[str], signals: Signals
+    ) -> None:
+        self.mode, self.settings, self.signals = mode, settings, signals
+        # Ranks that have ever reported, by pid, since one may be renumbered as it joins a group.
+        self.watched_ranks: dict[int | None, int] = {}
+        self.longest_stall_s = 0.0
+        with contextlib.ExitStack() as self._stack:
+            self.folder = self._stack.enter_context(contextlib.closing(RunFolder(settings.dir)))
+            self.identity = RunIdentity(self.folder.id, text.unicode(socket.gethostname()))
+            self.events = events = EventLog(self.folder.path, self.identity, settings)
+            self._stack.callback(events.close)
+            self.publisher = StatusPublisher(self.folder, events, settings)
+            self.on_close(self.publisher.close)
+            hooks = Hooks(settings, events, lambda: bool(signals.stops))
+            self.on_close(hooks.close)
+            self.reporter = Reporter(self.folder, events, command, hooks.incident_saved)
+            self.on_close(self.reporter.close)
+            self.gpus = GpuWatch(settings, events, warn_if_absent=mode is not Mode.SIDECAR)
+            self.on_close(self.gpus.monitor.close)
+            self._stack = self._stack.pop_all()
+
+    def on_close(self, close: Callable[[], None]) -> None:
+        """An error in closing must not change the exit code."""
+        self._stack.callback(contained(self.events)(close))
+
+    def emit(self, event: Event | None) -> None:
+        with contained(self.events):
+            if event:
+                self.events.emit(event)
+
+    def __enter__(self) -> "RunContext":
+        return self
+
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> bool:
+        if isinstance(error, LaunchError):
+            self.emit(Event(EventName.LAUNCH_FAILED, str(error)))
+        self._stack.close()
+        return isinstance(error, LaunchError)

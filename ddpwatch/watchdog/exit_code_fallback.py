@@ -1,55 +1,72 @@
-"""Stands in for a tick that met an error. Only exit codes count then, as under torchrun."""
+"""The job by its exit codes alone, as torchrun sees it: for a tick that met an error of our own."""
 
 import time
 from dataclasses import replace
 
 from ddpwatch.cluster.client import ClusterClient
-from ddpwatch.model import Outcome
-from ddpwatch.model.nodes import AttemptResult, NodeSummary
+from ddpwatch.model import Action, Decision, End, Exit, Outcome
+from ddpwatch.model.nodes import NodeSummary
 from ddpwatch.watchdog.context import RunContext
 from ddpwatch.watchdog.errors import contained
-from ddpwatch.watchdog.monitor import AttemptEnd
-from ddpwatch.watchdog.multinode.leader import ANSWER_S
+from ddpwatch.watchdog.job_view import Conclusion
+from ddpwatch.watchdog.multinode.leader import ANSWER_TIMEOUT_S
+from ddpwatch.watchdog.multinode.session import ClusterSession
 
-PASSING_S = 1.0  # an error may pass, and the job's end then gets its verdict after all
-RULING_S = 2 * ANSWER_S  # the leader first waits for this node's details
+RECOVERY_S = 1.0  # the error may pass, and the job's end then gets its verdict after all
+RESULT_TIMEOUT_S = 2 * ANSWER_TIMEOUT_S  # the leader first waits for this node's snapshot
+_NO_RESTART = Decision(Action.KILL, exit_code=Exit.FAILED)
 
 
 class ExitCodeFallback:
-    def __init__(self, context: RunContext) -> None:
-        self._context = context
+    """A JobView that must not raise, so each use of the cluster is contained."""
+
+    def __init__(self, context: RunContext, session: ClusterSession) -> None:
+        self._events, self._session = context.events, session
+        self._outcome, self._ended_s = Outcome.RUNNING, 0.0
         self._ended_at: float | None = None
 
-    def tick(self, outcome: Outcome) -> AttemptEnd | None:
-        context, client, now = self._context, self._context.coordinator.client, time.monotonic()
+    def observe(self, outcome: Outcome) -> "ExitCodeFallback":
+        now = time.monotonic()
         self._ended_at = None if outcome is Outcome.RUNNING else self._ended_at or now
-        ended_s = now - (self._ended_at or now)
-        with contained(context.events):
-            if client and (result := self._keep_in_touch(client, outcome)):
-                return AttemptEnd(result.outcome, result.report.decision if result.report else None)
-        with contained(context.events):
-            if client and _must_stay(client, outcome, ended_s):
-                return None
-        if ended_s < PASSING_S:
+        self._outcome, self._ended_s = outcome, now - (self._ended_at or now)
+        return self
+
+    def diagnose(self) -> Conclusion | None:
+        if self._ended_s < RECOVERY_S:
             return None
-        restartable = outcome is Outcome.FAILED and not client
-        return AttemptEnd(outcome, context.restarts.decide_blindly() if restartable else None)
+        if self._outcome is Outcome.FAILED:  # one of several nodes can't restart by itself
+            return Conclusion(End.FAULT, decision=_NO_RESTART if self._session.client else None)
+        return Conclusion(End.REGROUP if self._outcome is Outcome.REGROUP else End.SUCCEEDED)
 
-    def _keep_in_touch(self, client: ClusterClient, outcome: Outcome) -> AttemptResult | None:
-        """A node that fell silent would be taken for lost. Returns the ruling that binds it."""
-        coordinator, status = self._context.coordinator, client.status
-        client.post(replace(status, summary=NodeSummary(outcome), counts=(), command=None))
-        coordinator.keep_up()
-        result = client.state.result if client.state else None
-        early = result and result.outcome is Outcome.SUCCEEDED and outcome is not result.outcome
-        return result if coordinator.ruling_stands(client) and not early else None
+    def commit(self, proposal: Conclusion | None) -> Conclusion | None:
+        client = self._session.client
+        with contained(self._events):
+            if client and (agreed := self._follow(client)):
+                return agreed
+        with contained(self._events):
+            if client and self._must_stay(client):
+                return None
+        return proposal
 
+    def show(self) -> None:
+        """No rank was observed, so the status keeps the age of its readings."""
 
-def _must_stay(client: ClusterClient, outcome: Outcome, ended_s: float) -> bool:
-    """The other nodes may yet rule on a failure, or train on with this node's store."""
-    if client.cut_off:
-        return False
-    if outcome is not Outcome.SUCCEEDED:
-        return not client.leads and ended_s < RULING_S
-    others = (member.status for member in client.members.values() if member.present)
-    return any(status.summary.outcome is Outcome.RUNNING for status in others)
+    def _follow(self, client: ClusterClient) -> Conclusion | None:
+        """Posts a status, so as not to be taken for lost. Returns the leader's result, if any."""
+        summary = NodeSummary(self._outcome)
+        client.post(replace(client.status, summary=summary, counts=(), command=None))
+        self._session.keep_up()
+        result = self._session.result
+        if result is None or (
+            result.end is End.SUCCEEDED and self._outcome is not Outcome.SUCCEEDED
+        ):
+            return None
+        return Conclusion(result.end, decision=result.report.decision if result.report else None)
+
+    def _must_stay(self, client: ClusterClient) -> bool:
+        """True while the leader may yet judge the failure, or others train with this node's store."""
+        if client.cut_off:
+            return False
+        if self._outcome is not Outcome.SUCCEEDED:
+            return not client.leads and self._ended_s < RESULT_TIMEOUT_S
+        return any(m.status.summary.outcome is Outcome.RUNNING for m in client.view.present)

@@ -1,204 +1,123 @@
-"""Decides, tick by tick, what becomes of an attempt, whether it has one node or many."""
+"""The loop that watches one attempt: observe, diagnose, decide, act, report."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
+import signal
+from collections.abc import Callable
+from dataclasses import replace
 
-from ddpwatch.diagnose import node_summary, policy
-from ddpwatch.diagnose.diagnosis import diagnose
-from ddpwatch.diagnose.gate import timeouts
-from ddpwatch.diagnose.policy import Due
-from ddpwatch.diagnose.stall import Stall
-from ddpwatch.diagnose.stragglers import Stragglers
-from ddpwatch.model import (
-    Action,
-    Cause,
-    Decision,
-    DetailLevel,
-    Event,
-    EventName,
-    Outcome,
-    Snapshot,
-    Tier,
-    Verdict,
-)
-from ddpwatch.model.nodes import NodeSummary, SnapshotRequest
-from ddpwatch.watchdog.context import RunContext
+from ddpwatch.diagnose import gate, policy
+from ddpwatch.diagnose.restarts import Restarts
+from ddpwatch.model import Cause, End, Outcome
+from ddpwatch.watchdog.context import Mode, RunContext
+from ddpwatch.watchdog.errors import contained
+from ddpwatch.watchdog.exit_code_fallback import ExitCodeFallback
+from ddpwatch.watchdog.job_view import Conclusion, JobView
+from ddpwatch.watchdog.multinode.monitor import ClusterMonitor
+from ddpwatch.watchdog.multinode.session import ClusterSession
 from ddpwatch.watchdog.node import Node
+from ddpwatch.watchdog.one_node import OneNode
 
-MAX_NATIVE = 4
-LEAVING_S = 5.0  # from torch's timeout, which looks like progress, to the failure that it causes
-
-
-@dataclass(frozen=True, slots=True)
-class AttemptEnd:
-    outcome: Outcome  # RUNNING if a signal or a verdict ended it
-    decision: Decision | None = None
-
-
-class JobView(Protocol):
-    """The ranks that a judge can see, and the way to make its rulings known."""
-
-    def summaries(self) -> Sequence[NodeSummary]: ...
-
-    def direct(self, look: DetailLevel, pause: str | None) -> None: ...
-
-    def snapshot(self) -> Snapshot | None:
-        """None while some of it has yet to come in."""
-
-    def evidence(self, ask: SnapshotRequest) -> Snapshot: ...
-
-    def obstacle(self) -> str | None:
-        """Why no next attempt could be started."""
-
-    def say(self, event: Event) -> None: ...
-
-    def report(
-        self, name: EventName, verdict: Verdict, snapshot: Snapshot, decision: Decision
-    ) -> AttemptEnd | None:
-        """Returns the ending, if the decision is one and needs nobody's consent."""
-
-    def end(self, outcome: Outcome) -> AttemptEnd | None:
-        """The same, for an ending without a verdict."""
-
-
-class OneNode:
-    def __init__(self, node: Node) -> None:
-        self._node = node
-        self._stragglers = Stragglers()
-
-    def summaries(self) -> Sequence[NodeSummary]:
-        return [self._node.summary]
-
-    def direct(self, look: DetailLevel, pause: str | None) -> None:
-        node = self._node
-        node.direct(look, pause)
-        for event in self._stragglers.update(node.clock.time, node.ranks, node.snapshot.gpus):
-            node.say(event)
-
-    def snapshot(self) -> Snapshot | None:
-        return self._node.snapshot
-
-    def evidence(self, ask: SnapshotRequest) -> Snapshot:
-        return self._node.evidence(ask)
-
-    def obstacle(self) -> str | None:
-        return None
-
-    def say(self, event: Event) -> None:
-        self._node.say(event)
-
-    def report(
-        self, name: EventName, verdict: Verdict, snapshot: Snapshot, decision: Decision
-    ) -> AttemptEnd | None:
-        self._node.report(name, verdict, snapshot, decision)
-        return None if decision.action is Action.REPORT else AttemptEnd(Outcome.RUNNING, decision)
-
-    def end(self, outcome: Outcome) -> AttemptEnd | None:
-        return AttemptEnd(outcome)
+TICK_S = 0.25
+FEW_RANKS = 4
 
 
 class Monitor:
-    def __init__(self, context: RunContext, node: Node, sight: JobView) -> None:
-        self._context, self._clock, self._sight = context, node.clock, sight
-        self._stall = Stall(context.settings)
-        self._saved: tuple[Verdict, Snapshot] | None = None  # just before torch's timeout
-        self._stalled_at = 0.0
-        self.verdict: Verdict | None = None  # on the present stall
-        self.pause: str | None = None
+    """Made for each attempt, and used on the main thread. It never ends a rank: it returns a
+    Conclusion, whose evidence is already saved, and run.py carries that out."""
 
-    def tick(self) -> AttemptEnd | None:
-        sight = self._sight
-        beats = sight.summaries()
-        outcomes = {summary.outcome for summary in beats}
-        if Outcome.FAILED in outcomes:
-            return self._end_for(
-                SnapshotRequest(capture=True, final=True, failed=True), EventName.RANK_CRASHED
-            )
-        if outcomes == {Outcome.SUCCEEDED}:
-            return sight.end(Outcome.SUCCEEDED)
-        if Outcome.REGROUP in outcomes and Outcome.SUCCEEDED not in outcomes:
-            return sight.end(Outcome.REGROUP)
-        if any(summary.overheating for summary in beats):
-            return self._end_for(
-                SnapshotRequest(capture=True, final=True), EventName.JOB_OVERHEATED
-            )
+    def __init__(
+        self, context: RunContext, node: Node, session: ClusterSession, restarts: Restarts
+    ) -> None:
+        self._context, self.node, self._session, self._restarts = context, node, session, restarts
+        self._view: OneNode | ClusterMonitor = OneNode(context, node)
+        self._fallback = ExitCodeFallback(context, session)
 
-        self.pause, look = node_summary.pause(beats), node_summary.look(beats)
-        sight.direct(look, self.pause)
-        if self.pause:
-            self.verdict = None
-            return None
-        snapshot: Snapshot | None = Snapshot(())
-        if look and not any(summary.clash for summary in beats):
-            snapshot = sight.snapshot()
-        if snapshot is None:
-            return None
-        self.verdict = verdict = diagnose(snapshot)
-        if verdict and verdict.stalled_s >= 2:
-            self._stalled_at = self._clock.time
-        elif self._saved and self._clock.time - self._stalled_at < LEAVING_S:
-            return None
-        else:
-            self._saved = None
-        for event in (
-            self._stall.clear(verdict, bool(look)),
-            self._stall.timeout_warning(verdict),
-        ):
-            if event:
-                sight.say(event)
-        due = self._stall.due(self._clock.time, verdict, snapshot.ranks)
-        return self._act(due, verdict) if due and verdict else None
+    def watch(self) -> Conclusion:
+        """Ticks until the attempt is over."""
+        context, signals, skipped = self._context, self._context.signals, False
+        while not signals.stops:
+            outcome = self.node.poll()
+            if outcome is not Outcome.FAILED:
+                self.node.pass_signals_on()
+            elif context.mode is not Mode.SIDECAR and signals.failure_obeys_warning():
+                break
+            skipped = not skipped and outcome is Outcome.RUNNING and self._may_skip_tick()
+            conclusion = None if skipped else self._tick_or_fall_back(outcome)
+            if conclusion and conclusion.end:
+                return conclusion
+            signals.sleep(TICK_S)
+        return Conclusion(End.SIGNALLED)
 
-    def _act(self, due: Due, verdict: Verdict) -> AttemptEnd | None:
-        settings, proof = self._context.settings, verdict.tier is Tier.DEADLOCK or verdict.doubted
-        final = due is Due.END and settings.on_hang != "report"
-        # Native frames take seconds and pause the rank, and a proof has no need of them.
-        wanted = (*(verdict.culprits or verdict.suspects)[: MAX_NATIVE - 1], *verdict.waiting[:1])
-        snapshot = self._sight.evidence(
-            SnapshotRequest(capture=True, final=final, native=wanted if final and not proof else ())
+    def tick(self, observe: Callable[[Outcome], JobView], outcome: Outcome) -> Conclusion | None:
+        context = self._context
+        # Observe: this node's ranks and GPUs, and what any other nodes say of theirs.
+        view = observe(outcome)
+        # Diagnose: has the job finished, failed, or stalled for too long?
+        proposal = view.diagnose()
+        # Decide: whether a fault is followed by a restart.
+        if proposal and proposal.end is End.FAULT and proposal.decision is None:
+            proposal = self._decide(proposal)
+        # Act: make it binding. Among several nodes, only what the store has recorded is.
+        conclusion = view.commit(proposal)
+        # Report: save the incident, log its event, and update the status.
+        if conclusion and conclusion.finding and conclusion.decision:
+            self.node.report(conclusion.finding, conclusion.decision)
+        with contained(context.events):  # the conclusion stands even if it can't be shown
+            view.show()
+        return conclusion
+
+    def _observe_ranks(self, outcome: Outcome) -> JobView:
+        node = self.node
+        node.update(outcome)
+        if isinstance(self._view, OneNode):
+            if client := self._session.discover(node.observer.beats(), node.ranks):
+                self._view = ClusterMonitor(self._context, node, self._session, client)
+        return self._view
+
+    def _decide(self, proposal: Conclusion) -> Conclusion | None:
+        finding = proposal.finding
+        if self._context.signals.stops:
+            return None  # a scheduler signals the ranks and the watchdog together
+        if finding is None:
+            return replace(proposal, decision=self._restarts.decide_blindly())
+        if finding.verdict.cause is Cause.NODE_LEFT and not proposal.obstacle:
+            return Conclusion(End.REGROUP)
+        decision = self._restarts.decide(finding.verdict, finding.snapshot, proposal.obstacle)
+        return replace(proposal, decision=decision)
+
+    def _tick_or_fall_back(self, outcome: Outcome) -> Conclusion | None:
+        """After an error of our own, the same tick runs on exit codes alone."""
+        with contained(self._context.events):
+            conclusion = self.tick(self._observe_ranks, outcome)
+            self._context.publisher.failed_ticks = 0
+            if conclusion and conclusion.end is End.SUCCEEDED:
+                with contained(self._context.events):
+                    self.node.warn_of_unwatched_ranks()
+            return conclusion
+        self._context.publisher.failed_ticks += 1
+        return self.tick(self._fallback.observe, outcome)
+
+    def _may_skip_tick(self) -> bool:
+        """The ranks of a full node report half as often, so every other tick would see no news."""
+        ranks = self.node.ranks
+        return len(ranks) > FEW_RANKS and all(
+            r.idle_s < 3 * TICK_S and not r.activity for r in ranks
         )
-        confirmed = diagnose(snapshot)
-        held_s = float("inf") if proof else 0.0
-        if confirmed is None or policy.due(confirmed, snapshot.ranks, settings, held_s) < due:
-            self._stall.postpone(self._clock.time)
-            return None
-        if final:
-            self.verdict = confirmed
-            return self._end(EventName.HANG_DETECTED, confirmed, snapshot)
-        reported = self._stall.reported
-        self._stall.done(due, verdict)
-        if due is Due.SAVE:
-            self._saved = confirmed, snapshot
-            if reported:
-                return None
-        name, reason = (
-            (EventName.HANG_DETECTED, "--on-hang is report")
-            if due is Due.END
-            else (EventName.STALL_DETECTED, "")
-        )
-        return self._sight.report(name, confirmed, snapshot, Decision(Action.REPORT, reason))
 
-    def _end_for(self, ask: SnapshotRequest, name: EventName) -> AttemptEnd | None:
-        snapshot = self._sight.evidence(ask)
-        verdict = diagnose(snapshot) if snapshot.failed or snapshot.overheating else None
-        if snapshot.failed and self._saved and timeouts.explains(*self._saved, snapshot):
-            self.verdict = self._saved[0]
-            return self._end(EventName.HANG_DETECTED, *self._saved)
-        return self._end(name, verdict, snapshot) if verdict else None
+    @property
+    def hung(self) -> bool:
+        """True if the ranks are not expected to handle the signal that ddpwatch has got."""
+        by_hand = self._context.signals.stops[:1] == [signal.SIGINT]
+        return policy.is_hung(self._view.verdict, by_hand=by_hand)
+
+    def has_moved(self) -> bool:
+        """True if this node's ranks have made progress since the evidence of the last verdict."""
+        verdict = self._context.reporter.verdict
+        with contained(self._context.events):
+            if verdict and self.node.poll() is not Outcome.FAILED:
+                self.node.observe()
+                return gate.moved(verdict, self.node.evidence_ranks, self.node.ranks)
+        return False
 
     def withdraw(self) -> None:
-        """The ending that it returned was not carried out."""
-        self._stall.postpone(self._clock.time)
-
-    def _end(self, name: EventName, verdict: Verdict, snapshot: Snapshot) -> AttemptEnd | None:
-        # A scheduler signals the ranks and the watchdogs together.
-        if self._context.signals.stops or any(
-            summary.stopping for summary in self._sight.summaries()
-        ):
-            return None
-        obstacle = self._sight.obstacle()
-        if verdict.cause == Cause.NODE_LEFT and not obstacle:
-            return self._sight.end(Outcome.REGROUP)
-        decision = self._context.restarts.decide(verdict, snapshot, obstacle)
-        return self._sight.report(name, verdict, snapshot, decision)
+        """The last conclusion was not carried out, and `watch` will be called again."""
+        self._view.withdraw()

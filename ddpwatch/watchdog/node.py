@@ -1,5 +1,6 @@
-"""This node's ranks during one attempt: observes them, and gathers their evidence."""
+"""The observe step: this node's ranks during one attempt, and their evidence."""
 
+import os
 import signal
 import time
 from dataclasses import replace
@@ -9,6 +10,7 @@ from ddpwatch.diagnose import blind_spots, node_summary
 from ddpwatch.diagnose.gate import grace
 from ddpwatch.diagnose.history import RankHistory
 from ddpwatch.diagnose.stall import Clock
+from ddpwatch.diagnose.stragglers import Stragglers
 from ddpwatch.model import (
     Decision,
     DetailLevel,
@@ -24,198 +26,208 @@ from ddpwatch.model.nodes import NodeSummary, SnapshotRequest
 from ddpwatch.observe.capture import capture
 from ddpwatch.observe.observer import Observer
 from ddpwatch.report.incidents import incident_file
-from ddpwatch.watchdog import errors
-from ddpwatch.watchdog.context import RunContext
+from ddpwatch.watchdog.context import RunContext, Target
 from ddpwatch.watchdog.errors import contained
+from ddpwatch.watchdog.job_view import Detection
 
 CRASH_SETTLE_S = 0.6
-LOST_POLLS = 20
+MAX_FAILED_POLLS = 20
 
 
 class Node:
-    def __init__(self, context: RunContext) -> None:
-        self._context = context
-        self.observer = Observer(context.heartbeats, context.reaper.parents)
-        self.clock, self._history = Clock(time.monotonic()), RankHistory()
-        self._next_chores, self._failed_polls = 0.0, 0
+    """Used on the loop's thread. `snapshot` and `summary` are as of the last `update`."""
+
+    def __init__(self, context: RunContext, target: Target) -> None:
+        self._context, self.target, self._events = context, target, context.events
+        self.observer = Observer(target.heartbeats, target.reaper.parents)
+        self.clock, self._history, self._stragglers = (
+            Clock(time.monotonic()),
+            RankHistory(),
+            Stragglers(),
+        )
+        self._next_housekeeping, self._failed_polls = 0.0, 0
         self._overheating: tuple[int, ...] = ()
         self.workers: list[Worker] = []
-        self.snapshot = Snapshot(())
-        self.summary = NodeSummary()
+        self.snapshot, self.summary = Snapshot(()), NodeSummary()
         self.stood_at: set[grace.Place] = set()  # where threads have been in the present stall
-        self.judged: tuple[RankSample, ...] = ()  # the ranks in the last evidence
+        self.evidence_ranks: tuple[RankSample, ...] = ()
         self.evidence_at = 0.0  # when the last evidence was sampled; its stacks came later
 
     @property
     def ranks(self) -> tuple[RankSample, ...]:
         return self.snapshot.ranks
 
-    def poll(self) -> tuple[Outcome, list[Worker]]:
-        context = self._context
-        with contained(context.events):
-            outcome, self.workers = context.job.poll()
+    def poll(self) -> Outcome:
+        """Asks the launcher, or the kernel if the launcher raises."""
+        with contained(self._events):
+            outcome, self.workers = self.target.job.poll()
             self._failed_polls = 0
-            return outcome, self.workers
+            return outcome
         self._failed_polls += 1
-        outcome, self.workers = errors.poll(self.workers)
-        lost = outcome is Outcome.RUNNING and self._failed_polls >= LOST_POLLS
+        self.workers = [_with_exit_code(worker) for worker in self.workers]
+        codes = {worker.exit_code for worker in self.workers}
+        if codes == {0}:
+            return Outcome.SUCCEEDED
         # With every process gone and no exit code to be had, it can't be called a success.
-        return Outcome.FAILED if lost and not context.reaper.members() else outcome, self.workers
+        lost = self._failed_polls >= MAX_FAILED_POLLS and not self.target.reaper.members()
+        return Outcome.FAILED if any(codes) or lost else Outcome.RUNNING
 
     def pass_signals_on(self) -> None:
-        context = self._context
-        for number in context.signals.take_others():
-            with contained(context.events):
+        reaper = self.target.reaper
+        for number in self._context.signals.take_others():
+            with contained(self._events):
                 if number == signal.SIGTSTP:
-                    context.reaper.suspend()
+                    reaper.suspend()
                 else:
-                    context.reaper.pass_on(number, self.workers, groups=number == signal.SIGWINCH)
+                    reaper.pass_on(number, self.workers, groups=number == signal.SIGWINCH)
+
+    def observe(self) -> None:
+        monitor = self._context.gpus.monitor
+        gpus = monitor.poll()
+        self.clock.advance(time.monotonic())
+        ranks = self._history.update(self.clock.time, self.observer.sample(self.workers, gpus))
+        versions = next((dict(b.versions) for b in self.observer.beats() if b.versions), {})
+        if monitor.driver:
+            versions["driver"] = monitor.driver
+        self.snapshot = Snapshot(ranks, gpus, versions)
+        self._context.watched_ranks.update({r.pid: r.rank for r in ranks if r.reporting})
 
     def update(self, outcome: Outcome) -> None:
         self.observe()
         if outcome is not Outcome.FAILED:
-            with contained(self._context.events):
-                self._chores()
+            with contained(self._events):
+                self._housekeeping()
         self._note_places(training=outcome is not Outcome.FAILED)
         # A launcher may leave its ranks running in the background.
-        if outcome is Outcome.SUCCEEDED and any(
-            r.alive and r.distributed and r.ended_s is None for r in self.ranks
-        ):
-            outcome = Outcome.RUNNING
-        summary = node_summary.take(self.ranks)
+        training = any(r.alive and r.distributed and r.ended_s is None for r in self.ranks)
+        summary, snooze_s = node_summary.take(self.ranks), self._context.folder.snooze_left_s()
         self.summary = replace(
             summary,
-            outcome=outcome,
-            pause=self._context.snoozed() or summary.pause,
+            outcome=Outcome.RUNNING if outcome is Outcome.SUCCEEDED and training else outcome,
+            pause=f"snoozed for {text.duration(snooze_s)}" if snooze_s > 0 else summary.pause,
             overheating=bool(self._overheating),
             clash=self.observer.process_table.clash,
         )
 
-    def direct(self, look: DetailLevel, pause: str | None) -> None:
-        self.say(self.clock.set_pause(pause))
-        self.observer.ask(look)
-        if not look:
+    def set_detail(self, detail: DetailLevel, pause: str | None) -> None:
+        self._context.emit(self.clock.set_pause(pause))
+        self.observer.ask(detail)
+        if not detail:
             self.stood_at.clear()
 
-    def say(self, event: Event | None) -> None:
-        if event:
-            with contained(self._context.events):
-                self._context.events.emit(event)
-                if event.name is EventName.STALL_CLEARED:
-                    self._context.reporter.end_stall()
+    def find_stragglers(self) -> None:
+        for event in self._stragglers.update(self.clock.time, self.ranks, self.snapshot.gpus):
+            self.emit(event)
 
-    def report(
-        self,
-        name: EventName,
-        verdict: Verdict,
-        snapshot: Snapshot,
-        decision: Decision,
-        leader: str | None = None,
-    ) -> None:
-        with contained(self._context.events):  # the decision stands, and has spent its restart
-            environment = next((b.environment for b in self.observer.beats() if b.environment), {})
-            self._context.reporter.report(name, verdict, snapshot, decision, environment, leader)
-
-    def evidence(self, ask: SnapshotRequest) -> Snapshot:
+    def evidence(self, request: SnapshotRequest) -> Snapshot:
         """A new observation, with every stack and the GPUs' history."""
-        context = self._context
-        if ask.failed:
-            self._settle()
-        with contained(context.events):
-            context.refresh_gpus()
-            context.watch_gpus(self.ranks)
+        failed = request.failed
+        if failed:
+            self._await_first_cause()
+        with contained(self._events):
+            self._context.gpus.check(self.ranks, fresh=True)
         self.observe()
         self.evidence_at = time.monotonic()
-        ranks = capture(self.observer, self.workers, self.ranks, final=ask.final, native=ask.native)
-        if not ask.failed:
+        ranks = capture(
+            self.observer, self.workers, self.ranks, final=request.final, native=request.native
+        )
+        if failed:
+            self.stood_at.clear()  # nothing says that the other ranks hang where they were
+        else:
             self.observe()
             now = {rank.pid: rank for rank in self.ranks}
             ranks = [_unless_moved(rank, now.get(rank.pid)) for rank in ranks]
-        self.judged = self.ranks
-        if ask.failed:  # nothing says that the others hang where they were
-            self.stood_at.clear()
-        self._note_places(training=not ask.failed)
-        overheating = () if ask.failed else self._overheating
+        self.evidence_ranks = self.ranks
+        self._note_places(training=not failed)
+        hot = () if failed else self._overheating
+        gpus = self._context.gpus.monitor.evidence()
         return replace(
             self.snapshot,
             ranks=tuple(map(incident_file.scrub, ranks)),
-            gpus=tuple(
-                replace(gpu, overheating=True) if gpu.index in overheating else gpu
-                for gpu in context.gpus.evidence()
-            ),
-            failed=ask.failed,
-            overheating=overheating,
+            gpus=tuple(replace(gpu, overheating=True) if gpu.index in hot else gpu for gpu in gpus),
+            failed=failed,
+            overheating=hot,
         )
+
+    def emit(self, event: Event) -> None:
+        self._context.emit(event)
+        if event.name is EventName.STALL_CLEARED:
+            self._context.reporter.end_stall()
+
+    def report(self, found: Detection, decision: Decision) -> None:
+        with contained(self._events):  # the decision stands, and has spent its restart
+            variables = next((b.environment for b in self.observer.beats() if b.environment), {})
+            self._context.reporter.report(
+                found.name, found.verdict, found.snapshot, decision, variables, found.leader
+            )
+
+    def show(self, verdict: Verdict | None, pause: str | None) -> None:
+        context = self._context
+        context.longest_stall_s = max(context.longest_stall_s, verdict.stalled_s if verdict else 0)
+        context.publisher.show(self.snapshot, verdict, pause)
+
+    def warn_of_unwatched_ranks(self) -> None:
+        """For a job that ended before its blind spots would have been noticed."""
+        self._warn_of_blind_spots()
+        table = self.observer.process_table
+        silent = [rank for rank, process in table.ranks.items() if process.beat is None]
+        # A shell that outlives its ranks is listed in their place, and has no probe.
+        if silent and table.reporters < len(table.ranks):
+            self._events.once(blind_spots.never_reported(silent, self.target.heartbeats.full()))
 
     def _note_places(self, *, training: bool) -> None:
         for rank in (rank for rank in self.ranks if rank.activity or not training):
             among = (thread for thread in rank.threads if training or not thread.training)
             self.stood_at.update(grace.places_of(rank, among))
 
-    def name_the_unheard(self) -> None:
-        """For a job that ended before its blind spots would have been noticed."""
-        self._say_blind_spots()
-        process_table = self.observer.process_table
-        silent = [rank for rank, process in process_table.ranks.items() if process.beat is None]
-        # A shell that outlives its ranks stands in for them, and has no probe.
-        if silent and process_table.reporters < len(process_table.ranks):
-            event = blind_spots.never_reported(silent, self._context.heartbeats.full())
-            self._context.events.once(event)
-
-    def observe(self) -> None:
-        gpus = self._context.gpus.poll()
-        self.clock.advance(time.monotonic())
-        ranks = self._history.update(self.clock.time, self.observer.sample(self.workers, gpus))
-        versions = next((dict(b.versions) for b in self.observer.beats() if b.versions), {})
-        if driver := self._context.gpus.driver:
-            versions["driver"] = driver
-        self.snapshot = Snapshot(ranks, gpus, versions)
-        self._context.watched.update({rank.pid: rank.rank for rank in ranks if rank.reporting})
-
-    def _settle(self) -> None:
+    def _await_first_cause(self) -> None:
         """The first rank to exit may be a victim of one that is still on its way out."""
         self.observer.ask(DetailLevel.OPS)
         deadline = time.monotonic() + CRASH_SETTLE_S
         while time.monotonic() < deadline and any(
-            rank.alive and not rank.raised_fatally for rank in self.ranks
+            r.alive and not r.raised_fatally for r in self.ranks
         ):
             self._context.signals.sleep(0.04)
             self.poll()
             self.observe()
 
-    def _say_blind_spots(self) -> None:
-        context, clash = self._context, self.observer.process_table.clash
-        versions, full = self.snapshot.versions, context.heartbeats.full()
+    def _warn_of_blind_spots(self) -> None:
+        gpus, clash = self._context.gpus, self.observer.process_table.clash
+        versions, full = self.snapshot.versions, self.target.heartbeats.full()
         events = list(blind_spots.find(self.ranks, versions, clash=clash, full=full))
-        # A sidecar says that it has no readings at all, with a fix of its own.
-        if context.gpus.ready and not (context.gpus.absent and context.gpus_are_the_trainers):
-            events += filter(None, [blind_spots.unread_gpus(self.ranks, context.gpus.poll())])
+        if gpus.monitor.ready and (gpus.warn_if_absent or not gpus.monitor.absent):
+            events += filter(None, [blind_spots.unread_gpus(self.ranks, gpus.monitor.poll())])
         for event in events:
-            context.events.once(event)
+            self._events.once(event)
 
-    def _chores(self) -> None:
-        """What needs doing about once a second."""
-        context, now = self._context, time.monotonic()
-        if now < self._next_chores:
+    def _housekeeping(self) -> None:
+        """About once a second."""
+        if (now := time.monotonic()) < self._next_housekeeping:
             return
-        self._next_chores = now + 0.9
-        context.reaper.collect_orphans(self.workers)
-        context.heartbeats.make_room()
-        self._say_blind_spots()
+        self._next_housekeeping = now + 0.9
+        self.target.reaper.collect_orphans(self.workers)
+        self.target.heartbeats.make_room()
+        self._warn_of_blind_spots()
         if error := next((beat.error for beat in self.observer.beats() if beat.error), None):
-            context.events.once(
-                Event(
-                    EventName.PROBE_ERROR,
-                    f"the probe met an error, and may see less: {text.redact(error)}",
-                )
-            )
-        self._overheating = context.watch_gpus(self.ranks)
+            message = f"the probe met an error, and may see less: {text.redact(error)}"
+            self._events.once(Event(EventName.PROBE_ERROR, message))
+        self._overheating = self._context.gpus.check(self.ranks)
+
+
+def _with_exit_code(worker: Worker) -> Worker:
+    try:
+        found = os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return worker
+    if found is None or worker.exit_code is not None:
+        return worker
+    return replace(
+        worker, exit_code=found.si_status * (1 if found.si_code == os.CLD_EXITED else -1)
+    )
 
 
 def _unless_moved(captured: RankSample, now: RankSample | None) -> RankSample:
     """Taking stacks can take seconds. A rank that went on meanwhile must not be ended as hung."""
-    if now is None or not (
-        now.paused or (now.steps, now.heartbeats) != (captured.steps, captured.heartbeats)
-    ):
-        return captured
-    return replace(now, threads=now.threads or captured.threads, children=captured.children)
+    if now and (now.paused or (now.steps, now.heartbeats) != (captured.steps, captured.heartbeats)):
+        return replace(now, threads=now.threads or captured.threads, children=captured.children)
+    return captured

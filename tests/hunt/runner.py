@@ -19,12 +19,17 @@ from pathlib import Path
 
 import psutil
 
-from ddpwatch.commands import watch
 from ddpwatch.diagnose import gate
+from ddpwatch.jobs import probe_folder
 from ddpwatch.jobs.job import rank_variables
+from ddpwatch.jobs.reaper import Reaper
+from ddpwatch.jobs.signals import Signals
 from ddpwatch.model import Outcome, Worker
+from ddpwatch.observe.heartbeats import Heartbeats
 from ddpwatch.report.incidents.saver import Saver
 from ddpwatch.settings import Settings
+from ddpwatch.watchdog.context import Mode, RunContext, Target
+from ddpwatch.watchdog.run import Watchdog
 from tests.hunt import render
 from tests.support import nccl
 
@@ -118,8 +123,11 @@ def _watch(program, folder, without):
     outsiders = [_fork(lambda name=name: atexit._clear() or _play(name)) for name in parties]
     settings = Settings(hang_timeout_s=BLOCKED_S if program.fault == "block" else None)
     try:
-        with watch._wired(settings, ["train.py"]) as (probe, signals, run):
-            return run(ForkedJob(len(program.places()), probe, signals))
+        signals, reaper = Signals(), Reaper()
+        context = RunContext(Mode.COMMAND, settings, ["train.py"], signals)
+        with context, probe_folder.guarded_folder() as probe:
+            job = ForkedJob(len(program.places()), probe, signals)
+            return Watchdog(context, Target(job, reaper, Heartbeats(probe))).run()
     finally:
         for process in psutil.Process().children():
             if process.pid in outsiders:

@@ -44,7 +44,7 @@ TRAINER = """
 POLLING = "jobs.command.CommandJob.poll"
 OBSERVING = "observe.observer.Observer.sample"
 JUDGING = "diagnose.stall.Stall.due"
-CHORES = "watchdog.context.RunContext.watch_gpus"
+CHORES = "watchdog.gpus.GpuWatch.check"
 SHOWING = "report.status.publisher.StatusPublisher.show"
 REPORTING = "report.incidents.reporter.Reporter.report"
 
@@ -106,7 +106,7 @@ def test_a_job_succeeds_though_nothing_can_be_logged(launch):
         *((function, "hang") for function in (CHORES, SHOWING, REPORTING)),
         *(
             (function, 3)
-            for function in (OBSERVING, REPORTING, "watchdog.stop.Shutdown.await_writes")
+            for function in (OBSERVING, REPORTING, "watchdog.shutdown.Shutdown.await_writes")
         ),
     ],
 )
@@ -146,7 +146,7 @@ def start_two(loopback, function):
 @pytest.mark.parametrize(
     ("function", "node"),
     [
-        ("watchdog.multinode.monitor.ClusterMonitor.tick", 0),
+        ("watchdog.multinode.monitor.ClusterMonitor.diagnose", 0),
         (OBSERVING, 1),
         ("cluster.client.ClusterClient.post", 1),
     ],
@@ -164,7 +164,9 @@ def test_a_node_with_an_error_may_finish_first(loopback, function, node):
 
 
 def test_a_node_with_an_error_restarts_with_the_others(loopback):
-    runs = sound, faulty = start_two(loopback, "watchdog.multinode.monitor.ClusterMonitor._ruled")
+    runs = sound, faulty = start_two(
+        loopback, "watchdog.multinode.monitor.ClusterMonitor._stored_result"
+    )
     sabotage(faulty, times=1)
     for run in runs:
         tell(run, 0, attempt=1)

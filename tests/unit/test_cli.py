@@ -1,7 +1,9 @@
 import os
+from unittest import mock
 
 import pytest
 from hypothesis import given
+from hypothesis import settings as settings_of_hypothesis
 from hypothesis import strategies as st
 
 import ddpwatch
@@ -88,3 +90,26 @@ def test_the_api_is_harmless_without_the_watchdog(monkeypatch):
     with ddpwatch.pause():
         ddpwatch.heartbeat()
     assert ddpwatch.attempt() == 0
+
+
+@pytest.mark.parametrize("name", sorted(cli.COMMANDS.keys() - {"torchrun"}))
+def test_each_command_has_its_own_help_with_an_example(name, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.dispatch([name, "--help"])
+    shown = capsys.readouterr().out
+    assert f"usage: ddpwatch {name}" in shown
+    assert f"example: ddpwatch {name} " in shown
+    assert ("--hang-timeout" in shown) == (name in ("run", "sidecar"))
+
+
+_AWKWARD = ["--", "-h", "--help", "--dir", "--warm-restart", "--hang", "-", "", "a b", "--dir=x"]
+
+
+@settings_of_hypothesis(max_examples=25)
+@given(st.booleans(), st.lists(st.sampled_from(_AWKWARD), max_size=4))
+def test_the_watched_commands_words_are_passed_on_as_typed(separated, words):
+    with mock.patch("ddpwatch.commands.run.main", return_value=0) as main:
+        cli.dispatch(["--dir=a", "run", "--warm-restart", *["--"] * separated, "python", *words])
+    arguments, loaded = main.call_args.args
+    assert arguments.rest == ["python", *words]
+    assert (str(loaded.dir), loaded.warm_restart) == ("a", True)

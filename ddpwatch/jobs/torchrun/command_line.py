@@ -44,6 +44,7 @@ def _parser() -> argparse.ArgumentParser:
         raise UsageError(f"torchrun: {text.shorten(message, 400)}; see `ddpwatch torchrun --help`")
 
     parser.prog = "ddpwatch torchrun"
+    parser.epilog = "The options in `ddpwatch --help` may stand among these, before the script."
     parser.error = fail  # type: ignore[method-assign]
     return parser
 

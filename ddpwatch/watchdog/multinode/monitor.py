@@ -1,4 +1,4 @@
-"""One attempt of a job on several nodes: this node leads, follows, or has lost the others."""
+"""A job on several nodes: this node leads, follows, or has lost the others and judges alone."""
 
 import time
 from dataclasses import replace
@@ -7,137 +7,143 @@ from ddpwatch.cluster import members, packing, straggler_counts
 from ddpwatch.cluster.client import ClusterClient
 from ddpwatch.cluster.members import Answer
 from ddpwatch.diagnose import node_summary
-from ddpwatch.diagnose.stragglers import Stragglers
-from ddpwatch.model import Event, EventName, Outcome, Snapshot, Verdict, spans_of
+from ddpwatch.model import End, Event, EventName, Outcome, Snapshot, Verdict, spans_of
 from ddpwatch.model.nodes import AttemptResult, LeaderCommand, SnapshotRequest, VerdictReport
-from ddpwatch.watchdog.context import RunContext
-from ddpwatch.watchdog.monitor import AttemptEnd, Monitor
+from ddpwatch.watchdog.context import Mode, RunContext
+from ddpwatch.watchdog.job_view import Conclusion, Detection
 from ddpwatch.watchdog.multinode.leader import Leader
+from ddpwatch.watchdog.multinode.session import ClusterSession
 from ddpwatch.watchdog.node import Node
 
 
 class ClusterMonitor:
-    def __init__(self, context: RunContext, node: Node, client: ClusterClient) -> None:
-        self._context, self._node, self._client = context, node, client
-        self._leading: tuple[Leader, Monitor] | None = None
-        self._part: Answer | None = None  # the evidence that the leader last asked for
-        self._heard: set[int] = set()
-        self._stragglers = Stragglers()
-        self.verdict: Verdict | None = None
-        self.pause: str | None = None
+    """The JobView of one attempt. Only the leader diagnoses; all nodes obey the stored result."""
 
-    def tick(self) -> AttemptEnd | None:
-        self._publish()
-        if ending := self._ruled():
-            return ending
-        client = self._client
-        state, done = client.state, self._node.summary.outcome is Outcome.SUCCEEDED
-        # Left: the others have finished without it. Unmet: it has finished without meeting them.
-        left = state and state.result and state.attempt == client.status.attempt
-        unmet = done and not client.connection.rounds
-        if client.cut_off or left or unmet or self._context.coordinator.must_go(failed=not done):
-            return self._lead(alone=True)
-        if client.leads and client.led_s:  # it has read every node's status
-            return self._lead(alone=False) or self._ruled()
-        self._follow()
-        return None
+    def __init__(
+        self, context: RunContext, node: Node, session: ClusterSession, client: ClusterClient
+    ) -> None:
+        self._context, self._node, self._session, self._client = context, node, session, client
+        self._leader: Leader | None = None  # while this node leads
+        self._captured: Answer | None = None  # the evidence that the leader last asked for
+        self._broadcasts_seen: set[int] = set()
+        self._pause: str | None = None
+        self.verdict: Verdict | None = None
+
+    @property
+    def _finished(self) -> bool:
+        return self._node.summary.outcome is Outcome.SUCCEEDED
+
+    def diagnose(self) -> Conclusion | None:
+        self._post_status()
+        if self._stored_result():
+            return None
+        client, view = self._client, self._client.view
+        others_done = (
+            view.state and view.state.result and view.state.attempt == client.status.attempt
+        )
+        never_met = self._finished and not client.connection.rounds
+        must_go = self._session.must_go(failed=not self._finished)
+        alone = bool(client.cut_off or others_done or never_met or must_go)
+        if not alone and not (view.leads(client.status) and view.led_s):
+            self._follow()
+            return None
+        if self._leader is None or self._leader.alone != alone:
+            self._leader = Leader(self._context, self._node, client, alone=alone)
+        proposal = self._leader.detector.diagnose()
+        self.verdict, self._pause = self._leader.detector.verdict, self._leader.detector.pause
+        self._leader.tell_followers(self.verdict)
+        return proposal
+
+    def commit(self, proposal: Conclusion | None) -> Conclusion | None:
+        leader = self._leader
+        if leader and proposal and (own := leader.commit(proposal, self._session.restarts.used)):
+            return own
+        if (result := self._stored_result()) is None:
+            return None
+        state = self._client.view.state
+        if state and state.attempt > self._client.status.attempt:
+            message = "the other nodes have gone on without this one"
+            self._node.emit(Event(EventName.NODE_LEFT_BEHIND, message))
+        self._read_command()
+        if (report := result.report) is None:
+            return Conclusion(result.end)
+        finding = (leader and leader.proposed.get(report.evidence)) or self._own_part(report)
+        return Conclusion(End.FAULT, finding, report.decision)
+
+    def show(self) -> None:
+        self._node.show(self.verdict, self._pause)
 
     def withdraw(self) -> None:
-        if self._leading:
-            self._leading[1].withdraw()
+        if self._leader:
+            self._leader.detector.postpone()
 
-    def _publish(self) -> None:
+    def _post_status(self) -> None:
         client, node = self._client, self._node
         beats = node.observer.beats()
         world = client.config.world or max((b.world for b in beats if b.world), default=None)
+        ranks, counts = (
+            spans_of(r.rank for r in node.ranks),
+            straggler_counts.take(node.snapshot, world),
+        )
         status = replace(
-            client.status,
-            ranks=spans_of(rank.rank for rank in node.ranks),
-            world=world,
-            summary=node.summary,
-            counts=straggler_counts.take(node.snapshot, world),
+            client.status, ranks=ranks, world=world, summary=node.summary, counts=counts
         )
         client.post(status, urgent=node.summary.outcome is not client.status.summary.outcome)
-        self._context.coordinator.keep_up()
+        self._session.keep_up()
         if straggler_counts.sampled(world):
-            for event in self._stragglers.update(node.clock.time, node.ranks, node.snapshot.gpus):
-                node.say(event)
+            node.find_stragglers()
 
-    def _lead(self, *, alone: bool) -> AttemptEnd | None:
-        if self._leading is None or self._leading[0].alone != alone:
-            lead = Leader(self._context, self._node, self._client, alone=alone)
-            self._leading = lead, Monitor(self._context, self._node, lead)
-        lead, judge = self._leading
-        ending = judge.tick()
-        self.verdict, self.pause = judge.verdict, judge.pause
-        lead.show(judge.verdict)
-        return ending
+    def _stored_result(self) -> AttemptResult | None:
+        """The result that ends this node's attempt, if the store has one."""
+        state, attempt = self._client.view.state, self._client.status.attempt
+        if state is None or state.attempt < attempt or state.epoch != self._session.epoch:
+            return None
+        if state.attempt > attempt:  # a sidecar's trainer may be of the new attempt already
+            return None if self._context.mode is Mode.SIDECAR else AttemptResult(End.REGROUP)
+        early = state.result and state.result.end is End.SUCCEEDED and not self._finished
+        return None if early else state.result
 
-    def _command(self) -> LeaderCommand:
-        """The leader's, with its news logged."""
-        leader, attempt = self._client.leader, self._client.status.attempt
+    def _read_command(self) -> LeaderCommand:
+        """The leader's command. Logs the events and reports in it that are new."""
+        leader, attempt = self._client.view.leader, self._client.status.attempt
         command = leader.status.command if leader and leader.status.attempt == attempt else None
         if command is None:
             return LeaderCommand()
-        for broadcast in command.broadcasts:
-            if broadcast.number not in self._heard:
-                self._node.say(broadcast.event)
-                if broadcast.report:
-                    self._keep(broadcast.report)
-        self._heard = {broadcast.number for broadcast in command.broadcasts}
+        for new in (b for b in command.broadcasts if b.number not in self._broadcasts_seen):
+            if new.event:
+                self._node.emit(new.event)
+            if new.report:
+                self._node.report(self._own_part(new.report), new.report.decision)
+        self._broadcasts_seen = {broadcast.number for broadcast in command.broadcasts}
         return command
 
     def _follow(self) -> None:
         client, node = self._client, self._node
-        self._leading, command = None, self._command()
+        self._leader, command = None, self._read_command()
         self.verdict = packing.expand(command.packed) if command.packed else None
-        self.pause = command.pause or node.summary.pause
-        # Its own look counts too, so that the clocks of a stall run while nobody leads.
-        node.direct(max(command.look, node_summary.look([node.summary])), self.pause)
-        ask, answered = command.ask, client.status.answered
-        client.post(
-            replace(client.status, command=None, answered=answered if ask or command.look else None)
-        )
-        if ask and ask.number != answered:
-            own = self._capture(ask) if ask.capture else self._placed(node.snapshot)
-            client.answer(ask.number, own, client.status.world or 1)
+        self._pause = command.pause or node.summary.pause
+        # This node's own stall counts too, so that its clocks run while nobody leads.
+        node.set_detail(max(command.detail, node_summary.detail([node.summary])), self._pause)
+        request, answered = command.request, client.status.answered
+        kept = answered if request or command.detail else None
+        client.post(replace(client.status, command=None, answered=kept))
+        if request and request.number != answered:
+            own = self._capture(request) if request.capture else self._placed(node.snapshot)
+            client.answer(request.number, own, client.status.world or 1)
 
     def _placed(self, snapshot: Snapshot) -> Snapshot:
         return members.placed(snapshot, self._client.config.index, self._client.status.host)
 
-    def _capture(self, ask: SnapshotRequest) -> Snapshot:
-        own, now = self._placed(self._node.evidence(ask)), time.monotonic()
-        self._part = Answer(ask.number, members.aged(own, now - self._node.evidence_at), now)
-        return self._part.snapshot
+    def _capture(self, request: SnapshotRequest) -> Snapshot:
+        own, now = self._placed(self._node.evidence(request)), time.monotonic()
+        self._captured = Answer(
+            request.number, members.aged(own, now - self._node.evidence_at), now
+        )
+        return self._captured.snapshot
 
-    def _keep(self, report: VerdictReport) -> None:
-        """Log the leader's verdict, and save this node's part of the evidence with it."""
-        part = self._part
-        own = part.snapshot if part and part.number == report.evidence else None
+    def _own_part(self, report: VerdictReport) -> Detection:
+        """The leader's verdict, with this node's part of the evidence."""
+        last = self._captured
+        own = last.snapshot if last and last.number == report.evidence else None
         own = own or self._capture(SnapshotRequest(capture=True))
-        verdict = packing.expand(report.packed)
-        self._node.report(report.name, verdict, own, report.decision, report.leader)
-
-    def _ruled(self) -> AttemptEnd | None:
-        """The ending, if the ledger has one for this attempt."""
-        state, attempt = self._client.state, self._client.status.attempt
-        if state is None or state.attempt < attempt or not self._context.coordinator.knows(state):
-            return None
-        if state.attempt > attempt:
-            if self._context.job.max_restarts is None:
-                return None  # its trainer may be of the new attempt already
-            message = "the other nodes have gone on without this one"
-            self._node.say(Event(EventName.NODE_LEFT_BEHIND, message))
-        result = state.result if state.attempt == attempt else AttemptResult(Outcome.REGROUP)
-        done = self._node.summary.outcome is Outcome.SUCCEEDED
-        if result is None or (result.outcome is Outcome.SUCCEEDED and not done):
-            return None
-        self._command()
-        report, ruled = result.report, self._leading and self._leading[0].ruled
-        if report is None:
-            return AttemptEnd(result.outcome)
-        if ruled and ruled[0].report and ruled[0].report.evidence == report.evidence:
-            self._node.report(report.name, ruled[1], ruled[2], report.decision)
-        else:
-            self._keep(report)
-        return AttemptEnd(Outcome.RUNNING, report.decision)
+        return Detection(report.name, packing.expand(report.packed), own, report.leader)

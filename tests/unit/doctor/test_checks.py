@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 from rich.console import Console
 
+from ddpwatch import cli
 from ddpwatch.commands import doctor
 from ddpwatch.doctor import machine
 from ddpwatch.doctor.checks import Check, CheckStatus, judge_gpu, judge_torch
@@ -43,14 +44,16 @@ NEWER_GPU = (replace(GPU, name="B200", capability=(10, 0)),)
         (["--stress=5"], (False, 5)),
     ],
 )
-def test_arguments(arguments, expected):
-    assert doctor.parse(arguments) == doctor.Request(*expected)
+def test_arguments(arguments, expected, monkeypatch):
+    asked = []
+    monkeypatch.setattr(doctor, "_diagnose", lambda s, json, _: asked.append((json, s)) or [])
+    assert (cli.dispatch(["doctor", *arguments]), asked) == (0, [expected])
 
 
 @pytest.mark.parametrize("words", ["--stress", "--stress soon", "--stress 0", "--json=1", "now"])
 def test_bad_arguments_are_named(words):
     with pytest.raises(UsageError, match=words.split()[0]):
-        doctor.parse(words.split())
+        cli.dispatch(["doctor", *words.split()])
 
 
 @pytest.mark.parametrize(

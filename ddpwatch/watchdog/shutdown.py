@@ -13,32 +13,33 @@ from ddpwatch.probe.open_files import OpenFile
 from ddpwatch.watchdog.context import RunContext
 from ddpwatch.watchdog.errors import contained
 from ddpwatch.watchdog.multinode.restart import WRITE_BEFORE_SIGNAL_S
+from ddpwatch.watchdog.multinode.session import ClusterSession
 from ddpwatch.watchdog.node import Node
 
-LOOK_S = 0.2
+POLL_S = 0.2
 BETWEEN_FILES_S = 0.6  # for a rename, or the next shard
 
 
 class Shutdown:
-    """One attempt's end on this node. An error of our own gives the ranks all their grace."""
+    """One attempt's end on this node. If it meets an error, the ranks get all their grace."""
 
-    def __init__(self, context: RunContext, node: Node) -> None:
-        self._context, self._node = context, node
-        self._proc = context.heartbeats.proc
-        self._writes = Writes(self._proc, context.reaper.parents)
+    def __init__(self, context: RunContext, node: Node, session: ClusterSession) -> None:
+        self._context, self._node, self._session = context, node, session
+        self._reaper, self._proc = node.target.reaper, node.target.heartbeats.proc
+        self._writes = Writes(self._proc, self._reaper.parents)
         self._cpu: tuple[float, dict[int, float]] = (0.0, {})
         self._announced = False
         self._cut: set[str] = set()
 
     def impatient(self) -> bool:
-        """A second Ctrl+C. Schedulers repeat SIGTERM without meaning that."""
+        """True after a second Ctrl+C. A repeated SIGTERM does not count, since schedulers send those."""
         stops = self._context.signals.stops
         return len(stops) > 1 and stops[-1] == signal.SIGINT
 
     def await_writes(self) -> None:
-        """Before the signal, which kills a rank that has no handler: it may write a checkpoint."""
+        """Delays the signal while a checkpoint is written, since it kills a rank with no handler."""
         writes, began = self._writes, time.monotonic()
-        self._look_at_writes()
+        self._scan_writes()
         while writes.open or writes.still_s < RECENT_S:
             passed_s = time.monotonic() - began
             still_s = min(passed_s, writes.still_s)
@@ -46,28 +47,28 @@ class Shutdown:
             over = still_s >= (RECENT_S if busy else BETWEEN_FILES_S)
             if over or passed_s >= WRITE_BEFORE_SIGNAL_S or self._context.signals.stops:
                 return
-            time.sleep(LOOK_S)
-            self._context.coordinator.keep_up()
+            time.sleep(POLL_S)
+            self._session.keep_up()
             self._node.poll()
-            self._look_at_writes()
+            self._scan_writes()
             self._announce(WRITE_BEFORE_SIGNAL_S)
 
-    def before_signal(self, number: int) -> None:
+    def warn_of_cut_writes(self, number: int) -> None:
         """Name the writes that this signal will cut off."""
         with contained(self._context.events):
-            self._look_at_writes()
+            self._scan_writes()
             doomed = (f for f in self._writes.under_way if self._proc.dies_of(f.pid, number))
-            self._name(doomed, f"its process does not handle {signal.Signals(number).name}")
+            self._warn_cut(doomed, f"its process does not handle {signal.Signals(number).name}")
 
     def wait(self, limit_s: float, *, in_full: bool, over: Callable[[], bool] = bool) -> None:
-        """After the signal: until all have gone, their grace has run out, or it is `over`."""
+        """Waits until all processes have exited, their grace has run out, or `over` is true."""
         context, allowed, began = self._context, Grace(limit_s, in_full=in_full), time.monotonic()
         stood_at = frozenset(self._node.stood_at)
-        while not context.reaper.wait(LOOK_S, self.impatient) and not self.impatient():
+        while not self._reaper.wait(POLL_S, self.impatient) and not self.impatient():
             own = effort = Effort.WORKING
             with contained(context.events):
                 own = effort = self._effort(stood_at)
-                effort = max(own, context.coordinator.share_effort(own))
+                effort = max(own, self._session.share_effort(own))
             if allowed.is_over(time.monotonic() - began, effort):
                 return
             if own is not Effort.WRITING and over():
@@ -77,13 +78,22 @@ class Shutdown:
         """Returns the pids that survived SIGKILL."""
         context = self._context
         with contained(context.events):
-            if context.reaper.parents():
-                self._look_at_writes()
+            if self._reaper.parents():
+                self._scan_writes()
                 why = "Ctrl+C came again" if self.impatient() else "its time had run out"
-                self._name(self._writes.growing, why)
-        survivors = context.reaper.kill(self.impatient)
+                self._warn_cut(self._writes.growing, why)
+        survivors = self._reaper.kill(self.impatient)
         with contained(context.events):
-            context.coordinator.share_effort(Effort.NONE)
+            self._session.share_effort(Effort.NONE)
+        with contained(context.events):
+            self._node.target.job.release()
+        context.events.release()
+        if survivors:
+            message = (
+                f"pid {text.ranges(survivors)} survived SIGKILL, probably inside a driver or on a"
+                " dead mount; the node may need a reboot"
+            )
+            context.emit(Event(EventName.KILL_FAILED, message))
         return survivors
 
     def _effort(self, stood_at: frozenset[grace.Place]) -> Effort:
@@ -91,7 +101,7 @@ class Shutdown:
         node.poll()
         node.observer.ask(DetailLevel.THREADS)
         node.observe()
-        self._look_at_writes()
+        self._scan_writes()
         if self._writes.still_s < RECENT_S:
             self._announce(grace.WRITE_LIMIT_S)
             return Effort.WRITING
@@ -100,13 +110,13 @@ class Shutdown:
 
     def _others_compute(self) -> bool:
         """A rank's child may outlive it, to finish a checkpoint."""
-        pids = self._context.reaper.parents().keys() - {rank.pid for rank in self._node.ranks}
+        pids = self._reaper.parents().keys() - {rank.pid for rank in self._node.ranks}
         used = {pid: stat.cpu_s for pid in pids if (stat := self._proc.stat(pid))}
         (since, before), self._cpu = self._cpu, (time.monotonic(), used)
         burnt_s = sum(used[pid] - before[pid] for pid in used.keys() & before.keys())
         return burnt_s >= 2 * SUBSTANTIAL_CORES * (self._cpu[0] - since)
 
-    def _look_at_writes(self) -> None:
+    def _scan_writes(self) -> None:
         processes = self._node.observer.process_table.processes.values()
         self._writes.look(
             {p.pid: p.beat.probe_tid for p in processes if p.beat and p.beat.probe_tid}
@@ -119,10 +129,10 @@ class Shutdown:
             message = (
                 f"letting the write of {large[0].path} finish, for up to {text.duration(limit_s)}"
             )
-            self._node.say(Event(EventName.AWAITING_WRITE, message))
+            self._context.emit(Event(EventName.AWAITING_WRITE, message))
 
-    def _name(self, files: Iterable[OpenFile], why: str) -> None:
+    def _warn_cut(self, files: Iterable[OpenFile], why: str) -> None:
         for path in sorted({file.path for file in files} - self._cut)[:8]:
             self._cut.add(path)
             message = f"the write of {path} is cut off, since {why}; the file may be incomplete"
-            self._node.say(Event(EventName.WRITE_CUT_OFF, message, {"path": path}))
+            self._context.emit(Event(EventName.WRITE_CUT_OFF, message, {"path": path}))

@@ -1,0 +1,152 @@
+"""How the nodes agree, as pure functions: what a node has read goes in, a new state comes out.
+
+All decisions are in one ClusterState in the store, which changes only by compare-and-set. A node
+acts on a change only after it has read it back, even the leader that proposed it.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from ddpwatch.cluster.members import LOST_S, Answer, Member, shortfall
+from ddpwatch.model import Action, Decision
+from ddpwatch.model.nodes import AttemptResult, ClusterState, NodeConfig, NodeStage, NodeStatus
+
+STORE_HOST_FIRST_S = 2.0  # for which only the store's node may become the first leader
+CLAIM_STAGGER_S = 0.25  # per node index, so that few nodes contend
+
+
+@dataclass(frozen=True, slots=True)
+class ClusterView:
+    """What one node knows after a round with the store. `own` is always that node's status."""
+
+    config: NodeConfig
+    state: ClusterState | None = None
+    members: Mapping[int, Member] = field(default_factory=dict)  # a follower reads only the leader
+    answers: Mapping[int, Answer] = field(default_factory=dict)  # to the leader's open request
+    unreadable: Mapping[int, str] = field(default_factory=dict)  # why, by node index
+    led_s: float = 0.0  # above 0 once it leads and has read every node's status
+    leaderless_s: float = 0.0
+    sent: NodeStatus | None = None
+
+    def leads(self, own: NodeStatus) -> bool:
+        state = self.state
+        return state is not None and (state.leader, state.attempt) == (
+            self.config.index,
+            own.attempt,
+        )
+
+    @property
+    def leader(self) -> Member | None:
+        """The leader, if that is another node and it has been heard from."""
+        index = self.state.leader if self.state else None
+        return None if index is None else self.members.get(index)
+
+    @property
+    def present(self) -> list[Member]:
+        return [member for member in self.members.values() if member.present]
+
+    @property
+    def store_is_closing(self) -> bool:
+        """The store's node has said that it is leaving, so the store's silence will last."""
+        return any(m.status.hosts and m.status.stage.gone for m in self.members.values())
+
+    def all_past(self, own: NodeStatus, *stages: NodeStage) -> bool:
+        """For the leader: True once no node that can be heard is in one of these stages."""
+        return self.led_s > 0 and not any(
+            m.status.attempt <= own.attempt and m.status.stage in stages for m in self.present
+        )
+
+    def standing_result(self, own: NodeStatus, epoch: str | None) -> AttemptResult | None:
+        """The result of this node's attempt, unless it has been withdrawn, vetoed or left behind."""
+        state = self.state
+        if state and (state.epoch, state.attempt, state.veto) == (epoch, own.attempt, None):
+            return state.result
+        return None
+
+
+def claim_leadership(
+    view: ClusterView, own: NodeStatus, stored: ClusterState | None, first: ClusterState
+) -> ClusterState | None:
+    """The state in which this node leads, if it should try. `first` is for an empty store."""
+    config, leader = view.config, view.leader
+    if own.stage is NodeStage.STOPPING or own.stage.gone:
+        return None
+    waited_s = view.leaderless_s - min(config.index, 8) * CLAIM_STAGGER_S
+    if stored is None or stored.leader is None:
+        # The store's node goes first, since nobody could lead without it.
+        due = config.hosts or waited_s >= STORE_HOST_FIRST_S
+    elif stored.leader == config.index or stored != view.state:
+        due = False
+    elif leader is None:
+        due = waited_s >= LOST_S
+    elif leader.status.stage is NodeStage.LEFT and stored.final:
+        due = False  # it keeps the store up for as long as it leads
+    else:
+        due = not leader.present or leader.status.attempt > stored.attempt
+    state = stored or first
+    return replace(state, leader=config.index) if due and state.attempt == own.attempt else None
+
+
+def after_round(
+    view: ClusterView,
+    own: NodeStatus,
+    state: ClusterState | None,
+    heard: Mapping[int, Member | None],
+    passed_s: float,
+) -> ClusterView:
+    """`heard` has each node whose status was read, with None if that was not new."""
+    members = {}
+    for index, new in heard.items():
+        # Between two attempts of an elastic job, an index may pass to another node.
+        if new and (view.config.least is None or new.status.attempt == own.attempt):
+            members[index] = new
+        elif old := view.members.get(index):
+            members[index] = replace(old, unheard_s=old.unheard_s + passed_s)
+    if (view.state and view.state.leader) != (state and state.leader):
+        view = replace(view, led_s=0.0, leaderless_s=0.0)
+    view = replace(view, state=state, members=members)
+    return replace(
+        view,
+        led_s=view.led_s + passed_s if view.leads(own) else 0.0,
+        leaderless_s=0.0 if view.leads(own) or view.leader else view.leaderless_s + passed_s,
+    )
+
+
+def record_result(
+    view: ClusterView, own: NodeStatus, result: AttemptResult, restarts: int
+) -> ClusterState | None:
+    """Only the leader ends an attempt, and the first result stands."""
+    if view.state and view.leads(own) and view.state.result is None:
+        return replace(view.state, result=result, restarts=restarts)
+    return None
+
+
+def withdraw_result(view: ClusterView, own: NodeStatus, decision: Decision) -> ClusterState | None:
+    """If any node's ranks have moved since the verdict, the state without it or its restart."""
+    if view.state and (own.moved or any(member.status.moved for member in view.present)):
+        restarts = view.state.restarts - (decision.action is Action.RESTART)
+        return replace(view.state, result=None, restarts=max(0, restarts))
+    return None
+
+
+def next_attempt(view: ClusterView, own: NodeStatus, *, may_veto: bool) -> ClusterState | None:
+    """For the leader, once every node's ranks are gone: the next attempt, or a veto of it."""
+    state, config, others = view.state, view.config, list(view.members.values())
+    if not (state and view.leads(own) and view.all_past(own, NodeStage.WATCHING, NodeStage.SAVED)):
+        return None
+    vetoes = [
+        replace(veto, reason=f"on {member.name}, {veto.reason}")
+        for member in (Member(config.index, own), *others)
+        if (veto := member.status.veto)
+    ]
+    if reason := shortfall(others, config):
+        vetoes.append(Decision(Action.KILL, reason))
+    if vetoes and may_veto:
+        return replace(state, veto=vetoes[0])
+    complete = len(others) + 1 == config.count
+    return ClusterState(state.epoch, state.attempt + 1, state.restarts, complete=complete)
+
+
+def attempt_on_joining(state: ClusterState, *, by_rendezvous: bool) -> int:
+    """A result that a node finds on arrival is not about its ranks, unless it met the others."""
+    return state.attempt + (state.result is not None and not by_rendezvous)

@@ -1,0 +1,133 @@
+"""The diagnose step: looks as closely as a stall calls for, and confirms a verdict on full evidence."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from ddpwatch.diagnose import node_summary, policy
+from ddpwatch.diagnose.diagnosis import diagnose
+from ddpwatch.diagnose.gate import timeouts
+from ddpwatch.diagnose.policy import Due
+from ddpwatch.diagnose.stall import Clock, Stall
+from ddpwatch.model import (
+    Action,
+    Decision,
+    DetailLevel,
+    End,
+    Event,
+    EventName,
+    Outcome,
+    Snapshot,
+    Tier,
+    Verdict,
+)
+from ddpwatch.model.nodes import NodeSummary, SnapshotRequest
+from ddpwatch.settings import Settings
+from ddpwatch.watchdog.job_view import Conclusion, Detection
+
+MAX_NATIVE_STACKS = 4
+TIMEOUT_TO_EXIT_S = 5.0  # torch's timeout looks like progress, until the rank fails of it
+
+
+class RankSource(Protocol):
+    """Where a detector reads ranks: OneNode, or a Leader for all nodes."""
+
+    def summaries(self) -> Sequence[NodeSummary]: ...
+
+    def set_detail(self, detail: DetailLevel, pause: str | None) -> None: ...
+
+    def snapshot(self) -> Snapshot | None:
+        """None while some node's part has yet to come in."""
+
+    def evidence(self, request: SnapshotRequest) -> Snapshot: ...
+
+    def obstacle(self) -> str | None:
+        """Why no next attempt could be started."""
+
+    def emit(self, event: Event) -> None: ...
+
+
+class Detector:
+    """Called once a tick. Every verdict that it returns was reached on evidence with all stacks."""
+
+    def __init__(self, settings: Settings, clock: Clock, source: RankSource) -> None:
+        self._settings, self._clock, self._source = settings, clock, source
+        self._stall = Stall(settings)
+        self._before_timeout: tuple[Verdict, Snapshot] | None = None
+        self._stalled_at = 0.0
+        self.verdict: Verdict | None = None  # on the present stall
+        self.pause: str | None = None
+
+    def diagnose(self) -> Conclusion | None:
+        summaries = self._source.summaries()
+        outcomes = {summary.outcome for summary in summaries}
+        if Outcome.FAILED in outcomes:
+            return self._diagnose_failure(EventName.RANK_CRASHED)
+        if outcomes == {Outcome.SUCCEEDED}:
+            return Conclusion(End.SUCCEEDED)
+        if Outcome.REGROUP in outcomes and Outcome.SUCCEEDED not in outcomes:
+            return Conclusion(End.REGROUP)
+        if any(summary.overheating for summary in summaries):
+            return self._diagnose_failure(EventName.JOB_OVERHEATED)
+        self.pause, detail = node_summary.pause(summaries), node_summary.detail(summaries)
+        self._source.set_detail(detail, self.pause)
+        if self.pause:
+            self.verdict = None
+            return None
+        readable = detail and not any(summary.clash for summary in summaries)
+        snapshot = self._source.snapshot() if readable else Snapshot(())
+        return snapshot and self._diagnose_stall(snapshot, stalled=bool(detail))
+
+    def postpone(self) -> None:
+        self._stall.postpone(self._clock.time)
+
+    def _diagnose_stall(self, snapshot: Snapshot, *, stalled: bool) -> Conclusion | None:
+        now, stall = self._clock.time, self._stall
+        self.verdict = verdict = diagnose(snapshot)
+        if verdict and verdict.stalled_s >= 2:
+            self._stalled_at = now
+        elif self._before_timeout and now - self._stalled_at < TIMEOUT_TO_EXIT_S:
+            return None
+        else:
+            self._before_timeout = None
+        for event in filter(None, (stall.clear(verdict, stalled), stall.timeout_warning(verdict))):
+            self._source.emit(event)
+        due = stall.due(now, verdict, snapshot.ranks)
+        return self._confirm(due, verdict) if due and verdict else None
+
+    def _confirm(self, due: Due, verdict: Verdict) -> Conclusion | None:
+        proof = verdict.tier is Tier.DEADLOCK or verdict.doubted
+        final = due is Due.END and self._settings.on_hang != "report"
+        # Native frames take seconds and pause the rank, and a proof has no need of them.
+        named = (verdict.culprits or verdict.suspects)[: MAX_NATIVE_STACKS - 1]
+        native = (*named, *verdict.waiting[:1]) if final and not proof else ()
+        snapshot = self._source.evidence(SnapshotRequest(capture=True, final=final, native=native))
+        confirmed, held_s = diagnose(snapshot), float("inf") if proof else 0.0
+        if confirmed is None or policy.due(confirmed, snapshot.ranks, self._settings, held_s) < due:
+            self.postpone()
+            return None
+        if final:
+            self.verdict = confirmed
+            return self._fault(Detection(EventName.HANG_DETECTED, confirmed, snapshot))
+        reported = self._stall.reported
+        self._stall.done(due, verdict)
+        if due is Due.SAVE:
+            self._before_timeout = confirmed, snapshot
+            if reported:
+                return None
+        name = EventName.HANG_DETECTED if due is Due.END else EventName.STALL_DETECTED
+        decision = Decision(Action.REPORT, "--on-hang is report" if due is Due.END else "")
+        return Conclusion(None, Detection(name, confirmed, snapshot), decision)
+
+    def _diagnose_failure(self, name: EventName) -> Conclusion | None:
+        failed, saved = name is EventName.RANK_CRASHED, self._before_timeout
+        snapshot = self._source.evidence(SnapshotRequest(capture=True, final=True, failed=failed))
+        verdict = diagnose(snapshot) if snapshot.failed or snapshot.overheating else None
+        if snapshot.failed and saved and timeouts.explains(*saved, snapshot):
+            self.verdict = saved[0]
+            return self._fault(Detection(EventName.HANG_DETECTED, *saved))
+        return verdict and self._fault(Detection(name, verdict, snapshot))
+
+    def _fault(self, finding: Detection) -> Conclusion | None:
+        if any(summary.stopping for summary in self._source.summaries()):
+            return None  # another node was signalled, which explains its ranks' end
+        return Conclusion(End.FAULT, finding, obstacle=self._source.obstacle())

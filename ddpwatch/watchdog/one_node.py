@@ -1,0 +1,47 @@
+"""A job on one node, which needs nobody's agreement."""
+
+from collections.abc import Sequence
+
+from ddpwatch.model import DetailLevel, Event, Snapshot, Verdict
+from ddpwatch.model.nodes import NodeSummary, SnapshotRequest
+from ddpwatch.watchdog.context import RunContext
+from ddpwatch.watchdog.detector import Detector
+from ddpwatch.watchdog.job_view import Conclusion
+from ddpwatch.watchdog.node import Node
+
+
+class OneNode:
+    """A JobView, and the RankSource of its own detector."""
+
+    def __init__(self, context: RunContext, node: Node) -> None:
+        self._node, self._detector = node, Detector(context.settings, node.clock, self)
+        self.diagnose, self.withdraw = self._detector.diagnose, self._detector.postpone
+
+    @property
+    def verdict(self) -> Verdict | None:
+        return self._detector.verdict
+
+    def commit(self, proposal: Conclusion | None) -> Conclusion | None:
+        return proposal
+
+    def show(self) -> None:
+        self._node.show(self.verdict, self._detector.pause)
+
+    def summaries(self) -> Sequence[NodeSummary]:
+        return [self._node.summary]
+
+    def set_detail(self, detail: DetailLevel, pause: str | None) -> None:
+        self._node.set_detail(detail, pause)
+        self._node.find_stragglers()
+
+    def snapshot(self) -> Snapshot | None:
+        return self._node.snapshot
+
+    def evidence(self, request: SnapshotRequest) -> Snapshot:
+        return self._node.evidence(request)
+
+    def obstacle(self) -> str | None:
+        return None
+
+    def emit(self, event: Event) -> None:
+        self._node.emit(event)
