@@ -9,15 +9,15 @@ from typing import Any, Iterator
 from . import frames, origins, source, torch_api
 from .recorder import Recorder, spans
 
-STILL_S = 0.4
-DEFAULT_TIMEOUT_S = 600  # the shortest of torch's own; whoever sets less may expect it to fire
+MIN_STILL_S = 0.4
+DEFAULT_TIMEOUT_S = 600  # torch's shortest default; a script that sets less may expect it to fire
 
 
 def threads(
     current: dict[int, FrameType], training: int, recorder: Recorder, still_s: float
 ) -> dict[str, Any]:
     known, idents = frames.python_threads(), frames.distinct(current, training)
-    timeouts = [facts.timeout_s for facts in recorder.known.facts.values() if facts.timeout_s]
+    timeouts = [group.timeout_s for group in recorder.known.by_name.values() if group.timeout_s]
     short_timeout = min(timeouts, default=DEFAULT_TIMEOUT_S) < DEFAULT_TIMEOUT_S
     described = []
     for ident in idents[: frames.MAX_THREADS]:
@@ -25,9 +25,9 @@ def threads(
         thread = frames.thread(known.get(ident), frame, ident == training)
         thread["started_by_script"] = origins.started_by_script(known.get(ident))
         thread["awaits_tasks"] = origins.awaits_tasks(known.get(ident))
-        if still_s > STILL_S:
+        if still_s > MIN_STILL_S:
             thread["awaits_process"] = source.awaits_process(frame, thread["call"])
-        if recorder.known.facts and still_s > STILL_S:
+        if recorder.known.by_name and still_s > MIN_STILL_S:
             thread["awaits_work"] = source.awaits_work(frame, thread["call"])
             waits = thread["awaits_work"] or "/torch/distributed/" in frame.f_code.co_filename
             if short_timeout and (waits or ident == training):
@@ -37,9 +37,9 @@ def threads(
 
 
 def wait(stack: list[FrameType], still_s: float) -> dict[str, Any]:
-    """Of the training thread, whose `stack` this is."""
+    """What the training thread, whose frames are `stack`, is blocked in."""
     found: dict[str, Any] = {"alarm": signal.getitimer(signal.ITIMER_REAL)[0] > 0}
-    if still_s <= STILL_S or not torch_api.imported():
+    if still_s <= MIN_STILL_S or not torch_api.imported():
         return found
     if call := torch_api.blocking_call(stack):
         call["spans"] = spans(call.pop("members"))

@@ -15,7 +15,7 @@ Op = Dict[str, Any]
 
 
 def is_untracked(entry: Entry) -> bool:
-    """Of the hook's: it retired when it was issued, since its Work can't tell when it finishes."""
+    """True if torch's hook retired the entry on issue, because its Work can't report completion."""
     return bool(entry["retired"] and entry["state"] != "completed")
 
 
@@ -26,30 +26,30 @@ def is_live(op: Op) -> bool:
 
 def operations(entries: list[Entry], members: list[int], now_ns: int) -> list[Op]:
     """Oldest first."""
-    sharing = collections.Counter((e["collective_seq_id"], e["p2p_seq_id"]) for e in entries)
+    seq_counts = collections.Counter((e["collective_seq_id"], e["p2p_seq_id"]) for e in entries)
     ops = []
     batch = None
     for entry in reversed(entries):
         name = entry["profiling_name"].partition(":")[2]
         done = entry["retired"] or entry["state"] == "completed"
-        numbers = entry["collective_seq_id"], entry["p2p_seq_id"]
+        seq_ids = entry["collective_seq_id"], entry["p2p_seq_id"]
         # The parts of a batch, or of an uneven all_gather or reduce_scatter, never retire: the
         # entry that closes them does so for all.
         if name.endswith("coalesced"):
-            batch = numbers, done
+            batch = seq_ids, done
             if entry["is_p2p"]:
                 continue
-        elif batch and batch[0] == numbers:
+        elif batch and batch[0] == seq_ids:
             done = done or batch[1]
             if not entry["is_p2p"]:
                 continue
-        elif entry["is_p2p"] and sharing[numbers] > 1 and not done:
-            continue  # a batch that nothing closes was captured in a graph
+        elif entry["is_p2p"] and seq_counts[seq_ids] > 1 and not done:
+            continue  # a batch with no closing entry was captured in a CUDA graph
         transfer = _TRANSFER.match(name)
         peer = int(transfer[2]) if transfer and transfer[2] != "?" else len(members)
         ops.append(
             {
-                "seq": numbers[0],
+                "seq": seq_ids[0],
                 "name": transfer[1] if transfer else name,
                 "done": done,
                 "numel": sum(math.prod(size) for size in entry["input_sizes"]),
@@ -65,7 +65,7 @@ def operations(entries: list[Entry], members: list[int], now_ns: int) -> list[Op
 
 
 def select(ops: list[Op]) -> tuple[list[Op], bool]:
-    """The ops that are worth sending, and whether a pending transfer had to be left out.
+    """Returns the ops to report, and whether a pending transfer had to be left out.
 
     Later collectives queue behind the first, but transfers don't: one is kept for each peer.
     """

@@ -6,17 +6,17 @@ import contextlib
 import linecache
 from _thread import allocate_lock, get_ident, start_new_thread
 
-WAIT_S = 0.2
+READ_TIMEOUT_S = 0.2
 MAX_BLOCKED = 8
-guarded_thread = 0  # the probe's; the script's own threads would be no better off without us
-testers: set[int] = set()  # threads of ours, which are not the script's
-_answered: dict[str, bool] = {}
+guarded_thread = 0  # the probe's thread; the script's own threads read files directly
+testers: set[int] = set()  # our threads that test a file, which reports leave out
+_readable: dict[str, bool] = {}
 
 
-def _answers(file: str) -> bool:
-    """Whether another thread could read a byte. More would count as the job's own I/O."""
-    blocked = list(_answered.values()).count(False)
-    if file not in _answered and blocked < MAX_BLOCKED:
+def _is_readable(file: str) -> bool:
+    """Whether another thread read one byte in time. More would count as the job's own I/O."""
+    blocked = list(_readable.values()).count(False)
+    if file not in _readable and blocked < MAX_BLOCKED:
         done = allocate_lock()
         done.acquire()
 
@@ -24,18 +24,18 @@ def _answers(file: str) -> bool:
             testers.add(get_ident())
             with contextlib.suppress(OSError, ValueError), open(file, "rb", buffering=0) as source:
                 source.read(1)
-            _answered[file] = True
+            _readable[file] = True
             testers.discard(get_ident())
             done.release()
 
-        _answered[file] = False
+        _readable[file] = False
         start_new_thread(test, ())
-        done.acquire(timeout=WAIT_S / (1 + 9 * blocked))
-    return _answered.get(file, False)
+        done.acquire(timeout=READ_TIMEOUT_S / (1 + 9 * blocked))
+    return _readable.get(file, False)
 
 
 def lines(file: str) -> list[str]:
-    safe = file in linecache.cache or get_ident() != guarded_thread or _answers(file)
+    safe = file in linecache.cache or get_ident() != guarded_thread or _is_readable(file)
     return linecache.getlines(file) if safe else []
 
 

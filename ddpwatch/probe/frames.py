@@ -15,7 +15,7 @@ from typing import Any, Iterable, Iterator
 
 from . import files
 
-MAX_FRAMES, MAX_THREADS, MAX_ALIKE = 200, 256, 4
+MAX_FRAMES, MAX_THREADS, MAX_IDENTICAL_STACKS = 200, 256, 4
 OURS = __file__.rpartition("/")[0]
 _CO_OPTIMIZED = 1  # a function's frame, whose variables are not in a dict
 _NOT_A_POSITION = re.compile(r"attempt|restart|retr|pid|port|time|seed|fd|^_", re.I)
@@ -41,8 +41,8 @@ def walk(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def scope(frame: FrameType) -> dict[str, Any]:
-    """A copy of its locals. Before Python 3.13 the frame keeps a copy too, which is emptied here,
-    since it would keep the script's tensors alive.
+    """Copies the frame's locals. Before Python 3.13 the frame caches a copy too, which is
+    emptied here, since it would keep the script's tensors alive.
     """
     kept, code = frame.f_locals, frame.f_code
     found = dict(kept)
@@ -54,9 +54,7 @@ def scope(frame: FrameType) -> dict[str, Any]:
 
 
 def describe(places: Iterable[tuple[FrameType, int]], source: bool) -> list[dict[str, Any]]:
-    kept = [
-        (f.f_code, line or 0) for f, line in places if not f.f_code.co_filename.startswith(OURS)
-    ]
+    kept = [(f.f_code, n or 0) for f, n in places if not f.f_code.co_filename.startswith(OURS)]
     if len(kept) > MAX_FRAMES:
         kept = kept[: MAX_FRAMES // 2] + kept[-MAX_FRAMES // 2 :]
     return [
@@ -100,13 +98,13 @@ def python_threads() -> dict[int, threading.Thread]:
 
 
 def distinct(frames: dict[int, FrameType], training: int) -> list[int]:
-    """The threads, with only a few of those that stand at one place. The training thread leads."""
+    """Thread ids, the training thread's first, with only a few of those that share a stack."""
     seen: collections.Counter[int] = collections.Counter()
     kept = []
     for ident in sorted(frames, key=lambda ident: ident != training):
         place = fingerprint(frames[ident])
         seen[place] += 1
-        if seen[place] <= MAX_ALIKE:
+        if seen[place] <= MAX_IDENTICAL_STACKS:
             kept.append(ident)
     return kept
 

@@ -11,7 +11,7 @@ _BOOT = (
     "import sys; sys.path[0] = sys.argv[1]; "
     "from sampler.for_sidecar import main; main(*sys.argv[2:])"
 )
-# Not PYTHONPATH or DDPWATCH_JOB, which would make it one of the job's processes.
+# With PYTHONPATH or DDPWATCH_JOB, the sampler would count as one of the job's processes.
 _WITHHELD = ("PYTHONPATH", "PYTHONSAFEPATH", "DDPWATCH_")
 
 
@@ -27,7 +27,7 @@ def start(folder: str, host: str, log: str) -> None:
 
 
 def _spawn(folder: str, host: str, log: str) -> None:
-    """With posix_spawn, which neither copies a rank's memory nor runs its fork handlers."""
+    """Uses posix_spawn, which neither copies a rank's memory nor runs its fork handlers."""
     package = os.path.join(os.path.dirname(folder), "_ddpwatch_gpus")
     pid = os.posix_spawn(
         sys.executable,
@@ -37,4 +37,4 @@ def _spawn(folder: str, host: str, log: str) -> None:
         setsigmask=(),
     )
     with contextlib.suppress(ChildProcessError):
-        os.waitpid(pid, 0)  # it forks and exits before it touches the driver
+        os.waitpid(pid, 0)  # the sampler forks and exits before it touches the driver

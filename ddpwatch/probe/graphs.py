@@ -12,10 +12,12 @@ from . import torch_api
 
 
 class Graphs:
-    """Wraps three methods of CUDAGraph. torch's own hooks fire only once a capture is live."""
+    """Wraps CUDAGraph's methods, since torch's own hooks fire only once a capture is live.
+    The wrappers run on the script's threads; no capture begins while the recorder holds `lock`.
+    """
 
     def __init__(self) -> None:
-        self.lock = allocate_lock()  # while it is held, no capture begins
+        self.lock = allocate_lock()
         self._began_ns: dict[int, int] = {}  # by the graph's id
         self._captures: collections.deque[tuple[int, int]] = collections.deque(maxlen=256)
 
@@ -27,11 +29,11 @@ class Graphs:
         return any(began <= created_ns <= ended for began, ended in list(self._captures))
 
     def install(self, replayed: Callable[[], None]) -> bool:
-        """False if torch is not yet that far imported."""
-        kind = torch_api.graph_class()
-        if kind is None:
+        """False if torch has not yet defined CUDAGraph."""
+        graph_class = torch_api.graph_class()
+        if graph_class is None:
             return False
-        begin, end, launch = kind.capture_begin, kind.capture_end, kind.replay
+        begin, end, launch = graph_class.capture_begin, graph_class.capture_end, graph_class.replay
 
         def capture_begin(graph: object, *args: Any, **kwargs: Any) -> Any:
             with self.lock:
@@ -55,7 +57,7 @@ class Graphs:
 
         for wrapper, method in ((capture_begin, begin), (capture_end, end), (replay, launch)):
             torch_api.hide_from_dynamo(wrapper)
-            setattr(kind, wrapper.__name__, functools.wraps(method)(wrapper))
+            setattr(graph_class, wrapper.__name__, functools.wraps(method)(wrapper))
         return True
 
     def _ended(self, graph: object) -> None:

@@ -1,42 +1,28 @@
-"""What a process can tell of its own place in the job."""
+"""What a process can tell of its own rank, world size and store."""
 
 from __future__ import annotations
 
 import os
+import re
 import weakref
 from typing import Any
 
 from . import frames, torch_api
 
-ENVIRONMENT = (
-    "NCCL_",
-    "CUDA_",
-    "CUDNN_",
-    "CUBLAS_",
-    "TORCH_",
-    "PYTORCH_",
-    "GLOO_",
-    "OMP_",
-    "FI_",
-    "UCX_",
-)
-PLACE = (  # where this node stands in the job, for a watchdog that was not told
-    "MASTER_ADDR",
-    "MASTER_PORT",
-    "GROUP_RANK",
-    "GROUP_WORLD_SIZE",
-    "NODE_RANK",
-    "NNODES",
-    "WORLD_SIZE",
-)
-NUMBERS = {"env_rank": "RANK", "env_local_rank": "LOCAL_RANK", "store_port": "MASTER_PORT"}
+_REPORTED_PREFIX = re.compile(r"(NCCL|CUDA|CUDNN|CUBLAS|TORCH|PYTORCH|GLOO|OMP|FI|UCX)_")
+_STORE_ADDRESS = ("MASTER_ADDR", "MASTER_PORT")
+# From these, a watchdog that did not launch the job learns which node this is.
+_TOPOLOGY = (*_STORE_ADDRESS, "GROUP_RANK", "GROUP_WORLD_SIZE", "NODE_RANK", "NNODES", "WORLD_SIZE")
+_NUMBERS = {"env_rank": "RANK", "env_local_rank": "LOCAL_RANK", "store_port": "MASTER_PORT"}
 
 
 class RankIdentity:
+    """The rank that this process claims. Refreshed from any thread; keeps no group alive."""
+
     def __init__(self, main: int, forked: bool, torchrun: bool) -> None:
         self._main, self._forked, self._torchrun = main, forked, torchrun
         inherited = torch_api.default_group()
-        self._last = None if inherited is None else weakref.ref(inherited)
+        self._last_group = None if inherited is None else weakref.ref(inherited)
         self.inherited_group = inherited is not None
         self.distributed = False  # it has a default group of its own
         self.claim: dict[str, int | None] = {}
@@ -47,35 +33,32 @@ class RankIdentity:
         if group is None:
             self.distributed = False
             if torch_api.imported() and "rank" not in self.claim and not self.inherited_group:
-                self.claim = self._hints()
-        elif self._last is None or self._last() is not group:
+                self.claim = self._claim_from_stack()
+        elif self._last_group is None or self._last_group() is not group:
             rank, world = torch_api.rank_and_size()
-            self.claim = {**self._hints(), "rank": rank, "world": world}
+            self.claim = {**self._claim_from_stack(), "rank": rank, "world": world}
             self._store = frames.text(torch_api.store_of(group))
-            self._last, self.distributed = weakref.ref(group), True
+            self._last_group, self.distributed = weakref.ref(group), True
 
-    def _hints(self) -> dict[str, int | None]:
+    def _claim_from_stack(self) -> dict[str, int | None]:
         found = torch_api.rank_in_frames(frames.walk(frames.current().get(self._main)))
         return {**self.claim, **{name: n for name, n in found.items() if n is not None}}
 
     def describe(self) -> dict[str, Any]:
-        values = {name: os.environ.get(variable, "") for name, variable in NUMBERS.items()}
+        values = {name: os.environ.get(variable, "") for name, variable in _NUMBERS.items()}
         numbers = {name: int(value) for name, value in values.items() if value.isdecimal()}
-        if self._torchrun and not self._forked:  # where it has RANK, that numbers its node
+        if self._torchrun and not self._forked:  # in torchrun's agent, RANK is the node's rank
             numbers = {}
         return {
             **numbers,
             **self.claim,
             "store": self._store,
-            "place": {name: frames.text(os.environ[name]) for name in PLACE if name in os.environ},
+            "place": {k: frames.text(os.environ[k]) for k in _TOPOLOGY if k in os.environ},
             "torch": torch_api.imported(),
             "forked": self._forked,
         }
 
 
 def environment() -> dict[str, str]:
-    return {
-        frames.text(k): frames.text(v)
-        for k, v in dict(os.environ).items()
-        if k.startswith(ENVIRONMENT)
-    }
+    variables = dict(os.environ).items()
+    return {frames.text(k): frames.text(v) for k, v in variables if _REPORTED_PREFIX.match(k)}

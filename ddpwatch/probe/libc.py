@@ -20,11 +20,11 @@ def name_thread() -> None:
     _libc.prctl(_PR_SET_NAME, THREAD_NAME.encode(), *map(ctypes.c_ulong, (0, 0, 0)))
 
 
-_callbacks: list[object] = []  # which must outlive their calls
+_callbacks: list[object] = []  # keeps each ctypes callback alive while it is queued or running
 
 
 def hold_main_thread() -> None:
-    """It waits for good at its next bytecode, with the GIL released."""
+    """Blocks the main thread for ever at its next bytecode, with the GIL released."""
     lock = allocate_lock()
     lock.acquire()
     callback = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(lambda _: lock.acquire())
@@ -32,7 +32,7 @@ def hold_main_thread() -> None:
     ctypes.pythonapi.Py_AddPendingCall(callback, None)
 
 
-class Tripwire:
+class BytecodeDetector:
     """Tells whether the main thread has run any Python since it was last asked.
 
     Sampled stacks can't: an evaluation loop that spends 99% of its time in one `.item()` looks
@@ -47,8 +47,8 @@ class Tripwire:
         _libc.sem_init(self._semaphore, 0, 0)
         self._armed = False
 
-    def tripped(self) -> bool:
-        tripped = self._armed and _libc.sem_trywait(self._semaphore) == 0
-        if tripped or not self._armed:
+    def ran(self) -> bool:
+        ran = self._armed and _libc.sem_trywait(self._semaphore) == 0
+        if ran or not self._armed:
             self._armed = ctypes.pythonapi.Py_AddPendingCall(_libc.sem_post, self._semaphore) == 0
-        return bool(tripped)
+        return bool(ran)

@@ -13,19 +13,26 @@ REQUEST = "request.json"
 SIDECAR_LOCK = "sidecar.lock"  # beside the probe, if `install-probe` put it there
 CLAIMED_BYTE = 0x64647077  # no other program locks just this one
 STACK_SIGNAL = signal.SIGRTMIN + 7
-_RANKS = (b"RANK=", b"LOCAL_RANK=")
-_GUARDED = os.O_NOFOLLOW | os.O_NONBLOCK  # opening a FIFO would wait for its other end
+_RANK_VARS = (b"RANK=", b"LOCAL_RANK=")
+_SAFE_FLAGS = os.O_NOFOLLOW | os.O_NONBLOCK  # opening a FIFO would wait for its other end
+
+
+def _start_ticks(pid: int | str) -> int:
+    with open(f"/proc/{pid}/stat", "rb") as stat:
+        return int(stat.read().rpartition(b")")[2].split()[19])
 
 
 class Mailbox:
+    """Reads the watchdog's request and writes this process's reports, each one atomically.
+    The probe calls `send` only under its lock.
+    """
+
     def __init__(self, folder: str) -> None:
         self._folder = folder
-        with open("/proc/self/stat", "rb") as stat:
-            self.started = int(stat.read().rpartition(b")")[2].split()[19])
         self.namespace = os.stat("/proc/self/ns/pid").st_ino
-        self.name = f"{os.getpid()}-{self.started}"
+        self.name = f"{os.getpid()}-{_start_ticks('self')}"
         self.has_sidecar = os.path.lexists(os.path.join(os.path.dirname(folder), SIDECAR_LOCK))
-        self._claimed: int | None = None
+        self._lock_descriptor: int | None = None
         self._request: dict[str, Any] = {}
         self._version: tuple[int, int] | None = None
 
@@ -33,22 +40,21 @@ class Mailbox:
         """Whether a Python with a probe started this one, and gave it no rank of its own."""
         parent = os.getppid()
         try:
-            with open(f"/proc/{parent}/stat", "rb") as stat:
-                started = int(stat.read().rpartition(b")")[2].split()[19])
+            started = _start_ticks(parent)
             with open(f"/proc/{parent}/environ", "rb") as file:
-                theirs = {entry for entry in file.read().split(b"\0") if entry.startswith(_RANKS)}
+                theirs = {e for e in file.read().split(b"\0") if e.startswith(_RANK_VARS)}
         except OSError:
             return False
         own = {b"=".join(pair) for pair in os.environb.items()}
         probed = os.path.exists(os.path.join(self._folder, f"{parent}-{started}.stack"))
-        return probed and theirs == {entry for entry in own if entry.startswith(_RANKS)}
+        return probed and theirs == {entry for entry in own if entry.startswith(_RANK_VARS)}
 
     def _create(self, suffix: str) -> int:
         path = os.path.join(self._folder, self.name + suffix)
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
         try:
             return os.open(path, flags, 0o660)
-        except FileExistsError:  # from before an exec, or somebody's link
+        except FileExistsError:  # left from before an exec, or a planted symlink
             os.unlink(path)
             return os.open(path, flags, 0o660)
 
@@ -58,22 +64,22 @@ class Mailbox:
             status = os.lstat(path)
             if (status.st_ino, status.st_mtime_ns) != self._version:
                 self._version = status.st_ino, status.st_mtime_ns
-                with open(path, "rb", opener=lambda p, flags: os.open(p, flags | _GUARDED)) as file:
+                with open(path, "rb", opener=lambda p, f: os.open(p, f | _SAFE_FLAGS)) as file:
                     self._request = dict(json.loads(file.read(1 << 20)))
         return self._request
 
     def send(self, message: dict[str, Any], suffix: str = ".beat") -> None:
         path = os.path.join(self._folder, self.name)
         if self.has_sidecar:
-            self._claim(path)
+            self._hold_lock(path)
         with open(self._create(".tmp"), "wb") as file:
             file.write(json.dumps(message, separators=(",", ":")).encode())
         os.replace(path + ".tmp", path + suffix)
 
-    def _claim(self, path: str) -> None:
-        """Hold a lock for life. The kernel tells a sidecar whose it is, which no file can forge."""
+    def _hold_lock(self, path: str) -> None:
+        """Lock a file until exit. The kernel tells a sidecar the holder, which can't be forged."""
         with contextlib.suppress(OSError):  # the script may have closed it, or removed it
-            held = None if self._claimed is None else os.fstat(self._claimed)
+            held = None if self._lock_descriptor is None else os.fstat(self._lock_descriptor)
             if held and os.path.samestat(held, os.lstat(path + ".lock")):
                 return
         import fcntl
@@ -85,9 +91,9 @@ class Mailbox:
         except OSError:
             os.close(descriptor)
             raise
-        self._claimed = descriptor
+        self._lock_descriptor = descriptor
 
-    def open_last_words(self, fatal_signals: bool) -> int:
+    def open_stack_file(self, fatal_signals: bool) -> int:
         """Have faulthandler write stacks to a file, which needs neither the GIL nor ptrace."""
         descriptor = self._create(".stack")
         if fatal_signals:
@@ -96,14 +102,14 @@ class Mailbox:
         return descriptor
 
     def disown(self, descriptor: int) -> None:
-        """Silence a parent's file, unless the script has closed it and used the number again."""
+        """Point the parent's dump file at /dev/null, unless the script reused its descriptor."""
         with contextlib.suppress(OSError):
             if os.readlink(f"/proc/self/fd/{descriptor}").endswith(".stack"):
                 with open(os.devnull, "wb") as nowhere:
                     os.dup2(nowhere.fileno(), descriptor, inheritable=False)
 
     def set_variables(self) -> None:
-        """What ddpwatch gives the ranks that it starts. The job is named for its first Python."""
+        """Set what ddpwatch's launcher would. The job is named after its first Python process."""
         attempt = self.request().get("attempt")
         os.environ.setdefault("DDPWATCH_JOB", self.name)
         os.environ.setdefault("DDPWATCH_ATTEMPT", str(attempt if type(attempt) is int else 0))

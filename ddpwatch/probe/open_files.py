@@ -1,4 +1,4 @@
-"""The files that processes have open for writing. The watchdog and a sidecar's deputy both ask."""
+"""The files that processes have open for writing. Used by the watchdog and by sidecar_proxy."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import stat
 import time
 from typing import Iterable, Iterator, NamedTuple
 
-LEAST_BYTES = 64 << 10
+MIN_BYTES = 64 << 10
 RECENT_S = 2.0
 
 
@@ -31,14 +31,14 @@ def _describe(pid: int, descriptor: str) -> OpenFile | None:
     if int(flags, 8) & os.O_ACCMODE == os.O_RDONLY:
         return None
     status = os.stat(link)  # through /proc, since the path may be another container's
-    if not stat.S_ISREG(status.st_mode) or status.st_size < LEAST_BYTES:
+    if not stat.S_ISREG(status.st_mode) or status.st_size < MIN_BYTES:
         return None
     recent = abs(time.time() - status.st_mtime) < RECENT_S
     return OpenFile(path, pid, status.st_size, int(position), recent)
 
 
 def find(pids: Iterable[int]) -> Iterator[OpenFile]:
-    """Without standard output and error. It blocks on a file that is on a dead mount."""
+    """Skips the standard streams. Blocks on a file that is on a dead mount."""
     for pid in pids:
         with contextlib.suppress(OSError):
             for descriptor in set(os.listdir(f"/proc/{pid}/fd")) - {"0", "1", "2"}:

@@ -1,4 +1,4 @@
-"""What will act for the script, though no stack holds its code: threads and exit handlers."""
+"""Tells the threads and exit handlers that the script set up from those of libraries."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any
 from . import frames, source
 
 # The threads that collect a pool's results. Their third argument holds its unfinished tasks.
-_COLLECTORS = ("_handle_results", "_queue_management_worker")
+_POOL_RESULT_THREADS = ("_handle_results", "_queue_management_worker")
 _started_by_script: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 has_exit_handler = False
 
@@ -27,25 +27,25 @@ def note_starts() -> None:
     start = threading.Thread.start
 
     @functools.wraps(start)
-    def noting(self: threading.Thread) -> None:
+    def wrapper(self: threading.Thread) -> None:
         if _called_by_script():
             _started_by_script.add(self)
         start(self)
 
-    threading.Thread.start = noting  # type: ignore[method-assign]
+    threading.Thread.start = wrapper  # type: ignore[method-assign]
 
 
 def note_exit_handlers() -> None:
-    """Python has no way to list them."""
+    """Wraps atexit.register, since Python has no way to list exit handlers."""
     register: Any = atexit.register
 
     @functools.wraps(register)
-    def noting(*arguments: Any, **keywords: Any) -> Any:
+    def wrapper(*arguments: Any, **keywords: Any) -> Any:
         global has_exit_handler
         has_exit_handler |= _called_by_script()
         return register(*arguments, **keywords)
 
-    atexit.register = noting
+    atexit.register = wrapper
 
 
 def started_by_script(thread: threading.Thread | None) -> bool:
@@ -53,8 +53,8 @@ def started_by_script(thread: threading.Thread | None) -> bool:
 
 
 def awaits_tasks(thread: threading.Thread | None) -> bool:
-    """Whether it collects the results of a pool that has unfinished tasks."""
+    """Whether the thread collects the results of a pool that has unfinished tasks."""
     fields = frames.fields(thread)
-    if getattr(fields.get("_target"), "__name__", None) in _COLLECTORS:
+    if getattr(fields.get("_target"), "__name__", None) in _POOL_RESULT_THREADS:
         return any(fields.get("_args", ())[2:3])
     return bool(fields.get("pending_work_items"))  # ProcessPoolExecutor's, from Python 3.9

@@ -21,35 +21,36 @@ from . import details, ending, exceptions, files, frames, libc, origins, torch_a
 from .graphs import Graphs
 from .identity import RankIdentity, environment
 from .mailbox import Mailbox
-from .motion import Motion
 from .recorder import Recorder
+from .thread_sampler import TrainingThreadSampler
 
 FORMAT = 1
 RANK_PERIOD_S, OTHER_PERIOD_S = 0.25, 0.5
 FEW_RANKS = 4
-REPEAT_S = 5.0
-CLEANUP_COLLECTIVES = 2  # so many in a handler may only be its cleaning up
-LOOK_THREADS, LOOK_OPS = 1, 2
+REANNOUNCE_S = 5.0
+CLEANUP_COLLECTIVES = 2  # an exception handler may run this many just to clean up
+DETAIL_THREADS, DETAIL_OPS = 1, 2
 _FORKS_FOR_TORCH = ("torch/utils/data/dataloader.py", "torch/multiprocessing/spawn.py")
 
 T = TypeVar("T")
 
 
 class Probe:
-    """A child of a rank gets no thread until it shows that it may train, since only a process of
-    one thread can enter a user namespace.
+    """One per process. Its hooks run on the script's threads and never raise into them; its own
+    thread writes the heartbeats. A rank's child gets no such thread until it shows that it may
+    train, since only a single-threaded process can enter a user namespace.
     """
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._graphs, self._compiled = Graphs(), torch_api.CompiledSteps()
-        self._unhooked: list[Callable[[], bool]] = [
+        self._pending_hooks: list[Callable[[], bool]] = [
             lambda: torch_api.hook_optimizers(self._stepped, self._compiled),
             lambda: torch_api.hook_worlds(self._world_begins),
             lambda: self._graphs.install(self.heartbeat),
         ]
         self._owns_faulthandler = not faulthandler.is_enabled()
-        self._last_words: int | None = None
+        self._stack_fd: int | None = None
         self._forked = False
         self._job: str | None = None
         self._torchrun = torch_api.is_torchrun()
@@ -60,18 +61,18 @@ class Probe:
         self._lock = RLock()
         self._main = get_ident()
         self._recorder = Recorder(self._graphs)
-        self._motion = Motion()
+        self._sampler = TrainingThreadSampler()
         self._identity = RankIdentity(self._main, self._forked, self._torchrun)
-        self._steppers: set[int] = set()
+        self._stepping_threads: set[int] = set()
         self._devices: set[int] = set()
         self._gpus: list[str] = []
         self._gpu_log = ""
-        self._deputy: Any = None
+        self._shutdown: Any = None
         self._versions: dict[str, str] = {}
         self.steps = self.heartbeats = self._pauses = self._sent = 0
         self._ended_at: float | None = None
         self._ending = ending.Ending()
-        self._in_flight: tuple[object, int] = (None, 0)  # and the collectives when it was raised
+        self._in_flight: tuple[object, int] = (None, 0)  # exception mark, collectives by then
         self._announced: object = None
         self._stacks_sent = self._mailbox.request().get("stacks", 0)
         self._watcher = self._own_ident = self._own_tid = 0
@@ -86,7 +87,7 @@ class Probe:
             self._mailbox.set_variables()
             self._job = frames.text(os.environ["DDPWATCH_JOB"])
         # Now, so that a runtime that handles SIGSEGV itself, such as a JVM, comes after us.
-        self._last_words = self._mailbox.open_last_words(self._owns_faulthandler)
+        self._stack_fd = self._mailbox.open_stack_file(self._owns_faulthandler)
         sys.meta_path.insert(0, self)
         self.find_spec("")
         sys.exit = ending.NotingExit(self._note_exit)
@@ -111,12 +112,12 @@ class Probe:
         """Finds nothing, but gets a turn on the importing thread, where adding a hook is safe."""
         if name == "torch":
             self._start()
-        if self._unhooked and torch_api.imported():
-            due, self._unhooked = self._unhooked, []  # so that no other thread adds one again
-            self._unhooked += [hook for hook in due if not self._try(hook, True)]
+        if self._pending_hooks and torch_api.imported():
+            due, self._pending_hooks = self._pending_hooks, []  # so no other thread adds one again
+            self._pending_hooks += [hook for hook in due if not self._try(hook, True)]
 
     def invalidate_caches(self) -> None:
-        """Called on every finder."""
+        """importlib calls this on every finder."""
 
     def _world_begins(self) -> None:
         self._recorder.begin_world()
@@ -132,16 +133,15 @@ class Probe:
         self._ending.handled = exceptions.mark(sys.exc_info()[1])
         if self.steps < 8 or not self.steps & 63:
             self._start()
-            self._steppers.add(get_ident())
+            self._stepping_threads.add(get_ident())
             if self.steps < 8:
-                self._devices = self._devices | self._try(
-                    lambda: torch_api.optimizer_devices(optimizer), self._devices
-                )
+                found = self._try(lambda: torch_api.optimizer_devices(optimizer), self._devices)
+                self._devices = self._devices | found
             if self.steps == 2:
                 self._try(self._check_recorders, None)
 
     def _check_recorders(self) -> None:
-        """Here, since a short job may destroy its groups before the thread has seen them."""
+        """Run in a step, since a short job may destroy its groups before our thread sees them."""
         if self._lock.acquire(timeout=0.1):
             try:
                 self._identity.refresh()
@@ -158,35 +158,35 @@ class Probe:
             self._try(lambda: self._ending.note_exit(status, self.steps + self.heartbeats), None)
 
     def _script_ended(self) -> None:
-        if self._is_rank or not self._forked or self._interesting():
-            self._try(self._beat, None)
+        if self._is_rank or not self._forked or self._may_train():
+            self._try(self._send_heartbeat, None)
 
     def _at_exit(self) -> None:
         self._ended_at = self._ended_at or monotonic()
         self._finalizing = True
         self._script_ended()
-        if self._deputy:
-            self._deputy.at_exit()
+        if self._shutdown:
+            self._shutdown.at_exit()
 
     def _after_fork(self) -> None:
         with contextlib.suppress(Exception):
             self._forked = True
             self._reset()
-            if self._last_words is not None:  # a child's crash is not its parent's
-                self._mailbox.disown(self._last_words)
-                self._last_words = None
+            if self._stack_fd is not None:  # a child's crash is not its parent's
+                self._mailbox.disown(self._stack_fd)
+                self._stack_fd = None
             self._allow_tracer(self._mailbox.request())
             callers = frames.walk(sys._getframe())
             if any(frame.f_code.co_filename.endswith(_FORKS_FOR_TORCH) for frame in callers):
                 self._start()
             else:
-                self._last_words = self._mailbox.open_last_words(self._owns_faulthandler)
+                self._stack_fd = self._mailbox.open_stack_file(self._owns_faulthandler)
 
     def pause(self, change: int) -> None:
         self._start()
         with self._lock:
             self._pauses = max(0, self._pauses + change)
-            self._try(self._beat, None)  # at once: the block may never release the GIL
+            self._try(self._send_heartbeat, None)  # now: the paused block may never release the GIL
 
     # The thread
 
@@ -194,7 +194,7 @@ class Probe:
         try:
             return action()
         except Exception as error:
-            # Only a sidecar can't move the folder to where there is room.
+            # A full disk is an error only under a sidecar; otherwise the watchdog moves the folder.
             if getattr(error, "errno", None) != errno.ENOSPC or self._mailbox.has_sidecar:
                 self._error = frames.text(repr(error))
             return otherwise
@@ -209,7 +209,7 @@ class Probe:
         if self._forked:
             sleep(0.05)  # most forks exec or exit sooner
         while not self._finalizing:
-            self._try(self._wake, None)
+            self._try(self._tick, None)
             # Uneven, so that samples don't fall at the same point of every step.
             sleep(self._period_s * (0.8 + 0.4 * (monotonic() * 7919 % 1)))
 
@@ -219,27 +219,27 @@ class Probe:
             self._watcher = request["watcher"]
             libc.allow_tracer(self._watcher)
 
-    def _wake(self) -> None:
+    def _tick(self) -> None:
         request = self._mailbox.request()
         self._allow_tracer(request)
         if self._mailbox.has_sidecar:
             self._serve_sidecar(request)
         self._is_rank = self._mailbox.name in request.get("ranks", ())
-        # Each beat costs CPU, so the ranks of a full node take longer between them until a stall.
-        crowd = 1 if request.get("look") else max(1, len(request.get("ranks", ())) / FEW_RANKS)
-        self._period_s = min(OTHER_PERIOD_S, RANK_PERIOD_S * crowd if self._is_rank else 1)
-        if self._is_rank and self._last_words is None:
-            self._last_words = self._mailbox.open_last_words(self._owns_faulthandler)
+        # Each heartbeat costs CPU, so on a node with many ranks they are rarer until a stall.
+        slowdown = 1 if request.get("look") else max(1, len(request.get("ranks", ())) / FEW_RANKS)
+        self._period_s = min(OTHER_PERIOD_S, RANK_PERIOD_S * slowdown if self._is_rank else 1)
+        if self._is_rank and self._stack_fd is None:
+            self._stack_fd = self._mailbox.open_stack_file(self._owns_faulthandler)
         self._identity.refresh()
         if self._compiled.taken:  # at least one, inside a compiled graph
             self._compiled.taken = False
             self.steps += 1
-        # Repeated for a sidecar, which may come late, to a folder that anything may have touched.
-        turn = monotonic() // REPEAT_S if self._mailbox.has_sidecar else 0
-        identity = (self._identity.describe(), self.steps + self.heartbeats > 0, turn)
-        news = identity != self._announced and (not self._forked or self._interesting())
-        if self._is_rank or news or request.get("stacks", 0) != self._stacks_sent:
-            self._beat()
+        # Announce repeatedly to a sidecar: it may start late, and the shared folder may be wiped.
+        interval = monotonic() // REANNOUNCE_S if self._mailbox.has_sidecar else 0
+        identity = (self._identity.describe(), self.steps + self.heartbeats > 0, interval)
+        changed = identity != self._announced and (not self._forked or self._may_train())
+        if self._is_rank or changed or request.get("stacks", 0) != self._stacks_sent:
+            self._send_heartbeat()
             self._announced = identity
 
     def _serve_sidecar(self, request: dict[str, Any]) -> None:
@@ -253,33 +253,32 @@ class Probe:
             from . import sidecar_proxy
 
             if request.get("ending"):
-                trains = bool(self._interesting() or self.heartbeats)
-                self._deputy = self._deputy or sidecar_proxy.StopRequest(request, trains)
-                self._deputy.tend(request)
+                trains = bool(self._may_train() or self.heartbeats)
+                self._shutdown = self._shutdown or sidecar_proxy.TrainerShutdown(request, trains)
+                self._shutdown.poll(request)
             if request.get("look"):
                 copies = sidecar_proxy.relay(request["ranks"])
                 with self._lock:
                     self._mailbox.send(copies, ".proc")
 
-    def _interesting(self) -> bool:
+    def _may_train(self) -> bool:
         """Whether a forked child is more than a loader worker or the like."""
         return bool(self._identity.claim or self.steps)
 
     def _training_thread(self, current: dict[int, FrameType], shutting_down: bool) -> int:
-        if self._main in self._steppers:
+        if self._main in self._stepping_threads:
             return self._main
-        others = {
-            i: t for i, t in frames.python_threads().items() if i != self._main and i in current
-        }
-        for ident, thread in others.items():
-            if ident in self._steppers:
+        for ident, thread in frames.python_threads().items():
+            if ident == self._main or ident not in current:
+                continue
+            if ident in self._stepping_threads:
                 return ident
             outlives_main = shutting_down and not thread.daemon and not self._ending.failed
             if outlives_main and not self._recorder.counters and not self.steps:
                 return ident  # the script's work may be yet to come
         return self._main
 
-    def _beat(self) -> None:
+    def _send_heartbeat(self) -> None:
         # With a deadline, since the holder may be stuck in a driver call.
         if self._lock.acquire(timeout=2):
             try:
@@ -291,9 +290,10 @@ class Probe:
     def _compose(self, now: float, request: dict[str, Any]) -> dict[str, Any]:
         stacks = request.get("stacks", 0)
         capture, self._stacks_sent = stacks != self._stacks_sent, stacks
-        look = max(request.get("look", 0) if self._is_rank else 0, LOOK_THREADS if capture else 0)
+        asked = request.get("look", 0) if self._is_rank else 0
+        detail = max(asked, DETAIL_THREADS if capture else 0)
         if get_ident() != self._own_ident:
-            look = 0
+            detail = 0
             self._identity.refresh()
         recorder, distributed = self._recorder, self._identity.distributed
         if distributed:
@@ -305,23 +305,22 @@ class Probe:
         training = self._training_thread(current, shutting_down)
         if shutting_down and training == self._main and self._ended_at is None:
             self._ended_at = now
-        use_tripwire = look > 0 and training == self._main
-        facts = self._facts()
-        self._motion.sample(
-            now, current, training, recorder.unfinished(), use_tripwire, facts["cuda"]
-        )
+        gpus_and_versions = self._gpus_and_versions()
+        self._sampler.sample(now, current, training, exact=detail > 0 and training == self._main)
+        pending = {backend for backend, _ in recorder.unfinished()}
+        self._sampler.count_waits(current.get(training), pending, gpus_and_versions["cuda"])
         self._note_in_flight(training)
         self._sent += 1
-        beat = {
+        report = {
             **self._identity.describe(),
-            **facts,
+            **gpus_and_versions,
             "format": FORMAT,
             "namespace": self._mailbox.namespace,
             "parent": os.getppid(),
             "job": self._job,
             "probe_tid": self._own_tid,
             "at": now,
-            "look": look,
+            "look": detail,
             "stacks": stacks,
             "steps": self.steps,
             "heartbeats": self.heartbeats,
@@ -329,41 +328,39 @@ class Probe:
             "last_collective": recorder.latest,
             "exit_handler": origins.has_exit_handler and not self._finalizing,
             "modules": len(sys.modules),
-            "samples": self._motion.samples,
-            "wait_samples": self._motion.wait_samples,
-            "loader_samples": self._motion.loader_samples,
+            "samples": self._sampler.samples,
+            "wait_samples": self._sampler.wait_samples,
+            "loader_samples": self._sampler.loader_samples,
             "paused": self._pauses > 0,
-            "still_s": now - self._motion.moved_at,
+            "still_s": now - self._sampler.moved_at,
             "distributed": distributed,
         }
-        if look:
-            beat.update(self._details(now, current, training, look, request))
+        if detail:
+            report.update(details.threads(current, training, recorder, report["still_s"]))
+            if self._is_rank:
+                frame, final = current.get(training), bool(request.get("final"))
+                report.update(self._rank_details(now, frame, training, detail, final))
         else:
             stack = frames.stack(current.get(training), source=False)
-            beat["threads"] = [{"name": "MainThread", "training": True, "frames": stack}]
+            report["threads"] = [{"name": "MainThread", "training": True, "frames": stack}]
         if self._ended_at is not None:
-            beat.update(
-                self._ending.describe(self.steps + self.heartbeats),
-                ended_s=max(0.0, now - self._ended_at),
-                environment=environment(),
-            )
-        beat["waiting_s"] = recorder.waiting_s(now) if distributed else None
-        beat["unread"] = sorted(set(recorder.known.unread.values()))[:4]
-        beat["error"] = self._error
-        return beat
+            report.update(self._ending.describe(self.steps + self.heartbeats))
+            report.update(ended_s=max(0.0, now - self._ended_at), environment=environment())
+        report["waiting_s"] = recorder.waiting_s(now) if distributed else None
+        report["unread"] = sorted(set(recorder.known.unread.values()))[:4]
+        report["error"] = self._error
+        return report
 
     def _note_in_flight(self, training: int) -> None:
-        """A loop without an optimizer gets past an exception as its collectives complete."""
-        mark, completed = (
-            exceptions.mark(exceptions.in_flight(training)),
-            self._recorder.completed or 0,
-        )
+        """Without an optimizer, an exception counts as handled once more collectives complete."""
+        mark = exceptions.mark(exceptions.in_flight(training))
+        completed = self._recorder.completed or 0
         if mark != self._in_flight[0]:
             self._in_flight = mark, completed
         elif mark is not None and completed > self._in_flight[1] + CLEANUP_COLLECTIVES:
             self._ending.handled = mark
 
-    def _facts(self) -> dict[str, Any]:
+    def _gpus_and_versions(self) -> dict[str, Any]:
         distributed = self._identity.distributed
         if "torch" not in self._versions and (self.steps or distributed or self._ended_at):
             self._versions = self._try(torch_api.versions, {"torch": "unknown"})
@@ -374,27 +371,19 @@ class Probe:
             self._gpus = self._try(lambda: torch_api.gpu_uuids(preferred), self._gpus)
         return {"cuda": cuda, "gpu_uuids": self._gpus, "versions": self._versions}
 
-    def _details(
-        self,
-        now: float,
-        current: dict[int, FrameType],
-        training: int,
-        look: int,
-        request: dict[str, Any],
+    def _rank_details(
+        self, now: float, frame: FrameType | None, training: int, detail: int, final: bool
     ) -> dict[str, Any]:
-        stack, still_s = list(frames.walk(current.get(training))), now - self._motion.moved_at
-        found = details.threads(current, training, self._recorder, still_s)
-        if not self._is_rank:
-            return found
-        found["environment"] = environment()
+        stack, still_s = list(frames.walk(frame)), now - self._sampler.moved_at
+        found: dict[str, Any] = {"environment": environment()}
         self._try(lambda: found.update(details.wait(stack, still_s)), None)
         if self._identity.distributed and still_s > 1:
             found["timeout_s"] = torch_api.group_timeout(None)
-        if self._identity.distributed and look >= LOOK_OPS:
+        if self._identity.distributed and detail >= DETAIL_OPS:
             found["groups"] = self._try(lambda: self._recorder.groups(now, still_s), None)
         error, handled = exceptions.in_flight(training), self._ending.handled
         if error is not None and (handled is None or exceptions.mark(error) != handled):
             found["failure"] = exceptions.failure(error, False, handled)
-        if request.get("final"):
+        if final:
             found["position"] = self._try(lambda: frames.position(stack), None)
         return found

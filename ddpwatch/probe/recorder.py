@@ -11,8 +11,8 @@ from .entries import Entry
 from .graphs import Graphs
 from .groups import KnownGroups
 
-SETTLE_S = 0.2
-AGAIN_S = 10.0
+MIN_QUIET_S = 0.2
+REDUMP_AFTER_S = 10.0
 CLOCK_STEP_S = 1.0
 _BLOCKING_WAIT = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
 
@@ -21,6 +21,7 @@ Counters = Dict[Key, Tuple[int, int]]  # enqueued, completed
 
 
 def spans(ranks: Iterable[int]) -> list[list[int]]:
+    """Compresses ranks into [start, stop, step] ranges."""
     result: list[list[int]] = []
     for rank in ranks:
         last = result[-1] if result else None
@@ -44,14 +45,14 @@ def counters(recorder: str, dump: dict[str, Any]) -> Counters:
     }
 
 
-def _waits_block(found: Counters) -> bool:
-    """Then the old NCCL backend counts nothing, and its entries outlive the events they query."""
+def _uses_blocking_wait(found: Counters) -> bool:
+    """Under blocking wait, the old NCCL backend counts nothing, and a dump queries freed events."""
     asked = any(os.environ.get(name, "").lower() in ("1", "true") for name in _BLOCKING_WAIT)
     return bool(found) and (asked or all(enqueued < 0 for enqueued, _ in found.values()))
 
 
 class Recorder:
-    """All of one process's recorders. Its caller holds the probe's lock."""
+    """Reads this process's Flight Recorders. Call `poll` and `groups` under the probe's lock."""
 
     def __init__(self, graphs: Graphs | None = None) -> None:
         self.known, self._graphs = KnownGroups(), graphs or Graphs()
@@ -59,11 +60,11 @@ class Recorder:
         self._changed: dict[Key, float] = {}
         self._seen_at: dict[Key, float] = {}
         self._worlds, self._world_began_ns = 0, 0
-        self._pending: dict[Key, bool] = {}  # as the entries showed, for the counters then
+        self._pending: dict[Key, bool] = {}  # per the last dump; valid while counters match it
         self._dumped: Counters | None = None
         self._dumped_at = self._next_dump = 0.0
         self._lists: dict[str, list[tuple[Key, dict[str, Any]]]] = {}  # by the group's name
-        self._overwritten: list[Key] = []  # which have no entry left in the ring
+        self._overwritten: list[Key] = []  # groups with no entry left in the ring buffer
         self._offset_s, self._clock_was_set = time_ns() / 1e9 - monotonic(), False
 
     def begin_world(self) -> None:
@@ -72,7 +73,7 @@ class Recorder:
         self._world_began_ns = time_ns() if self._worlds > 1 else 0
         self._dumped = None
 
-    def _mind_clock(self) -> None:
+    def _check_clock(self) -> None:
         before, self._offset_s = self._offset_s, time_ns() / 1e9 - monotonic()
         self._clock_was_set |= abs(self._offset_s - before) > CLOCK_STEP_S
 
@@ -81,7 +82,7 @@ class Recorder:
         self.counters = {key: pair for key, pair in self.counters.items() if key[0] != recorder}
 
     def poll(self, now: float) -> None:
-        self._mind_clock()
+        self._check_clock()
         self.known.refresh(now)
         for recorder in {*torch_api.recorders(), *self.known.recorders}:
             try:
@@ -89,7 +90,7 @@ class Recorder:
             except Exception as error:
                 self._give_up(recorder, f"the recorder of {recorder!r} can't be read ({error!r})")
                 continue
-            if recorder == "nccl" and _waits_block(found):
+            if recorder == "nccl" and _uses_blocking_wait(found):
                 if any(name in os.environ for name in _BLOCKING_WAIT):
                     self._give_up(recorder, "under TORCH_NCCL_BLOCKING_WAIT, NCCL tracks no wait")
                 continue
@@ -116,17 +117,11 @@ class Recorder:
         return None if key is None or self.counters[key][0] < 0 else self.counters[key][0]
 
     def unfinished(self) -> list[Key]:
-        """The counters are a hint, which entries overrule: `completed` is the last to finish."""
+        """Entries overrule counters, whose `completed` is only the op that finished last."""
         dumped = self._dumped or {}
-        return [
-            key
-            for key, pair in self.counters.items()
-            if (
-                self._pending[key]
-                if key in self._pending and dumped.get(key) == pair
-                else pair[0] != pair[1]
-            )
-        ]
+        unchanged = {key for key, pair in self.counters.items() if dumped.get(key) == pair}
+        exact = {key: live for key, live in self._pending.items() if key in unchanged}
+        return [key for key, pair in self.counters.items() if exact.get(key, pair[0] != pair[1])]
 
     def waiting_s(self, now: float) -> float | None:
         return max((now - self._changed[key] for key in self.unfinished()), default=None)
@@ -134,12 +129,12 @@ class Recorder:
     def groups(self, now: float, still_s: float) -> list[dict[str, Any]]:
         """Each group, once for each backend it has used; `ops` is None where they are unknown."""
         # A dump holds the GIL, and on NCCL queries events, so it waits for the rank to stand still.
-        settled = now - max(self._changed.values(), default=0.0) >= SETTLE_S or still_s >= 1
+        settled = now - max(self._changed.values(), default=0.0) >= MIN_QUIET_S or still_s >= 1
         outdated = (
             self._dumped != self.counters
-            or (self.unfinished() and now - self._dumped_at > AGAIN_S)
+            or (self.unfinished() and now - self._dumped_at > REDUMP_AFTER_S)
             # Transfers and collectives share the counters, so a new one may leave them as they are.
-            or SETTLE_S <= still_s < now - self._dumped_at
+            or MIN_QUIET_S <= still_s < now - self._dumped_at
         )
         if settled and outdated and now >= self._next_dump:
             self._dump()
@@ -148,13 +143,13 @@ class Recorder:
         overwritten = [self.counters[key] for key in self._overwritten if key in self.counters]
         result = []
         for name, (members, default) in torch_api.groups().items():
-            facts = self.known.facts.get(name)
+            info = self.known.by_name.get(name)
             shared = {
                 "name": name,
                 "default": default,
                 "spans": spans(members),
-                "store": facts.store if facts else "",
-                "foreign": bool(facts and facts.foreign),
+                "store": info.store if info else "",
+                "foreign": bool(info and info.foreign),
             }
             lists = [pair for pair in self._lists.get(name, ()) if self._is_current(name, pair[0])]
             for key, listed in lists:
@@ -164,14 +159,14 @@ class Recorder:
                 result.append({**shared, **listed, "ops": ops if valid else None})
             if not lists:
                 valid = complete and not any(key in self._overwritten for key in self.unfinished())
-                most = max((enqueued for enqueued, _ in overwritten), default=0)
-                result.append({**shared, "ops": [] if valid else None, "overwritten": most})
+                highest = max((enqueued for enqueued, _ in overwritten), default=0)
+                result.append({**shared, "ops": [] if valid else None, "overwritten": highest})
         return result
 
     def _is_current(self, name: str, key: Key) -> bool:
-        """Not of a destroyed group whose name was used again."""
-        facts = self.known.facts.get(name)
-        return facts is None or self._seen_at[key] >= facts.seen_at
+        """False for the key of a destroyed group whose name was used again."""
+        info = self.known.by_name.get(name)
+        return info is None or self._seen_at[key] >= info.seen_at
 
     def _read(self, recorder: str) -> list[Entry] | None:
         if torch_api.is_hooked(recorder) or recorder == "gloo":
@@ -194,7 +189,7 @@ class Recorder:
                 found = self._read(recorder)
                 if found is None:
                     return False
-                self._mind_clock()
+                self._check_clock()
                 wrapped = bool(found) and found[0].get("record_id", 0) > 0
                 listed = {(recorder, entry["pg_id"]) for entry in found}
                 own = [key for key in before if key[0] == recorder]
@@ -229,22 +224,14 @@ class Recorder:
             key = recorder, max(named.get(name, ()), default=-1)
             if key not in self.counters:
                 continue
-            own, facts = named[name][key[1]], self.known.facts.get(name)
+            own, info = named[name][key[1]], self.known.by_name.get(name)
             ops = entries.operations(own, members, now_ns)
-            # Entries bear the wall clock's time, and too great an age would make one seem stale.
+            # Entries carry wall-clock times, so after a clock step a live op could seem stale.
             if self._clock_was_set:
                 ops = [{**op, "age_s": monotonic() - self._changed[key]} for op in ops]
             kept, cut = entries.select(ops)
-            yield (
-                name,
-                key,
-                {
-                    "backend": recorder,
-                    "ops": kept,
-                    "reused": self._worlds > 1
-                    or bool(facts and facts.reused)
-                    or len(named[name]) > 1,
-                    "cut": cut or (wrapped and any(map(entries.is_live, ops[:1]))),
-                    "untracked": hooked and entries.is_untracked(own[-1]),
-                },
-            )
+            reused = self._worlds > 1 or bool(info and info.reused) or len(named[name]) > 1
+            cut = cut or (wrapped and any(map(entries.is_live, ops[:1])))
+            untracked = hooked and entries.is_untracked(own[-1])
+            flags = {"reused": reused, "cut": cut, "untracked": untracked}
+            yield name, key, {"backend": recorder, "ops": kept, **flags}

@@ -11,9 +11,9 @@ from typing import Any, Iterable
 
 from . import frames, libc, open_files
 
-UNTOLD_S = 330.0  # longer than any grace that a sidecar gives
-BRIEF_S = 0.3
-KILLED = 128 + signal.SIGKILL
+MAX_GRACE_S = 330.0  # longer than any grace that a sidecar gives
+QUICK_EXIT_S = 0.3
+KILLED_EXIT_CODE = 128 + signal.SIGKILL
 
 
 def _read(path: str) -> str:
@@ -31,7 +31,7 @@ def _list(path: str) -> list[str]:
         return []
 
 
-def _family() -> dict[str, str]:
+def _process_tree() -> dict[str, str]:
     """The stat of this process and of each descendant, by pid."""
     stats = {pid: stat for pid in _list("") if (stat := _read(f"{pid}/stat"))}
     stats = {pid: stat for pid, stat in stats.items() if "(ddpwatch-gpus)" not in stat}
@@ -54,7 +54,7 @@ _written: list[open_files.OpenFile] = []
 _scanning: set[bool] = set()
 
 
-def _scan(pids: list[int]) -> None:
+def _scan_open_files(pids: list[int]) -> None:
     """On a thread of its own, since a file may be on a dead mount."""
     try:
         found = open_files.find(pids)
@@ -67,11 +67,11 @@ def relay(ranks: Iterable[str]) -> dict[str, Any]:
     """The files of /proc that the watchdog reads during a stall."""
     rank_pids = {name.partition("-")[0] for name in ranks}
     files, lists, links = {}, {}, {}
-    family = _family()
+    tree = _process_tree()
     if not _scanning:
         _scanning.add(True)
-        start_new_thread(_scan, (list(map(int, family)),))
-    for pid, stat in family.items():
+        start_new_thread(_scan_open_files, (list(map(int, tree)),))
+    for pid, stat in tree.items():
         files.update({f"{pid}/stat": stat, f"{pid}/io": _read(f"{pid}/io")})
         lists[f"{pid}/task"], links[f"{pid}/fd"] = _list(f"{pid}/task"), _sockets(pid)
         for tid in lists[f"{pid}/task"]:
@@ -79,20 +79,15 @@ def relay(ranks: Iterable[str]) -> dict[str, Any]:
                 path = f"{pid}/task/{tid}/{name}"
                 text = _read(path)
                 files[path] = text[text.find("voluntary_") :] if name == "status" else text
-    return {
-        "at": monotonic(),
-        "files": files,
-        "lists": lists,
-        "links": links,
-        "written": list(_written),
-    }
+    copies = {"files": files, "lists": lists, "links": links, "written": list(_written)}
+    return {"at": monotonic(), **copies}
 
 
 def _signal_descendants(number: int) -> bool:
-    """Whether any was alive."""
+    """Returns whether any descendant was alive."""
     live = [
         int(pid)
-        for pid, stat in _family().items()
+        for pid, stat in _process_tree().items()
         if int(pid) != os.getpid() and stat.rpartition(")")[2].split()[0] != "Z"
     ]
     for pid in live:
@@ -101,8 +96,10 @@ def _signal_descendants(number: int) -> bool:
     return bool(live)
 
 
-class StopRequest:
-    """Ends the descendants and then this process, with a code that Kubernetes takes for failure."""
+class TrainerShutdown:
+    """Ends the descendants and then this process, with a code that Kubernetes takes for failure.
+    The probe's thread creates it when the sidecar asks, and then polls it.
+    """
 
     def __init__(self, request: dict[str, Any], trains: bool) -> None:
         if os.path.basename(request["termination_log"]) == "termination-log":
@@ -111,23 +108,23 @@ class StopRequest:
                 with open(os.open(request["termination_log"], flags), "wb") as file:
                     file.write(request["verdict"].encode())
         self._began = monotonic()
-        self._saves = trains and callable(signal.getsignal(signal.SIGTERM))
+        self._handles_sigterm = trains and callable(signal.getsignal(signal.SIGTERM))
         if not trains:
             libc.hold_main_thread()  # a launcher would restart the ranks, or cut their grace short
         for number in (signal.SIGSTOP, signal.SIGTERM, signal.SIGCONT):
             _signal_descendants(number)
-        if self._saves:
+        if self._handles_sigterm:
             os.kill(os.getpid(), signal.SIGTERM)
-        while _signal_descendants(0) and monotonic() - self._began < BRIEF_S:
+        while _signal_descendants(0) and monotonic() - self._began < QUICK_EXIT_S:
             sleep(0.01)
 
-    def tend(self, request: dict[str, Any]) -> None:
-        """The sidecar says when the ranks' grace is over."""
-        overdue = request.get("kill") or monotonic() - self._began > UNTOLD_S
-        if overdue or not (self._saves or _signal_descendants(0)):
+    def poll(self, request: dict[str, Any]) -> None:
+        """Exits once the sidecar ends the grace period, or nothing is left to wait for."""
+        overdue = request.get("kill") or monotonic() - self._began > MAX_GRACE_S
+        if overdue or not (self._handles_sigterm or _signal_descendants(0)):
             self.at_exit()
 
     def at_exit(self) -> None:
         _signal_descendants(signal.SIGSTOP)
         _signal_descendants(signal.SIGKILL)
-        os._exit(KILLED)  # a container's first process can't be sent SIGKILL from inside
+        os._exit(KILLED_EXIT_CODE)  # a container's first process can't be sent SIGKILL from inside

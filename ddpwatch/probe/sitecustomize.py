@@ -11,7 +11,7 @@ def _start():
     # type: () -> None
     here = os.path.dirname(os.path.abspath(__file__))
     try:
-        # The path is one that a Python too old for the probe really takes.
+        # tuple() keeps linters from dropping this check: older Pythons do run this file.
         if tuple(sys.version_info) >= (3, 8) and "_ddpwatch_probe" not in sys.modules:
             __import__("_ddpwatch_probe").start(os.path.join(here, "beats"))
     except Exception:

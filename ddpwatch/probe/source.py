@@ -8,15 +8,15 @@ import os
 import re
 import warnings
 from types import FrameType
-from typing import Any, Iterable, Iterator
+from typing import Any, Iterable
 
 from . import files, frames, torch_api
 
-_NAME = "<ddpwatch>"
+_PARSED_FILENAME = "<ddpwatch>"
 _STANDARD = os.path.dirname(os.__file__)
 _CATCH_TIMEOUTS = re.compile(r"\b(BaseException|Exception|RuntimeError|Dist\w*Error)\b")
-_LEAVES = ("exit", "_exit", "abort", "quit")
-_ONLY_TIDIES = re.compile(
+_EXIT_CALLS = ("exit", "_exit", "abort", "quit")
+_CLEANUP_CALL = re.compile(
     r"print|log|info|debug|warn|write$|format|exit|quit|close|finish|flush|clean|destroy|shutdown"
     r"|barrier|time$|rank|is_|empty_cache|collect$"
 )
@@ -25,9 +25,9 @@ _UNKNOWN = object()
 
 
 def _parse(source: str) -> ast.Module | None:
-    warnings.filterwarnings("ignore", module=_NAME)  # the script's stderr has had them once
+    warnings.filterwarnings("ignore", module=_PARSED_FILENAME)  # Python has already printed them
     try:
-        return ast.parse(source, _NAME)
+        return ast.parse(source, _PARSED_FILENAME)
     except (SyntaxError, ValueError, RecursionError):
         return None
 
@@ -38,11 +38,7 @@ def _tree(file: str) -> ast.Module | None:
     return _parse(source) if source else None
 
 
-def _holds(node: Any, line: int) -> bool:
-    return bool(node.lineno <= line <= node.end_lineno)
-
-
-def _around(frame: FrameType, line: int) -> Iterator[tuple[Any, list[Any]]] | None:
+def _enclosing(frame: FrameType, line: int) -> list[tuple[Any, list[Any]]] | None:
     """From the frame's function inwards: each statement, and its block that holds the line."""
     node: Any = _tree(frame.f_code.co_filename)
     if node is None:
@@ -51,9 +47,9 @@ def _around(frame: FrameType, line: int) -> Iterator[tuple[Any, list[Any]]] | No
     while True:
         parts = [node, *getattr(node, "handlers", ()), *getattr(node, "cases", ())]
         blocks = [getattr(p, name, []) for p in parts for name in ("body", "orelse", "finalbody")]
-        inner = [(b, each) for b in blocks for each in b if _holds(each, line)]
+        inner = [(b, s) for b in blocks for s in b if s.lineno <= line <= s.end_lineno]
         if not inner:
-            return iter(found)
+            return found
         if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
             found = []
         found.append((node, inner[0][0]))
@@ -72,25 +68,24 @@ def _is_ours_or_standard(file: str) -> bool:
 
 def _swallows(handler: ast.ExceptHandler) -> bool:
     last = handler.body[-1]
-    leaves = isinstance(last, ast.Expr) and any(name in _LEAVES for name in _called([last]))
-    if leaves or isinstance(last, ast.Raise):
+    exits = isinstance(last, ast.Expr) and any(name in _EXIT_CALLS for name in _called([last]))
+    if exits or isinstance(last, ast.Raise):
         return False
     return handler.type is None or bool(_CATCH_TIMEOUTS.search(ast.dump(handler.type)))
 
 
 def catches_timeout(stack: Iterable[FrameType]) -> bool:
-    """Whether the thread may go on if torch raises where it stands. True without the source."""
+    """Whether the thread would catch a timeout that torch raised now. True without the source."""
     for frame in stack:
         if _is_ours_or_standard(frame.f_code.co_filename):
             continue
-        around = _around(frame, frame.f_lineno)
-        if around is None:
+        enclosing = _enclosing(frame, frame.f_lineno)
+        if enclosing is None:
             return True
-        for node, block in around:
-            if block is node.body and (
-                any(map(_swallows, getattr(node, "handlers", ())))
-                or "suppress" in _called(getattr(node, "items", ()))
-            ):
+        for node, block in enclosing:
+            swallows = any(map(_swallows, getattr(node, "handlers", ())))
+            suppresses = "suppress" in _called(getattr(node, "items", ()))
+            if block is node.body and (swallows or suppresses):
                 return True
     return False
 
@@ -106,25 +101,25 @@ def in_loop(places: Iterable[tuple[FrameType, int]]) -> bool:
         isinstance(node, (ast.For, ast.While)) and block is node.body
         for frame, line in places
         if is_scripts(frame)
-        for node, block in _around(frame, line) or ()
+        for node, block in _enclosing(frame, line) or ()
     )
 
 
 def has_more_to_do(stack: Iterable[FrameType]) -> bool:
-    """Whether the script's own code loops, or calls more than it takes to log and to tidy up."""
+    """Whether the script's own code loops, or goes on to call more than logging and cleanup."""
     places = [(frame, frame.f_lineno) for frame in stack if is_scripts(frame)]
     later = [
         statement
         for frame, line in places
-        for _, block in _around(frame, line) or ()
+        for _, block in _enclosing(frame, line) or ()
         for statement in block
         if statement.lineno > line
     ]
-    return in_loop(places) or not all(map(_ONLY_TIDIES.search, _called(later)))
+    return in_loop(places) or not all(map(_CLEANUP_CALL.search, _called(later)))
 
 
 def _value(node: Any, scope: dict[str, Any]) -> Any:
-    """Of a name, an attribute or an item, without running any of the script's code."""
+    """Evaluates a name, an attribute or an item, without running any of the script's code."""
     if isinstance(node, ast.Name):
         return scope.get(node.id, _UNKNOWN)
     if isinstance(node, ast.Attribute):
@@ -163,7 +158,7 @@ def awaits_work(frame: FrameType, expression: str | None) -> bool:
 
 
 def awaits_process(frame: FrameType, expression: str | None) -> bool:
-    """Whether it waits on a lock or a queue that is not one of Python's own for threads."""
+    """Whether the frame waits on a lock or queue that may be shared with another process."""
     if _is_ours_or_standard(frame.f_code.co_filename):
         return False
     receiver = _receiver(frame, expression, (".acquire()", ".get()", ".join()"))

@@ -17,7 +17,7 @@ from typing import Any, Callable, Iterable
 from . import frames as stacks
 
 NEWEST_TESTED = (2, 16)
-# These record themselves, each with a dump of its own; but from 2.15 the hook records gloo.
+# Backends with a recorder and dump function of their own. From 2.15 torch's hook records gloo.
 _OWN_DUMPS = {
     "gloo": "_dump_fr_trace_json",
     "nccl": "_dump_nccl_trace_json",
@@ -25,7 +25,8 @@ _OWN_DUMPS = {
 }
 _NATIVE = "torch._C._distributed_c10d"
 _LAUNCHERS = (b"torchrun", b"torch.distributed.run", b"torch.distributed.launch")
-_C10D = "torch/distributed/distributed_c10d.py"
+_C10D = "torch.distributed.distributed_c10d"
+_C10D_FILE, _SPAWN_FILE = "torch/distributed/distributed_c10d.py", "torch/multiprocessing/spawn.py"
 
 
 def _get(module: str, name: str) -> Any:
@@ -50,17 +51,16 @@ def release() -> tuple[int, ...]:
 
 def hide_from_dynamo(function: Callable[..., Any]) -> None:
     """Dynamo then compiles no frame of it, but can still trace it as part of a caller's."""
-    native = getattr(_get("torch._C", "_dynamo"), "eval_frame", None)
+    native: Any = getattr(_get("torch._C", "_dynamo"), "eval_frame", None)
     if hasattr(native, "set_code_exec_strategy"):
-        skip = native._FrameAction.SKIP  # type: ignore[union-attr]
-        strategy = native._FrameExecStrategy(skip, native._FrameAction.DEFAULT)  # type: ignore[union-attr]
-        native.set_code_exec_strategy(function.__code__, strategy)  # type: ignore[union-attr]
+        strategy = native._FrameExecStrategy(native._FrameAction.SKIP, native._FrameAction.DEFAULT)
+        native.set_code_exec_strategy(function.__code__, strategy)
     elif hasattr(native, "skip_code"):
-        native.skip_code(function.__code__)  # type: ignore[union-attr]
+        native.skip_code(function.__code__)
 
 
 class CompiledSteps:
-    """Set by compiled code. Dynamo would guard on a counter's value, and compile every step."""
+    """A flag that compiled code sets. Dynamo would guard on a counter, and recompile every step."""
 
     taken = False
 
@@ -97,18 +97,18 @@ def graph_class() -> Any:
 
 def hook_worlds(hook: Callable[[], None]) -> bool:
     """Call `hook` as init_process_group begins. False if torch is not yet that far imported."""
-    module: Any = sys.modules.get("torch.distributed.distributed_c10d")
-    if not _get("torch.distributed.distributed_c10d", "init_process_group"):
+    if not _get(_C10D, "init_process_group"):
         return False
-    check = module._check_valid_timeout  # one of its first steps
+    module: Any = sys.modules[_C10D]
+    check = module._check_valid_timeout  # init_process_group calls this early
 
     @functools.wraps(check)
-    def noting_check(*args: Any, **kwargs: Any) -> Any:
+    def check_with_hook(*args: Any, **kwargs: Any) -> Any:
         if default_group() is None:
             hook()
         return check(*args, **kwargs)
 
-    module._check_valid_timeout = noting_check
+    module._check_valid_timeout = check_with_hook
     return True
 
 
@@ -125,7 +125,7 @@ def optimizer_devices(optimizer: Any) -> set[int]:
 
 
 def _world() -> Any:
-    return _get("torch.distributed.distributed_c10d", "_world")
+    return _get(_C10D, "_world")
 
 
 def default_group() -> Any:
@@ -158,7 +158,7 @@ def backends(group: Any) -> set[str]:
 
 
 def store_of(group: Any) -> str:
-    """The same text in every process that meets at the group's store."""
+    """The same text in every process that connects to the group's store."""
     store = _world().pg_map.get(group, (None, None))[1]
     while hasattr(store, "underlying_store"):
         store = store.underlying_store
@@ -167,20 +167,16 @@ def store_of(group: Any) -> str:
     return os.path.realpath(store.path) if hasattr(store, "path") else ""
 
 
-def numbers_our_ranks(group: Any) -> bool:
-    """Whether this process has its own rank at its place in the group's list of members."""
-    places = _world().pg_group_ranks.get(group, {})
-    return bool(places.get(default_group().rank()) == group.rank())
-
-
-def _has_hook() -> bool:
-    return "backend:" in (getattr(_get(_NATIVE, "_dump_fr_trace_json"), "__doc__", None) or "")
+def is_foreign(group: Any) -> bool:
+    """True if the group's list of members does not have this process under its own rank."""
+    group_ranks = _world().pg_group_ranks.get(group, {})
+    return bool(group_ranks.get(default_group().rank()) != group.rank())
 
 
 def is_hooked(recorder: str) -> bool:
-    """Whether torch's FlightRecorderHook writes it, in place of the backend."""
+    """Whether torch's FlightRecorderHook writes this recorder, in place of the backend."""
     if recorder == "gloo":
-        listed = _get("torch.distributed.distributed_c10d", "_FR_SELF_RECORDING_BACKENDS")
+        listed = _get(_C10D, "_FR_SELF_RECORDING_BACKENDS")
         return listed is not None and "gloo" not in listed
     return recorder not in _OWN_DUMPS
 
@@ -188,11 +184,12 @@ def is_hooked(recorder: str) -> bool:
 def has_recorder(group: Any, backend: str) -> bool:
     if backend in _OWN_DUMPS:
         return _get(_NATIVE, _OWN_DUMPS[backend]) is not None
-    return _has_hook() and group in getattr(_world(), "pg_flight_recorder_hooks", ())
+    has_hook = "backend:" in (getattr(_get(_NATIVE, "_dump_fr_trace_json"), "__doc__", None) or "")
+    return has_hook and group in getattr(_world(), "pg_flight_recorder_hooks", ())
 
 
 def recorders() -> list[str]:
-    """Those that are polled whatever groups have been seen, since a group can be brief."""
+    """The recorders to poll even if no group was seen, since a group can be short-lived."""
     return [name for name, dump in _OWN_DUMPS.items() if _get(_NATIVE, dump)]
 
 
@@ -214,17 +211,15 @@ def _integer(*candidates: Any) -> int | None:
 
 
 def rank_in_frames(frames: Iterable[FrameType]) -> dict[str, int | None]:
-    """What a process that has no group yet gives away: `rank`, `world` and `spawn_index`."""
+    """Reads `rank`, `world` and `spawn_index` from the stack of a process with no group yet."""
     found: dict[str, int | None] = {}
     for frame in frames:
         code = frame.f_code
-        if code.co_name == "init_process_group" and code.co_filename.endswith(_C10D):
+        if code.co_name == "init_process_group" and code.co_filename.endswith(_C10D_FILE):
             scope = stacks.scope(frame)
             found["rank"] = _integer(scope.get("rank"), os.environ.get("RANK"))
             found["world"] = _integer(scope.get("world_size"), os.environ.get("WORLD_SIZE"))
-        elif code.co_name == "_wrap" and code.co_filename.endswith(
-            "torch/multiprocessing/spawn.py"
-        ):
+        elif code.co_name == "_wrap" and code.co_filename.endswith(_SPAWN_FILE):
             found["spawn_index"] = _integer(stacks.scope(frame).get("i"))
     return found
 
@@ -234,7 +229,7 @@ def _seconds(timeout: Any) -> float | None:
 
 
 def group_timeout(group: Any) -> float | None:
-    """Of `group` or the default group. It releases the GIL."""
+    """The timeout of `group`, or else of the default group. Releases the GIL."""
     try:
         group = group or _world().default_pg
         return _seconds(group._get_backend(group._device_types[0]).options._timeout)
@@ -263,7 +258,7 @@ def blocking_call(frames: Iterable[FrameType]) -> dict[str, Any] | None:
     """The send, recv or group creation that a stack is in, which gloo's recorder omits."""
     for frame in frames:
         name = frame.f_code.co_name
-        if not frame.f_code.co_filename.endswith(_C10D):
+        if not frame.f_code.co_filename.endswith(_C10D_FILE):
             continue
         scope = stacks.scope(frame)
         if name in ("send", "recv"):
@@ -290,7 +285,7 @@ def destroys_world(frames: Iterable[FrameType]) -> bool | None:
     """Whether a stack destroys the default group, or only another; None if it destroys none."""
     for frame in frames:
         code = frame.f_code
-        if code.co_name == "destroy_process_group" and code.co_filename.endswith(_C10D):
+        if code.co_name == "destroy_process_group" and code.co_filename.endswith(_C10D_FILE):
             group = stacks.scope(frame).get("group")
             return group is None or default_group() is None or group is default_group()
     return None
@@ -302,8 +297,6 @@ def cuda_initialized() -> bool:
 
 def gpu_uuids(preferred: set[int]) -> list[str]:
     """The GPUs that the script has opened. Creates no context."""
-    if not cuda_initialized():
-        return []
     has_context = _get("torch._C", "_cuda_hasPrimaryContext")
     properties = _get("torch.cuda", "_get_device_properties")
     opened = [i for i in range(_get("torch._C", "_cuda_getDeviceCount")()) if has_context(i)]
