@@ -19,16 +19,14 @@ def check(command: Sequence[str]) -> None:
             f"{command[0]!r} is not a program that can be run; give its path, or put `python`"
             " before a script"
         )
-    script = (
-        command[1]
-        if len(command) > 1 and re.fullmatch(r"python[\d.]*", Path(command[0]).name)
-        else "-"
-    )
-    if not script.startswith("-") and not os.path.exists(script):
-        raise UsageError(f"the script {script!r} does not exist; check the path")
+    is_python = len(command) > 1 and re.fullmatch(r"python[\d.]*", Path(command[0]).name)
+    if is_python and not command[1].startswith("-") and not os.path.exists(command[1]):
+        raise UsageError(f"the script {command[1]!r} does not exist; check the path")
 
 
 class CommandJob:
+    """The `Job` for one command, which the watchdog's loop starts anew for each attempt."""
+
     signal_grace_s = 30.0
     rendezvous = None
 

@@ -1,68 +1,53 @@
 """A small process that ends the job if ddpwatch is killed outright. It runs as a script."""
 
+import contextlib
 import os
 import signal
 import time
 
 
-def _stat(pid: int) -> list[bytes]:
-    with open(f"/proc/{pid}/stat", "rb") as file:
-        return file.read().rpartition(b")")[2].split()
-
-
-def _job(folder: str) -> set[int]:
+def _job_pids(folder: str) -> set[int]:
     """Processes with the job's variable or its probe, their sessions and their descendants."""
     marker = os.fsencode(f"DDPWATCH_JOB={folder}")
     beats = os.path.join(folder, "beats")
     probed = {name.partition(".")[0] for name in os.listdir(beats)} if os.path.isdir(beats) else ()
-    found, ties = set(), {}
+    found, relatives = set(), {}
     for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
         try:
-            fields = _stat(pid)
-            ties[pid] = {int(fields[1]), int(fields[3])}  # its parent, and its session's leader
+            with open(f"/proc/{pid}/stat", "rb") as file:
+                fields = file.read().rpartition(b")")[2].split()
+            relatives[pid] = {int(fields[1]), int(fields[3])}  # parent and session leader
             with open(f"/proc/{pid}/environ", "rb") as file:
                 if f"{pid}-{int(fields[19])}" in probed or marker in file.read().split(b"\0"):
                     found.add(pid)
         except (OSError, IndexError):
             continue
-    while more := {pid for pid, others in ties.items() if others & found} - found:
+    while more := {pid for pid, others in relatives.items() if others & found} - found:
         found |= more
     return found
 
 
 def _send(pids: set[int], number: int) -> None:
     for pid in pids:
-        try:
+        with contextlib.suppress(OSError):
             os.kill(pid, number)
-        except OSError:
-            continue
 
 
 def main(folder: str) -> None:
-    for number in (
-        signal.SIGINT,
-        signal.SIGTERM,
-        signal.SIGHUP,
-        signal.SIGQUIT,
-        signal.SIGUSR1,
-        signal.SIGUSR2,
-    ):
-        signal.signal(number, signal.SIG_IGN)  # a scheduler signals every process
+    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2"):
+        signal.signal(signal.Signals[name], signal.SIG_IGN)  # a scheduler signals every process
     if os.read(0, 1):
-        return  # dismissed
+        return  # ddpwatch wrote a byte, so it is exiting normally
     stopped: set[int] = set()
     for pause_s in (0.1, 0):  # a process in the middle of exec shows no environment
-        while more := _job(folder) - stopped:
+        while more := _job_pids(folder) - stopped:
             _send(more, signal.SIGSTOP)
             stopped |= more
         time.sleep(pause_s)
     _send(stopped, signal.SIGKILL)
     import shutil
 
-    for path in (
-        os.path.realpath(os.path.join(folder, "beats")),
-        folder,
-    ):  # the first may be a link
+    for path in (os.path.realpath(f"{folder}/beats"), folder):  # beats may be a symlink
         shutil.rmtree(path, ignore_errors=True)
 
 

@@ -14,7 +14,7 @@ from ddpwatch.model import HELPER_ENVIRONMENT, UsageError
 _GUARDIAN = Path(__file__).with_name("guardian.py")
 
 
-def _make() -> Path:
+def _make_folder() -> Path:
     # In memory if possible: the run's folder and TMPDIR may be on a slow or a full disk.
     with contextlib.suppress(OSError):
         if shutil.disk_usage("/dev/shm").free > 16 << 20:
@@ -22,17 +22,16 @@ def _make() -> Path:
     try:
         return Path(tempfile.mkdtemp(prefix="ddpwatch-"))
     except OSError as error:
-        raise UsageError(
-            f"no temporary folder can be made ({error.strerror}); set TMPDIR"
-        ) from None
+        message = f"no temporary folder can be made ({error.strerror}); set TMPDIR"
+        raise UsageError(message) from None
 
 
 @contextlib.contextmanager
 def guarded_folder() -> Iterator[Path]:
     """Unless the block ends normally, the guardian ends whatever is left of the job."""
-    folder = _make()
+    folder = _make_folder()
     environment = {k: v for k, v in os.environ.items() if k == "LD_LIBRARY_PATH"}
-    # Its command line does not name ddpwatch, so that `pkill -9 -f ddpwatch` leaves it to its work.
+    # Its command line does not name ddpwatch, so that `pkill -9 -f ddpwatch` spares the guardian.
     guardian = subprocess.Popen(
         [sys.executable, "-I", "-S", _GUARDIAN.name],
         cwd=_GUARDIAN.parent,
@@ -43,14 +42,14 @@ def guarded_folder() -> Iterator[Path]:
         start_new_session=True,
     )
     assert guardian.stdin
-    # It acts when this pipe closes, which a rank that was forked from us would prevent.
+    # The guardian acts when this pipe closes, so a rank forked from us must not hold it open.
     os.register_at_fork(after_in_child=guardian.stdin.close)
-    dismissal = b""
+    stand_down = b""
     try:
         yield folder
-        dismissal = b"."
+        stand_down = b"."
     finally:
         with contextlib.suppress(subprocess.TimeoutExpired):
-            guardian.communicate(dismissal, timeout=5)
-        for path in ((folder / "beats").resolve(), folder):  # the first may be a link
+            guardian.communicate(stand_down, timeout=5)
+        for path in ((folder / "beats").resolve(), folder):  # beats may be a symlink
             shutil.rmtree(path, ignore_errors=True)

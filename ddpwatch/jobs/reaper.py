@@ -14,7 +14,7 @@ from ddpwatch.jobs.standby import rank
 from ddpwatch.model import HELPER_ENVIRONMENT, HELPER_VARIABLE, Worker
 
 _PR_SET_CHILD_SUBREAPER = 36
-KILL_WAIT_S = 30.0  # a process with much GPU memory takes long to go
+KILL_WAIT_S = 30.0  # a process with much GPU memory is slow to exit
 
 
 def send(processes: Iterable[psutil.Process], number: int) -> None:
@@ -32,9 +32,8 @@ def _alive(process: psutil.Process) -> bool:
 
 
 def _is_helper(process: psutil.Process) -> bool:
-    tracker = getattr(
-        sys.modules.get("multiprocessing.resource_tracker"), "_resource_tracker", None
-    )
+    tracker_module = sys.modules.get("multiprocessing.resource_tracker")
+    tracker = getattr(tracker_module, "_resource_tracker", None)
     try:
         mark = process.environ().get(HELPER_VARIABLE, "")
     except psutil.Error:
@@ -44,6 +43,8 @@ def _is_helper(process: psutil.Process) -> bool:
 
 
 class Reaper:
+    """Used by the watchdog's loop. Never signals ddpwatch's helpers or inherited children."""
+
     def __init__(self) -> None:
         # Orphans come to us in place of init, so not even a daemon leaves the tree.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
@@ -57,20 +58,20 @@ class Reaper:
         for process in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.Error):
                 parents[process] = process.ppid()
-        strangers = {
+        excluded = {
             process.pid
             for process, parent in parents.items()
             if process in self._inherited or (parent == os.getpid() and _is_helper(process))
         }
-        while more := {p.pid for p, parent in parents.items() if parent in strangers} - strangers:
-            strangers |= more
-        return {p: parent for p, parent in parents.items() if p.pid not in strangers and _alive(p)}
+        while more := {p.pid for p, parent in parents.items() if parent in excluded} - excluded:
+            excluded |= more
+        return {p: parent for p, parent in parents.items() if p.pid not in excluded and _alive(p)}
 
     def parents(self) -> dict[int, int]:
         return {process.pid: parent for process, parent in self.members().items()}
 
     def collect_orphans(self, workers: Collection[Worker]) -> None:
-        """Reap the dead that nobody else has claimed since the last call."""
+        """Reap zombies that no other code has waited for since the last call."""
         running = {worker.pid for worker in workers if worker.exit_code is None}
         overdue = False
         with contextlib.suppress(ChildProcessError):
@@ -97,7 +98,7 @@ class Reaper:
         send(members, signal.SIGCONT)
 
     def wait(self, limit_s: float, give_up: Callable[[], bool] = lambda: False) -> bool:
-        """Whether every process went in time."""
+        """Returns whether every process exited in time."""
         deadline = time.monotonic() + limit_s
         while self.members():
             if time.monotonic() >= deadline or give_up():

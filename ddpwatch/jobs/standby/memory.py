@@ -17,15 +17,15 @@ def free_memory(
             group = Path(path.lstrip("/"))
             for level in (group, *group.parents):
                 if not controllers:
-                    free += _left(cgroups / level, "memory.max", ("anon", "shmem"))
+                    free += _headroom(cgroups / level, "memory.max", ("anon", "shmem"))
                 elif "memory" in controllers.split(","):
                     used = ("total_rss", "total_shmem")
-                    free += _left(cgroups / "memory" / level, "memory.limit_in_bytes", used)
+                    free += _headroom(cgroups / "memory" / level, "memory.limit_in_bytes", used)
     return max(0, min(free))
 
 
-def _left(group: Path, limit: str, used: tuple[str, ...]) -> list[int]:
-    """The page cache fills any limit and gives way when asked, so it does not count as used."""
+def _headroom(group: Path, limit: str, used: tuple[str, ...]) -> list[int]:
+    """The page cache grows to any limit but can be reclaimed, so it does not count as used."""
     try:
         counts = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
         return [int((group / limit).read_text()) - sum(int(counts.get(name, 0)) for name in used)]

@@ -5,7 +5,6 @@ import contextlib
 import json
 import os
 import shutil
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,12 +14,12 @@ from typing import Any, Protocol, runtime_checkable
 
 from ddpwatch import text
 from ddpwatch.jobs.standby.memory import free_memory
-from ddpwatch.jobs.standby.process import Recipe, Standby
+from ddpwatch.jobs.standby.process import RankLaunchSpec, Standby
 from ddpwatch.jobs.standby.rank import import_recorder
 from ddpwatch.model import Event, EventName
 
-MEMORY_BYTES = 1 << 30  # that must be free for each standby, which takes about a quarter of it
-_SOURCE = Path(__file__).with_name("rank")
+MIN_FREE_BYTES = 1 << 30  # for each standby, which uses about a quarter of this
+_SOURCE, _PACKAGE = Path(__file__).with_name("rank"), "_ddpwatch_standby"
 
 
 def unusable(arguments: argparse.Namespace) -> str | None:
@@ -42,30 +41,35 @@ def unavailable(reason: str) -> Event:
 
 
 @dataclass
-class _Place:
+class _LocalRank:
     """One local rank, in the current attempt."""
 
-    recipe: Recipe
+    spec: RankLaunchSpec
     pid: int
     standby: Standby | None = None
     refusal: str | None = None
 
 
 class Standbys:
+    """The pool, driven by `TorchrunJob` from the watchdog's loop. A standby that fails costs
+    only a cold start, and an event that says why.
+    """
+
     def __init__(
-        self, probe: Path, under_way: Callable[[], bool], say: Callable[[Event], None]
+        self, probe: Path, under_way: Callable[[], bool], emit: Callable[[Event], None]
     ) -> None:
-        self._folder, self._under_way, self._say = probe / "warm", under_way, say
-        self._places: list[_Place] = []
+        self._folder, self._under_way, self._emit = probe / "warm", under_way, emit
+        self._hook = self._folder / "sitecustomize.py"
+        self._ranks: list[_LocalRank] = []
         self._wanted = self._training = self._announced = False
-        self._next_turn = 0.0
+        self._next_poll = 0.0
 
     @contextlib.contextmanager
     def taking_over(self, *, last: bool) -> Iterator[None]:
         """While torch starts an attempt's ranks, give it standbys in place of new processes."""
         from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
 
-        before, self._places = self._places, []
+        before, self._ranks = self._ranks, []
         reasons: list[str | None] = []
         start_cold, hooked = SubprocessHandler._popen, self._install()
 
@@ -73,10 +77,14 @@ class Standbys:
             if hooked:
                 env = {**env, "PYTHONPATH": f"{self._folder}{os.pathsep}{env['PYTHONPATH']}"}
             files = {1: handler._stdout, 2: handler._stderr}
-            recipe = Recipe(args, env, {n: file.fileno() for n, file in files.items() if file})
-            process = self._call(before.pop(0), recipe, reasons) if before else None
-            process = process or start_cold(handler, args, env)
-            self._places.append(_Place(recipe, process.pid))
+            spec = RankLaunchSpec(args, env, {n: f.fileno() for n, f in files.items() if f})
+            standby = None
+            if before:
+                rank = before.pop(0)
+                reasons.append(self._promote(rank, spec))
+                standby = None if reasons[-1] else rank.standby
+            process = standby.process if standby else start_cold(handler, args, env)
+            self._ranks.append(_LocalRank(spec, process.pid))
             return process
 
         SubprocessHandler._popen = popen
@@ -88,115 +96,112 @@ class Standbys:
         self._wanted, self._training, self._announced = not last, False, False
         if warm := reasons.count(None):
             message = f"started {text.count(warm, 'rank')} warm, with torch already imported"
-            self._say(Event(EventName.WARM_RESTART, message, {"count": warm}))
+            self._emit(Event(EventName.WARM_RESTART, message, {"count": warm}))
         if cold := [reason for reason in reasons if reason]:
-            self._say_cold(len(cold), cold[0])
+            self._emit_cold_start(len(cold), cold[0])
 
-    def _say_cold(self, count: int, reason: str) -> None:
+    def _emit_cold_start(self, count: int, reason: str) -> None:
         message = f"started {text.count(count, 'rank')} cold: {reason}"
-        self._say(Event(EventName.COLD_RESTART, message, {"count": count, "reason": reason}))
+        self._emit(Event(EventName.COLD_RESTART, message, {"count": count, "reason": reason}))
 
     def _install(self) -> bool:
         try:
-            if not (self._folder / "sitecustomize.py").exists():
-                shutil.copytree(_SOURCE, self._folder / "_ddpwatch_standby", dirs_exist_ok=True)
+            if not self._hook.exists():
+                package = shutil.copytree(_SOURCE, self._folder / _PACKAGE, dirs_exist_ok=True)
                 (self._folder / "ranks").mkdir(exist_ok=True)
-                (self._folder / "_ddpwatch_standby/sitecustomize.py").rename(
-                    self._folder / "sitecustomize.py"
-                )
+                (package / "sitecustomize.py").rename(self._hook)
         except OSError:
             return False
         return True
 
-    def _read(self, place: _Place, suffix: str) -> Any:
+    def _read(self, rank: _LocalRank, suffix: str) -> Any:
         try:
-            return json.loads((self._folder / f"ranks/{place.pid}.{suffix}").read_bytes())
+            return json.loads((self._folder / f"ranks/{rank.pid}.{suffix}").read_bytes())
         except (OSError, ValueError):
             return None
 
-    def _obstacle(self, scenes: dict[str, import_recorder.Scene] | None) -> str | None:
-        """What can be told without importing torch."""
+    def _obstacle(self, contexts: dict[str, import_recorder.ImportContext] | None) -> str | None:
+        """Why the rank can't start warm, as far as can be told without importing torch."""
         # Where Python skips the hook, a standby would run the script.
-        if scenes is None or not (self._folder / "sitecustomize.py").exists():
+        if contexts is None or not self._hook.exists():
             return f"a rank's record in {self._folder} is missing"
-        if "torch" not in scenes:
+        if "torch" not in contexts:
             return "the rank's own process has not imported torch"
-        return import_recorder.obstacle("torch", scenes["torch"])
+        return import_recorder.obstacle("torch", contexts["torch"])
 
-    def _call(
-        self, place: _Place, recipe: Recipe, reasons: list[str | None]
-    ) -> subprocess.Popen[bytes] | None:
-        scenes = self._read(place, "json")
-        reason = place.refusal or self._obstacle(scenes)
-        if reason or not place.standby:
-            _dismiss([place])
-            reasons.append(reason or "no standby was ready: training had not got under way")
-            return None
-        reasons.append(place.standby.call(recipe, scenes))
-        return None if reasons[-1] else place.standby.process
+    def _promote(self, rank: _LocalRank, spec: RankLaunchSpec) -> str | None:
+        """Makes the rank's standby the new rank, or returns why it can't be."""
+        contexts = self._read(rank, "json")
+        reason = rank.refusal or self._obstacle(contexts)
+        if reason or not rank.standby:
+            _dismiss([rank])
+            return reason or "no standby was ready: training had not got under way"
+        return rank.standby.promote(spec, contexts)
 
-    def tend(self) -> None:
-        """Call it often, while the attempt runs."""
-        if time.monotonic() < self._next_turn:
+    def poll(self) -> None:
+        """Starts and checks standbys. Call it often while the attempt runs."""
+        if time.monotonic() < self._next_poll:
             return
-        self._next_turn = time.monotonic() + (2.0 if self._announced else 0.5)
+        self._next_poll = time.monotonic() + (2.0 if self._announced else 0.5)
         try:
-            self.report()
+            self.report_late()
             self._training = self._training or (self._wanted and self._under_way())
             if self._training:
-                for place in self._places:
-                    self._prepare(place)
+                for rank in self._ranks:
+                    self._prepare(rank)
                 self._announce()
         except Exception as error:  # the job is healthy, and needs none of this
             self._wanted = self._training = False
             self.close()
-            for place in self._places:
-                place.refusal = text.redact(repr(error))
-            self._say(unavailable(text.redact(repr(error))))
+            for rank in self._ranks:
+                rank.refusal = text.redact(repr(error))
+            self._emit(unavailable(text.redact(repr(error))))
 
-    def report(self) -> None:
-        """Speak for warm ranks that found, at their own import, that they should not be."""
-        for place in self._places:
-            if late := self._read(place, "late"):
-                (self._folder / f"ranks/{place.pid}.late").unlink(missing_ok=True)
+    def report_late(self) -> None:
+        """Emit events for warm ranks that found the preload unusable when they imported torch."""
+        for rank in self._ranks:
+            if late := self._read(rank, "late"):
+                (self._folder / f"ranks/{rank.pid}.late").unlink(missing_ok=True)
+                reason = late["reason"]
                 if late["cold"]:
-                    self._say_cold(1, late["reason"])
+                    self._emit_cold_start(1, reason)
                 else:
-                    self._say(unavailable(f"{late['reason']} (this attempt began warm without it)"))
+                    self._emit(unavailable(f"{reason} (this attempt began warm without it)"))
 
-    def _prepare(self, place: _Place) -> None:
-        if place.refusal:
+    def _prepare(self, rank: _LocalRank) -> None:
+        if rank.refusal:
             return
-        if not place.standby or len(place.standby.stages) < len(import_recorder.STAGES):
-            scenes = self._read(place, "json") or {}
+        if not rank.standby or len(rank.standby.stages) < len(import_recorder.STAGES):
+            contexts = self._read(rank, "json") or {}
             # A rank may make progress before it has imported all that it will.
-            if "torch" in scenes and not (place.standby and place.standby.stages == set(scenes)):
-                _dismiss([place])
-                place.refusal, self._announced = self._obstacle(scenes) or self._no_room(), False
-                if not place.refusal:
-                    place.standby = Standby(place.recipe, scenes)
-        if place.standby and not place.refusal:
-            place.standby.poll()
-            place.refusal = place.standby.refusal
-        if place.refusal:
-            _dismiss([place])
-            if sum(bool(other.refusal) for other in self._places) == 1:
-                self._say(unavailable(place.refusal))
+            if "torch" in contexts and not (rank.standby and rank.standby.stages == set(contexts)):
+                _dismiss([rank])
+                rank.refusal = self._obstacle(contexts) or self._memory_shortage()
+                self._announced = False
+                if not rank.refusal:
+                    rank.standby = Standby(rank.spec, contexts)
+        if rank.standby and not rank.refusal:
+            rank.standby.poll()
+            rank.refusal = rank.standby.refusal
+        if rank.refusal:
+            _dismiss([rank])
+            if sum(bool(other.refusal) for other in self._ranks) == 1:
+                self._emit(unavailable(rank.refusal))
 
-    def _no_room(self) -> str | None:
+    def _memory_shortage(self) -> str | None:
         free = free_memory()
-        if free >= MEMORY_BYTES * len(self._places):
+        if free >= MIN_FREE_BYTES * len(self._ranks):
             return None
         return f"only {free / 2**30:.1f} GiB of memory is free, and it takes 1 GiB for each rank"
 
     def _announce(self) -> None:
-        if not self._announced and all(p.standby and p.standby.ready for p in self._places):
-            self._announced, count = True, len(self._places)
+        if not self._announced and all(p.standby and p.standby.ready for p in self._ranks):
+            self._announced, count = True, len(self._ranks)
             message = f"{text.count(count, 'standby')} ready for a warm restart"
-            self._say(Event(EventName.STANDBY_READY, message, {"count": count}))
+            self._emit(Event(EventName.STANDBY_READY, message, {"count": count}))
 
     def close(self) -> None:
-        _dismiss(self._places)
+        _dismiss(self._ranks)
 
 
 @runtime_checkable
@@ -208,8 +213,8 @@ class Launcher(Protocol):
     standbys: Standbys | None
 
 
-def _dismiss(places: Sequence[_Place]) -> None:
-    for place in places:
-        if place.standby:
-            place.standby.dismiss()
-        place.standby = None
+def _dismiss(ranks: Sequence[_LocalRank]) -> None:
+    for rank in ranks:
+        if rank.standby:
+            rank.standby.dismiss()
+        rank.standby = None

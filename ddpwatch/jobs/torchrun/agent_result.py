@@ -28,22 +28,16 @@ def failure(
 ) -> Any:
     """`workers`, by local rank, are as they were before the stop. Writes the error file."""
     named = {*verdict.culprits, *verdict.suspects} if verdict else set()
-    own = dict(enumerate(workers))
-    blamed = (
-        [local for local, worker in own.items() if worker.rank in named]
-        or [local for local, worker in own.items() if worker.exit_code]
-        or list(own)
-    )
+    blamed = [(local, w) for local, w in enumerate(workers) if w.rank in named]
+    failed = [(local, w) for local, w in enumerate(workers) if w.exit_code]
     failures = {
-        own[local].rank: ProcessFailure(
-            local, own[local].pid, own[local].exit_code or -signal.SIGTERM, error_files[local]
-        )
-        for local in blamed
+        w.rank: ProcessFailure(local, w.pid, w.exit_code or -signal.SIGTERM, error_files[local])
+        for local, w in blamed or failed or enumerate(workers)
     }
     recorded = next((f for f in failures.values() if os.path.isfile(f.error_file)), None)
     if recorded is None:
-        said = f"{verdict.tier}: {verdict.summary}" if verdict else f"exit code {code}"
-        record(JobFailed(text.redact(said)))
+        message = f"{verdict.tier}: {verdict.summary}" if verdict else f"exit code {code}"
+        record(JobFailed(text.redact(message)))
     elif os.environ.get(VARIABLE):  # the script's own, written by @record
         with contextlib.suppress(OSError, ValueError):
             get_error_handler().dump_error_file(recorded.error_file, recorded.exitcode)
@@ -51,7 +45,7 @@ def failure(
 
 
 def record(error: Exception) -> None:
-    """Does nothing unless the variable is set."""
+    """Writes the error to TORCHELASTIC_ERROR_FILE, if that is set."""
     try:
         raise error  # torch writes the traceback of the exception that is being handled
     except Exception:

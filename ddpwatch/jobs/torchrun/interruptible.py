@@ -1,6 +1,7 @@
 """Makes torch's rendezvous interruptible, and its errors clear."""
 
 import errno
+import functools
 import math
 import socket
 import time
@@ -16,25 +17,24 @@ from ddpwatch.jobs.signals import Interrupted, Signals
 from ddpwatch.model import UsageError
 
 T = TypeVar("T")
-HANDSHAKE_S = 10.0
+HANDSHAKE_TIMEOUT_S = 10.0
 _C10D_PORT = 29400
 
 
 def _port_in_use(port: object) -> UsageError:
-    return UsageError(
-        f"port {port} is already in use; choose another --master-port or --rdzv-endpoint"
-    )
+    advice = "choose another --master-port or --rdzv-endpoint"
+    return UsageError(f"port {port} is already in use; {advice}")
 
 
 def explain(error: BaseException) -> Exception:
-    said = " ".join(str(e).partition("\n")[0] for e in (error, error.__cause__) if e)
-    if "EADDRINUSE" in said or "address already in use" in said.lower():
-        return _port_in_use(said.partition("port: ")[2].partition(",")[0] or "for the rendezvous")
-    if isinstance(error, (ValueError, AssertionError, OSError)) or "MIN:MAX" in said:
-        return UsageError(
-            f"torchrun: {said or 'its arguments are not valid'}; see `ddpwatch torchrun --help`"
-        )
-    return LaunchError(f"the rendezvous failed: {type(error).__name__}: {said}")
+    message = " ".join(str(e).partition("\n")[0] for e in (error, error.__cause__) if e)
+    if "EADDRINUSE" in message or "address already in use" in message.lower():
+        port = message.partition("port: ")[2].partition(",")[0]
+        return _port_in_use(port or "for the rendezvous")
+    if isinstance(error, (ValueError, AssertionError, OSError)) or "MIN:MAX" in message:
+        message = message or "its arguments are not valid"
+        return UsageError(f"torchrun: {message}; see `ddpwatch torchrun --help`")
+    return LaunchError(f"the rendezvous failed: {type(error).__name__}: {message}")
 
 
 def interruptibly(signals: Signals, action: Callable[[], T], limit_s: float = math.inf) -> T:
@@ -62,22 +62,20 @@ def _is_taken(host: str, port: int) -> bool:
     return False
 
 
-class Registry:
-    """Stands in for torch's, since making a c10d handler already connects to the store."""
+class InterruptibleRegistry:
+    """Wraps torch's rendezvous registry, since making a c10d handler blocks on the store."""
 
     def __init__(self, registry: Any, signals: Signals) -> None:
         self._registry, self._signals = registry, signals
 
     def get_rendezvous_handler(self, parameters: Any) -> Any:
-        def make() -> Any:
-            return self._registry.get_rendezvous_handler(parameters)
-
+        make = functools.partial(self._registry.get_rendezvous_handler, parameters)
         if parameters.backend == "c10d" and parameters.get("store_type", "tcp") == "tcp":
             host, port = parse_rendezvous_endpoint(parameters.endpoint, _C10D_PORT)
             # torch takes whatever listens for another agent's store, and waits on it for ever.
             if port and _is_taken(host, port):
                 try:
-                    return interruptibly(self._signals, make, HANDSHAKE_S)
+                    return interruptibly(self._signals, make, HANDSHAKE_TIMEOUT_S)
                 except LaunchError:
                     raise _port_in_use(port) from None
         return interruptibly(self._signals, make)

@@ -8,7 +8,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from torch.distributed import run as torch_run
 from torch.distributed.elastic.agent.server.api import WorkerState
@@ -19,6 +19,7 @@ from torch.distributed.launcher import api as launcher
 from ddpwatch.jobs.job import Job, LaunchError, rank_variables
 from ddpwatch.jobs.signals import Interrupted, Signals
 from ddpwatch.jobs.standby.pool import Standbys
+from ddpwatch.jobs.standby.rank import import_recorder
 from ddpwatch.jobs.torchrun import agent_result, interruptible
 from ddpwatch.jobs.torchrun.rendezvous import AgentRendezvous
 from ddpwatch.model import Outcome, UsageError, Verdict, Worker
@@ -32,22 +33,19 @@ def launch(
     try:
         signals.install(stopping=[signal.Signals[name.strip()] for name in names if name.strip()])
     except (KeyError, OSError) as error:
-        raise UsageError(
-            f"--signals-to-handle: {error} is not a signal that can be handled"
-        ) from None
-    if (
-        not (arguments.log_dir or arguments.logs_specs)
-        and arguments.redirects == arguments.tee == "0"
-    ):
+        message = f"--signals-to-handle: {error} is not a signal that can be handled"
+        raise UsageError(message) from None
+    has_log_dir = arguments.log_dir or arguments.logs_specs
+    if not has_log_dir and arguments.redirects == arguments.tee == "0":
         # torch would leave a folder in TMPDIR, though it has no log to keep there.
         arguments.log_dir = str(probe / "torchelastic")
     results: list[int] = []
-    reached = False
+    agent_ran = False
 
     class Agent(LocalElasticAgent):  # type: ignore[misc]
         def _invoke_run(self, role: str = "") -> Any:
-            nonlocal reached
-            reached = True
+            nonlocal agent_ran
+            agent_ran = True
             job = TorchrunJob(self, arguments, probe, signals)
             results.append(watch(job))
             if signals.stops:
@@ -63,7 +61,7 @@ def launch(
             super()._shutdown(*args, **kwargs)
 
     launcher.LocalElasticAgent = Agent
-    launcher.rdzv_registry = interruptible.Registry(launcher.rdzv_registry, signals)
+    launcher.rdzv_registry = interruptible.InterruptibleRegistry(launcher.rdzv_registry, signals)
     try:
         torch_run.run(arguments)
     except Interrupted:
@@ -72,7 +70,7 @@ def launch(
         if results:
             return results[0]  # torch raises for any result but success
         agent_result.record(error)
-        if reached or isinstance(error, (UsageError, LaunchError)):
+        if agent_ran or isinstance(error, (UsageError, LaunchError)):
             raise
         raise interruptible.explain(error) from None
     return results[0]
@@ -80,19 +78,17 @@ def launch(
 
 @contextlib.contextmanager
 def _environment(variables: Mapping[str, str]) -> Iterator[None]:
-    before = dict(os.environ)
+    before = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
     try:
         yield
     finally:
-        for name in variables:
-            if name in before:
-                os.environ[name] = before[name]
-            else:
-                del os.environ[name]
+        import_recorder.apply(before)
 
 
 class TorchrunJob:
+    """The `Job` over torch's agent, for the watchdog's loop. Polling it never kills a rank."""
+
     def __init__(
         self, agent: Any, arguments: argparse.Namespace, probe: Path, signals: Signals
     ) -> None:
@@ -124,9 +120,8 @@ class TorchrunJob:
     def start(self, attempt: int) -> None:
         # torch takes TORCHELASTIC_RESTART_COUNT, and the name of its log folder, from this.
         self._agent._remaining_restarts = self.max_restarts - attempt
-        # Among several nodes, some restarts cost none of the budget.
-        one_node = torch_run.parse_min_max_nnodes(self.arguments.nnodes)[1] == 1
-        last = one_node and attempt >= self.max_restarts
+        # With several nodes no attempt is surely the last: some restarts are not counted.
+        last = self.rendezvous.one_node and attempt >= self.max_restarts
         warm = self.standbys.taking_over(last=last) if self.standbys else contextlib.nullcontext()
         try:
             with _environment(rank_variables(os.environ, self.probe, attempt)), warm:
@@ -149,24 +144,21 @@ class TorchrunJob:
     def _exit_code(self, local_rank: int) -> int | None:
         # The agent's own poll kills every rank at the first failure, before evidence can be saved.
         context = self._agent._pcontext
-        code: int | None = (
-            context.subprocess_handlers[local_rank].proc.poll()
-            if hasattr(context, "subprocess_handlers")
-            else context._pc.processes[local_rank].exitcode
-        )
-        return code
+        if hasattr(context, "subprocess_handlers"):
+            return cast("int | None", context.subprocess_handlers[local_rank].proc.poll())
+        return cast("int | None", context._pc.processes[local_rank].exitcode)
 
     def poll(self) -> tuple[Outcome, list[Worker]]:
         workers = self._workers = [
             Worker(w.id, w.global_rank, self._exit_code(w.local_rank)) for w in self._group.workers
         ]
         if self.standbys and not self._signals.stops and all(w.exit_code is None for w in workers):
-            self.standbys.tend()
+            self.standbys.poll()
         if any(worker.exit_code for worker in workers):
             return Outcome.FAILED, workers
         if all(worker.exit_code == 0 for worker in workers):
             return Outcome.SUCCEEDED, workers
-        return Outcome.REGROUP if self.rendezvous.nodes_waiting() else Outcome.RUNNING, workers
+        return Outcome.REGROUP if self.rendezvous.nodes_waiting else Outcome.RUNNING, workers
 
     def note_ending(self, verdict: Verdict | None) -> None:
         self._ended = self._workers, verdict
@@ -180,7 +172,7 @@ class TorchrunJob:
 
     def release(self) -> None:
         if self.standbys:
-            self.standbys.report()
+            self.standbys.report_late()
         context, self._agent._pcontext = self._agent._pcontext, None
         if context is not None:
             context.close(signal.SIGKILL, 0)  # flushes --tee

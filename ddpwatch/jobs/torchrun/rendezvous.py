@@ -1,4 +1,4 @@
-"""How torchrun's agents meet before each attempt, and part after the last."""
+"""The rendezvous of torchrun's agents before each attempt, and their barrier after the last."""
 
 import argparse
 import contextlib
@@ -16,51 +16,50 @@ from ddpwatch.jobs.signals import Interrupted, Signals
 from ddpwatch.jobs.torchrun import interruptible
 from ddpwatch.model.nodes import NodeConfig
 
-POLL_S, CLOSE_S = 1.0, 3.0
-_KEPT = ("ddpwatch/", "torchelastic/")  # the exchange's keys, and the agents' own
+JOINER_POLL_S, CLOSE_TIMEOUT_S = 1.0, 3.0
+_KEPT_KEY_PREFIXES = ("ddpwatch/", "torchelastic/")  # ClusterClient's keys, and the agents' own
 
 
 class AgentRendezvous:
+    """Called by the watchdog's loop. Blocking calls run on a thread, so a signal interrupts."""
+
     def __init__(self, agent: Any, arguments: argparse.Namespace, signals: Signals) -> None:
         self._agent, self._signals = agent, signals
         self._group = agent.get_worker_group()
         self._handler = self._group.spec.rdzv_handler
-        self._least, most = torch_run.parse_min_max_nnodes(arguments.nnodes)
-        self._one_node, self._static = most == 1, self._handler.get_backend() == "static"
+        self._min_nodes, max_nodes = torch_run.parse_min_max_nnodes(arguments.nnodes)
+        self.one_node, self._static = max_nodes == 1, self._handler.get_backend() == "static"
         # Whoever sets this is prepared to wait that long for a node to be replaced.
-        self._patient = "join_timeout" in (arguments.rdzv_conf or "")
+        self._waits_for_replacement = "join_timeout" in (arguments.rdzv_conf or "")
         self._stores: list[Any] = []
-        self._met = self._waiting = False
+        self._joined = self.nodes_waiting = False
         self._polling = threading.Lock()
         self._shutdown = self._handler.shutdown
-        if not self._one_node:
+        if not self.one_node:
             # torch's launcher calls it on every node, and it blocks if the store has gone.
             self._handler.shutdown = lambda: True
 
     def meet(self, attempt: int, *, together: bool) -> NodeConfig | None:
         """`together` says that every other agent is ddpwatch's, and is doing the same."""
-        return interruptible.interruptibly(self._signals, lambda: self._meet(attempt, together))
+        return interruptible.interruptibly(self._signals, lambda: self._join(attempt, together))
 
     def part(self) -> None:
-        if not self._one_node:
+        if not self.one_node:
             with contextlib.suppress(Interrupted):
                 interruptible.interruptibly(self._signals, self._agent._exit_barrier)
 
     def close(self) -> None:
         """Tell nodes that still wait to join that the job is over."""
         with contextlib.suppress(Interrupted, LaunchError):
-            interruptible.interruptibly(self._signals, self._close, CLOSE_S)
-
-    def nodes_waiting(self) -> bool:
-        return self._waiting
+            interruptible.interruptibly(self._signals, self._close, CLOSE_TIMEOUT_S)
 
     def _close(self) -> None:
         with self._polling:
             self._shutdown()
 
-    def _meet(self, attempt: int, together: bool) -> NodeConfig | None:
-        # In a used store, ranks find the last attempt's addresses and connect to the dead.
-        if self._met and (self._one_node or (self._static and together)):
+    def _join(self, attempt: int, together: bool) -> NodeConfig | None:
+        # In a used store, ranks find the last attempt's addresses and connect to dead ranks.
+        if self._joined and (self.one_node or (self._static and together)):
             if self._handler.use_agent_store:
                 self._renew_store(attempt)
         else:
@@ -68,55 +67,49 @@ class AgentRendezvous:
                 if together:
                     self._forget_store()
                 self._agent._rendezvous(self._group)
-                self._waiting = False
-        if not self._met and not self._one_node and not self._static:
+                self.nodes_waiting = False
+        if not self._joined and not self.one_node and not self._static:
             threading.Thread(target=self._poll, name="ddpwatch-joiners", daemon=True).start()
-        self._met = True
-        return None if self._one_node else self._seat()
+        self._joined = True
+        return None if self.one_node else self._node_config()
 
     def _renew_store(self, attempt: int) -> None:
         group, key = self._group, f"ddpwatch/port/{attempt}"
         if group.group_rank == 0:
             port = group.master_port
             if self._static and hasattr(TCPStore, "list_keys"):
-                # Emptied in place, for those who chose this port because it is the one that's open.
+                # Empty it in place: the user may have chosen the only port that is open.
                 store = TCPStore(group.master_addr, port, wait_for_workers=False)
                 for old in store.list_keys():
-                    if not any(part in old for part in _KEPT):
+                    if not any(part in old for part in _KEPT_KEY_PREFIXES):
                         store.delete_key(old)
             else:
-                self._stores = [
-                    TCPStore(
-                        group.master_addr,
-                        0,
-                        is_master=True,
-                        multi_tenant=True,
-                        wait_for_workers=False,
-                        timeout=timedelta(seconds=60),
-                    )
-                ]
+                timeout = timedelta(seconds=60)
+                options = {"is_master": True, "multi_tenant": True, "wait_for_workers": False}
+                self._stores = [TCPStore(group.master_addr, 0, timeout=timeout, **options)]
                 port = self._stores[0].port
             group.store.delete_key(f"ddpwatch/port/{attempt - 1}")
             group.store.set(key, str(port))
         group.master_port = int(group.store.get(key))
 
     def _forget_store(self) -> None:
-        """Makes the next rendezvous open a new one, as it does the first time."""
+        """Makes the next rendezvous open a new store, as it does the first time."""
         if hasattr(self._handler, "_bootstrap_store_info"):
-            # The exchange may be using the old one, and slower nodes have yet to read it.
+            # ClusterClient may be using the old one, and slower nodes have yet to read it.
             self._stores = [getattr(self._handler, "_shared_tcp_store_server", None)]
             self._handler._bootstrap_store_info = self._handler._shared_tcp_store_server = None
 
     def _poll(self) -> None:
+        """Watches for nodes that wait to join, on a thread of its own."""
         while True:
-            time.sleep(POLL_S)
+            time.sleep(JOINER_POLL_S)
             with self._polling:
                 try:
-                    self._waiting = bool(self._handler.num_nodes_waiting())
+                    self.nodes_waiting = bool(self._handler.num_nodes_waiting())
                 except Exception:
                     return  # torch's client does not reconnect, and the ranks may well train on
 
-    def _seat(self) -> NodeConfig | None:
+    def _node_config(self) -> NodeConfig | None:
         group = self._group
         store = group.store
         while hasattr(store, "underlying_store"):
@@ -136,5 +129,5 @@ class AgentRendezvous:
             group.group_world_size,
             group.workers[0].world_size,
             hosts=any(s.status == psutil.CONN_LISTEN and s.laddr.port == port for s in sockets),
-            least=None if self._static else 1 if self._patient else self._least,
+            least=None if self._static else 1 if self._waits_for_replacement else self._min_nodes,
         )

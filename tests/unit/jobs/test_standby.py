@@ -24,7 +24,7 @@ os.write(2, b"a warning")
 """
 
 
-def scene(variables=(), path=(), pinned=False):
+def context(variables=(), path=(), pinned=False):
     return {"variables": dict(variables), "path": list(map(str, path)), "pinned": pinned}
 
 
@@ -48,13 +48,13 @@ def test_changes_lead_from_one_environment_to_the_other(before, after):
     ],
 )
 def test_only_a_variable_that_the_import_reads_is_in_the_way(stage, name, cold):
-    reason = import_recorder.obstacle(stage, scene({name: "1"}), {"OBSERVED"})
+    reason = import_recorder.obstacle(stage, context({name: "1"}), {"OBSERVED"})
     assert name in reason if cold else reason is None
 
 
 def test_cpus_chosen_before_torch_is_imported_are_in_the_way():
-    assert "CPUs" in import_recorder.obstacle("torch", scene(pinned=True))
-    assert import_recorder.obstacle("torch._dynamo", scene(pinned=True)) is None
+    assert "CPUs" in import_recorder.obstacle("torch", context(pinned=True))
+    assert import_recorder.obstacle("torch._dynamo", context(pinned=True)) is None
 
 
 @pytest.fixture
@@ -73,15 +73,17 @@ def test_what_an_import_reads_sets_and_prints_is_observed(preload):
     assert "PATH" not in stage.read
     assert stage.variables == {"LIBRARY_SETS": "own"}
     assert stage.output == {1: b"", 2: b"a warning"}
-    assert preload.obstacle("library", scene({"LIBRARY_SETS": "own"})) is None
-    assert "LIBRARY_SETS" in preload.obstacle("library", scene({"LIBRARY_SETS": "mine"}))
+    assert preload.obstacle("library", context({"LIBRARY_SETS": "own"})) is None
+    assert "LIBRARY_SETS" in preload.obstacle("library", context({"LIBRARY_SETS": "mine"}))
 
 
 def test_a_module_of_the_scripts_that_hides_a_preloaded_one_is_in_the_way(preload, tmp_path):
     (tmp_path / "job").mkdir()
     (tmp_path / "job" / "library.py").touch()
-    assert preload.obstacle("library", scene(path=[tmp_path, tmp_path / "job"])) is None
-    assert "job/library.py" in preload.obstacle("library", scene(path=[tmp_path / "job", tmp_path]))
+    assert preload.obstacle("library", context(path=[tmp_path, tmp_path / "job"])) is None
+    assert "job/library.py" in preload.obstacle(
+        "library", context(path=[tmp_path / "job", tmp_path])
+    )
 
 
 def test_a_preloaded_file_that_has_changed_is_in_the_way(preload, tmp_path):
@@ -95,9 +97,9 @@ def test_a_standby_rests_only_if_it_had_to_share_its_core(monkeypatch, passed_s,
     slept = []
     clock = SimpleNamespace(monotonic=lambda: 0, thread_time=lambda: 0, sleep=slept.append)
     monkeypatch.setattr(priority, "time", clock)
-    pacer = priority.Pacer()
+    throttle = priority.ImportThrottle()
     clock.monotonic, clock.thread_time = lambda: passed_s, lambda: 0.1
-    assert pacer.find_spec("anything") is None
+    assert throttle.find_spec("anything") is None
     assert slept == pytest.approx(rests)
 
 

@@ -4,7 +4,7 @@ import os
 
 from .import_recorder import ImportRecorder
 
-VARIABLE = "DDPWATCH_HELPER"  # which keeps a standby from counting as one of the job's processes
+VARIABLE = "DDPWATCH_HELPER"  # keeps a standby from counting as one of the job's processes
 MARK = "standby:"
 
 

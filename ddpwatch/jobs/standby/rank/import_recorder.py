@@ -3,28 +3,24 @@
 import contextlib
 import json
 import os
+import re
 import sys
 from collections.abc import Collection, Mapping
 from typing import Any, TypedDict
 
-# Each costs seconds. DDP's constructor and the optimizers import the second.
+# Each import costs seconds. DDP's constructor and the optimizers import the second.
 STAGES = ("torch", "torch._dynamo")
 # What native libraries may read as they are loaded. Python's own reads are observed.
-_READ_ON_LOAD = tuple(
-    f"{prefix}_"
-    for prefixes in (
-        "TORCH PYTORCH ATEN C10 CAFFE2 GLOG KINETO THP MIMALLOC NPY NUMPY TQDM",
-        "OMP GOMP KMP MKL OPENBLAS GOTO BLIS DNNL ONEDNN",
-        "CUDA CUBLAS CUDNN HIP HSA ROCR",
-    )
-    for prefix in prefixes.split()
+_READ_ON_LOAD = re.compile(
+    r"(TORCH|PYTORCH|ATEN|C10|CAFFE2|GLOG|KINETO|THP|MIMALLOC|NPY|NUMPY|TQDM"
+    r"|OMP|GOMP|KMP|MKL|OPENBLAS|GOTO|BLIS|DNNL|ONEDNN|CUDA|CUBLAS|CUDNN|HIP|HSA|ROCR)_"
 )
 
 Changes = dict[str, str | None]  # None for a variable that was removed
 
 
-class Scene(TypedDict):
-    """A rank at the moment of one stage's import."""
+class ImportContext(TypedDict):
+    """A rank's changed variables, sys.path and CPU pinning when it imports one of STAGES."""
 
     variables: Changes
     path: list[str]
@@ -32,9 +28,8 @@ class Scene(TypedDict):
 
 
 def changes(before: Mapping[str, str], after: Mapping[str, str]) -> Changes:
-    return {
-        name: after.get(name) for name in {*before, *after} if before.get(name) != after.get(name)
-    }
+    names = {*before, *after}
+    return {name: after.get(name) for name in names if before.get(name) != after.get(name)}
 
 
 def apply(changed: Changes) -> None:
@@ -47,60 +42,59 @@ def apply(changed: Changes) -> None:
 
 def read_on_import(stage: str, names: Collection[str], observed: Collection[str]) -> str:
     """Those of `names` that the stage's import reads, as a list for a message."""
-    native = _READ_ON_LOAD if stage == STAGES[0] else ()
-    return ", ".join(sorted(name for name in names if name in observed or name.startswith(native)))
+    native = set(filter(_READ_ON_LOAD.match, names)) if stage == STAGES[0] else ()
+    return ", ".join(sorted(name for name in names if name in observed or name in native))
 
 
-def obstacle(stage: str, scene: Scene, observed: Collection[str] = ()) -> str | None:
+def obstacle(stage: str, context: ImportContext, observed: Collection[str] = ()) -> str | None:
     """Why an import made before the script ran would differ from the script's own."""
-    if names := read_on_import(stage, scene["variables"], observed):
-        return (
-            f"the script sets {names}, which {stage} reads on import; set that in the shell instead"
-        )
-    if scene["pinned"] and stage == STAGES[0]:
+    if names := read_on_import(stage, context["variables"], observed):
+        advice = "set that in the shell instead"
+        return f"the script sets {names}, which {stage} reads on import; {advice}"
+    if context["pinned"] and stage == STAGES[0]:
         return "the script chooses its CPUs before it imports torch, which counts them on import"
     return None
 
 
-def leave_path(folder: str) -> None:
+def remove_from_pythonpath(folder: str) -> None:
     """Take the hook off PYTHONPATH: neither the script nor its children have a use for it."""
     os.environ["PYTHONPATH"] = os.environ["PYTHONPATH"].removeprefix(folder + os.pathsep)
 
 
 class ImportRecorder:
-    """An import finder that finds nothing."""
+    """An import finder that finds nothing, but saves each stage's ImportContext for the pool."""
 
     def __init__(self, folder: str) -> None:
         self._folder, self._pid = folder, os.getpid()
-        self._scenes: dict[str, Scene] = {}
+        self._contexts: dict[str, ImportContext] = {}
         self._cpus = os.sched_getaffinity(0)
-        leave_path(folder)
+        remove_from_pythonpath(folder)
         self._environment = dict(os.environ)
 
     def install(self) -> None:
-        self._write("json", json.dumps(self._scenes))
+        self._write("json", json.dumps(self._contexts))
         sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, *_: object, **__: object) -> Any:
         if name in STAGES and name not in sys.modules:
             with contextlib.suppress(Exception):
-                self._note(name)
+                self._record(name)
 
     def invalidate_caches(self) -> None:
-        """Called on every finder."""
+        """importlib calls this on every finder."""
 
-    def _note(self, stage: str) -> Scene:
-        self._scenes[stage] = Scene(
+    def _record(self, stage: str) -> ImportContext:
+        self._contexts[stage] = ImportContext(
             variables=changes(self._environment, os.environ),
             path=[os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)],
             pinned=os.sched_getaffinity(0) != self._cpus,
         )
-        self._write("json", json.dumps(self._scenes))
-        return self._scenes[stage]
+        self._write("json", json.dumps(self._contexts))
+        return self._contexts[stage]
 
     def _write(self, suffix: str, content: str) -> None:
         if os.getpid() != self._pid:
-            return  # a forked child does not speak for the rank
+            return  # a forked child must not overwrite the rank's record
         path = os.path.join(self._folder, "ranks", f"{self._pid}.{suffix}")
         with contextlib.suppress(OSError):
             with open(f"{path}.tmp", "w", encoding="ascii") as file:

@@ -12,15 +12,15 @@ from importlib.machinery import PathFinder
 from typing import Any
 
 from . import import_recorder
-from .import_recorder import Changes, Scene
-from .priority import Pacer
+from .import_recorder import Changes, ImportContext
+from .priority import ImportThrottle
 
 _GPU_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dxg")
 
 
 @dataclass(frozen=True)
 class PreloadStage:
-    """What one import read and did. What it did is held back until the script asks for it."""
+    """What one import read and did. Its effects are replayed at the script's own import."""
 
     read: set[str]
     variables: Changes
@@ -28,23 +28,22 @@ class PreloadStage:
 
 
 @contextlib.contextmanager
-def _noting_reads() -> Iterator[set[str]]:
+def _recording_env_reads() -> Iterator[set[str]]:
     read: set[str] = set()
-    kind: Any = type(os.environ)
-    look_up = kind.__getitem__
+    environ_class: Any = type(os.environ)
+    look_up = environ_class.__getitem__
 
-    def noting(self: object, name: str | bytes) -> Any:
-        if sys._getframe(1).f_code.co_name in ("__iter__", "copy"):  # a walk through all of them
-            return look_up(self, name)
-        read.add(os.fsdecode(name))
+    def recording(self: object, name: str | bytes) -> Any:
+        if sys._getframe(1).f_code.co_name not in ("__iter__", "copy"):  # these read all of them
+            read.add(os.fsdecode(name))
         return look_up(self, name)
 
-    kind.__getitem__ = noting
+    environ_class.__getitem__ = recording
     yield read
-    kind.__getitem__ = look_up
+    environ_class.__getitem__ = look_up
 
 
-def _nameless_file() -> int:
+def _memfd() -> int:
     """Not os.memfd_create, which a Python built for an old glibc, such as conda's, lacks."""
     number: int = ctypes.CDLL(None).memfd_create(b"output", 1)  # MFD_CLOEXEC
     if number < 0:
@@ -55,7 +54,7 @@ def _nameless_file() -> int:
 @contextlib.contextmanager
 def _holding_output() -> Iterator[dict[int, bytes]]:
     held: dict[int, bytes] = {}
-    files = {number: (os.dup(number), _nameless_file()) for number in (1, 2)}
+    files = {number: (os.dup(number), _memfd()) for number in (1, 2)}
     for number, (_, memory) in files.items():
         os.dup2(memory, number)
     yield held
@@ -83,31 +82,31 @@ def _stamp(file: str) -> tuple[int, int] | None:
 
 
 class Preload:
+    """Imports the named modules on a standby's main thread, and records what each depended on."""
+
     def __init__(self, names: list[str]) -> None:
         self.stages: dict[str, PreloadStage] = {}
         self._path = set(sys.path)
-        before, pacer = set(sys.modules), Pacer()
-        sys.meta_path.insert(0, pacer)
+        before, throttle = set(sys.modules), ImportThrottle()
+        sys.meta_path.insert(0, throttle)
         for name in names:
             environment = dict(os.environ)
-            with _holding_output() as output, _noting_reads() as read:
+            with _holding_output() as output, _recording_env_reads() as read:
                 importlib.import_module(name)
-            self.stages[name] = PreloadStage(
-                read, import_recorder.changes(environment, os.environ), output
-            )
+            changed = import_recorder.changes(environment, os.environ)
+            self.stages[name] = PreloadStage(read, changed, output)
             if _opened_gpu():
                 raise RuntimeError(f"importing {name} opens the GPU here")
-        sys.meta_path.remove(pacer)
-        specs = {
-            n: getattr(m, "__dict__", {}).get("__spec__") for n, m in dict(sys.modules).items()
-        }
+        sys.meta_path.remove(throttle)
+        modules = dict(sys.modules)
+        specs = {n: getattr(m, "__dict__", {}).get("__spec__") for n, m in modules.items()}
         files = {
             name: spec.origin
             for name, spec in specs.items()
             if name not in before and spec and spec.has_location and spec.name == name
         }
         self._packages = {name: file for name, file in files.items() if "." not in name}
-        # An installer rewrites a whole package, so there one file tells of all the others.
+        # An installer rewrites a whole package, so for installed ones its top file is enough.
         installed = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
         self._stamps = {
             file: _stamp(file)
@@ -116,23 +115,21 @@ class Preload:
         }
 
     def stale(self) -> str | None:
-        edited = (file for file, stamp in self._stamps.items() if _stamp(file) != stamp)
-        return next((f"{file} has changed since it was imported" for file in edited), None)
+        edited = next((file for file, stamp in self._stamps.items() if _stamp(file) != stamp), None)
+        return edited and f"{edited} has changed since it was imported"
 
-    def obstacle(self, name: str, scene: Scene) -> str | None:
+    def obstacle(self, name: str, context: ImportContext) -> str | None:
         if name not in self.stages:
             return None
         own = [pair for stage in self.stages.values() for pair in stage.variables.items()]
-        variables = dict(pair for pair in scene["variables"].items() if pair not in own)
-        reason = import_recorder.obstacle(
-            name, {**scene, "variables": variables}, self.stages[name].read
-        )
-        return reason or (
-            self._hidden(scene["path"]) if name == import_recorder.STAGES[0] else None
-        )
+        variables = dict(pair for pair in context["variables"].items() if pair not in own)
+        context = {**context, "variables": variables}
+        if reason := import_recorder.obstacle(name, context, self.stages[name].read):
+            return reason
+        return self._shadowed(context["path"]) if name == import_recorder.STAGES[0] else None
 
-    def _hidden(self, path: list[str]) -> str | None:
-        """The script's folder, and whatever the script adds, were not yet on the path."""
+    def _shadowed(self, path: list[str]) -> str | None:
+        """Finds a preloaded package that a folder added to sys.path since would have shadowed."""
         names = set()
         for folder in set(path) - self._path:
             with contextlib.suppress(OSError):

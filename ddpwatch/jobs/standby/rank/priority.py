@@ -1,4 +1,4 @@
-"""Keeps a standby out of training's way, by means that any user can undo.
+"""Lowers a standby's priority, by means that any user can undo.
 
 A rank must get its priority back, and without privileges neither a nice value nor SCHED_IDLE can be
 left again. Nice values also count for nothing between sessions, where the kernel groups by those.
@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 
 NICE = 5
-SHARE = 0.25  # of one core, while others want it
+CPU_SHARE = 0.25  # of one core, while others want it
 _SLICE_S = 0.02
 _OOM_SCORE, _NAME = "/proc/self/oom_score_adj", "/proc/self/comm"
 
@@ -31,7 +31,7 @@ def _nice_can_be_undone() -> bool:
     return bool(undone)
 
 
-def _exchange(path: str, value: bytes) -> bytes:
+def _swap_setting(path: str, value: bytes) -> bytes:
     """Write a setting of the process, if it has it, and return the one before."""
     with contextlib.suppress(OSError), open(path, "r+b", buffering=0) as file:
         before = file.read().rstrip(b"\n")
@@ -50,20 +50,20 @@ def lowered() -> Iterator[None]:
         if os.sched_getscheduler(0) == os.SCHED_OTHER:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # never preempts a rank
             batch = True
-    score, name = _exchange(_OOM_SCORE, b"1000"), _exchange(_NAME, b"ddpwatch-warm")
+    score, name = _swap_setting(_OOM_SCORE, b"1000"), _swap_setting(_NAME, b"ddpwatch-warm")
     yield
-    _exchange(_OOM_SCORE, score)
+    _swap_setting(_OOM_SCORE, score)
     for thread in map(int, os.listdir("/proc/self/task")):  # a BLAS starts its threads on import
         with contextlib.suppress(ProcessLookupError, FileNotFoundError):
             if os.getpriority(os.PRIO_PROCESS, thread) != nice:
                 os.setpriority(os.PRIO_PROCESS, thread, nice)
             if batch:
                 os.sched_setscheduler(thread, os.SCHED_OTHER, os.sched_param(0))
-    _exchange(_NAME, name)
+    _swap_setting(_NAME, name)
 
 
-class Pacer:
-    """An import finder that finds nothing, but rests between modules if its core is wanted."""
+class ImportThrottle:
+    """An import finder that finds nothing, but sleeps between modules if its core is contended."""
 
     def __init__(self) -> None:
         self._since = time.monotonic(), time.thread_time()
@@ -72,8 +72,8 @@ class Pacer:
         passed_s, ran_s = time.monotonic() - self._since[0], time.thread_time() - self._since[1]
         if ran_s >= _SLICE_S:
             if passed_s > 1.25 * ran_s:
-                time.sleep(max(0.0, ran_s / SHARE - passed_s))
+                time.sleep(max(0.0, ran_s / CPU_SHARE - passed_s))
             self._since = time.monotonic(), time.thread_time()
 
     def invalidate_caches(self) -> None:
-        """Called on every finder."""
+        """importlib calls this on every finder."""

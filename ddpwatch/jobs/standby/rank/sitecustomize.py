@@ -14,7 +14,7 @@ try:
         __import__("_ddpwatch_standby").start(_here)
 finally:
     if os.environ.get("DDPWATCH_HELPER", "").startswith("standby"):
-        os._exit(1)  # never called up: whatever went wrong, it must not go on into the script
+        os._exit(1)  # still a standby, so whatever went wrong, it must not run the script
 sys.path.remove(_here)
 del sys.modules["sitecustomize"]
 __import__("sitecustomize")

@@ -1,7 +1,7 @@
-"""A standby's life: import, wait for the launcher's call, and become the rank that it describes.
+"""A standby's life: import, wait to be promoted, and become the rank that the launcher describes.
 
-The launcher sends two lines of JSON, one to prepare and one to call. Each is answered with null, or
-with the reason why this process can't be the rank, after which it exits.
+The launcher sends two lines of JSON, one to prepare and one to promote. Each is answered with null,
+or with the reason why this process can't be the rank, after which it exits.
 """
 
 import ctypes
@@ -37,14 +37,14 @@ def _receive(channel: socket.socket) -> tuple[Any, list[int]]:
     return json.loads(line), files
 
 
-def _check(preload: Preload, scenes: dict[str, import_recorder.Scene]) -> None:
-    for name, scene in scenes.items():
-        if reason := preload.obstacle(name, scene):
+def _check(preload: Preload, contexts: dict[str, import_recorder.ImportContext]) -> None:
+    for name, context in contexts.items():
+        if reason := preload.obstacle(name, context):
             raise _Refusal(reason)
 
 
-class _Slot:
-    """The room that our variable takes in /proc/PID/environ, which setenv does not touch.
+class _EnvironBlock:
+    """The bytes that our variable occupies in /proc/PID/environ, which setenv does not touch.
 
     The reaper, `ddpwatch dump` and users' tools look there, also in the rank's forked children.
     """
@@ -53,13 +53,13 @@ class _Slot:
         _libc.getenv.restype = ctypes.c_void_p
         self._address = _libc.getenv(VARIABLE.encode()) - len(f"{VARIABLE}=")
         self._size = len(f"{VARIABLE}={os.environ[VARIABLE]}")
-        self._shown = dict(os.environ)
+        self._initial = dict(os.environ)
 
-    def show(self, environment: dict[str, str]) -> None:
+    def overwrite(self, environment: dict[str, str]) -> None:
         block = b""
         for name, value in environment.items():
             entry = os.fsencode(f"{name}={value}\0")
-            if self._shown.get(name) != value and len(block + entry) <= self._size:
+            if self._initial.get(name) != value and len(block + entry) <= self._size:
                 block += entry
         ctypes.memmove(self._address, block.ljust(self._size, b"\0"), self._size)
 
@@ -81,31 +81,31 @@ def wait(folder: str) -> None:
 
 
 def _stand_by(folder: str, channel: socket.socket) -> None:
-    slot, mark = _Slot(), {VARIABLE: os.environ[VARIABLE]}
+    environ_block, mark = _EnvironBlock(), {VARIABLE: os.environ[VARIABLE]}
     with priority.lowered():
         last, _ = _receive(channel)
         import_recorder.apply(import_recorder.changes(os.environ, {**last["environment"], **mark}))
-        import_recorder.leave_path(folder)
-        preload = Preload([name for name in import_recorder.STAGES if name in last["scenes"]])
-        _check(preload, last["scenes"])
+        import_recorder.remove_from_pythonpath(folder)
+        preload = Preload([name for name in import_recorder.STAGES if name in last["contexts"]])
+        _check(preload, last["contexts"])
         channel.sendall(b"null")
-        call, files = _receive(channel)
+        promotion, files = _receive(channel)
     importlib.invalidate_caches()
     if reason := preload.stale():
         raise _Refusal(reason)
-    _check(preload, call["scenes"])
-    renewed = import_recorder.changes(last["environment"], call["environment"])
+    _check(preload, promotion["contexts"])
+    renewed = import_recorder.changes(last["environment"], promotion["environment"])
     for name, stage in preload.stages.items():
         if names := import_recorder.read_on_import(name, renewed, stage.read):
             raise _Refusal(f"this attempt has another {names}, which {name} reads on import")
-    for number, file in zip(call["redirected"], files, strict=True):
+    for number, file in zip(promotion["redirected"], files, strict=True):
         os.dup2(file, number)
         os.close(file)
-    for number, ignored in call["signals"]:
+    for number, ignored in promotion["signals"]:
         if signal.getsignal(number) in (signal.SIG_IGN, signal.SIG_DFL):
             signal.signal(number, signal.SIG_IGN if ignored else signal.SIG_DFL)
-    import_recorder.apply(import_recorder.changes(os.environ, call["environment"]))
-    slot.show(call["environment"])
+    import_recorder.apply(import_recorder.changes(os.environ, promotion["environment"]))
+    environ_block.overwrite(promotion["environment"])
     PreloadedImporter(folder, preload).install()
-    _die_with_parent(0)  # from here on, that is the guardian's business
+    _die_with_parent(0)  # from here on, the guardian kills it if ddpwatch dies
     channel.sendall(b"null")
