@@ -1,4 +1,4 @@
-"""What can't be seen of this job, said loudly."""
+"""Warnings about what ddpwatch can't observe in this job, and so can't detect."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,7 +10,7 @@ from ddpwatch.probe.torch_api import NEWEST_TESTED
 SILENT_PROBE_S = 10.0
 RECORDER_SINCE = (2, 8)
 STEPS_TO_COMMUNICATE = 3
-_LOST = (
+_CONSEQUENCE = (
     "no deadlock is proved and no rank is blamed for a wait, and a hang is ended only by torch's"
     " own timeout or --hang-timeout"
 )
@@ -42,12 +42,12 @@ def _torch_limit(ranks: Sequence[RankSample], torch: str) -> str | None:
     joined = [rank for rank in ranks if rank.world and rank.world.size > 1]
     untested = f"torch {torch} is newer than any that ddpwatch was tested on, and "
     if why := next((why for rank in joined for why in rank.unread), None):
-        return f"{untested * (release > NEWEST_TESTED)}{text.redact(why)}. So {_LOST}"
+        return f"{untested * (release > NEWEST_TESTED)}{text.redact(why)}. So {_CONSEQUENCE}"
     unseen = (r.collectives is None and (r.steps or 0) >= STEPS_TO_COMMUNICATE for r in joined)
     if release > NEWEST_TESTED and any(unseen):
         return (
             f"{untested}its recorder has shown no collective, though training is under way. If the"
-            f" ranks do communicate, {_LOST}. Upgrade ddpwatch"
+            f" ranks do communicate, {_CONSEQUENCE}. Upgrade ddpwatch"
         )
     return None
 
@@ -78,9 +78,8 @@ def find(
     clash: bool,
     full: str | None = None,
 ) -> Iterator[Event]:
-    if silent := [
-        r.rank for r in ranks if r.alive and not r.reporting and r.idle_s >= SILENT_PROBE_S
-    ]:
+    silent = [r.rank for r in ranks if r.alive and not r.reporting and r.idle_s >= SILENT_PROBE_S]
+    if silent:
         yield never_reported(silent, full)
     if limit := _torch_limit(ranks, versions.get("torch", "")):
         yield Event(EventName.TORCH_LIMITED, limit)

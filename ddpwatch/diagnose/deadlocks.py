@@ -1,38 +1,38 @@
 """Proofs that a job can never finish."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 
 from ddpwatch import text
-from ddpwatch.diagnose import phases, waits, work
-from ddpwatch.diagnose.verdicts import (
-    ONE_CALL_MORE,
-    have,
-    headline,
-    left_early,
-    minority,
-    ordered,
-    raising,
-)
+from ddpwatch.diagnose import phases, verdicts, waits, work
+from ddpwatch.diagnose.verdicts import ONE_CALL_MORE, have, headline, left_early, minority, ordered
 from ddpwatch.diagnose.waits import Ranks, Wait
 from ddpwatch.model import Cause, Group, Op, Phase, RankSample, Tier, Verdict, members_of
 
-_EQUAL_SIZES = {"all_reduce", "broadcast", "reduce", "all_gather_base", "reduce_scatter_base"}
-# The same exchange between the ranks, whichever of these calls each has made.
+_NEED_EQUAL_SIZES = {"all_reduce", "broadcast", "reduce", "all_gather_base", "reduce_scatter_base"}
+# Different calls that make the same transfers, and so match each other.
 _ALIASES = {
     "all_gather_base": "all_gather",
     "reduce_scatter_base": "reduce_scatter",
     "all_to_all_single": "all_to_all",
 }
-_UNEVEN = (
+_UNEVEN_ADVICE = (
     "left the loop early or took another branch: uneven batches, or a step skipped on some ranks"
     " only. See DDP's join(), or all-reduce the decision to skip."
 )
-_EXCEPTION = (
+_EXCEPTION_ADVICE = (
     "the exception is the cause; the hang only hides it. Fix it, and keep collectives out of"
     " `finally` and `except` blocks."
 )
+
+
+def _deadlock(
+    cause: Cause, summary: str, advice: str, culprits: Iterable[int], suspects: Iterable[int] = ()
+) -> Verdict:
+    return Verdict(
+        Tier.DEADLOCK, cause, ordered(culprits), ordered(suspects), summary=summary, advice=advice
+    )
 
 
 def _blame(
@@ -44,32 +44,19 @@ def _blame(
     advice: str,
 ) -> Verdict:
     involved = {rank for side in sides for rank in side}
-    if culprits := raising(ranks, sides):
+    if culprits := verdicts.ranks_that_raised(ranks, sides):
         failure = phases.failure_of(ranks[min(culprits)])
         assert failure
         summary = f"{text.name_ranks(culprits)} raised {headline(failure)}, and then {summary}"
-        return Verdict(
-            Tier.DEADLOCK,
-            Cause.HIDDEN_EXCEPTION,
-            ordered(culprits),
-            summary=summary,
-            advice=_EXCEPTION,
-            exception=failure,
-        )
+        verdict = _deadlock(Cause.HIDDEN_EXCEPTION, summary, _EXCEPTION_ADVICE, culprits)
+        return replace(verdict, exception=failure)
     culprits = minority(sides, len(undecided))
-    suspects = () if culprits else ordered([*involved, *(n for n in undecided if n in ranks)])
+    suspects = [] if culprits else [*involved, *(n for n in undecided if n in ranks)]
     who = text.name_ranks(culprits) if culprits else "one side"
-    return Verdict(
-        Tier.DEADLOCK,
-        cause,
-        ordered(culprits),
-        suspects,
-        summary=summary,
-        advice=advice.format(who=who),
-    )
+    return _deadlock(cause, summary, advice.format(who=who), culprits, suspects)
 
 
-def _kind(op: Op, sized: bool) -> str:
+def _describe(op: Op, sized: bool) -> str:
     name = waits.op_name(op)
     return f"{name} of {text.count(op.numel or 0, 'element')}" if sized else name
 
@@ -95,24 +82,18 @@ def _sides(ops: dict[int, Op], complete: bool, cuda: bool) -> tuple[dict[str, li
     if kinds == {"barrier", "all_reduce"} and one_number and (cuda or "barrier" not in names):
         return {}, False
     comparable = complete and len({op.dtype for op in ops.values()}) == 1
-    sized = (
-        len(names) == 1 and comparable and waits.op_name(next(iter(ops.values()))) in _EQUAL_SIZES
-    )
+    sized = len(names) == 1 and comparable and kinds <= _NEED_EQUAL_SIZES
     sides = defaultdict(list)
     for rank, op in ops.items():
-        sides[_kind(op, sized)].append(rank)
+        sides[_describe(op, sized)].append(rank)
     return sides, sized
 
 
 def _mismatch_advice(ranks: Ranks, found: Mismatch) -> str:
     sides = found.sides
     steps = {ranks[rank].steps for side in sides.values() for rank in side}
-    forward = any(
-        phases.acting(ranks[r])[1][:1]
-        and phases.acting(ranks[r])[1][0].file.endswith("/nn/parallel/distributed.py")
-        for r in sides.get("broadcast", ())
-    )
-    if forward:
+    innermost = (f for r in sides.get("broadcast", ()) for f in phases.acting(ranks[r])[1][:1])
+    if any(frame.file.endswith("/nn/parallel/distributed.py") for frame in innermost):
         return (
             "{who} ran the DDP wrapper alone, and its forward broadcasts buffers. Evaluate with"
             " model.module, or on every rank."
@@ -120,7 +101,7 @@ def _mismatch_advice(ranks: Ranks, found: Mismatch) -> str:
     # Ranks in backward are in a step that the others never began.
     in_backward = [all(ranks[r].phase is Phase.BACKWARD for r in side) for side in sides.values()]
     if len(steps) > 1 or (any(in_backward) and "barrier" in sides):
-        return "{who} " + _UNEVEN
+        return "{who} " + _UNEVEN_ADVICE
     if found.in_size:
         return (
             "{who} passed a tensor of another size, or made an extra call. Look for a collective"
@@ -137,7 +118,10 @@ def _comparable(op: Op) -> bool:
 
 
 def _numbered_alike(groups: Collection[Group], seq: int) -> bool:
-    """torch's hook has one count for a group's backends, which ranks may use in any order."""
+    """Whether `seq` means the same call on every rank.
+
+    torch's hook has one counter for all of a group's backends, which ranks may use in any order.
+    """
     before = {
         max((op.seq for op in group.ops or () if op.seq < seq and not op.p2p), default=None)
         for group in groups
@@ -185,11 +169,8 @@ def mismatch(ranks: Ranks) -> Verdict | None:
 
 def cycle(ranks: Ranks, found: list[Wait], deadlocked: set[int]) -> Verdict | None:
     inside = [wait for wait in found if wait.waiters & deadlocked]
-    if (
-        not deadlocked
-        or not all(wait.certain for wait in inside)
-        or not all(work.blocked(ranks[r]) for r in deadlocked)
-    ):
+    certain = all(wait.certain for wait in inside)
+    if not (deadlocked and certain and all(work.blocked(ranks[r]) for r in deadlocked)):
         return None
     by_waits: dict[tuple[int, ...], list[int]] = defaultdict(list)
     for rank in deadlocked:
@@ -218,79 +199,54 @@ def cycle(ranks: Ranks, found: list[Wait], deadlocked: set[int]) -> Verdict | No
             "{who} used another group, or uses its groups in another order. Check each `group=`"
             " argument."
         )
-    # Of three sides or more, a small one may only be held up by another.
     sides = list(by_waits.values())
-    return _blame(
-        ranks, sides, deadlocked if len(sides) > 2 else (), Cause.WAIT_CYCLE, summary, advice
-    )
+    # With three sides or more, a small side may itself be held up by another, so none is blamed.
+    undecided = deadlocked if len(sides) > 2 else ()
+    return _blame(ranks, sides, undecided, Cause.WAIT_CYCLE, summary, advice)
 
 
-def _is_over(rank: RankSample) -> bool:
-    """It will call nothing more. An exit handler or a thread that is at work still might."""
+def _has_finished(rank: RankSample) -> bool:
+    """True if the rank will issue no more operations. A busy exit handler or thread still might."""
     if rank.ended_s is None:
         return False
     if not rank.alive:
         return True
-    frames = phases.acting(rank)[1]
-    joining = any(frame.function in ("_shutdown", "_exit_function") for frame in frames)
-    # An interpreter that is only slow to exit will make a crash of this, which says more.
+    joining = phases.joins_at_exit(phases.acting(rank)[1])
+    # A rank that is only slow to exit will soon show as a crash, whose verdict says more.
     if rank.raised_fatally and (joining or rank.ended_s >= 20):
         return True
     return rank.quiet_s >= 2
 
 
 def departed(ranks: Ranks, found: list[Wait]) -> Verdict | None:
-    """A holdout that has exited, or whose script has ended."""
+    """The proof of a wait for a holdout that has exited, or whose script has ended."""
     for wait in found:
-        gone = {rank for rank in wait.holdouts if _is_over(ranks[rank])}
+        gone = {rank for rank in wait.holdouts if _has_finished(ranks[rank])}
         everyone = gone == wait.holdouts or wait.operation != "recv"
         finalizing = all(not ranks[rank].fresh for rank in gone) and gone == wait.holdouts
         if not gone or not everyone or not wait.recorded or not (wait.certain or finalizing):
             continue
         if not any(work.blocked(ranks[r]) and ranks[r].ended_s is None for r in wait.waiters):
             continue
-        tail = (
-            f"while {text.name_ranks(wait.waiters)} still wait{'s' * (len(wait.waiters) == 1)} in"
-            f" {wait.operation}"
-        )
+        still_wait = "still waits" if len(wait.waiters) == 1 else "still wait"
+        tail = f"while {text.name_ranks(wait.waiters)} {still_wait} in {wait.operation}"
         failed = {rank for rank in gone if ranks[rank].failure}
         if failed and (failure := ranks[min(failed)].failure):
-            lingers = (
-                ", and a thread or an exit handler keeps it alive,"
-                if ranks[min(failed)].alive
-                else ""
-            )
+            lingers = ", and a thread or an exit handler keeps it alive," * ranks[min(failed)].alive
             summary = f"{text.name_ranks(failed)} raised {headline(failure)}{lingers} {tail}"
             advice = (
                 "the exception is the cause; the hang only hides it. Fix it, and make background"
                 " threads daemons."
             )
-            return Verdict(
-                Tier.DEADLOCK,
-                Cause.HIDDEN_EXCEPTION,
-                ordered(failed),
-                summary=summary,
-                advice=advice,
-                exception=failure,
-            )
+            verdict = _deadlock(Cause.HIDDEN_EXCEPTION, summary, advice, failed)
+            return replace(verdict, exception=failure)
         exiting = all(ranks[rank].alive and ranks[rank].phase is Phase.EXIT for rank in gone)
         summary = f"{have(gone)} {'reached the end of the script' if exiting else 'exited'} {tail}"
-        waiters = {n for each in found for n in each.waiters} - gone
+        waiters = waits.all_waiters(found) - gone
         crashed = any(ranks[n].exit_code for n in gone)
         if not crashed and not left_early([ranks[n] for n in gone], [ranks[n] for n in waiters]):
-            suspects = ordered([*gone, *waiters])
-            return Verdict(
-                Tier.DEADLOCK,
-                Cause.HOLDOUT_ENDED,
-                suspects=suspects,
-                summary=summary,
-                advice=ONE_CALL_MORE,
-            )
-        return Verdict(
-            Tier.DEADLOCK,
-            Cause.HOLDOUT_ENDED,
-            ordered(gone),
-            summary=summary,
-            advice=f"{text.name_ranks(gone)} {_UNEVEN}",
+            return _deadlock(Cause.HOLDOUT_ENDED, summary, ONE_CALL_MORE, (), gone | waiters)
+        return _deadlock(
+            Cause.HOLDOUT_ENDED, summary, f"{text.name_ranks(gone)} {_UNEVEN_ADVICE}", gone
         )
     return None

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from ddpwatch.diagnose import crashes, gate, gpu_health, hangs, nodes, phases
-from ddpwatch.diagnose.verdicts import ordered, with_places
+from ddpwatch.diagnose.verdicts import ordered, with_sites
 from ddpwatch.model import Cause, Phase, RankSample, Retry, Snapshot, State, Tier, Verdict
 
 
@@ -23,13 +23,13 @@ def diagnose(snapshot: Snapshot) -> Verdict | None:
             return finding.verdict if finding else None
         located = nodes.explain(finding.verdict, seen, snapshot)
         verdict = gate.review(replace(finding, verdict=located), ranks)
-    return nodes.locate(with_places(gpu_health.explain(verdict, snapshot), ranks), snapshot)
+    return nodes.locate(with_sites(gpu_health.explain(verdict, snapshot), ranks), snapshot)
 
 
 def _with_phases(ranks: Iterable[RankSample]) -> Iterator[RankSample]:
     known: dict[object, Phase] = {}
     for rank in ranks:
-        key = phases.likeness(rank)
+        key = phases.phase_key(rank)
         phase = known[key] = known.get(key) or phases.phase(rank)
         yield rank if phase is rank.phase else replace(rank, phase=phase)
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from ddpwatch.diagnose import gpu_health as health
 from ddpwatch.model import Event, EventName, GpuEvent, GpuSample, Level, RankSample
 
 RAISE_S, CLEAR_S = 2.0, 10.0
-COOLER_C = 5
+COOLED_HEADROOM_C = 5
 OVERHEAT_S = 10.0
 XID_EPISODE_S = 60.0
 
@@ -33,7 +34,7 @@ class _Latch:
 
 
 @dataclass(slots=True)
-class _Watch:
+class _AlarmState:
     gpu: GpuSample
     hot: _Latch = field(default_factory=_Latch)
     throttling: _Latch = field(default_factory=_Latch)
@@ -45,25 +46,27 @@ class _Watch:
 
 
 class GpuAlarms:
+    """Raises and clears each GPU's alarms, once per episode. Called on the loop's thread."""
+
     def __init__(self) -> None:
-        self._watches: dict[tuple[str, int], _Watch] = {}
+        self._states: dict[tuple[str, int], _AlarmState] = {}
         self._driver = _Latch(raise_s=0.0)
 
     def update(
         self, now: float, gpus: Sequence[GpuSample], ranks: Sequence[RankSample]
     ) -> list[Event]:
         events = list(self._driver_events(now, gpus))
-        known, self._watches = self._watches, {}
+        known, self._states = self._states, {}
         for gpu in gpus:
             key = (gpu.host, gpu.index)
-            watch = self._watches[key] = known.get(key) or _Watch(gpu)
-            watch.gpu = gpu
+            state = self._states[key] = known.get(key) or _AlarmState(gpu)
+            state.gpu = gpu
             if not health.near_shutdown(gpu):
-                watch.critical_since = None
-            elif watch.critical_since is None:
-                watch.critical_since = now
-            changes = [*_heat(now, watch), *_throttling(now, watch), *_faults(now, watch)]
-            for event in changes:  # whose messages lack their subject, the GPU
+                state.critical_since = None
+            elif state.critical_since is None:
+                state.critical_since = now
+            changes = [*_heat(now, state), *_throttling(now, state), *_faults(now, state)]
+            for event in changes:  # their messages don't yet name the GPU
                 fields = {**_identity(gpu), **event.fields}
                 if len(owners := health.ranks_on(gpu, ranks)) == 1:
                     fields["rank"] = owners[0]
@@ -73,9 +76,9 @@ class GpuAlarms:
 
     def overheating(self, now: float) -> tuple[GpuSample, ...]:
         return tuple(
-            watch.gpu
-            for watch in self._watches.values()
-            if watch.critical_since is not None and now - watch.critical_since >= OVERHEAT_S
+            state.gpu
+            for state in self._states.values()
+            if state.critical_since is not None and now - state.critical_since >= OVERHEAT_S
         )
 
     def _driver_events(self, now: float, gpus: Sequence[GpuSample]) -> Iterator[Event]:
@@ -102,10 +105,12 @@ def _recovered(gpu: GpuSample, alarm: EventName, clause: str, **fields: object) 
     return GpuEvent(EventName.GPU_RECOVERED, clause, fields, gpu_index=gpu.index, cleared=alarm)
 
 
-def _heat(now: float, watch: _Watch) -> Iterator[GpuEvent]:
-    gpu, headroom = watch.gpu, health.headroom_c(watch.gpu)
-    hot, cool = (False, False) if headroom is None else (headroom <= 0, headroom >= COOLER_C)
-    if not watch.hot.flips(now, hot, cool):
+def _heat(now: float, state: _AlarmState) -> Iterator[GpuEvent]:
+    gpu, headroom = state.gpu, health.headroom_c(state.gpu)
+    hot, cool = (
+        (False, False) if headroom is None else (headroom <= 0, headroom >= COOLED_HEADROOM_C)
+    )
+    if not state.hot.flips(now, hot, cool):
         return
     core, limit = gpu.temperature_c, health.limit_c(gpu)
     if cool:
@@ -118,17 +123,13 @@ def _heat(now: float, watch: _Watch) -> Iterator[GpuEvent]:
         clause = f"is at {core} °C (limit {limit} °C, shutdown at {gpu.shutdown_c} °C)"
     else:
         clause = f"is at {core} °C"
-    yield GpuEvent(
-        EventName.GPU_HOT,
-        f"{clause}: check its cooling",
-        {"temperature_c": core},
-        gpu_index=gpu.index,
-    )
+    clause += ": check its cooling"
+    yield GpuEvent(EventName.GPU_HOT, clause, {"temperature_c": core}, gpu_index=gpu.index)
 
 
-def _throttling(now: float, watch: _Watch) -> Iterator[GpuEvent]:
-    gpu = watch.gpu
-    if not watch.throttling.flips(now, gpu.throttled is True, gpu.throttled is False):
+def _throttling(now: float, state: _AlarmState) -> Iterator[GpuEvent]:
+    gpu = state.gpu
+    if not state.throttling.flips(now, gpu.throttled is True, gpu.throttled is False):
         return
     if not gpu.throttled:
         yield _recovered(gpu, EventName.GPU_THROTTLING, "has stopped throttling")
@@ -136,36 +137,25 @@ def _throttling(now: float, watch: _Watch) -> Iterator[GpuEvent]:
     reason = health.name_throttle(gpu)
     known = gpu.clock_mhz and gpu.max_clock_mhz
     clocks = f", at {gpu.clock_mhz} of {gpu.max_clock_mhz} MHz" if known else ""
-    yield GpuEvent(
-        EventName.GPU_THROTTLING,
-        f"is throttling ({reason}){clocks}",
-        {"reason": reason},
-        gpu_index=gpu.index,
-    )
+    clause = f"is throttling ({reason}){clocks}"
+    yield GpuEvent(EventName.GPU_THROTTLING, clause, {"reason": reason}, gpu_index=gpu.index)
 
 
-def _faults(now: float, watch: _Watch) -> Iterator[GpuEvent]:
-    gpu, damage = watch.gpu, health.damage_of(watch.gpu)
-    xids = _new_xids(now, watch)
-    if watch.broken.flips(now, damage is not None, damage is None and not gpu.unresponsive):
+def _faults(now: float, state: _AlarmState) -> Iterator[GpuEvent]:
+    gpu, damage = state.gpu, health.damage_of(state.gpu)
+    xids = _new_xids(now, state)
+    fault = partial(GpuEvent, EventName.GPU_FAULT, gpu_index=gpu.index)
+    if state.broken.flips(now, damage is not None, damage is None and not gpu.unresponsive):
         fatal = [xid.code for xid in gpu.xids if health.is_fatal(xid)]
         if damage:
-            yield GpuEvent(
-                EventName.GPU_FAULT, damage, {"xid": fatal[0]} if fatal else {}, gpu_index=gpu.index
-            )
+            yield fault(damage, {"xid": fatal[0]} if fatal else {})
         else:
             yield _recovered(gpu, EventName.GPU_FAULT, "no longer reports a fault")
     if damage:
-        return  # a dying card reports much else, all of one episode
+        return  # a failing card's other errors belong to the same episode
     for code in xids:
         note = "; the application is the likely source" if code in health.APPLICATION_XIDS else ""
-        yield GpuEvent(
-            EventName.GPU_FAULT,
-            f"reported {health.name_xid(code)}{note}",
-            {"xid": code},
-            Level.WARNING,
-            gpu_index=gpu.index,
-        )
+        yield fault(f"reported {health.name_xid(code)}{note}", {"xid": code}, Level.WARNING)
     counters = {
         "has a new uncorrectable memory error": gpu.ecc_uncorrected,
         "has a new fatal PCIe error": gpu.pcie_fatal_errors,
@@ -174,19 +164,19 @@ def _faults(now: float, watch: _Watch) -> Iterator[GpuEvent]:
     for clause, value in counters.items():
         if value is None:
             continue
-        # What was counted before we started is not this job's news.
-        if value > watch.counters.get(clause, value):
-            if now - watch.counted_at.get(clause, now - XID_EPISODE_S) >= XID_EPISODE_S:
-                yield GpuEvent(EventName.GPU_FAULT, clause, {}, Level.WARNING, gpu_index=gpu.index)
-            watch.counted_at[clause] = now
-        watch.counters[clause] = value
+        # The first reading is the baseline: errors from before this job raise no alarm.
+        if value > state.counters.get(clause, value):
+            if now - state.counted_at.get(clause, now - XID_EPISODE_S) >= XID_EPISODE_S:
+                yield fault(clause, {}, Level.WARNING)
+            state.counted_at[clause] = now
+        state.counters[clause] = value
 
 
-def _new_xids(now: float, watch: _Watch) -> list[int]:
+def _new_xids(now: float, state: _AlarmState) -> list[int]:
     new = []
-    for xid in watch.gpu.xids:
-        at, before = now - xid.age_s, watch.xid_times.get(xid.code)
-        watch.xid_times[xid.code] = at
+    for xid in state.gpu.xids:
+        at, before = now - xid.age_s, state.xid_times.get(xid.code)
+        state.xid_times[xid.code] = at
         # Its age is checked too, since the caller's clock may have stood still or leapt.
         again = before is not None and at - before >= XID_EPISODE_S > xid.age_s
         if xid.code not in health.SILENT_XIDS and (before is None or again):

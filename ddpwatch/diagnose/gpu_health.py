@@ -5,22 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from ddpwatch.model import (
-    Cause,
-    GpuPoint,
-    GpuSample,
-    RankSample,
-    Snapshot,
-    Throttle,
-    Tier,
-    Verdict,
-    Xid,
-)
+from ddpwatch.model import Cause, GpuPoint, GpuSample, RankSample, Snapshot, Tier, Verdict
+from ddpwatch.model.gpus import Throttle, Xid
 from ddpwatch.text import count, duration, name_ranks
 
 DEFAULT_LIMIT_C = 90  # for a card that gives no limit of its own
-BEFORE_STALL_S = 30.0  # heat or an Xid that is older has no bearing on it
-RISE_S = 600.0
+BEFORE_STALL_S = 30.0  # heat or an Xid from longer before a stall is taken to be unrelated
+TEMPERATURE_RISE_S = 600.0
 MAX_GPUS_SHOWN = 3
 
 # NVIDIA's catalogue asks for a reset, a drain or a reboot after these. It does so for 109 too, but
@@ -99,7 +90,7 @@ def unfit(gpus: Iterable[GpuSample]) -> str | None:
 
 
 def is_fatal(xid: Xid) -> bool:
-    """Where only NVML tells of an NVLink error, its recovery action shows if a reset is due."""
+    """Only the kernel log marks an NVLink Xid as fatal. Without it, `needs_reset` shows that."""
     return xid.code in FATAL_XIDS or (xid.code in NVLINK_XIDS and bool(xid.fatal))
 
 
@@ -130,10 +121,10 @@ def _has_tried_a_gpu(rank: RankSample) -> bool:
 
 
 def gpus_of(ranks: Sequence[RankSample], gpus: Iterable[GpuSample]) -> tuple[GpuSample, ...]:
-    """The GPUs that may be theirs: while none is known, all, unless they train without one."""
+    """The GPUs that these ranks use. While none is known, all; unless they train on the CPU."""
     uuids = {uuid for rank in ranks for uuid in rank.gpu_uuids}
     unknown = not uuids and not (ranks and all(r.steps and not _has_tried_a_gpu(r) for r in ranks))
-    # A driver that blocked before it listed its GPUs is every rank's.
+    # A driver that blocked before it listed its GPUs concerns every rank.
     return tuple(
         gpu
         for gpu in gpus
@@ -178,24 +169,21 @@ def explain(verdict: Verdict, snapshot: Snapshot) -> Verdict:
     by_node = defaultdict(list)
     for rank in snapshot.ranks:
         by_node[rank.node].append(rank)
-    findings = [found for gpu in gpus if (found := _examine(gpu, verdict, by_node[gpu.node]))]
+    troubles = [found for gpu in gpus if (found := _examine(gpu, verdict, by_node[gpu.node]))]
     silent = any(gpu.unresponsive for gpu in gpus)
-    if not findings and not silent:
+    if not troubles and not silent:
         return verdict
-    if findings and verdict.cause == Cause.COLLECTIVE_NEVER_ENDS and not verdict.culprits:
-        verdict = _suspect(verdict, findings)
+    if troubles and verdict.cause == Cause.COLLECTIVE_NEVER_ENDS and not verdict.culprits:
+        verdict = _suspect(verdict, troubles)
     named = {*verdict.culprits, *verdict.suspects}
-    findings.sort(key=lambda finding: (finding.kind, named.isdisjoint(finding.owners)))
-    clauses = [f"{name_gpu(f.gpu, snapshot.ranks)} {f.clause}" for f in findings[:MAX_GPUS_SHOWN]]
-    if rest := findings[MAX_GPUS_SHOWN:]:
+    troubles.sort(key=lambda evidence: (evidence.kind, named.isdisjoint(evidence.owners)))
+    clauses = [f"{name_gpu(f.gpu, snapshot.ranks)} {f.clause}" for f in troubles[:MAX_GPUS_SHOWN]]
+    if rest := troubles[MAX_GPUS_SHOWN:]:
         clauses.append(f"trouble on {count(len(rest), 'more GPU')}")
     if silent:
         clauses.append("the GPU driver has stopped answering")
-    advice = (
-        _advise(findings[0], verdict)
-        if findings
-        else "The GPU driver is likely wedged: look for Xids in `dmesg`."
-    )
+    wedged = "The GPU driver is likely wedged: look for Xids in `dmesg`."
+    advice = _advise(troubles[0], verdict) if troubles else wedged
     return replace(verdict, gpu="; ".join(clauses), advice=f"{verdict.advice} {advice}".strip())
 
 
@@ -224,7 +212,7 @@ def _heat(gpu: GpuSample, points: Sequence[GpuPoint], window_s: float) -> str | 
     readings = [(p.temperature_c, p.age_s) for p in points if p.temperature_c is not None]
     peak, peak_age = max(((c, age) for c, age in readings if age <= window_s), default=(0, 0.0))
     if peak >= limit_c(gpu) or (peak and gpu.throttled and is_hot(gpu)):
-        low = min(c for c, age in readings if peak_age <= age <= peak_age + RISE_S)
+        low = min(c for c, age in readings if peak_age <= age <= peak_age + TEMPERATURE_RISE_S)
         return f"rose from {low} to {peak} °C" if peak - low >= 5 else f"was at {peak} °C"
     memory = gpu.memory_temperature_c
     if memory and gpu.memory_max_c and memory >= gpu.memory_max_c:
@@ -249,10 +237,12 @@ def _throttling(points: Sequence[GpuPoint], verdict: Verdict, window_s: float) -
     return "is throttling" if points[-1].throttled else None
 
 
-def _suspect(verdict: Verdict, findings: Sequence[_GpuEvidence]) -> Verdict:
+def _suspect(verdict: Verdict, troubles: Sequence[_GpuEvidence]) -> Verdict:
     """All ranks sit in one collective, so only their GPUs tell them apart."""
-    strongest = min(finding.kind for finding in findings)
-    owners = {rank for finding in findings if finding.kind == strongest for rank in finding.owners}
+    strongest = min(evidence.kind for evidence in troubles)
+    owners = {
+        rank for evidence in troubles if evidence.kind == strongest for rank in evidence.owners
+    }
     involved = {*verdict.waiting, *verdict.suspects}
     suspects = owners & involved if involved else owners
     if strongest == THROTTLED or not suspects or suspects == involved:
@@ -261,28 +251,27 @@ def _suspect(verdict: Verdict, findings: Sequence[_GpuEvidence]) -> Verdict:
     return replace(verdict, suspects=tuple(sorted(suspects)), waiting=waiting)
 
 
-def _advise(finding: _GpuEvidence, verdict: Verdict) -> str:
-    name = label(finding.gpu)
-    if finding.kind == BROKEN:
+def _advise(evidence: _GpuEvidence, verdict: Verdict) -> str:
+    name = label(evidence.gpu)
+    if evidence.kind == BROKEN:
         return f"{name} likely has a hardware fault: reset it, or move the job to another node."
-    if finding.kind == FAULTED:
-        if any(xid.code in APPLICATION_XIDS for xid in finding.gpu.xids):
+    if evidence.kind == FAULTED:
+        if any(xid.code in APPLICATION_XIDS for xid in evidence.gpu.xids):
             return f"The Xid on {name} likely comes from a kernel's bug: try compute-sanitizer."
         return f"If the Xid on {name} comes back, the card is likely at fault."
     if verdict.cause == Cause.GPU_OVERHEATED:
         return ""  # its own advice is about cooling
-    cause, check = (
-        ("Heat", "cooling") if finding.kind == HOT else ("Throttling", "cooling and power")
-    )
-    if _on_device(verdict, finding):
+    hot = evidence.kind == HOT
+    cause, check = ("Heat", "cooling") if hot else ("Throttling", "cooling and power")
+    if _on_device(verdict, evidence):
         return f"{cause} is a likely cause: check the {check} of {name}."
     return f"Check the {check} of {name} too."
 
 
-def _on_device(verdict: Verdict, finding: _GpuEvidence) -> bool:
+def _on_device(verdict: Verdict, evidence: _GpuEvidence) -> bool:
     """Heat does not explain a mismatch, a slow loader, or the trouble of another GPU's rank."""
     named = {*verdict.culprits, *verdict.suspects}
-    if named and finding.owners and named.isdisjoint(finding.owners):
+    if named and evidence.owners and named.isdisjoint(evidence.owners):
         return False
     message = verdict.exception.message if verdict.exception else ""
     return verdict.tier is Tier.STUCK or bool(_DEVICE_ERROR.search(message))

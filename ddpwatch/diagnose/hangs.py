@@ -5,16 +5,16 @@ from dataclasses import dataclass, replace
 
 from ddpwatch.diagnose import deadlocks, node_summary, phases, waits, work
 from ddpwatch.diagnose.holdouts import ELSEWHERE, diagnose_holdouts, works
-from ddpwatch.diagnose.verdicts import are, ordered, place, with_clocks
+from ddpwatch.diagnose.verdicts import are, has_failed, ordered, place, with_clocks
 from ddpwatch.diagnose.waits import Ranks, Wait
 from ddpwatch.model import Cause, Phase, State, Tier, Verdict
 
-_NEVER_ENDS = (
+_TRANSPORT_ADVICE = (
     "the transport, not the script. Try NCCL_P2P_DISABLE=1 (if that helps, turn off PCIe ACS or the"
     " IOMMU), and check the network and NCCL_SOCKET_IFNAME."
 )
 # Only the old NCCL backend records when a kernel starts.
-_TIMING = (
+_TIMING_ADVICE = (
     " TORCH_NCCL_ENABLE_TIMING=1 finds a wedged GPU, but under CUDA_DEVICE_MAX_CONNECTIONS=1 it"
     " costs the overlap of communication."
 )
@@ -27,6 +27,10 @@ class Finding:
     verdict: Verdict
     waits: list[Wait]
     mismatch: bool = False
+
+
+def _silent(cause: Cause, summary: str, advice: str, suspects: Collection[int] = ()) -> Verdict:
+    return Verdict(Tier.SILENT, cause, suspects=ordered(suspects), summary=summary, advice=advice)
 
 
 def _undecided(verdict: Verdict, suspects: Collection[int]) -> Verdict:
@@ -47,18 +51,17 @@ def _held_up(ranks: Ranks, found: list[Wait], holdouts: set[int]) -> Verdict:
     unread = any(ranks[n].unread for wait in direct for n in wait.waiters)
     if unread and verdict.tier is not Tier.WORKING and not any(w.recorded for w in direct):
         verdict = _undecided(verdict, holdouts)
-    waiters = {rank for wait in found for rank in wait.waiters} - set(verdict.culprits)
+    waiters = waits.all_waiters(found) - set(verdict.culprits)
     if waiters and direct:
-        verdict = replace(
-            verdict, summary=f"{verdict.summary}; {are(waiters)} waiting in {direct[0].operation}"
-        )
+        waiting = f"{are(waiters)} waiting in {direct[0].operation}"
+        return replace(verdict, summary=f"{verdict.summary}; {waiting}")
     return verdict
 
 
 def _all_joined(ranks: Ranks, found: list[Wait]) -> tuple[Verdict, set[int]]:
-    """Every wait leads to an operation that all visible members are in."""
+    """The verdict, and the ranks to watch, when no visible rank is missing from an operation."""
     joined = [wait for wait in found if not wait.holdouts]
-    members = {rank for wait in joined for rank in wait.waiters}
+    members = waits.all_waiters(joined)
     wait = joined[0]
     inside = f"{are(members)} in {wait.operation}" + (f" ({wait.detail})" if wait.detail else "")
     # A waiter's CPU use means nothing, unless it is not waiting at all.
@@ -71,65 +74,39 @@ def _all_joined(ranks: Ranks, found: list[Wait]) -> tuple[Verdict, set[int]]:
     if busy:
         verdict = diagnose_holdouts(ranks, busy)
         return (_undecided(verdict, ()) if len(busy) == len(members) else verdict), set(busy)
+    return _never_returns(ranks, joined, inside), members
+
+
+def _never_returns(ranks: Ranks, joined: list[Wait], inside: str) -> Verdict:
+    """Why operations with no holdout don't finish. `inside` says who is in which."""
+    members = waits.all_waiters(joined)
     if foreign := next((wait for wait in joined if wait.outside), None):
         summary = f"{are(foreign.waiters)} in {foreign.operation}, waiting for another job"
         advice = "the group has members that are not this job's ranks. See whether they are up."
-        return Verdict(Tier.SILENT, Cause.HOLDOUT_UNSEEN, summary=summary, advice=advice), members
+        return _silent(Cause.HOLDOUT_UNSEEN, summary, advice)
     if absent := {rank for wait in joined for rank in wait.absent}:
-        unseen = f"{are(absent)} not among this node's processes"
+        summary = f"{inside}, waiting for ranks that can't be seen from here"
         advice = "look at the other nodes' logs, or check that every rank was started."
-        return (
-            Verdict(
-                Tier.SILENT,
-                Cause.HOLDOUT_UNSEEN,
-                summary=f"{inside}, waiting for ranks that can't be seen from here",
-                advice=advice,
-                unseen=unseen,
-            ),
-            members,
-        )
+        unseen = f"{are(absent)} not among this node's processes"
+        return replace(_silent(Cause.HOLDOUT_UNSEEN, summary, advice), unseen=unseen)
     if not all(wait.recorded for wait in joined):
         advice = (
             "an isend or irecv without a partner, a store key that nobody sets, or NCCL failing to"
             " connect (see NCCL_DEBUG=INFO)."
         )
-        return (
-            Verdict(
-                Tier.SILENT,
-                Cause.UNRECORDED_WAIT,
-                suspects=ordered(members),
-                summary=f"{inside} that does not return",
-                advice=advice,
-            ),
-            members,
-        )
-    if wait.operation in ("init_process_group", "new_group"):
+        return _silent(Cause.UNRECORDED_WAIT, f"{inside} that does not return", advice, members)
+    if joined[0].operation in ("init_process_group", "new_group"):
         advice = (
             "the ranks can't reach each other. Check MASTER_ADDR, the firewall, and"
             " GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME."
         )
-        return (
-            Verdict(
-                Tier.SILENT,
-                Cause.CONNECTION_BLOCKED,
-                summary=f"{inside}, which does not return",
-                advice=advice,
-            ),
-            members,
-        )
-    old = any(group.backend == "nccl" for n in members for group in ranks[n].groups or ())
-    advice = _NEVER_ENDS + _TIMING * old
+        return _silent(Cause.CONNECTION_BLOCKED, f"{inside}, which does not return", advice)
+    old_nccl = any(group.backend == "nccl" for n in members for group in ranks[n].groups or ())
+    advice = _TRANSPORT_ADVICE + _TIMING_ADVICE * old_nccl
     if len(joined) > 1:
         advice = "ranks queued operations of several groups in different orders; or else " + advice
-    return (
-        Verdict(
-            Tier.STUCK,
-            Cause.COLLECTIVE_NEVER_ENDS,
-            summary=f"{inside}; every member has joined, but it does not finish",
-            advice=advice,
-        ),
-        members,
-    )
+    summary = f"{inside}; every member has joined, but it does not finish"
+    return Verdict(Tier.STUCK, Cause.COLLECTIVE_NEVER_ENDS, summary=summary, advice=advice)
 
 
 def _nobody_waits(ranks: Ranks) -> tuple[Verdict, set[int]] | None:
@@ -141,9 +118,7 @@ def _nobody_waits(ranks: Ranks) -> tuple[Verdict, set[int]] | None:
     # A rank that has finished may still be doing what the others wait for.
     watched |= {n for n in live if works(ranks[n])}
     verdict = diagnose_holdouts(ranks, watched)
-    # An exception that an exit handler has caught is no failure of the training.
-    failed = any(r.exit_code or r.raised_fatally for r in ranks.values())
-    if not training and not failed:
+    if not training and not any(map(has_failed, ranks.values())):
         done = f"training has finished, but {verdict.summary}"
         return replace(verdict, cause=Cause.EXIT_HANG, summary=done), watched
     if verdict.tier is Tier.WORKING or verdict.cause == Cause.RANK_FROZEN or len(watched) == 1:
@@ -154,20 +129,12 @@ def _nobody_waits(ranks: Ranks) -> tuple[Verdict, set[int]] | None:
     inside = [n for n in verdict.culprits if work.inside_torch(ranks[n])]
     if verdict.tier is Tier.STUCK and inside and set(verdict.culprits) != watched:
         summary = f"{are(watched)} standing still, at different places"
-        return (
-            Verdict(
-                Tier.SILENT,
-                ELSEWHERE[0],
-                suspects=ordered(watched),
-                summary=summary,
-                advice=ELSEWHERE[2],
-            ),
-            watched,
-        )
-    spots = {place(phases.where(ranks[n])) for n in verdict.culprits}
-    return (
-        verdict if len(spots) == 1 and not inside else _undecided(verdict, verdict.culprits)
-    ), watched
+        cause, _, advice = ELSEWHERE
+        return _silent(cause, summary, advice, watched), watched
+    lines = {place(phases.where(ranks[n])) for n in verdict.culprits}
+    if len(lines) == 1 and not inside:
+        return verdict, watched
+    return _undecided(verdict, verdict.culprits), watched
 
 
 def _abandoned(wait: Wait, ranks: Ranks) -> bool:
@@ -184,13 +151,10 @@ def diagnose(ranks: Ranks) -> Finding | None:
     found = [wait for wait in waits.find(ranks) if not _abandoned(wait, ranks)]
     deadlocked = waits.deadlocked_ranks(found)
     mismatch = deadlocks.mismatch(ranks)
-    if (
-        proof := mismatch
-        or deadlocks.departed(ranks, found)
-        or deadlocks.cycle(ranks, found, deadlocked)
-    ):
+    proof = mismatch or deadlocks.departed(ranks, found)
+    if proof := proof or deadlocks.cycle(ranks, found, deadlocked):
         return Finding(with_clocks(proof, ranks, found, ()), found, mismatch is not None)
-    # In a cycle that proves nothing, those who are free to act hold the others up.
+    # If a cycle is no proof of deadlock, its ranks that are not blocked count as holdouts.
     watched = waits.roots(found) | {n for n in deadlocked if not work.blocked(ranks[n])}
     if watched:
         verdict = _held_up(ranks, found, watched)
@@ -202,16 +166,7 @@ def diagnose(ranks: Ranks) -> Finding | None:
         advice = (
             "an isend or irecv without a partner, or a monitored_barrier that not all ranks call."
         )
-        verdict, watched = (
-            Verdict(
-                Tier.SILENT,
-                Cause.UNRECORDED_WAIT,
-                suspects=ordered(deadlocked),
-                summary=summary,
-                advice=advice,
-            ),
-            deadlocked,
-        )
+        verdict, watched = _silent(Cause.UNRECORDED_WAIT, summary, advice, deadlocked), deadlocked
     elif found:
         verdict, watched = _all_joined(ranks, found)
     elif result := _nobody_waits(ranks):

@@ -9,7 +9,7 @@ from ddpwatch.model import RankSample
 
 
 @dataclass(slots=True)
-class _Record:
+class _RankProgress:
     last: RankSample
     progress_at: float
     quiet_since: float
@@ -24,16 +24,18 @@ class _Record:
 
 
 class RankHistory:
+    """Fills in each sample's phase and ages. The loop's thread calls `update` on every sampling."""
+
     def __init__(self) -> None:
-        self._records: dict[int | None, _Record] = {}
+        self._records: dict[int | None, _RankProgress] = {}
 
     def update(self, now: float, ranks: Sequence[RankSample]) -> tuple[RankSample, ...]:
         self._records = {
-            r.pid: self._records.get(r.pid) or _Record(r, now, now, now) for r in ranks
+            r.pid: self._records.get(r.pid) or _RankProgress(r, now, now, now) for r in ranks
         }
         return tuple(self._update(now, rank, self._records[rank.pid]) for rank in ranks)
 
-    def _update(self, now: float, rank: RankSample, record: _Record) -> RankSample:
+    def _update(self, now: float, rank: RankSample, record: _RankProgress) -> RankSample:
         rank = replace(rank, phase=phases.phase(rank))
         last, record.last = record.last, rank
         steps = (rank.steps or 0) - (last.steps or 0)

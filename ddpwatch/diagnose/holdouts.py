@@ -8,14 +8,14 @@ from ddpwatch.diagnose.waits import Ranks
 from ddpwatch.model import Cause, Phase, RankSample, State, Tier, Verdict
 
 WORKING_S = 5.0  # work comes in bursts, so it counts for this long
-POLLING_S = 3.0  # a rank that wakes, but has not left the phase for this long
+POLLING_S = 3.0  # a rank that runs Python is still stuck if it stays in one phase for this long
 _STUCK_IN = (Phase.BACKWARD, Phase.OPTIMIZER, *work.DEVICE_PHASES)
 _GPU_ADVICE = (
     "a kernel that never ends, or a GPU or driver fault. Run `ddpwatch doctor --stress 2m`;"
     " CUDA_LAUNCH_BLOCKING=1 finds the kernel."
 )
 # Cause, place, advice.
-_STANDING = {
+_DIAGNOSIS_BY_PHASE = {
     Phase.BACKWARD: (
         Cause.STUCK_IN_BACKWARD,
         "in backward",
@@ -35,10 +35,8 @@ _STANDING = {
     Phase.LOADER: (
         Cause.LOADER_BLOCKED,
         "in the data loader",
-        (
-            "a read that never returns (a dead mount?) or a lock copied by fork. Try num_workers=0,"
-            " or the loader's timeout."
-        ),
+        "a read that never returns (a dead mount?) or a lock copied by fork. Try num_workers=0,"
+        " or the loader's timeout.",
     ),
     Phase.COMPILE: (
         Cause.COMPILE_BLOCKED,
@@ -48,27 +46,21 @@ _STANDING = {
     Phase.STARTUP: (
         Cause.STARTUP_BLOCKED,
         "before training has started",
-        (
-            "it waits for something that another rank does only after init_process_group, or for a"
-            " file or a server."
-        ),
+        "it waits for something that another rank does only after init_process_group, or for a"
+        " file or a server.",
     ),
     Phase.EXIT: (
         Cause.EXIT_BLOCKED,
         "while exiting",
-        (
-            "an exit handler, a thread that is no daemon, a child process or destroy_process_group"
-            " does not end."
-        ),
+        "an exit handler, a thread that is no daemon, a child process or destroy_process_group"
+        " does not end.",
     ),
 }
 ELSEWHERE = (
     Cause.HOLDOUT_BLOCKED,
     "in the script",
-    (
-        "a lock, a queue, a sleep or a read that never returns. If the wait is meant, wrap it in"
-        " ddpwatch.pause()."
-    ),
+    "a lock, a queue, a sleep or a read that never returns. If the wait is meant, wrap it in"
+    " ddpwatch.pause().",
 )
 
 
@@ -87,11 +79,10 @@ def _stuck(rank: RankSample) -> bool:
 
 
 def diagnose_holdouts(ranks: Ranks, holdouts: Collection[int]) -> Verdict:
-    """Judge the ranks that the job is waiting for."""
+    """The verdict on the ranks that the job is waiting for."""
     if working := [n for n in sorted(holdouts) if works(ranks[n])]:
-        summary = (
-            f"{are(working)} {work.doing(ranks[working[0]]) or 'working'} but making no progress"
-        )
+        doing = work.doing(ranks[working[0]]) or "working"
+        summary = f"{are(working)} {doing} but making no progress"
         advice = (
             "a checkpoint, an evaluation or a compilation; if not, a loop that never ends."
             " --max-stall sets a ceiling."
@@ -99,47 +90,30 @@ def diagnose_holdouts(ranks: Ranks, holdouts: Collection[int]) -> Verdict:
         return Verdict(
             Tier.WORKING, Cause.HOLDOUT_WORKING, ordered(working), summary=summary, advice=advice
         )
-    if frozen := [n for n in holdouts if ranks[n].state is State.STOPPED]:
+    if frozen := ordered(n for n in holdouts if ranks[n].state is State.STOPPED):
         advice = f"something sent it SIGSTOP. `kill -CONT {ranks[min(frozen)].pid}` resumes it."
-        return Verdict(
-            Tier.SILENT,
-            Cause.RANK_FROZEN,
-            ordered(frozen),
-            summary=f"{are(frozen)} frozen",
-            advice=advice,
-        )
+        summary = f"{are(frozen)} frozen"
+        return Verdict(Tier.SILENT, Cause.RANK_FROZEN, frozen, summary=summary, advice=advice)
     stuck = [n for n in holdouts if _stuck(ranks[n])]
     named = ordered(stuck or holdouts)
     first = ranks[named[0]]
     if not first.alive:
-        return Verdict(
-            Tier.SILENT,
-            Cause.HOLDOUT_ENDED,
-            named,
-            summary=f"{have(named)} exited",
-            advice="it ended before its peers were done with it.",
-        )
+        summary, advice = f"{have(named)} exited", "it ended before its peers were done with it."
+        return Verdict(Tier.SILENT, Cause.HOLDOUT_ENDED, named, summary=summary, advice=advice)
     alike = all(ranks[n].phase is first.phase for n in named)
-    cause, location, advice = _STANDING.get(first.phase, ELSEWHERE) if alike or stuck else ELSEWHERE
+    phase = first.phase if alike or stuck else Phase.UNKNOWN
+    cause, location, advice = _DIAGNOSIS_BY_PHASE.get(phase, ELSEWHERE)
     if first.phase is Phase.FORWARD and alike:
         location = "in forward"
     summary = f"{are(named)} standing still {location}"
     if first.state is State.DISK_SLEEP:
-        summary, advice = (
-            f"{summary}, in uninterruptible sleep",
-            "a dead mount, a failing disk or a driver. See dmesg.",
-        )
+        summary += ", in uninterruptible sleep"
+        advice = "a dead mount, a failing disk or a driver. See dmesg."
     elif first.reporting and not first.fresh and first.ended_s is None:
         summary += ", in native code that holds the GIL"
     failure = phases.failure_of(first)
     if failure:
         summary += f", after {headline(failure)}"
     shown = failure if first.phase is Phase.EXIT and failure and failure.fatal else None
-    return Verdict(
-        Tier.STUCK if stuck else Tier.SILENT,
-        cause,
-        named,
-        summary=summary,
-        advice=advice,
-        exception=shown,
-    )
+    tier = Tier.STUCK if stuck else Tier.SILENT
+    return Verdict(tier, cause, named, summary=summary, advice=advice, exception=shown)

@@ -1,4 +1,4 @@
-"""What ranks that can't be reached do to a verdict: they are its cause, or they leave it open."""
+"""Amends a verdict for unreachable ranks: they are to blame, or they leave the cause unknown."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,9 +9,14 @@ from ddpwatch.diagnose.verdicts import are, ordered
 from ddpwatch.diagnose.waits import Ranks
 from ddpwatch.model import Cause, RankSample, Retry, Snapshot, Tier, Verdict
 
-TOGETHER_S = 5.0  # a stall that began this soon after a node fell silent began with it
-# Verdicts that say only that nobody who can be seen holds the job up.
-_OPEN = (Cause.HOLDOUT_UNSEEN, Cause.UNRECORDED_WAIT, Cause.CONNECTION_BLOCKED, Cause.EXIT_HANG)
+STALL_AFTER_SILENCE_S = 5.0  # a stall this soon after a node fell silent is blamed on that node
+# These causes say only that no visible rank holds the job up.
+_NO_HOLDOUT = (
+    Cause.HOLDOUT_UNSEEN,
+    Cause.UNRECORDED_WAIT,
+    Cause.CONNECTION_BLOCKED,
+    Cause.EXIT_HANG,
+)
 
 
 def name_nodes(ranks: Sequence[RankSample]) -> str:
@@ -30,22 +35,24 @@ def explain(verdict: Verdict, seen: Ranks, snapshot: Snapshot) -> Verdict:
     if not others:
         return verdict
     verdict = replace(verdict, unseen=_unseen(others, snapshot))
-    missed = [rank for rank in others if rank.unheard_s is not None]
+    silent = [rank for rank in others if rank.unheard_s is not None]
     if verdict.tier is Tier.CRASH:
         if verdict.culprits or not crashes.only_victims(seen):
             return verdict
         victims = ordered([*verdict.waiting, *verdict.suspects])
         verdict = replace(verdict, suspects=(), waiting=victims)
-        return _blame(verdict, missed, snapshot, Tier.CRASH) if missed else verdict
-    if verdict.cause not in _OPEN:
+        return _blame(verdict, silent, snapshot, Tier.CRASH) if silent else verdict
+    if verdict.cause not in _NO_HOLDOUT:
         return verdict
     waiting = ordered([*verdict.waiting, *verdict.culprits, *verdict.suspects])
     verdict = replace(verdict, culprits=(), suspects=(), waiting=waiting)
-    if left := [rank for rank in missed if rank.left]:
+    if left := [rank for rank in silent if rank.left]:
         return _blame(verdict, left, snapshot, Tier.DEADLOCK)
     # If the job went on after a node fell silent, what was lost is its watchdog, not its ranks.
-    margin_s = TOGETHER_S + 2 * max((rank.gap_s or 0 for rank in seen.values()), default=0)
-    if lost := [rank for rank in missed if (rank.unheard_s or 0) <= verdict.stalled_s + margin_s]:
+    margin_s = STALL_AFTER_SILENCE_S + 2 * max(
+        (rank.gap_s or 0 for rank in seen.values()), default=0
+    )
+    if lost := [rank for rank in silent if (rank.unheard_s or 0) <= verdict.stalled_s + margin_s]:
         busy = any(rank.worked_s is not None for rank in lost)
         quiet_s = min(verdict.quiet_s, *(rank.unheard_s or 0 for rank in lost))
         verdict = replace(verdict, quiet_s=quiet_s)
@@ -67,15 +74,15 @@ def _unseen(others: Sequence[RankSample], snapshot: Snapshot) -> str:
 
 
 def _blame(
-    verdict: Verdict, missed: Sequence[RankSample], snapshot: Snapshot, tier: Tier
+    verdict: Verdict, silent: Sequence[RankSample], snapshot: Snapshot, tier: Tier
 ) -> Verdict:
-    numbers, nodes = ordered(rank.rank for rank in missed), name_nodes(missed)
-    gone = {rank.node for rank in missed}
-    left = all(rank.left for rank in missed)
+    numbers, nodes = ordered(rank.rank for rank in silent), name_nodes(silent)
+    gone = {rank.node for rank in silent}
+    left = all(rank.left for rank in silent)
     # Whoever has lost the store, or most other nodes, may be the one that is cut off.
     few = len(gone) == 1 or 2 * len(gone) < len({rank.node for rank in snapshot.ranks} - {None})
     sure = left or (few and not snapshot.cut_off)
-    unheard = text.duration(min(rank.unheard_s or 0 for rank in missed))
+    unheard = text.duration(min(rank.unheard_s or 0 for rank in silent))
     if left:
         happened = "left the job"
         advice = "ddpwatch there was told to stop, or could not go on. Its own log says why."

@@ -26,16 +26,8 @@ _DISTRIBUTED = re.compile(
 )
 _DEBUGGER_STOPS = {"interaction", "cmdloop", "_cmdloop", "do_wait_suspend", "_do_wait_suspend"}
 _DEBUGGER_FILE = re.compile(r"(pdb|bdb|pudb|debugger|pydevd)\w*(\.py|/)")
-_SYNCHRONISING = {
-    "item",
-    "cpu",
-    "tolist",
-    "synchronize",
-    "_cuda_synchronize",
-    "nonzero",
-    "replay",
-    "_cuda_emptyCache",
-}
+_SYNCHRONISING = {"item", "cpu", "tolist", "nonzero", "replay"}
+_SYNCHRONISING |= {"synchronize", "_cuda_synchronize", "_cuda_emptyCache"}
 _CUDA_NATIVE = re.compile(
     r"^cu(da)?[A-Z]|^cudnn|^cublas|^p?nccl[A-Z]|^hip[A-Zb]|^hsa_|^rocblas|^miopen"
 )
@@ -48,7 +40,7 @@ def is_users(file: str) -> bool:
 
 
 def users_frame(frames: Sequence[Frame]) -> Frame | None:
-    """Training code that was installed with pip is second best, and any frame is third."""
+    """The innermost frame of the user's code; else of pip-installed training code; else of any."""
     own = (f for f in frames if is_users(f.file))
     installed = (f for f in frames if not _LIBRARY.search(f.file) and not _FRAMEWORK.search(f.file))
     return next(own, None) or next(installed, None) or next(iter(frames), None)
@@ -77,7 +69,7 @@ def callee(thread: Thread) -> str:
     return _callee(source(thread))
 
 
-def _within(frames: Sequence[Frame], file: str, *functions: str) -> int | None:
+def _frame_index(frames: Sequence[Frame], file: str, *functions: str) -> int | None:
     for index, frame in enumerate(frames):
         if frame.file.endswith(file) and (not functions or frame.function in functions):
             return index
@@ -98,17 +90,22 @@ def delegates(rank: RankSample) -> list[Thread]:
     others = [thread for thread in rank.threads if not thread.training and thread.frames]
     if in_engine(frames):
         return [t for t in others if t.foreign and rank.cuda]
-    if _within(frames, "/torch/nn/parallel/parallel_apply.py") is not None:
-        return [t for t in others if _within(t.frames, "/parallel_apply.py") is not None]
+    if _frame_index(frames, "/torch/nn/parallel/parallel_apply.py") is not None:
+        return [t for t in others if _frame_index(t.frames, "/parallel_apply.py") is not None]
     return []
 
 
 def acting(rank: RankSample) -> tuple[Thread | None, tuple[Frame, ...]]:
-    """The thread that the rank's progress hangs on, and the whole stack that leads to it."""
+    """The thread that the rank's progress depends on, and the whole stack that leads to it."""
     training = rank.training_thread
     frames = training.frames if training else ()
     helper = next(iter(delegates(rank)), None)
     return (helper, helper.frames + frames) if helper else (training, frames)
+
+
+def joins_at_exit(frames: Sequence[Frame]) -> bool:
+    """Whether Python is exiting, and waits for its threads or child processes."""
+    return any(frame.function in ("_shutdown", "_exit_function") for frame in frames)
 
 
 def _in_debugger(frames: Sequence[Frame]) -> bool:
@@ -116,7 +113,7 @@ def _in_debugger(frames: Sequence[Frame]) -> bool:
 
 
 def _in_optimizer(frames: Sequence[Frame]) -> bool:
-    index = _within(frames, "/torch/optim/optimizer.py", "wrapper")
+    index = _frame_index(frames, "/torch/optim/optimizer.py", "wrapper")
     # Lightning and LBFGS run the whole training step in a closure, inside optimizer.step().
     return index is not None and not any(
         "closure" in f.function or "closure(" in (f.code or "") for f in frames[:index]
@@ -134,10 +131,10 @@ def _device_phase(thread: Thread) -> Phase | None:
     return Phase.DEVICE if thread.native or name in _SYNCHRONISING or name == "to" else None
 
 
-def likeness(rank: RankSample) -> object:
-    """Equal for ranks of one snapshot that have the same phase and place; and quick to take.
+def phase_key(rank: RankSample) -> object:
+    """A cheap cache key: ranks of one snapshot with equal keys have the same phase and line.
 
-    In a large job, equal stacks are one object. Any others only miss the short cut.
+    Stacks are compared by identity. In a large job equal stacks are one object; others just miss.
     """
     stacks = [
         (id(t.frames), t.training, t.foreign, t.stale, t.call, t.native) for t in rank.threads
@@ -154,7 +151,7 @@ def phase(rank: RankSample) -> Phase:
     if rank.alive and any(_in_debugger(t.frames) for t in everything if not t.stale):
         return Phase.DEBUGGER
     c10d = "/torch/distributed/distributed_c10d.py"
-    destroying = _within(frames, c10d, "destroy_process_group") is not None
+    destroying = _frame_index(frames, c10d, "destroy_process_group") is not None
     if rank.ended_s is not None or (destroying and not rank.has_more_to_do):
         return Phase.EXIT
     if thread is None or not frames:
@@ -169,18 +166,18 @@ def phase(rank: RankSample) -> Phase:
         return Phase.BACKWARD
     if _in_optimizer(frames):
         return Phase.OPTIMIZER
-    if _within(frames, "/torch/utils/data/dataloader.py") is not None:
+    if _frame_index(frames, "/torch/utils/data/dataloader.py") is not None:
         return Phase.LOADER
-    if _within(frames, "/torch/nn/modules/module.py", "_call_impl") is not None:
+    if _frame_index(frames, "/torch/nn/modules/module.py", "_call_impl") is not None:
         return Phase.FORWARD
     return Phase.SCRIPT if rank.steps or rank.collectives or rank.heartbeats else Phase.STARTUP
 
 
 def in_distributed(thread: Thread) -> bool:
     """Whether its innermost frame is torch.distributed's own, or DDP's."""
-    return bool(thread.frames and _DISTRIBUTED.search(thread.frames[0].file)) and (
-        not _moves_inputs(thread)
-    )
+    if not thread.frames or thread.frames[0].function in ("to_map", "_recursive_to"):
+        return False  # in these two, DDP only moves its inputs to the device
+    return bool(_DISTRIBUTED.search(thread.frames[0].file))
 
 
 def in_collective(rank: RankSample) -> bool:
@@ -188,7 +185,9 @@ def in_collective(rank: RankSample) -> bool:
     thread, frames = acting(rank)
     if thread is None or not frames:
         return False
-    creating = _within(frames, "/distributed_c10d.py", "init_process_group", "_new_group_with_tag")
+    creating = _frame_index(
+        frames, "/distributed_c10d.py", "init_process_group", "_new_group_with_tag"
+    )
     if creating is not None or in_distributed(thread):
         return True
     code = source(thread)
@@ -203,23 +202,18 @@ def polls(rank: RankSample) -> bool:
     return any("is_completed" in (frame.code or "") for frame in acting(rank)[1][:1])
 
 
-def _moves_inputs(thread: Thread) -> bool:
-    return thread.frames[0].function in ("to_map", "_recursive_to")
-
-
 def blocked_worker(rank: RankSample) -> Thread | None:
     """The loader worker that is in the middle of a batch; the others have finished theirs."""
-    busy = []
     for thread in (t for child in rank.children for t in child.threads):
-        index = _within(thread.frames, "/torch/utils/data/_utils/worker.py", "_worker_loop")
+        index = _frame_index(thread.frames, "/torch/utils/data/_utils/worker.py", "_worker_loop")
         # A forked worker's stack goes on into its parent's frames.
         if index and not thread.frames[index - 1].file.endswith("/multiprocessing/queues.py"):
-            busy.append(Thread(thread.name, thread.frames[:index]))
-    return next(iter(busy), None)
+            return Thread(thread.name, thread.frames[:index])
+    return None
 
 
 def failure_of(rank: RankSample) -> Failure | None:
-    """Its exception, unless that is a library's own business or only ends an iteration."""
+    """The rank's exception, unless it stayed inside a library or only ends an iteration."""
     failure = rank.failure
     if failure is None or failure.fatal:
         return failure
@@ -244,20 +238,13 @@ def where(rank: RankSample, *, at_raise: bool = False) -> Where | None:
             *(t for t in rank.threads if not t.stale),
             *(t for child in rank.children for t in child.threads),
         ]
-        frames = next(
-            (t.frames for t in lingering if any(is_users(f.file) for f in t.frames)), frames
-        )
+        users = (t.frames for t in lingering if any(is_users(f.file) for f in t.frames))
+        frames = next(users, frames)
     frame = users_frame(frames)
     if frame is None:
         return None
     found = rank.phase
     if frames is (failure and failure.frames) or not rank.alive:
-        found = phase(
-            RankSample(
-                rank.rank,
-                rank.state,
-                steps=rank.steps,
-                threads=(Thread("", frames, training=True),),
-            )
-        )
+        thread = Thread("", frames, training=True)
+        found = phase(RankSample(rank.rank, rank.state, steps=rank.steps, threads=(thread,)))
     return Where(rank.rank, found, frame.file, frame.line, frame.function, frame.code)

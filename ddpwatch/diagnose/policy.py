@@ -1,20 +1,15 @@
-"""When to look closer, when to report, and when to end an attempt."""
+"""When to report a stall, when to save its evidence, and when to end the attempt."""
 
 from collections.abc import Sequence
 from enum import IntEnum
 
-from ddpwatch.model import (
-    Cause,
-    RankSample,
-    Tier,
-    Verdict,
-)
+from ddpwatch.model import Cause, RankSample, Tier, Verdict
 from ddpwatch.settings import Settings
 
 REPORT_S = 10.0
 STARTUP_REPORT_S = 120.0
 STUCK_S = 60.0
-SEEN_QUIET_S = 1.0
+MIN_QUIET_BEFORE_SAVE_S = 1.0
 NO_TIMEOUT_S = 1800.0
 STEPS_TO_TRUST = 3
 
@@ -31,7 +26,7 @@ def usual_gap_s(ranks: Sequence[RankSample]) -> float:
 
 
 def second_look_s(verdict: Verdict, ranks: Sequence[RankSample]) -> float:
-    """How long a proof must stand. A rank that has ended is often about to exit, and say more."""
+    """How long a deadlock must last. A rank whose script has ended may soon exit, and tell more."""
     if verdict.cause == Cause.HOLDOUT_ENDED:
         return 3.0
     if verdict.exception and verdict.exception.fatal:
@@ -42,9 +37,9 @@ def second_look_s(verdict: Verdict, ranks: Sequence[RankSample]) -> float:
 
 
 def is_hung(verdict: Verdict | None, *, by_hand: bool) -> bool:
-    """True if the ranks are not expected to handle a signal, so that they must show that they do.
+    """True if the ranks are not expected to handle a signal, so that idle ones get no grace period.
 
-    A rank that could yet go on can still save. It gets a scheduler's time for that, not Ctrl+C's.
+    A rank that might still wake could save a checkpoint, so it gets one, unless stopped `by_hand`.
     """
     if verdict is None or verdict.tier is Tier.WORKING:
         return False
@@ -59,13 +54,10 @@ def _margin_s(timeout_s: float) -> float:
 
 def timeout_is_near(verdict: Verdict) -> bool:
     """Whether torch is about to end a job that is working."""
-    if (
-        verdict.tier is not Tier.WORKING
-        or verdict.timeout_s is None
-        or verdict.timeout_left_s is None
-    ):
+    timeout_s, left_s = verdict.timeout_s, verdict.timeout_left_s
+    if verdict.tier is not Tier.WORKING or timeout_s is None or left_s is None:
         return False
-    return verdict.timeout_left_s <= min(verdict.timeout_s / 2, max(10.0, verdict.timeout_s / 5))
+    return left_s <= min(timeout_s / 2, max(10.0, timeout_s / 5))
 
 
 def _users_limit_reached(verdict: Verdict, settings: Settings) -> bool:
@@ -99,7 +91,7 @@ def _timeout_is_due(verdict: Verdict) -> bool:
     if verdict.tier is Tier.WORKING or verdict.timeout_s is None or verdict.timeout_left_s is None:
         return False
     # A short timeout may come before there was time to see whether the holdout works.
-    seen = min(verdict.quiet_s, verdict.stalled_s) >= SEEN_QUIET_S
+    seen = min(verdict.quiet_s, verdict.stalled_s) >= MIN_QUIET_BEFORE_SAVE_S
     return seen and verdict.timeout_left_s <= _margin_s(verdict.timeout_s)
 
 

@@ -17,9 +17,9 @@ from ddpwatch.model import Event, EventName, GpuSample, RankSample
 
 BLOCK_S = 2.5
 WINDOWS = (12, 15, 18, 40)  # in blocks: short ones are quick, and the long one sees a smaller lead
-LEAST_SHARE = 0.15  # a rank that is 1.2 times slower costs the others 0.17
-LEAST_SAMPLES = 60
-Z, T = 4.3, 4.5  # standard errors, of the samples and of the blocks
+MIN_LOST_SHARE = 0.15  # a rank that is 1.2 times slower costs the others 0.17
+MIN_SAMPLES = 60
+MIN_Z, MIN_T = 4.3, 4.5  # the lead in standard errors: over samples, and over blocks
 MAX_NAMED = 4  # at a time: a slow node is several slow ranks
 
 
@@ -46,9 +46,7 @@ class _Counts:
 
 
 @dataclass(frozen=True, slots=True)
-class _Mark:
-    """The end of a block."""
-
+class _BlockEnd:
     at: float
     ranks: dict[int, _Counts]
     samples: int
@@ -56,8 +54,10 @@ class _Mark:
 
 
 class Stragglers:
+    """Names each straggler once per episode. Only one thread may call `update`."""
+
     def __init__(self) -> None:
-        self._marks: deque[_Mark] = deque(maxlen=WINDOWS[-1] + 1)
+        self._block_ends: deque[_BlockEnd] = deque(maxlen=WINDOWS[-1] + 1)
         self._named: set[int] = set()
 
     def update(
@@ -65,16 +65,16 @@ class Stragglers:
     ) -> list[Event]:
         if not self._close_block(now, ranks):
             return []
-        marks, events, slow = list(self._marks), list[Event](), set[int]()
-        for blocks in (size for size in WINDOWS if size < len(marks)):
-            window = marks[-blocks - 1 :]
-            counts = _taking_part(window[0], window[-1])
+        ends, events, slow = list(self._block_ends), list[Event](), set[int]()
+        for blocks in (size for size in WINDOWS if size < len(ends)):
+            window = ends[-blocks - 1 :]
+            counts = _participants(window[0], window[-1])
             for rank, usual in _usual_waiting(counts).items():
                 share = usual - counts[rank].waiting
-                if share >= LEAST_SHARE / 2:
+                if share >= MIN_LOST_SHARE / 2:
                     slow.add(rank)
                 if (
-                    share >= LEAST_SHARE
+                    share >= MIN_LOST_SHARE
                     and rank not in self._named
                     and len(events) < MAX_NAMED
                     and _beyond_noise(counts[rank], usual, len(counts))
@@ -84,12 +84,12 @@ class Stragglers:
                     own = next(sample for sample in ranks if sample.rank == rank)
                     why = _why(own, share, counts, gpus)
                     events.append(_event(rank, share, now - window[0].at, why))
-        if len(marks) > WINDOWS[-1]:
+        if len(ends) > WINDOWS[-1]:
             self._named &= slow  # an episode ends when no window shows it any more
         return events
 
     def _close_block(self, now: float, ranks: Sequence[RankSample]) -> bool:
-        if len(ranks) < 2 or (self._marks and now - self._marks[-1].at < BLOCK_S):
+        if len(ranks) < 2 or (self._block_ends and now - self._block_ends[-1].at < BLOCK_S):
             return False
         counts = {
             r.rank: _Counts(
@@ -98,32 +98,26 @@ class Stragglers:
             for r in ranks
             if r.alive and r.samples
         }
-        last = self._marks[-1].ranks if self._marks else {}
-        if last.keys() != counts.keys() or any(
-            counts[rank].samples < last[rank].samples for rank in last
-        ):
-            self._marks.clear()
+        last = self._block_ends[-1].ranks if self._block_ends else {}
+        if last.keys() != counts.keys() or any(counts[r].samples < last[r].samples for r in last):
+            self._block_ends.clear()
         else:
             moved = sum(
-                own.steps != last[rank].steps
-                if own.steps
-                else own.collectives != last[rank].collectives
-                for rank, own in counts.items()
+                own.steps != last[r].steps if own.steps else own.collectives != last[r].collectives
+                for r, own in counts.items()
             )
             if moved * 2 <= len(counts):
                 return False
-        samples, waits = (
-            sum(c.samples for c in counts.values()),
-            sum(c.waits for c in counts.values()),
-        )
-        self._marks.append(_Mark(now, counts, samples, waits))
+        samples = sum(c.samples for c in counts.values())
+        waits = sum(c.waits for c in counts.values())
+        self._block_ends.append(_BlockEnd(now, counts, samples, waits))
         return True
 
 
-def _taking_part(first: _Mark, last: _Mark) -> dict[int, _Counts]:
+def _participants(first: _BlockEnd, last: _BlockEnd) -> dict[int, _Counts]:
     """A rank without collectives never waits, and nobody waits for it."""
     counts = {rank: last.ranks[rank] - first.ranks[rank] for rank in last.ranks}
-    return {r: c for r, c in counts.items() if c.samples >= LEAST_SAMPLES and c.collectives}
+    return {r: c for r, c in counts.items() if c.samples >= MIN_SAMPLES and c.collectives}
 
 
 def _usual_waiting(counts: dict[int, _Counts]) -> dict[int, float]:
@@ -141,10 +135,10 @@ def _beyond_noise(own: _Counts, usual: float, ranks: int) -> bool:
     gap = 2 * (math.asin(math.sqrt(min(1.0, usual))) - math.asin(math.sqrt(own.waiting)))
     error = math.sqrt((1 + min(1.0, 1.5 / (ranks - 1))) / own.samples)
     # Each further rank is another chance of a fluke.
-    return gap / error >= math.sqrt(Z**2 + 2 * math.log(ranks))
+    return gap / error >= math.sqrt(MIN_Z**2 + 2 * math.log(ranks))
 
 
-def _steady(rank: int, window: Sequence[_Mark]) -> bool:
+def _steady(rank: int, window: Sequence[_BlockEnd]) -> bool:
     """A t-test over blocks: samples within one step or one pause are not independent."""
     leads = []
     for before, after in pairwise(window):
@@ -152,13 +146,13 @@ def _steady(rank: int, window: Sequence[_Mark]) -> bool:
         samples = after.samples - before.samples - own.samples
         if own.samples and samples:
             leads.append((after.waits - before.waits - own.waits) / samples - own.waiting)
-    if len(leads) < WINDOWS[0] or median(leads) < LEAST_SHARE * 0.8:
+    if len(leads) < WINDOWS[0] or median(leads) < MIN_LOST_SHARE * 0.8:
         return False
     mean = fmean(leads)
     error = math.sqrt(fmean((lead - mean) ** 2 for lead in leads) / (len(leads) - 1))
     steps = window[-1].ranks[rank].steps - window[0].ranks[rank].steps
-    # Where a block holds few steps, luck in step times is not averaged away, so more is asked.
-    return mean >= error * T * (1 + len(leads) / max(steps, len(leads)))
+    # With few steps per block, random step times don't average out, so the threshold rises.
+    return mean >= error * MIN_T * (1 + len(leads) / max(steps, len(leads)))
 
 
 def _why(

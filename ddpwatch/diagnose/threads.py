@@ -1,4 +1,4 @@
-"""Whose a thread is, and whether it could go on by itself."""
+"""Whether a thread is the script's or a library's, and whether it could wake by itself."""
 
 import re
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from ddpwatch.model import RankSample, Thread
 _PACKAGE = re.compile(r"-packages/(\w+)")
 _UNTIMED = re.compile(r"\.(acquire|get|join)\((block(ing)?=True)?\)$|_wait_for_tstate_lock\(\)$")
 _WITH_LOCK = re.compile(r"with [\w.]+:")
-# Frames of the standard library below which it runs whatever the script has handed it.
+# Functions of the standard library that run tasks submitted by the script.
 _RUNS_TASKS = {
     ("concurrent/futures/thread.py", "run"),
     ("asyncio/base_events.py", "run_forever"),
@@ -57,19 +57,19 @@ def _is_scripts(thread: Thread, trainers: set[str], joining: bool) -> bool:
         package = _PACKAGE.search(thread.timer)
         return package is None or package[1] in (*trainers, "torch")
     packages = _packages(thread)
-    return bool(packages & trainers) or any(
-        phases.is_users(frame.file)
-        or "/torch/distributed/" in frame.file
-        or (
-            not packages
-            and any(frame.file.endswith(f) and frame.function == name for f, name in _RUNS_TASKS)
-        )
-        for frame in thread.frames
-    )
+    if packages & trainers:
+        return True
+    for frame in thread.frames:
+        runs_tasks = any(frame.file.endswith(f) and frame.function == n for f, n in _RUNS_TASKS)
+        if phases.is_users(frame.file) or "/torch/distributed/" in frame.file:
+            return True
+        if runs_tasks and not packages:
+            return True
+    return False
 
 
 def others(rank: RankSample) -> Iterator[Thread]:
-    """The script's threads beside the training thread. A library's own helpers are not."""
+    """The script's threads other than the training thread. Libraries' threads are left out."""
     trainers, delegates = _packages(rank.training_thread) - {"torch"}, phases.delegates(rank)
     joining = any(map(_joins, rank.threads))
     for thread in rank.threads:

@@ -1,4 +1,4 @@
-"""What every verdict is made of, whatever its tier."""
+"""Building blocks of verdicts: wording, blame, durations and source lines."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ddpwatch import text
 from ddpwatch.diagnose import errors, phases, work
-from ddpwatch.diagnose.waits import Ranks, Wait
+from ddpwatch.diagnose.waits import Ranks, Wait, all_waiters
 from ddpwatch.model import Failure, Phase, RankSample, Site, Tier, Verdict, Where
 
 
@@ -20,6 +20,11 @@ def are(ranks: Collection[int]) -> str:
 
 def have(ranks: Collection[int]) -> str:
     return f"{text.name_ranks(ranks)} {'has' if len(ranks) == 1 else 'have'}"
+
+
+def has_failed(rank: RankSample) -> bool:
+    """An exception that was caught, as by an exit handler, is no failure."""
+    return bool(rank.exit_code) or rank.raised_fatally
 
 
 def headline(failure: Failure) -> str:
@@ -37,10 +42,10 @@ def minority(sides: Sequence[Collection[int]], undecided: int = 0) -> set[int]:
     return {rank for side in by_size[1:] for rank in side}
 
 
-def raising(ranks: Ranks, sides: Sequence[Collection[int]]) -> set[int]:
-    """Those whose exception may be why they are where they are: all on their side have one.
+def ranks_that_raised(ranks: Ranks, sides: Sequence[Collection[int]]) -> set[int]:
+    """The ranks of each side on which all have an exception, which may explain the split.
 
-    Nobody if every rank has one, or if it is only a lost connection or a timeout.
+    Empty if that is true of every side. A lost connection or a timeout does not count.
     """
 
     def raised(rank: int) -> bool:
@@ -59,7 +64,7 @@ ONE_CALL_MORE = (
 
 
 def left_early(finished: Sequence[RankSample], waiters: Sequence[RankSample]) -> bool:
-    """Whether those that finished stopped short. Otherwise the waiters may make a call more."""
+    """True if the finished ranks stopped short; False if the waiters may be in an extra call."""
     steps = min(rank.steps or 0 for rank in finished)
     wheres = (phases.where(rank, at_raise=True) for rank in waiters)
     return (
@@ -92,7 +97,7 @@ def with_clocks(
 ) -> Verdict:
     """Add who waits and for how long. `watched` are the ranks whose next move ends the stall."""
     named = {*verdict.culprits}
-    waiters = {rank for wait in waits for rank in wait.waiters}
+    waiters = all_waiters(waits)
     stalls = [_stalled_s(ranks[rank]) for rank in watched]
     if waiters:
         stalls.append(max(max(ranks[rank].idle_s, ranks[rank].waiting_s or 0) for rank in waiters))
@@ -108,32 +113,25 @@ def with_clocks(
     )
 
 
-def with_places(verdict: Verdict, ranks: Ranks) -> Verdict:
+def with_sites(verdict: Verdict, ranks: Ranks) -> Verdict:
     named = dict.fromkeys(ordered([*verdict.culprits, *verdict.suspects]))
     raised = verdict.exception is not None
     found = {rank: phases.where(ranks[rank], at_raise=raised) for rank in named}
     alike: dict[object, Where | None] = {}
     for rank in (rank for rank in verdict.waiting if rank not in named):
-        likeness = phases.likeness(ranks[rank])
-        if likeness not in alike:
-            alike[likeness] = phases.where(ranks[rank])
-        found[rank] = alike[likeness]  # with the first one's number, which is the one a site shows
+        phase_key = phases.phase_key(ranks[rank])
+        if phase_key not in alike:
+            alike[phase_key] = phases.where(ranks[rank])
+        found[rank] = alike[phase_key]  # it names the first such rank, as a site does
     sites: dict[tuple[bool, tuple[str, int] | None], list[int]] = defaultdict(list)
     for rank, where in found.items():
         sites[rank not in named, place(where)].append(rank)
-    unseen = [
-        n
-        for n, rank in ranks.items()
-        if rank.alive
-        and rank.ended_s is None
-        and not any(t.frames and not t.stale for t in rank.threads)
-    ]
+    running = {n: rank for n, rank in ranks.items() if rank.alive and rank.ended_s is None}
+    unseen = [n for n, r in running.items() if not any(t.frames and not t.stale for t in r.threads)]
     return replace(
         verdict,
         where=tuple(where for rank in named if (where := found[rank])),
-        sites=tuple(
-            Site(tuple(members), key[0], found[members[0]]) for key, members in sites.items()
-        ),
+        sites=tuple(Site(tuple(there), key[0], found[there[0]]) for key, there in sites.items()),
         unseen=verdict.unseen
         or (f"no stack could be read from {text.name_ranks(unseen)}" if unseen else None),
     )

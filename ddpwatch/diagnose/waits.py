@@ -33,6 +33,10 @@ class Wait:
             self.timeout_s, self.timeout_left_s = timeout_s, round(timeout_s - waited_s, 3)
 
 
+def all_waiters(waits: Iterable[Wait]) -> set[int]:
+    return {rank for wait in waits for rank in wait.waiters}
+
+
 def group_of(rank: RankSample, name: str | None) -> Group | None:
     return next((group for group in rank.groups or () if group.name == name), None)
 
@@ -43,7 +47,7 @@ def identity(group: Group) -> object:
 
 
 def _records(rank: RankSample, group: Group) -> list[Group]:
-    """The rank's own lists of that group: one for each backend that it has used."""
+    """The rank's own records of that group: one for each backend that it has used."""
     return [own for own in rank.groups or () if identity(own) == identity(group)]
 
 
@@ -60,15 +64,12 @@ def pending(group: Group) -> list[Op]:
 
 
 def _joined(member: RankSample, group: Group, op: Op, some_started: bool) -> bool | None:
-    if (
-        member.call
-        and member.call.name in ("init_process_group", "new_group")
-        and not member.groups
-    ):
+    creating = member.call and member.call.name in ("init_process_group", "new_group")
+    if creating and not member.groups:
         return False
     records = _records(member, group)
     if not records:
-        # It has yet to create the group, unless it is in another world or another of its lives.
+        # It has yet to create the group, unless it is in a separate or re-initialised world.
         elsewhere = member.world is not None and member.world.store != group.store
         return None if member.groups is None or elsewhere else False
     own = next((each for each in records if each.backend == group.backend), None)
@@ -94,11 +95,8 @@ def _set_holdouts(wait: Wait, joined: Mapping[int, bool | None], ranks: Ranks) -
     frozen = {rank for rank in unknown if ranks[rank].state is State.STOPPED}
     # A rank that can't be asked may be a waiter too, so it is blamed only if nobody else is.
     gone = {rank for rank in unknown if ranks[rank].state is State.EXITED}
-    away = {
-        r
-        for r in unknown - gone
-        if ranks[r].phase is not Phase.COLLECTIVE and ranks[r].phase not in work.DEVICE_PHASES
-    }
+    waiting_phases = (Phase.COLLECTIVE, *work.DEVICE_PHASES)
+    away = {rank for rank in unknown - gone if ranks[rank].phase not in waiting_phases}
     wait.holdouts = missing | frozen or gone or away or unknown
     wait.certain = bool(missing or gone) or not (unknown or wait.absent)
 
@@ -158,9 +156,8 @@ def _transfers_of(rank: RankSample) -> list[_Transfer]:
         tag = call.tag if call and in_call and not rank.cuda else None
         if op.name in ("send", "recv") and (peers or group.foreign):
             awaited = anywhere or in_call
-            found.append(
-                _Transfer(op.name, group.name, peers, tag, op.timeout_s, op.age_s, awaited)
-            )
+            transfer = _Transfer(op.name, group.name, peers, tag, op.timeout_s, op.age_s, awaited)
+            found.append(transfer)
     if call and not call_recorded:
         peers, tag = [] if call.foreign else called, None if rank.cuda else call.tag
         waited_s = rank.still_s or 0
@@ -169,7 +166,7 @@ def _transfers_of(rank: RankSample) -> list[_Transfer]:
 
 
 def _hides_transfers(rank: RankSample, name: str | None) -> bool:
-    """Whether it may have posted one in that group that is not in its list."""
+    """Whether the rank may have posted a send or recv in that group that its sample lacks."""
     if not rank.fresh or (rank.waiting_s is not None and rank.groups is None):
         return True
     own = [group for group in rank.groups or () if group.name == name]
@@ -199,9 +196,8 @@ def _transfers(ranks: Ranks) -> Iterable[Wait]:
             if not any(joined.values()):
                 _set_holdouts(wait, joined, ranks)
                 if len(peers) > 1:  # any one of them can end the wait
-                    wait.holdouts = {
-                        peer for peer in peers if peer in ranks and ranks[peer].alive
-                    } or wait.holdouts
+                    alive = {peer for peer in peers if peer in ranks and ranks[peer].alive}
+                    wait.holdouts = alive or wait.holdouts
                     wait.certain = None not in joined.values()
             yield wait
 
@@ -290,13 +286,12 @@ def _unrecorded(ranks: Ranks, waiters: set[int]) -> Iterable[Wait]:
 
 def find(ranks: Ranks) -> list[Wait]:
     waits = [*_collectives(ranks), *_transfers(ranks), *_creations(ranks)]
-    return [*waits, *_unrecorded(ranks, {rank for wait in waits for rank in wait.waiters})]
+    return [*waits, *_unrecorded(ranks, all_waiters(waits))]
 
 
 def roots(waits: list[Wait]) -> set[int]:
     """Holdouts that wait for nobody."""
-    waiters = {rank for wait in waits for rank in wait.waiters}
-    return {rank for wait in waits for rank in wait.holdouts} - waiters
+    return {rank for wait in waits for rank in wait.holdouts} - all_waiters(waits)
 
 
 def deadlocked_ranks(waits: list[Wait]) -> set[int]:
@@ -321,18 +316,18 @@ def deadlocked_ranks(waits: list[Wait]) -> set[int]:
             queue += [index for index in held[rank] if index not in opened]
             opened.update(held[rank])
 
-    # Peel off the bystanders, for whom nobody on a cycle waits.
-    tied = own.keys() - free
-    left = [len(wait.waiters & tied) for wait in waits]
-    wanted = {rank: sum(left[index] > 0 for index in held[rank]) for rank in tied}
-    peel = [rank for rank in tied if not wanted[rank]]
+    # Remove the ranks that only wait for a cycle, and for whom no rank on it waits.
+    deadlocked = own.keys() - free
+    left = [len(wait.waiters & deadlocked) for wait in waits]
+    wanted = {rank: sum(left[index] > 0 for index in held[rank]) for rank in deadlocked}
+    peel = [rank for rank in deadlocked if not wanted[rank]]
     while peel:
         rank = peel.pop()
-        tied.remove(rank)
+        deadlocked.remove(rank)
         for index in own[rank]:
             left[index] -= 1
-            for holdout in waits[index].holdouts & tied if not left[index] else ():
+            for holdout in waits[index].holdouts & deadlocked if not left[index] else ():
                 wanted[holdout] -= 1
                 if not wanted[holdout]:
                     peel.append(holdout)
-    return tied
+    return deadlocked

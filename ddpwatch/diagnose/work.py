@@ -5,14 +5,14 @@ import re
 from ddpwatch.diagnose import phases
 from ddpwatch.model import Activity, Phase, RankSample
 
-STILL_S = 1.0
-BUSY_CORES = 0.25  # on the training thread, work whatever it is
-SOME_CORES = 0.03  # work too, in bursts longer than a polling loop's
+STANDS_STILL_S = 1.0
+BUSY_CORES = 0.25  # a training thread that uses this much is working
+BURSTY_CORES = 0.03  # so is one that uses this much, in bursts longer than a polling loop's
 BURST_S = 0.001
 SUBSTANTIAL_CORES = 0.15
 SUBSTANTIAL_BYTES = 32_000
-PROXY_CORES = 1.1  # that NCCL's proxy thread burns for a group while that waits
-KEEPALIVE_BYTES = 2_000  # NCCL keeps its own connections warm
+PROXY_CORES = 1.1  # what NCCL's proxy thread burns for each waiting group
+KEEPALIVE_BYTES = 2_000  # per second; NCCL sends some even on idle connections
 DEVICE_PHASES = (Phase.DEVICE, Phase.HOST_TO_DEVICE)
 _SPINS_WHILE_WAITING = (Phase.BACKWARD, Phase.COLLECTIVE, *DEVICE_PHASES)
 _NETWORK_FILE = re.compile(
@@ -22,7 +22,7 @@ _NETWORK_CALLS = ("recv", "recv_into", "send", "sendall", "sendfile")
 
 
 def stands_still(rank: RankSample) -> bool:
-    return (rank.still_s or 0) >= STILL_S
+    return (rank.still_s or 0) >= STANDS_STILL_S
 
 
 def inside_torch(rank: RankSample) -> bool:
@@ -44,7 +44,7 @@ def _native_cpu(rank: RankSample, activity: Activity) -> float:
 
 
 def computes(activity: Activity) -> bool:
-    bursts = activity.cpu >= SOME_CORES and activity.cpu >= activity.wakeups * BURST_S
+    bursts = activity.cpu >= BURSTY_CORES and activity.cpu >= activity.wakeups * BURST_S
     return activity.cpu >= BUSY_CORES or bursts
 
 
@@ -53,15 +53,10 @@ def _receives(rank: RankSample, activity: Activity) -> bool:
     if not activity.socket_io or not activity.wakeups:
         return False
     thread = rank.training_thread
-    if (
-        thread
-        and rank.phase is not Phase.LOADER
-        and (
-            phases.callee(thread) in _NETWORK_CALLS
-            or any(_NETWORK_FILE.search(f.file) for f in thread.frames[:3])
-        )
-    ):
-        return True
+    if thread and rank.phase is not Phase.LOADER:
+        in_library = any(_NETWORK_FILE.search(f.file) for f in thread.frames[:3])
+        if in_library or phases.callee(thread) in _NETWORK_CALLS:
+            return True
     alone = not any(t.woke for t in rank.threads if not t.training)
     return (
         alone
@@ -72,10 +67,8 @@ def _receives(rank: RankSample, activity: Activity) -> bool:
 
 def _threads_compute(rank: RankSample) -> bool:
     helpers = phases.delegates(rank) if stands_still(rank) else []
-    return (
-        sum(t.cpu or 0 for t in rank.threads if not t.training and t not in helpers)
-        >= SUBSTANTIAL_CORES
-    )
+    others = (t for t in rank.threads if not t.training and t not in helpers)
+    return sum(t.cpu or 0 for t in others) >= SUBSTANTIAL_CORES
 
 
 def transfers(rank: RankSample) -> bool:
@@ -87,7 +80,7 @@ def doing(rank: RankSample) -> str | None:
     activity = rank.activity
     if activity is None:
         return None
-    # CPU burnt with no Python run is a wait, in the places where waits spin.
+    # In these phases waits spin, so CPU use is not work unless Python code runs too.
     spinning = rank.phase in _SPINS_WHILE_WAITING and rank.still_s != 0
     native_cpu = 0 if spinning else _native_cpu(rank, activity)
     if activity.io:
@@ -96,21 +89,20 @@ def doing(rank: RankSample) -> str | None:
         return "computing"
     if transfers(rank) or _receives(rank, activity):
         return "using the network"
-    if activity.gpu_computing or (
-        activity.gpu_busy and rank.still_s == 0 and rank.phase in DEVICE_PHASES
-    ):
+    launches_kernels = rank.still_s == 0 and rank.phase in DEVICE_PHASES
+    if activity.gpu_computing or (activity.gpu_busy and launches_kernels):
         return "computing on its GPU"
     if _threads_compute(rank) or native_cpu >= SUBSTANTIAL_CORES:
         return "computing in another thread"
     if activity.child_cpu >= SUBSTANTIAL_CORES:
         return "computing in a child process"
-    return (
-        "reading or writing in the background" if activity.other_io >= SUBSTANTIAL_BYTES else None
-    )
+    if activity.other_io >= SUBSTANTIAL_BYTES:
+        return "reading or writing in the background"
+    return None
 
 
 def blocked(rank: RankSample) -> bool:
-    """Whether it can do nothing until an operation finishes. Having one pending is not that."""
+    """Whether the rank can do nothing until an operation ends. Having one pending is not enough."""
     activity = rank.activity
     if not rank.fresh or activity is None or not stands_still(rank):
         return False

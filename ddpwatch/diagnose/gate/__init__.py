@@ -23,7 +23,7 @@ __all__ = ["PRINCIPLES", "Grace", "admit", "moved", "review"]
 @dataclass(frozen=True, slots=True)
 class Principle:
     states: str
-    admit: Callable[[Ranks], Ranks] | None = None  # the samples, without what is no evidence
+    admit: Callable[[Ranks], Ranks] | None = None  # removes unreliable evidence from the samples
     objection: Callable[[Finding, Ranks], str | None] | None = None  # what could yet end the wait
 
 
@@ -45,10 +45,10 @@ def admit(ranks: Ranks) -> Ranks:
 
 
 def review(finding: Finding, ranks: Ranks) -> Verdict:
-    """The verdict as it is; or with `unless`, and then no longer a deadlock."""
+    """If a principle objects, sets the verdict's `unless` and demotes a deadlock to a stall."""
     verdict = finding.verdict
     if verdict.tier is Tier.WORKING:
-        return verdict  # which no default ends
+        return verdict  # no default limit ends a working job
     objections = (p.objection(finding, ranks) for p in PRINCIPLES.values() if p.objection)
     unless = next(filter(None, objections), None)
     if unless is None:
@@ -58,7 +58,7 @@ def review(finding: Finding, ranks: Ranks) -> Verdict:
 
 
 def _doubt(finding: Finding, ranks: Ranks) -> Verdict:
-    """What is left of a proof: a stall, whose clocks follow every rank that might end it."""
+    """Demotes a deadlock to a stall, timed by every rank that might still end it."""
     verdict, live = finding.verdict, [number for number, rank in ranks.items() if rank.alive]
     if working := [number for number in live if works(ranks[number])]:
         verdict = diagnose_holdouts(ranks, working)

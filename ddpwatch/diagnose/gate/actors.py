@@ -6,8 +6,7 @@ from ddpwatch.diagnose.hangs import Finding
 from ddpwatch.diagnose.waits import Ranks
 from ddpwatch.model import Phase, RankSample, State, Thread, Tier
 
-_JOINS = ("_shutdown", "_exit_function")  # where Python waits for threads and children at exit
-# There the wait is a library's, for a worker or a lock file, and no timer of the script's.
+# In these phases a library waits for a worker or a lock file; it is not a timed wait of the script.
 _LIBRARY_WAITS = (Phase.LOADER, Phase.COMPILE)
 
 
@@ -19,8 +18,8 @@ def objection(finding: Finding, ranks: Ranks) -> str | None:
     for rank in sorted(ranks.values(), key=lambda rank: rank.rank not in named):
         if rank.state is State.UNREACHABLE and not rank.left:
             return f"rank {rank.rank}, which can't be seen from here, may be at work"
-        # A holdout that is blocked for good is the verdict itself. But a short limit rests on
-        # every other rank's waiting for it.
+        # A holdout may be blocked on anything: that is what the verdict says. Every other rank
+        # must be waiting for it, or the short limit does not apply.
         holdout = verdict.tier is Tier.SILENT or (verdict.tier is Tier.STUCK and rank.rank in named)
         if rank.alive and (what := _could_act(rank, holdout)):
             return f"rank {rank.rank} {what}"
@@ -31,7 +30,7 @@ def _could_act(rank: RankSample, holdout: bool) -> str | None:
     died = rank.raised_fatally
     if not died and (doing := work.doing(rank)):
         return f"is {doing}"
-    if what := goes_on(rank, holdout):
+    if what := could_continue(rank, holdout):
         return what
     for thread in () if died else threads.others(rank):
         if thread.awaits_tasks:
@@ -42,10 +41,10 @@ def _could_act(rank: RankSample, holdout: bool) -> str | None:
     return None
 
 
-def goes_on(rank: RankSample, holdout: bool) -> str | None:
+def could_continue(rank: RankSample, holdout: bool) -> str | None:
     """How its training thread could go on with no peer's help, if it could."""
     thread, frames = phases.acting(rank)
-    if rank.ended_s is not None and (not frames or any(f.function in _JOINS for f in frames)):
+    if rank.ended_s is not None and (not frames or phases.joins_at_exit(frames)):
         died = rank.raised_fatally
         return "has an exit handler to run" if rank.exit_handler and not (died or holdout) else None
     activity = rank.activity

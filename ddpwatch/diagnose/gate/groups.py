@@ -1,4 +1,4 @@
-"""Principle 2: a group is its name, its members and its store, as all its members give them."""
+"""Principle 2: a group counts only if all members report the same name, members and store."""
 
 import re
 from collections import Counter, defaultdict
@@ -15,14 +15,14 @@ _TORCHS_NAME = re.compile(r"(\d+|[0-9a-f]{40})(:|$)")
 
 
 def admit(ranks: Ranks) -> Ranks:
-    """With each group's members in this job's numbering, or else the group marked as foreign."""
+    """Renumbers each group's members as this job's ranks, or else marks the group as foreign."""
     size = len(ranks)
     if any(r.world and (r.world.rank != r.rank or r.world.size < size) for r in ranks.values()):
         ranks = _renumbered(ranks)
     held = Counter(
         identity
         for rank in ranks.values()
-        for identity in {waits.identity(g) for g in rank.groups or () if _is_odd(g, rank)}
+        for identity in {waits.identity(g) for g in rank.groups or () if _is_custom(g, rank)}
     )
 
     def agreed(rank: RankSample) -> RankSample:
@@ -30,7 +30,7 @@ def admit(ranks: Ranks) -> Ranks:
             g.name
             for g in rank.groups or ()
             if g.foreign
-            or (_is_odd(g, rank) and held[waits.identity(g)] < len(members_of(g.spans)))
+            or (_is_custom(g, rank) and held[waits.identity(g)] < len(members_of(g.spans)))
         }
         call = rank.call
         if call and (call.group in foreign or _joins_another_world(rank, size)):
@@ -43,14 +43,14 @@ def admit(ranks: Ranks) -> Ranks:
     return {number: agreed(rank) for number, rank in ranks.items()}
 
 
-def _is_odd(group: Group, rank: RankSample) -> bool:
-    """Not made by new_group, which would have taken its members from the rank's world."""
+def _is_custom(group: Group, rank: RankSample) -> bool:
+    """True if new_group did not make it, so that its members may not be of the rank's world."""
     elsewhere = rank.world is not None and group.store != rank.world.store
     return elsewhere or not (group.default or _TORCHS_NAME.match(group.name))
 
 
 def _joins_another_world(rank: RankSample, size: int) -> bool:
-    """Who else will join a world of its own can't be known until they have."""
+    """True if the rank is initialising a separate world, whose other members are not yet known."""
     call = rank.call
     if call is None or call.name != "init_process_group":
         return False
@@ -66,20 +66,22 @@ def _renumbered(ranks: Ranks) -> Ranks:
     def renumber(rank: RankSample) -> RankSample:
         world = rank.world
 
-        def ours(member: int) -> int | None:
+        def to_job_rank(member: int) -> int | None:
             found = claims.get((world.store, member), []) if world else []
             # Each node may have a world of its own, at the same port.
             found = found if len(found) == 1 else [r for r in found if r.node == rank.node]
             return found[0].rank if len(found) == 1 else None
 
-        return _with_members(rank, ours) if world else rank
+        return _with_members(rank, to_job_rank) if world else rank
 
     return {number: renumber(rank) for number, rank in ranks.items()}
 
 
-def _with_members(rank: RankSample, ours: Callable[[int], int | None]) -> RankSample:
+def _with_members(rank: RankSample, to_job_rank: Callable[[int], int | None]) -> RankSample:
     def spans(theirs: Spans) -> Spans | None:
-        members = [number for member in members_of(theirs) if (number := ours(member)) is not None]
+        members = [
+            number for member in members_of(theirs) if (number := to_job_rank(member)) is not None
+        ]
         whole = len(members) == len(members_of(theirs))
         return tuple((number, number + 1, 1) for number in members) if whole else None
 
@@ -88,7 +90,7 @@ def _with_members(rank: RankSample, ours: Callable[[int], int | None]) -> RankSa
         if members is None:
             return replace(own, foreign=True)
         ops = own.ops and tuple(
-            op if op.peer is None else replace(op, peer=ours(op.peer)) for op in own.ops
+            op if op.peer is None else replace(op, peer=to_job_rank(op.peer)) for op in own.ops
         )
         return replace(own, spans=members, ops=ops)
 

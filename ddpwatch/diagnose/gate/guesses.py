@@ -14,7 +14,7 @@ def objection(finding: Finding, ranks: Ranks) -> str | None:
     if finding.mismatch:
         return None
     proof = finding.verdict.tier is not Tier.SILENT
-    # One transfer is listed for each peer, and bytes that go over RDMA or NVLink can't be seen.
+    # Only one transfer is listed per peer, and traffic over RDMA or NVLink can't be measured.
     matched = any(w.operation in ("send", "recv") and not w.holdouts for w in finding.waits)
     if matched and finding.verdict.tier is Tier.STUCK:
         return "a send has met its receive, and may only be slow"

@@ -8,7 +8,7 @@ from ddpwatch.model import RankSample, Tier, Verdict
 
 
 def moved(verdict: Verdict, judged: Sequence[RankSample], now: Sequence[RankSample]) -> bool:
-    """Of one node's ranks: as they were in the verdict's evidence, and as they are."""
+    """Whether this node's ranks have moved between the verdict's samples, `judged`, and `now`."""
     if verdict.tier is Tier.CRASH:
         return False
     involved = {*verdict.culprits, *verdict.suspects, *verdict.waiting}
@@ -20,7 +20,7 @@ def _moved(verdict: Verdict, before: RankSample, now: RankSample) -> bool:
     if (before.steps, before.heartbeats) != (now.steps, now.heartbeats) or now.paused:
         return True
     if not now.alive or (now.ended_s is not None and before.ended_s is None):
-        # A holdout that was only slow to exit is no less gone now.
+        # The exit of a holdout whose script had already ended is not progress.
         departed = verdict.tier is Tier.DEADLOCK and before.ended_s is not None
         return before.alive and not now.exit_code and not now.failure and not departed
     ran = (now.still_s or 0) < (before.still_s or 0) or not work.stands_still(now)

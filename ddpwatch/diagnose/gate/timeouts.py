@@ -1,12 +1,13 @@
-"""Principle 5: where torch's own timeout will end a wait, it may, since the script can catch it."""
+"""Principle 5: a wait that torch's timeout will end is left to it, as the script may catch that."""
 
 from ddpwatch import text
 from ddpwatch.diagnose import crashes
 from ddpwatch.diagnose.hangs import Finding
+from ddpwatch.diagnose.verdicts import has_failed
 from ddpwatch.diagnose.waits import Ranks
 from ddpwatch.model import Snapshot, State, Tier, Verdict
 
-DEFAULT_S = 600.0  # the shortest of torch's own. Whoever sets less may expect it to fire.
+TORCH_TIMEOUT_S = 600.0  # torch's shortest default; a script that sets less may expect it to fire
 
 
 def objection(finding: Finding, ranks: Ranks) -> str | None:
@@ -17,7 +18,7 @@ def objection(finding: Finding, ranks: Ranks) -> str | None:
     short = {
         rank
         for wait in finding.waits
-        if not wait.recorded or (wait.timeout_s or DEFAULT_S) < DEFAULT_S
+        if not wait.recorded or (wait.timeout_s or TORCH_TIMEOUT_S) < TORCH_TIMEOUT_S
         for rank in wait.waiters
     }
     for rank in ranks.values():
@@ -34,5 +35,5 @@ def explains(saved: Verdict, before: Snapshot, failed: Snapshot) -> bool:
     if any(steps.get(n) != (r.steps, r.heartbeats) for n, r in seen.items() if r.reporting):
         return False  # the script caught it, and trained on
     waiters = {*saved.waiting, *saved.suspects}
-    exits = [r for r in seen.values() if r.exit_code or r.raised_fatally]
+    exits = [r for r in seen.values() if has_failed(r)]
     return crashes.only_victims(seen) or (bool(exits) and all(r.rank in waiters for r in exits))
