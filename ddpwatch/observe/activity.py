@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from ddpwatch.model import Activity, Thread
 from ddpwatch.observe.procfs import Proc
 
-WINDOW_S, SHORTEST_S = 2.0, 0.4
-# These wake or spin whatever the script does.
-_HOUSEKEEPING = ("pt_nccl", "pt_tcpstore", "cuda", "NCCL")
+WINDOW_S, MIN_WINDOW_S = 2.0, 0.4
+# Threads with these names wake or spin whatever the script does, so their CPU is not counted.
+_RUNTIME_THREADS = ("pt_nccl", "pt_tcpstore", "cuda", "NCCL")
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +23,7 @@ class _Reading:
     sockets: dict[int, int] | None
 
 
-class Meter:
+class ActivityMeter:
     """Rates for one rank, from the readings of the last two seconds."""
 
     def __init__(self, pid: int, proc: Proc) -> None:
@@ -40,7 +40,7 @@ class Meter:
     ) -> None:
         if self._readings and now <= self._readings[-1].at:
             return
-        proc, pid, family = self._proc, self._pid, [self._pid, *children]
+        proc, pid, tree = self._proc, self._pid, [self._pid, *children]
         python = {pid, *(thread.tid for thread in threads if thread.tid)}
         stats = {tid: proc.stat(pid, tid) for tid in proc.thread_ids(pid)}
         cpu = {
@@ -48,21 +48,17 @@ class Meter:
             for tid, stat in stats.items()
             if stat
             and tid != probe_tids.get(pid)
-            and (tid in python or not stat.name.startswith(_HOUSEKEEPING))
+            and (tid in python or not stat.name.startswith(_RUNTIME_THREADS))
         }
         # A child's counters pass to its parent when it is reaped, so these sums don't fall.
-        whole = {member: stat for member in family if (stat := proc.stat(member))}
+        whole = {member: stat for member in tree if (stat := proc.stat(member))}
         child_cpu = sum(s.reaped_cpu_s + (s.cpu_s if p != pid else 0) for p, s in whole.items())
-        total_io = sum(proc.io_bytes(member) for member in family)
-        total_io -= sum(proc.io_bytes(p, probe_tids[p]) for p in family if p in probe_tids)
+        total_io = sum(proc.io_bytes(member) for member in tree)
+        total_io -= sum(proc.io_bytes(p, probe_tids[p]) for p in tree if p in probe_tids)
         own = None
         if sockets is not None:
-            own = {
-                i: sockets[i]
-                for member in family
-                for i in proc.socket_inodes(member)
-                if i in sockets
-            }
+            inodes = (inode for member in tree for inode in proc.socket_inodes(member))
+            own = {inode: sockets[inode] for inode in inodes if inode in sockets}
         io = {tid: proc.io_bytes(pid, tid) for tid in python}
         wakeups = {tid: proc.wakeups(pid, tid) for tid in python}
         self._readings.append(_Reading(now, cpu, io, wakeups, child_cpu, total_io, own))
@@ -70,21 +66,21 @@ class Meter:
             self._readings.popleft()
 
     def rates(self, threads: Sequence[Thread]) -> tuple[Activity | None, tuple[Thread, ...]]:
-        """The rank's activity, and its threads with their own."""
-        if not self._readings or self._readings[-1].at - self._readings[0].at < SHORTEST_S:
+        """The rank's activity, and `threads` with `cpu` and `woke` filled in."""
+        if not self._readings or self._readings[-1].at - self._readings[0].at < MIN_WINDOW_S:
             return None, tuple(threads)
         old, new = self._readings[0], self._readings[-1]
         span = new.at - old.at
 
         def rate(before: Mapping[int, float], after: Mapping[int, float], key: int) -> float:
-            return (
-                round(max(0.0, after[key] - before[key]) / span, 3)
-                if key in before and key in after
-                else 0.0
-            )
+            known = key in before and key in after
+            return round(max(0.0, after[key] - before[key]) / span, 3) if known else 0.0
 
         def cpu(tid: int) -> float:
             return round(max(0.0, new.cpu.get(tid, 0) - old.cpu.get(tid, 0)) / span, 3)
+
+        def woke(tid: int) -> bool:
+            return rate(old.wakeups, new.wakeups, tid) > 0
 
         training = next((t.tid for t in threads if t.training and t.tid), self._pid)
         python = {training, *(thread.tid for thread in threads)}
@@ -102,9 +98,5 @@ class Meter:
             other_io=round(max(0.0, (new.total_io - old.total_io) / span - io), 1),
             socket_io=socket_io,
         )
-        return activity, tuple(
-            replace(t, cpu=cpu(t.tid), woke=rate(old.wakeups, new.wakeups, t.tid) > 0)
-            if t.tid
-            else t
-            for t in threads
-        )
+        measured = (replace(t, cpu=cpu(t.tid), woke=woke(t.tid)) if t.tid else t for t in threads)
+        return activity, tuple(measured)

@@ -14,9 +14,9 @@ from ddpwatch.observe.heartbeats import Heartbeat, ProcessId
 from ddpwatch.observe.observer import Observer
 from ddpwatch.probe.libc import THREAD_NAME
 
-ANSWER_S, SPY_S, NATIVE_S = 1.5, 3.0, 4.0
-STACK_SIGNAL = signal.SIGRTMIN + 7  # the probe's
-MAX_SPIES = 16
+PROBE_REPLY_S, PY_SPY_S, NATIVE_PY_SPY_S = 1.5, 3.0, 4.0
+STACK_SIGNAL = signal.SIGRTMIN + 7  # on which the probe has faulthandler dump all stacks
+MAX_PY_SPY_PROCESSES = 16
 
 
 def capture(
@@ -27,16 +27,12 @@ def capture(
     final: bool,
     native: Sequence[int],
 ) -> list[RankSample]:
-    """Complete `ranks`. `final` allows means that may disturb a rank: it is about to be killed."""
+    """Adds stacks and children to `ranks`. `final`, just before a kill, allows risky methods."""
     number = observer.ask(DetailLevel.OPS, capture=True, final=final)
     proc = observer.heartbeats.proc
-    families, _ = observer.families()
-    children = {
-        pid: stat
-        for family in families.values()
-        for pid in family
-        if (stat := proc.stat(pid)) and stat.state is not State.EXITED
-    }
+    descendants, _ = observer.descendants()
+    stats = {pid: proc.stat(pid) for pids in descendants.values() for pid in pids}
+    children = {pid: s for pid, s in stats.items() if s and s.state is not State.EXITED}
     pythons = {pid for pid in children if proc.is_python(pid)}
 
     def answers() -> dict[int, Heartbeat]:
@@ -48,48 +44,43 @@ def capture(
         stat = proc.stat(pid)
         return stat is None or stat.state is State.EXITED
 
-    # Beside a dead rank, one that has just reported its own exception has no more to say: its probe
-    # has ended, and Python takes a second to unload torch.
+    # After a crash, don't wait for a rank that has just reported its own exception: its probe has
+    # ended, and Python takes a second to unload torch.
     crashed = final and any(rank.exit_code for rank in ranks)
     leaving = {r.pid for r in ranks if crashed and _just_failed(r)}
     expected = {rank.pid for rank in ranks if rank.fresh and rank.pid} - leaving
     expected |= {pid for pid in pythons if not proc.local or _has_probe_thread(pid)}
-    _wait(lambda: all(map(gone, expected - answers().keys())), ANSWER_S)
+    _wait_until(lambda: all(map(gone, expected - answers().keys())), PROBE_REPLY_S)
     beats = answers()
     threads = {pid: b.threads for pid, b in beats.items() if any(t.frames for t in b.threads)}
-    # The samples' own stacks are the ones that the verdict was reached on.
-    threads |= {
-        r.pid: r.threads
-        for r in ranks
-        if r.pid and any(f.code for t in r.threads for f in t.frames)
-    }
+    # Prefer the samples' own stacks, since the verdict was reached on them.
+    for rank in ranks:
+        if rank.pid and any(f.code for t in rank.threads for f in t.frames):
+            threads[rank.pid] = rank.threads
 
     live = [r.pid for r in ranks if r.alive and r.pid and r.pid not in leaving and proc.local]
     missing = [pid for pid in (*live, *pythons) if not threads.get(pid) and proc.local]
-    deep = [
+    need_native = [
         r.pid
         for r in ranks
-        if r.rank in native
-        and r.pid in live
-        and r.pid
-        and r.state is not State.STOPPED
-        and not any(t.native for t in r.threads)
+        if r.pid and r.pid in live and r.rank in native
+        if r.state is not State.STOPPED and not any(t.native for t in r.threads)
     ]
-    with ThreadPoolExecutor(MAX_SPIES) as pool:
-        deadline = time.monotonic() + SPY_S
+    with ThreadPoolExecutor(MAX_PY_SPY_PROCESSES) as pool:
+        deadline = time.monotonic() + PY_SPY_S
         plain = pool.map(
             lambda pid: stacks.spy(pid, limit_s=max(0.01, deadline - time.monotonic())), missing
         )
-        natives = pool.map(lambda pid: stacks.spy(pid, native=True, limit_s=NATIVE_S), deep)
+        natives = pool.map(
+            lambda pid: stacks.spy(pid, native=True, limit_s=NATIVE_PY_SPY_S), need_native
+        )
         threads |= {pid: dump.threads for pid, dump in zip(missing, plain, strict=True)}
-        threads |= {
-            pid: stacks.with_native(threads[pid], dump)
-            for pid, dump in zip(deep, natives, strict=True)
-        }
+        for pid, dump in zip(need_native, natives, strict=True):
+            threads[pid] = stacks.with_native(threads[pid], dump)
     if final:
         unread = [p.identity for p in observer.process_table.ranks.values() if p.pid in live]
         unread += [ProcessId(children[pid].started, pid) for pid in pythons if proc.local]
-        threads |= _last_words(observer, [p for p in unread if not threads.get(p.pid)])
+        threads |= _faulthandler_stacks(observer, [p for p in unread if not threads.get(p.pid)])
 
     def complete(rank: RankSample) -> RankSample:
         process = observer.process_table.ranks.get(rank.rank)
@@ -97,7 +88,7 @@ def capture(
         last = (Thread("training thread, when last seen", seen, stale=True),) if seen else ()
         if not rank.alive or rank.pid is None:
             return replace(rank, threads=rank.threads or last)
-        family = [pid for pid in sorted(families.get(rank.pid, ())) if pid in children]
+        own = [pid for pid in sorted(descendants.get(rank.pid, ())) if pid in children]
         beat = beats.get(rank.pid)
         return replace(
             rank,
@@ -105,7 +96,7 @@ def capture(
             position=rank.position or (beat.position if beat else None),
             children=tuple(
                 Child(pid, children[pid].name, children[pid].state, threads.get(pid, ()))
-                for pid in family
+                for pid in own
             ),
         )
 
@@ -113,24 +104,23 @@ def capture(
 
 
 def _has_probe_thread(pid: int) -> bool:
-    stats = (procfs.stat(pid, tid) for tid in procfs.thread_ids(pid))
-    return any(stat and stat.name == THREAD_NAME for stat in stats)
+    return any(stat.name == THREAD_NAME for stat in procfs.LOCAL.thread_stats(pid))
 
 
 def _just_failed(rank: RankSample) -> bool:
-    return rank.raised_fatally and (rank.ended_s or 0) < ANSWER_S
+    return rank.raised_fatally and (rank.ended_s or 0) < PROBE_REPLY_S
 
 
-def _wait(condition: Callable[[], bool], limit_s: float) -> None:
+def _wait_until(condition: Callable[[], bool], limit_s: float) -> None:
     deadline = time.monotonic() + limit_s
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.04)
 
 
-def _last_words(
+def _faulthandler_stacks(
     observer: Observer, processes: Sequence[ProcessId]
 ) -> dict[int, tuple[Thread, ...]]:
-    """Without the GIL and without ptrace, only faulthandler is left, and it can crash a rank."""
+    """The last resort, if a rank holds the GIL and ptrace is denied. It can crash the rank."""
     read, proc = observer.heartbeats.faulthandler_dump, observer.heartbeats.proc
     asked = [p for p in processes if read(p) is not None]
     frozen = []
@@ -150,7 +140,7 @@ def _last_words(
         previous[:] = texts
         return done
 
-    _wait(written, 1.0)
+    _wait_until(written, 1.0)
     for pid in frozen:
         with contextlib.suppress(OSError):
             os.kill(pid, signal.SIGSTOP)

@@ -18,7 +18,7 @@ from ddpwatch.observe import procfs
 
 PACKAGE, REQUEST = "_ddpwatch_probe", "request.json"
 MAX_BEAT_BYTES = 8 << 20
-LOW_BYTES, ROOMY_BYTES = 1 << 20, 16 << 20
+MIN_FREE_BYTES, SPARE_FREE_BYTES = 1 << 20, 16 << 20
 MAX_FILES = 20_000
 MAX_RANKS = 1 << 20
 _NAME = re.compile(r"([1-9][0-9]{0,6})-([1-9][0-9]{0,17}|0)")
@@ -31,10 +31,10 @@ class Heartbeat:
 
     at: float  # on the machine's monotonic clock
     parent: int = 0
-    job: str | None = None  # under a sidecar, the first Python of those that led to this one
+    job: str | None = None  # under a sidecar, the topmost Python process of its ancestry
     probe_tid: int = 0
-    look: int = 0
-    stacks: int = 0
+    look: int = 0  # the DetailLevel of this report
+    stacks: int = 0  # the number of the capture request that it answers
     forked: bool = False
     torch: bool = False
     rank: int | None = None
@@ -80,7 +80,7 @@ class Heartbeat:
 
 @dataclass(frozen=True, order=True, slots=True)
 class ProcessId:
-    """A process. With its start time, a reused pid is somebody else."""
+    """A pid and its start time, which tells processes apart when a pid is reused."""
 
     started: int
     pid: int
@@ -108,8 +108,8 @@ def _free_bytes(folder: Path | str) -> int:
         return 0
 
 
-def _check(beat: Heartbeat) -> None:
-    """Refuse numbers that no job has, and that would cost the reader its memory or its clock."""
+def _validate(beat: Heartbeat) -> None:
+    """Rejects impossible numbers, which could exhaust our memory or corrupt the ages we compute."""
     spans = [span for group in beat.groups or () for span in group.spans]
     spans += beat.call.spans if beat.call else ()
     ranks = (beat.rank, beat.world, beat.env_rank, beat.env_local_rank, beat.spawn_index)
@@ -125,14 +125,19 @@ def _check(beat: Heartbeat) -> None:
 
 
 class Heartbeats:
+    """The folder shared with the probes: the loop writes one request, and reads their reports.
+
+    Reads are bounded and accept only plain files, since the job can write anything there.
+    """
+
     def __init__(self, folder: Path) -> None:
         self._folder, self._beats = folder, folder / "beats"
         self._request: dict[str, object] = {
             "watcher": os.getpid(),
             "namespace": os.stat("/proc/self/ns/pid").st_ino,
         }
-        self._asked: tuple[bytes, int, int] | None = None
-        self.proc = procfs.LOCAL  # where the senders' pids mean something
+        self._written: tuple[bytes, int, int] | None = None
+        self.proc = procfs.LOCAL  # the /proc of the probes' PID namespace
         self.trouble: str | None = None  # what has kept a rank from being read
 
     def install(self) -> None:
@@ -148,9 +153,9 @@ class Heartbeats:
             copy_probe(self._folder)
         self.ask(DetailLevel.STATUS, [], 0, final=False)
 
-    def ask(self, look: DetailLevel, ranks: list[ProcessId], stacks: int, *, final: bool) -> None:
+    def ask(self, level: DetailLevel, ranks: list[ProcessId], stacks: int, *, final: bool) -> None:
         try:
-            self.tell(look=look, ranks=[str(rank) for rank in ranks], stacks=stacks, final=final)
+            self.tell(look=level, ranks=[str(rank) for rank in ranks], stacks=stacks, final=final)
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
@@ -159,12 +164,12 @@ class Heartbeats:
 
     def make_room(self) -> bool:
         """If its file system is nearly full, move the reports to another, behind a link."""
-        if _free_bytes(self._beats) >= LOW_BYTES or self._beats.is_symlink():
+        if _free_bytes(self._beats) >= MIN_FREE_BYTES or self._beats.is_symlink():
             return False
-        places = filter(None, (os.environ.get("TMPDIR"), "/tmp", "/var/tmp", "/dev/shm"))
-        for place in (place for place in places if _free_bytes(place) > ROOMY_BYTES):
+        folders = filter(None, (os.environ.get("TMPDIR"), "/tmp", "/var/tmp", "/dev/shm"))
+        for folder in (folder for folder in folders if _free_bytes(folder) > SPARE_FREE_BYTES):
             with contextlib.suppress(OSError):
-                spare = tempfile.mkdtemp(prefix="ddpwatch-", dir=place)
+                spare = tempfile.mkdtemp(prefix="ddpwatch-", dir=folder)
                 old = self._beats.rename(tempfile.mkdtemp(dir=self._folder))
                 self._beats.symlink_to(spare)
                 for path in (*old.glob("*.beat"), *old.glob(REQUEST)):
@@ -173,17 +178,17 @@ class Heartbeats:
         return False
 
     def tell(self, **changes: object) -> None:
-        """Update the request that every probe reads, and mend it if somebody has touched it."""
+        """Update the request that every probe reads, and rewrite it if it was tampered with."""
         self._request.update(changes)
         request, path = encode(self._request), f"{self._beats}/{REQUEST}"
         with contextlib.suppress(FileNotFoundError):
             status = os.lstat(path)
-            if self._asked == (request, status.st_ino, status.st_mtime_ns):
+            if self._written == (request, status.st_ino, status.st_mtime_ns):
                 return
             if stat.S_ISDIR(status.st_mode):
                 shutil.rmtree(path)
         status = write_atomically(Path(path), [request], 0o644)
-        self._asked = request, status.st_ino, status.st_mtime_ns
+        self._written = request, status.st_ino, status.st_mtime_ns
 
     def is_full(self) -> bool:
         """Whether a probe's report may have failed for want of room."""
@@ -233,7 +238,7 @@ class Heartbeats:
     def load(self, sender: ProcessId) -> Heartbeat:
         """Raises OSError if there is no report, and ValueError if it is corrupt."""
         beat = decode(self._read(f"{sender}.beat"), Heartbeat)
-        _check(beat)
+        _validate(beat)
         return beat
 
     def read(self, sender: ProcessId) -> Heartbeat | None:

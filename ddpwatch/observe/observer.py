@@ -1,61 +1,58 @@
-"""One attempt's ranks, sampled as closely as the moment asks for."""
+"""One attempt's ranks, sampled at the level of detail that the loop asks for."""
 
 import signal
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from ddpwatch.model import (
-    Activity,
-    DetailLevel,
-    GpuSample,
-    RankSample,
-    State,
-    Thread,
-    Worker,
-    World,
-)
+from ddpwatch.model import DetailLevel, GpuSample, RankSample, State, Worker
+from ddpwatch.model.ranks import Activity, Thread, World
 from ddpwatch.observe import procfs, sockets, stacks
-from ddpwatch.observe.activity import Meter
+from ddpwatch.observe.activity import ActivityMeter
 from ddpwatch.observe.heartbeats import Heartbeat, Heartbeats
 from ddpwatch.observe.process_table import ProcessTable
 from ddpwatch.observe.rank_assignment import Process
 from ddpwatch.observe.spy_cache import SpyCache
 
-FRESH_S = 1.5
+FRESH_HEARTBEAT_S = 1.5
 NATIVE_AFTER_S = 5.0
 GPU_MEMORY_BUSY_PERCENT = 1  # on an H200, spin-waits read 0, and fp32 matmuls as little as 2
 
 
 class Observer:
+    """Builds one attempt's RankSamples from heartbeats, /proc and py-spy.
+
+    Called on the loop's thread. It never waits for a probe or for py-spy.
+    """
+
     def __init__(self, heartbeats: Heartbeats, job_pids: Callable[[], dict[int, int]]) -> None:
         """`job_pids` gives the parent of every process of the job."""
         self.heartbeats, self.process_table = heartbeats, ProcessTable(heartbeats)
         self._job_pids, self._proc = job_pids, heartbeats.proc
         self._oom_kills = procfs.oom_kills()
-        self._meters: dict[int, Meter] = {}
+        self._meters: dict[int, ActivityMeter] = {}
         self._spies: dict[tuple[int, bool], SpyCache] = {}
-        self._look, self._captures = DetailLevel.STATUS, 0
-        self._looking_since = self._next_reading = 0.0
+        self._level, self._captures = DetailLevel.STATUS, 0
+        self._detailed_since = self._next_reading = 0.0
         if stacks.py_spy() is None:
             heartbeats.trouble = stacks.NOT_INSTALLED
 
-    def ask(self, look: DetailLevel, *, capture: bool = False, final: bool = False) -> int:
+    def ask(self, level: DetailLevel, *, capture: bool = False, final: bool = False) -> int:
         """Tell the probes what to report. Returns the number of the latest capture."""
-        if not self._look:
+        if not self._level:
             self._meters, self._spies = {}, {}
-            self._looking_since = self._next_reading = time.monotonic()
-        self._look = look
+            self._detailed_since = self._next_reading = time.monotonic()
+        self._level = level
         self._captures += capture
         ranks = [process.identity for process in self.process_table.ranks.values()]
-        self.heartbeats.ask(look, ranks, self._captures, final=final)
+        self.heartbeats.ask(level, ranks, self._captures, final=final)
         return self._captures
 
     def sample(self, workers: Sequence[Worker], gpus: Sequence[GpuSample]) -> list[RankSample]:
         now = time.monotonic()
         self.process_table.update(now, workers, full=False)
-        if self._look and now >= self._next_reading:
-            self._next_reading = now + (0.2 if now - self._looking_since < 5 else 0.9)
+        if self._level and now >= self._next_reading:
+            self._next_reading = now + (0.2 if now - self._detailed_since < 5 else 0.9)
             self._read_meters(now)
         return [
             self._sample(now, rank, process, workers, gpus)
@@ -65,40 +62,37 @@ class Observer:
     def beats(self) -> list[Heartbeat]:
         """The ranks' latest reports. Trouble in reading them shows as the first one's error."""
         beats = [process.beat for process in self.process_table.ranks.values() if process.beat]
-        if self.heartbeats.trouble:
-            beats[:1] = [
-                replace(beats[0] if beats else Heartbeat(0), error=self.heartbeats.trouble)
-            ]
+        if trouble := self.heartbeats.trouble:
+            beats[:1] = [replace(beats[0] if beats else Heartbeat(0), error=trouble)]
         return beats
 
-    def families(self) -> tuple[dict[int, list[int]], list[int]]:
+    def descendants(self) -> tuple[dict[int, list[int]], list[int]]:
         """The descendants of each rank, by its pid; and the job's processes that are under none."""
         parents = self._job_pids()
-        families: dict[int, list[int]] = {p.pid: [] for p in self.process_table.ranks.values()}
-        loose: list[int] = []
-        for pid in parents.keys() - families.keys():
+        descendants: dict[int, list[int]] = {p.pid: [] for p in self.process_table.ranks.values()}
+        unowned: list[int] = []
+        for pid in parents.keys() - descendants.keys():
             above = parents[pid]
-            while above in parents and above not in families:
+            while above in parents and above not in descendants:
                 above = parents[above]
-            families.get(above, loose).append(pid)
-        return families, loose
+            descendants.get(above, unowned).append(pid)
+        return descendants, unowned
 
     def _read_meters(self, now: float) -> None:
         read_at = self._proc.read_at(now)
         if read_at is None:
             self._meters = {}
             return
-        families, loose = self.families()
+        descendants, unowned = self.descendants()
         tids = {p.pid: p.beat.probe_tid for p in self.process_table.processes.values() if p.beat}
         moved = sockets.socket_bytes(next((beat.store_port for beat in self.beats()), None))
         for process in self.process_table.ranks.values():
             if process.died_at is None:
                 threads = process.beat.threads if process.beat else ()
                 # A rank may be waiting for any process of the job, not only for its own children.
-                others = families[process.pid] + loose
-                self._meters.setdefault(process.pid, Meter(process.pid, self._proc)).read(
-                    read_at, threads, others, tids, moved
-                )
+                others = descendants[process.pid] + unowned
+                meter = self._meters.setdefault(process.pid, ActivityMeter(process.pid, self._proc))
+                meter.read(read_at, threads, others, tids, moved)
 
     def _sample(
         self,
@@ -109,14 +103,11 @@ class Observer:
         gpus: Sequence[GpuSample],
     ) -> RankSample:
         stat = self._proc.stat(process.pid) if process.died_at is None else None
-        # A death that the census has yet to see, with the last beat, shows on the next tick.
+        # An exit counts only once the process table has seen it, and read the last heartbeat.
         state = State.EXITED if process.died_at is not None else State.SLEEPING
         tracer = self._proc.tracer_name(process.pid) if stat and stat.traced else None
-        if (
-            stat
-            and stat.state is not State.EXITED
-            and not (stat.traced and tracer in (None, "py-spy"))
-        ):
+        held_by_py_spy = stat and stat.traced and tracer in (None, "py-spy")
+        if stat and stat.state is not State.EXITED and not held_by_py_spy:
             state = stat.state
         sample = RankSample(rank, state, pid=process.pid)
         if beat := process.beat:
@@ -128,7 +119,7 @@ class Observer:
             sample = replace(sample, paused=f"{tracer} has stopped rank {rank}")
         if process.died_at is not None:
             return self._exited(now, sample, process, workers)
-        return self._look_at(now, sample, process, gpus) if self._look else sample
+        return self._add_detail(now, sample, process, gpus) if self._level else sample
 
     def _exited(
         self, now: float, sample: RankSample, process: Process, workers: Sequence[Worker]
@@ -136,9 +127,8 @@ class Observer:
         code = self.process_table.exit_code(sample.rank, workers)
         threads: tuple[Thread, ...] = ()
         if code != 0:
-            threads = stacks.parse_faulthandler(
-                self.heartbeats.faulthandler_dump(process.identity) or ""
-            )
+            dump = self.heartbeats.faulthandler_dump(process.identity)
+            threads = stacks.parse_faulthandler(dump or "")
         killed = code in (-signal.SIGKILL, 128 + signal.SIGKILL, None) and sample.ended_s is None
         return replace(
             sample,
@@ -159,7 +149,7 @@ class Observer:
             self.heartbeats.trouble = spy.dump.error
         return spy
 
-    def _look_at(
+    def _add_detail(
         self, now: float, sample: RankSample, process: Process, gpus: Sequence[GpuSample]
     ) -> RankSample:
         threads, pid = sample.threads, process.pid
@@ -172,43 +162,30 @@ class Observer:
         activity, threads = meter.rates(threads) if meter else (None, threads)
         # Any kernel launch can block behind a wedged GPU, and only native frames show that.
         spins = sample.cuda and not stopped and (sample.still_s or 0) >= NATIVE_AFTER_S
-        native = self._spy(
-            now,
-            pid,
-            native=True,
-            wanted=spins
-            and activity is not None
-            and activity.cpu > 0.3
-            and not _computing(sample, gpus),
-        )
+        spins = spins and activity is not None and activity.cpu > 0.3
+        native = self._spy(now, pid, native=True, wanted=spins and not _computing(sample, gpus))
         if native and native.dump:
             threads = stacks.with_native(threads, native.dump)
-        return replace(
-            sample, threads=threads, activity=activity and _with_gpu(activity, sample, gpus)
-        )
+        activity = activity and _with_gpu(activity, sample, gpus)
+        return replace(sample, threads=threads, activity=activity)
 
 
 def _computing(sample: RankSample, gpus: Sequence[GpuSample]) -> bool | None:
-    known = [
-        g.memory_utilization
-        for g in gpus
-        if g.is_one_of(sample.gpu_uuids) and g.memory_utilization is not None
-    ]
+    loads = (gpu.memory_utilization for gpu in gpus if gpu.is_one_of(sample.gpu_uuids))
+    known = [load for load in loads if load is not None]
     return max(known) >= GPU_MEMORY_BUSY_PERCENT if known else None
 
 
 def _with_gpu(activity: Activity, sample: RankSample, gpus: Sequence[GpuSample]) -> Activity:
-    known = [
-        g.utilization for g in gpus if g.is_one_of(sample.gpu_uuids) and g.utilization is not None
-    ]
-    return replace(
-        activity, gpu_busy=any(known) if known else None, gpu_computing=_computing(sample, gpus)
-    )
+    loads = (gpu.utilization for gpu in gpus if gpu.is_one_of(sample.gpu_uuids))
+    known = [load for load in loads if load is not None]
+    busy = any(known) if known else None
+    return replace(activity, gpu_busy=busy, gpu_computing=_computing(sample, gpus))
 
 
 def _from_beat(sample: RankSample, beat: Heartbeat, now: float) -> RankSample:
     age = max(0.0, now - beat.at)
-    fresh = age < FRESH_S and sample.state not in (State.STOPPED, State.EXITED)
+    fresh = age < FRESH_HEARTBEAT_S and sample.state not in (State.STOPPED, State.EXITED)
     detailed = fresh and beat.look > 0
     return RankSample(
         sample.rank,
@@ -233,7 +210,7 @@ def _from_beat(sample: RankSample, beat: Heartbeat, now: float) -> RankSample:
         samples=beat.samples,
         wait_samples=beat.wait_samples,
         loader_samples=beat.loader_samples,
-        # A thread that ran Python would have let the probe run.
+        # A silent probe can't get the GIL, so no Python has run since its last report.
         still_s=round(beat.still_s if fresh else age, 3),
         waiting_s=beat.waiting_s if fresh else None,
         ended_s=None if beat.ended_s is None else beat.ended_s + age,

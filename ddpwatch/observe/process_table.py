@@ -15,6 +15,8 @@ _TORCHRUN_DEATH = re.compile(r"exitcode\s*: (-?\d+) \(pid: (\d+)\)")
 
 
 class ProcessTable:
+    """Maps ranks to processes for one attempt. Only the loop's thread calls `update`."""
+
     def __init__(self, heartbeats: Heartbeats) -> None:
         self._heartbeats, self._proc = heartbeats, heartbeats.proc
         self.processes: dict[ProcessId, Process] = {}
@@ -29,29 +31,23 @@ class ProcessTable:
         for worker in workers:
             if worker.pid not in self._workers:
                 stat = self._proc.stat(worker.pid)
-                self._workers[worker.pid] = self._add(
-                    ProcessId(stat.started if stat else 0, worker.pid)
-                )
+                identity = ProcessId(stat.started if stat else 0, worker.pid)
+                self._workers[worker.pid] = self._add(identity)
         reported, present = self._heartbeats.senders()
         newcomers = [self._add(i) for i in reported if i not in self.processes]
         unheard = any(p.beat is None and p.identity in reported for p in self.processes.values())
-        full = (
-            full
-            or unheard
-            or now >= self._next_full
-            or any(w.exit_code is not None for w in workers)
-        )
+        exited = [worker for worker in workers if worker.exit_code is not None]
+        full = full or unheard or now >= self._next_full or bool(exited)
         for process in list((self.processes if full else self.ranks).values()):
             self._refresh(process, now)
-        for worker in workers:
-            if worker.exit_code is not None:
-                process = self._workers[worker.pid]
-                process.exit_code, process.died_at = worker.exit_code, process.died_at or now
+        for worker in exited:
+            process = self._workers[worker.pid]
+            process.exit_code, process.died_at = worker.exit_code, process.died_at or now
         if full:
             self._next_full = now + 1
             self._assign(workers, newcomers)
             self._heard |= {p.identity for p in self.ranks.values() if p.beat}
-            self._read_launchers()
+            self._read_exit_codes_from_launchers()
             self._forget(present)
 
     @property
@@ -68,13 +64,12 @@ class ProcessTable:
 
     def _add(self, identity: ProcessId) -> Process:
         for worker in self._workers.values():
-            if worker.identity == ProcessId(0, identity.pid):  # it was gone before we first looked
+            if worker.identity == ProcessId(0, identity.pid):  # it exited before we read its start
                 del self.processes[worker.identity]
                 worker.identity = identity
                 self.processes[identity] = worker
-        return self.processes.setdefault(
-            identity, Process(identity, self._proc.ancestors(identity.pid))
-        )
+        process = Process(identity, self._proc.ancestors(identity.pid))
+        return self.processes.setdefault(identity, process)
 
     def _refresh(self, process: Process, now: float) -> None:
         if process.died_at is None:
@@ -103,28 +98,21 @@ class ProcessTable:
                 w.rank or 0: rank_assignment.under(self._workers[w.pid], known) for w in workers
             }
             return
-        known, newcomers = (
-            rank_assignment.without_helpers(each, known) for each in (known, newcomers)
-        )
-        # One that died unseen may be a rank that failed at once.
-        failed = [p for p in newcomers if p.died_at is not None and not p.ended_well]
-        ranks, self.clash = rank_assignment.claims(
-            [p for p in known if p.died_at is None] or failed
-        )
+        newcomers = rank_assignment.without_helpers(newcomers, known)
+        alive = [p for p in rank_assignment.without_helpers(known, known) if p.died_at is None]
+        # A process that was dead when first seen may be a rank that failed at once.
+        failed = [p for p in newcomers if p.failed]
+        ranks, self.clash = rank_assignment.claims(alive or failed)
         unseen = [p for p in failed if p.beat and (p.beat.rank, p.beat.spawn_index) != (None, None)]
-        ranks = rank_assignment.carry_over(self.ranks, ranks) | {
-            number: p
-            for number, p in rank_assignment.claims(unseen)[0].items()
-            if number not in self.ranks
-        }
+        ranks = rank_assignment.carry_over(self.ranks, ranks)
+        ranks |= {n: p for n, p in rank_assignment.claims(unseen)[0].items() if n not in self.ranks}
         self.ranks = ranks or {0: self._workers[workers[0].pid]}
 
-    def _read_launchers(self) -> None:
+    def _read_exit_codes_from_launchers(self) -> None:
         dead = [p for p in self.ranks.values() if p.died_at is not None and p.exit_code is None]
         for launcher in self.processes.values() if dead else ():
-            message = (
-                launcher.beat.failure.message if launcher.beat and launcher.beat.failure else ""
-            )
+            failure = launcher.beat.failure if launcher.beat else None
+            message = failure.message if failure else ""
             by_pid = {int(pid): int(code) for code, pid in _TORCHRUN_DEATH.findall(message)}
             by_index = {
                 int(index): -getattr(signal, name, 0) if name else int(code)
@@ -137,13 +125,12 @@ class ProcessTable:
 
     def _forget(self, present: set[ProcessId]) -> None:
         keep = {p.identity for p in (*self.ranks.values(), *self._workers.values())}
-        failed = any(p.died_at is not None and not p.ended_well for p in self.ranks.values())
+        failed = any(p.failed for p in self.ranks.values())
         for identity in present - keep if not failed else ():
-            process = self.processes.get(identity)
-            if (
-                process.died_at is not None
-                if process
-                else self._proc.stat(identity.pid) is None and not self._heartbeats.read(identity)
-            ):
+            if process := self.processes.get(identity):
+                gone = process.died_at is not None
+            else:
+                gone = self._proc.stat(identity.pid) is None and not self._heartbeats.read(identity)
+            if gone:
                 self.processes.pop(identity, None)
                 self._heartbeats.forget(identity)

@@ -68,7 +68,7 @@ def _numbers(text: str, separator: str = ":") -> dict[str, int]:
 
 
 class Proc:
-    """A view of /proc: our own, unless a subclass reads another's."""
+    """Reads our /proc; a subclass reads another container's. A vanished process is no error."""
 
     local = True  # its pids can be given to py-spy, and signalled
 
@@ -93,7 +93,7 @@ class Proc:
         return targets
 
     def read_at(self, now: float) -> float | None:
-        """When the counters that it gives were true; None if that was too long ago."""
+        """When its counters were read; None if that was too long ago."""
         return now
 
     def stat(self, pid: int, tid: int | None = None) -> Stat | None:
@@ -103,7 +103,7 @@ class Proc:
             return None
 
     def io_bytes(self, pid: int, tid: int | None = None) -> int:
-        """Through system calls, and through the page cache, where mmap and one long write show."""
+        """Bytes through system calls, plus the page cache's, which show mmap and one long write."""
         counters = _numbers(self._read(f"{_base(pid, tid)}/io"))
         names = ("rchar", "wchar", "read_bytes", "write_bytes")
         return sum(counters.get(name, 0) for name in names)
@@ -135,6 +135,9 @@ class Proc:
     def thread_ids(self, pid: int) -> list[int]:
         return [int(name) for name in self._list(f"{pid}/task") if name.isdecimal()]
 
+    def thread_stats(self, pid: int) -> Iterable[Stat]:
+        return filter(None, (self.stat(pid, tid) for tid in self.thread_ids(pid)))
+
     def socket_inodes(self, pid: int) -> set[int]:
         return {int(m[1]) for link in self._links(f"{pid}/fd") if (m := _SOCKET.fullmatch(link))}
 
@@ -154,7 +157,7 @@ class Proc:
 
 
 LOCAL = Proc()
-stat, thread_ids = LOCAL.stat, LOCAL.thread_ids
+stat = LOCAL.stat
 
 
 def oom_kills() -> int | None:

@@ -17,7 +17,7 @@ class Process:
     identity: ProcessId
     ancestors: Sequence[int]
     beat: Heartbeat | None = None
-    corrupt: bool = False  # its latest report, so `beat` is an older one
+    corrupt: bool = False  # its latest report could not be read, so `beat` is an older one
     last_stack: tuple[Frame, ...] = ()
     died_at: float | None = None
     exit_code: int | None = None
@@ -31,8 +31,12 @@ class Process:
         code = self.exit_code if self.exit_code is not None else self.beat and self.beat.exit_code
         return not code and bool(self.beat and self.beat.ended_s is not None)
 
+    @property
+    def failed(self) -> bool:
+        return self.died_at is not None and not self.ended_well
 
-def _merit(process: Process) -> tuple[bool, bool, bool, int, int]:
+
+def _rank_likelihood(process: Process) -> tuple[bool, bool, bool, int, int]:
     beat = process.beat or Heartbeat(0)
     trains = beat.steps > 0 or beat.heartbeats > 0
     return beat.rank is not None, trains, beat.torch, -process.identity.started, -process.pid
@@ -63,11 +67,11 @@ def under(worker: Process, candidates: Sequence[Process]) -> Process:
         return worker
     if worker.died_at is None:
         below = [p for p in below if p.died_at is None]
-    return max([worker, *below] if worker.beat or not below else below, key=_merit)
+    return max([worker, *below] if worker.beat or not below else below, key=_rank_likelihood)
 
 
 def claims(candidates: Sequence[Process]) -> tuple[dict[int, Process], bool]:
-    """Number the ranks of a command that starts its own. The flag: two claim one number."""
+    """Number the ranks of a command that starts its own. The flag is true if two claim one rank."""
     beats = [(p, p.beat) for p in candidates if p.beat]
     ranks: dict[int, Process] = {}
     clash = False
@@ -76,53 +80,46 @@ def claims(candidates: Sequence[Process]) -> tuple[dict[int, Process], bool]:
             clash |= ranks.setdefault(beat.rank, process) is not process
     parents = {pid for process in ranks.values() for pid in process.ancestors}
 
-    by_variables: dict[tuple[int | None, int | None], list[tuple[Process, Heartbeat]]] = (
-        defaultdict(list)
-    )
+    by_variables = defaultdict(list)
     # Some operators set RANK for a whole container, and so for its launcher.
     launchers = {pid for p, beat in beats if beat.env_local_rank is not None for pid in p.ancestors}
     for process, beat in beats:
         if beat.env_local_rank is not None or beat.rank is not None or process.pid not in launchers:
             by_variables[beat.env_rank, beat.env_local_rank].append((process, beat))
-    offset = next(
-        (
-            b.rank - b.spawn_index
-            for _, b in beats
-            if b.rank is not None and b.spawn_index is not None
-        ),
-        0,
-    )
+    indexed = ((b.rank, b.spawn_index) for _, b in beats)
+    offset = next((r - i for r, i in indexed if r is not None and i is not None), 0)
     for (rank, local_rank), alike in by_variables.items():
-        spawned = {
-            b.spawn_index + offset: p
-            for p, b in alike
-            if b.spawn_index is not None and b.rank is None
-        }
+        ungrouped = [(p, b.spawn_index) for p, b in alike if b.rank is None]
+        spawned = {index + offset: p for p, index in ungrouped if index is not None}
         number = local_rank if rank is None else rank
-        if number is not None and not spawned and all(b.rank is None for _, b in alike):
-            spawned = {number: max((p for p, _ in alike), key=_merit)}
+        if number is not None and not spawned and len(ungrouped) == len(alike):
+            spawned = {number: max((p for p, _ in alike), key=_rank_likelihood)}
         ranks = spawned | ranks
 
     # Whatever trains is watched, or its progress would be missed.
     world = max((beat.world or 0 for _, beat in beats), default=0)
     for process, _ in sorted(beats, key=lambda pair: pair[0].identity):
-        if _merit(process)[1] and process not in ranks.values() and process.pid not in parents:
+        if (
+            _rank_likelihood(process)[1]
+            and process not in ranks.values()
+            and process.pid not in parents
+        ):
             ranks[max(world - 1, *ranks, -1) + 1] = process  # beyond other nodes' ranks too
     if len(ranks) <= 1 and beats and all(beat.rank is None for _, beat in beats):
-        ranks = {0: next(iter(ranks.values()), None) or max((p for p, _ in beats), key=_merit)}
+        ranks = {
+            0: next(iter(ranks.values()), None) or max((p for p, _ in beats), key=_rank_likelihood)
+        }
     return ranks, clash
 
 
 def carry_over(before: Mapping[int, Process], now: Mapping[int, Process]) -> dict[int, Process]:
     """Keep ranks that have exited, until the command moves on to other work."""
-    gone = {rank: p for rank, p in before.items() if p.died_at is not None}
-    # A child that trained may have stood in for its parent, until that joined its group.
+    # A child that trained may have stood in for its parent, until the parent joined its group.
+    joined = {(p.beat.rank, p.pid) for p in now.values() if p.beat}
     gone = {
         rank: p
-        for rank, p in gone.items()
-        if not any(
-            own.pid in p.ancestors and own.beat and own.beat.rank == rank for own in now.values()
-        )
+        for rank, p in before.items()
+        if p.died_at is not None and not any((rank, pid) in joined for pid in p.ancestors)
     }
     newcomers = {rank: p for rank, p in now.items() if p not in before.values()}
     claimed = any(
@@ -131,6 +128,6 @@ def carry_over(before: Mapping[int, Process], now: Mapping[int, Process]) -> dic
     )
     if claimed or (len(gone) == len(before) and now and all(p.ended_well for p in gone.values())):
         return dict(now)
-    # Otherwise a newcomer on a dead rank's number is only the launcher, left alone.
+    # Otherwise a newcomer on a dead rank's number is just the launcher, which outlived it.
     kept = {rank: p for rank, p in before.items() if p in now.values() and gone}
     return kept | {rank: p for rank, p in now.items() if p not in kept.values()} | gone

@@ -22,9 +22,8 @@ def socket_bytes(ignore_port: int | None) -> dict[int, int] | None:
                 for message in _dump(link, family):
                     unread, _, _, inode = struct.unpack_from("=4I", message, 56)
                     moved = _moved(message)
-                    if moved is not None and ignore_port not in struct.unpack_from(
-                        "!2H", message, 4
-                    ):
+                    ports = struct.unpack_from("!2H", message, 4)
+                    if moved is not None and ignore_port not in ports:
                         # A slow reader of a full buffer is working too.
                         found[inode] = moved - unread
     except (OSError, struct.error):
@@ -35,9 +34,8 @@ def socket_bytes(ignore_port: int | None) -> dict[int, int] | None:
 def _dump(link: socket.socket, family: int) -> Iterator[bytes]:
     wanted = 1 << _INET_DIAG_INFO - 1
     body = struct.pack("=4BI48x", family, socket.IPPROTO_TCP, wanted, 0, _CONNECTED)
-    link.send(
-        struct.pack("=I2H2I", 16 + len(body), _SOCK_DIAG_BY_FAMILY, _REQUEST_DUMP, 0, 0) + body
-    )
+    header = struct.pack("=I2H2I", 16 + len(body), _SOCK_DIAG_BY_FAMILY, _REQUEST_DUMP, 0, 0)
+    link.send(header + body)
     while True:
         data, offset = link.recv(1 << 16), 0
         while offset < len(data):

@@ -9,8 +9,8 @@ from dataclasses import replace
 from ddpwatch.background import call_with_deadline
 from ddpwatch.model import Frame, Thread
 
-MAX_BYTES = 4 << 20
-READ_S = 0.5
+MAX_SOURCE_BYTES = 4 << 20
+READ_LIMIT_S = 0.5
 _blocked: set[str] = set()  # files whose read has not returned; they are not tried meanwhile
 
 
@@ -19,7 +19,7 @@ def _read(file: str, pid: int | None) -> list[str]:
     for path in (f"/proc/{pid}/root{file}", file) if pid else (file,):
         with contextlib.suppress(OSError, ValueError):
             status = os.lstat(path)
-            if stat.S_ISREG(status.st_mode) and status.st_size <= MAX_BYTES:
+            if stat.S_ISREG(status.st_mode) and status.st_size <= MAX_SOURCE_BYTES:
                 with open(path, errors="replace") as source:
                     return source.readlines()
     return []
@@ -45,7 +45,7 @@ def with_source(threads: Iterable[Thread], pid: int | None) -> tuple[Thread, ...
 
     current: list[str] = []
     if files:
-        call_with_deadline(read_all, READ_S, None)
+        call_with_deadline(read_all, READ_LIMIT_S, None)
     late = True
     _blocked.update(file for file in current if file not in sources)
     return tuple(replace(t, frames=tuple(map(described, t.frames))) for t in threads)

@@ -78,9 +78,11 @@ def spy(pid: int, *, native: bool = False, limit_s: float = 5.0) -> Dump:
     try:
         return parse_spy(json.loads(out.decode(errors="replace")), pid)
     except (ValueError, KeyError, TypeError):
-        said = (err + out).decode(errors="replace").strip()
-        denied = bool(re.search("permission denied|not permitted", said, re.I))
-        return Dump(denied=denied, error=said.partition("\n")[0][:200] or "py-spy printed nothing")
+        output = (err + out).decode(errors="replace").strip()
+        denied = bool(re.search("permission denied|not permitted", output, re.I))
+        return Dump(
+            denied=denied, error=output.partition("\n")[0][:200] or "py-spy printed nothing"
+        )
 
 
 def parse_spy(traces: Sequence[dict[str, Any]], pid: int) -> Dump:
@@ -112,22 +114,18 @@ def parse_spy(traces: Sequence[dict[str, Any]], pid: int) -> Dump:
 
 
 def with_native(threads: Sequence[Thread], dump: Dump) -> tuple[Thread, ...]:
-    """Add the dump's native frames to each thread that is still at the same place."""
+    """Add the dump's native frames to each thread that is still at the same line."""
 
-    def places(thread: Thread) -> list[tuple[str, int]]:
+    def innermost(thread: Thread) -> list[tuple[str, int]]:
         return [(frame.file, frame.line) for frame in thread.frames[:1]]
 
-    return tuple(
-        next(
-            (
-                replace(thread, native=other.native)
-                for other in dump.threads
-                if places(other) == places(thread) and thread.tid in (None, other.tid)
-            ),
-            thread,
-        )
-        for thread in threads
-    )
+    def merged(thread: Thread) -> Thread:
+        for other in dump.threads:
+            if innermost(other) == innermost(thread) and thread.tid in (None, other.tid):
+                return replace(thread, native=other.native)
+        return thread
+
+    return tuple(map(merged, threads))
 
 
 def parse_faulthandler(text: str, pid: int | None = None) -> tuple[Thread, ...]:
@@ -138,9 +136,8 @@ def parse_faulthandler(text: str, pid: int | None = None) -> tuple[Thread, ...]:
             stacks.append((heading[1] != "Thread", []))
         elif stacks and (frame := _FAULT_FRAME.match(line)):
             file = frame[1].encode("ascii", "replace").decode("unicode_escape", "replace")
-            stacks[-1][1].append(
-                _frame(file.encode(errors="replace").decode(), int(frame[2]), frame[3])
-            )
+            file = file.encode(errors="replace").decode()
+            stacks[-1][1].append(_frame(file, int(frame[2]), frame[3]))
     stacks = [(own, frames) for own, frames in stacks if frames and _PROBE not in frames[-1].file]
     # The oldest thread comes last.
     threads = (

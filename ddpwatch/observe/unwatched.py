@@ -11,11 +11,10 @@ from ddpwatch.observe import procfs, stacks
 from ddpwatch.observe.stacks import Dump
 
 _JOB_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
-_GROUP_THREADS = ("pt_gloo", "gloo_", "pt_nccl")
 
 
 @dataclass(frozen=True, slots=True)
-class Found:
+class UnwatchedJob:
     ranks: tuple[RankSample, ...]
     numbered: bool  # by RANK or LOCAL_RANK; otherwise in the order in which they started
     denied: bool
@@ -29,15 +28,22 @@ def _variables(process: psutil.Process) -> dict[str, str]:
         return {}
 
 
-def _number(process: psutil.Process) -> int | None:
+def _rank_variable(process: psutil.Process) -> int | None:
     variables = _variables(process)
     value = variables.get("RANK") or variables.get("LOCAL_RANK") or ""
     return int(value) if value.isdecimal() else None
 
 
+def _has_thread(process: psutil.Process, *prefixes: str) -> bool:
+    return any(stat.name.startswith(prefixes) for stat in procfs.LOCAL.thread_stats(process.pid))
+
+
 def _has_group(process: psutil.Process) -> bool:
-    threads = (procfs.stat(process.pid, tid) for tid in procfs.thread_ids(process.pid))
-    return any(stat and stat.name.startswith(_GROUP_THREADS) for stat in threads)
+    return _has_thread(process, "pt_gloo", "gloo_", "pt_nccl")
+
+
+def _job_key(process: psutil.Process) -> list[str | None]:
+    return list(map(_variables(process).get, _JOB_VARIABLES))
 
 
 def _spawned(process: psutil.Process) -> bool:
@@ -47,38 +53,23 @@ def _spawned(process: psutil.Process) -> bool:
         return False
 
 
-def _family(process: psutil.Process) -> list[psutil.Process]:
+def _job_processes(process: psutil.Process) -> list[psutil.Process]:
     """The Python processes of the job, given its launcher, one of its ranks, or a rank's child."""
-    top = process
-    while (
-        (parent := top.parent())
-        and parent.pid > 1
-        and (
-            _number(top) is not None
-            or _spawned(top)
-            or (procfs.LOCAL.is_python(parent.pid) and _has_group(parent))
-        )
-    ):
+    top, is_python = process, procfs.LOCAL.is_python
+    while (parent := top.parent()) and parent.pid > 1:
+        launched = _rank_variable(top) is not None or _spawned(top)
+        if not launched and not (is_python(parent.pid) and _has_group(parent)):
+            break
         top = parent
     members = [top, *top.children(recursive=True)]
-    if top != process and not procfs.LOCAL.is_python(
-        top.pid
-    ):  # a shell or a scheduler, which may have other jobs
-        own = [_variables(process).get(name) for name in _JOB_VARIABLES]
-        members = [
-            p
-            for p in members
-            if [_variables(p).get(name) for name in _JOB_VARIABLES] == own
-            and _number(p) is not None
-        ]
-    return sorted(
-        (p for p in members if procfs.LOCAL.is_python(p.pid)),
-        key=lambda p: (p.create_time(), p.pid),
-    )
+    if top != process and not is_python(top.pid):  # a shell or scheduler, perhaps with other jobs
+        own = _job_key(process)
+        members = [p for p in members if _job_key(p) == own and _rank_variable(p) is not None]
+    return sorted((p for p in members if is_python(p.pid)), key=lambda p: (p.create_time(), p.pid))
 
 
-def _pick(
-    family: list[psutil.Process], dumps: dict[int, Dump]
+def _assign_ranks(
+    processes: list[psutil.Process], dumps: dict[int, Dump]
 ) -> tuple[dict[int, psutil.Process], bool]:
     def spawn_rank(process: psutil.Process) -> bool:
         frames = [f for t in dumps[process.pid].threads for f in t.frames]
@@ -88,28 +79,27 @@ def _pick(
         )
         return wrapped and not any(f.function == "_worker_loop" for f in frames)
 
-    if spawned := [process for process in family if spawn_rank(process)]:
+    if spawned := [process for process in processes if spawn_rank(process)]:
         return dict(enumerate(spawned)), False
     ranks: dict[int, psutil.Process] = {}
     # Children inherit RANK: the one with a process group is the rank, or else the oldest.
-    for process in sorted(family, key=lambda p: not _has_group(p)):
-        if (number := _number(process)) is not None:
+    for process in sorted(processes, key=lambda p: not _has_group(p)):
+        if (number := _rank_variable(process)) is not None:
             ranks.setdefault(number, process)
-    grouped = [p for p in family if _has_group(p) and p not in ranks.values()]
+    grouped = [p for p in processes if _has_group(p) and p not in ranks.values()]
     if ranks:
         # Under Lightning's launcher the parent is rank 0, and has no variable to say so.
         return ({0: grouped[0]} if grouped else {}) | ranks, True
-    return dict(enumerate(grouped or family[:1])), len(grouped) <= 1
+    return dict(enumerate(grouped or processes[:1])), len(grouped) <= 1
 
 
-def find(pid: int) -> Found:
+def find(pid: int) -> UnwatchedJob:
     """Raises psutil.Error if there is no such process."""
-    family = _family(psutil.Process(pid))
+    processes = _job_processes(psutil.Process(pid))
     with ThreadPoolExecutor(16) as pool:
-        dumps = dict(
-            zip((p.pid for p in family), pool.map(lambda p: stacks.spy(p.pid), family), strict=True)
-        )
-    ranks, numbered = _pick(family, dumps)
+        pids = [process.pid for process in processes]
+        dumps = dict(zip(pids, pool.map(stacks.spy, pids), strict=True))
+    ranks, numbered = _assign_ranks(processes, dumps)
 
     def state(process: psutil.Process) -> State:
         stat = procfs.stat(process.pid)
@@ -119,36 +109,24 @@ def find(pid: int) -> Found:
     for number, process in sorted(ranks.items()):
         children = []
         with contextlib.suppress(psutil.Error):
-            others = {
-                p
-                for r in ranks.values()
-                if r != process and process in r.parents()
-                for p in (r, *r.children(True))
-            }
+            below = [r for r in ranks.values() if r != process and process in r.parents()]
+            others = {p for rank in below for p in (rank, *rank.children(True))}
             children = [
                 Child(c.pid, c.name(), state(c), dumps[c.pid].threads)
                 for c in process.children(True)
                 if c.pid in dumps and c not in others
             ]
-        on_gpu = any(
-            stat and stat.name.startswith("cuda")
-            for stat in (procfs.stat(process.pid, t) for t in procfs.thread_ids(process.pid))
-        )
         samples.append(
             RankSample(
                 number,
                 state(process),
                 pid=process.pid,
                 distributed=len(ranks) > 1,
-                cuda=on_gpu,
+                cuda=_has_thread(process, "cuda"),
                 threads=dumps[process.pid].threads,
                 children=tuple(children),
             )
         )
     own = [dumps[process.pid] for process in ranks.values()]
-    return Found(
-        tuple(samples),
-        numbered,
-        any(d.denied for d in own),
-        next((d.error for d in own if d.error), None),
-    )
+    error = next((dump.error for dump in own if dump.error), None)
+    return UnwatchedJob(tuple(samples), numbered, any(dump.denied for dump in own), error)

@@ -11,16 +11,19 @@ from ddpwatch.probe.open_files import OpenFile
 LARGE_BYTES = 1 << 20
 GROWTH_BYTES = 128 << 10  # within RECENT_S; a log grows more slowly
 RECENT_S = 2.0
-SCAN_S = 0.5
+SCAN_LIMIT_S = 0.5
 
 
 class Writes:
-    """Call `look` a few times a second."""
+    """Tracks the files that the job writes. While stopping it, call `look` a few times a second.
+
+    A scan that blocks is left behind after SCAN_LIMIT_S, and no other starts until it returns.
+    """
 
     def __init__(self, proc: Proc, pids: Callable[[], Collection[int]]) -> None:
         self._proc, self._pids = proc, pids
         self._scanning = False
-        self._marks: dict[str, int] = {}
+        self._extents: dict[str, int] = {}
         self._grew_at: dict[str, float] = {}
         self._totals: dict[int, tuple[float, int]] = {}  # by pid: a time, and its bytes then
         self._burst_at: float | None = None
@@ -36,17 +39,17 @@ class Writes:
             finally:
                 self._scanning = False
 
-        # A file on a dead mount, which may be why the job hangs, blocks whoever looks at it.
+        # A file on a dead mount, which may be why the job hangs, blocks the scan.
         if not self._scanning:
             self._scanning = True
-            call_with_deadline(scan, SCAN_S, None)
+            call_with_deadline(scan, SCAN_LIMIT_S, None)
         self.open, now = [file for file in list(found) if file.pid in pids], time.monotonic()
         for file in self.open:
             reached = file.size + file.position
-            grew = abs(reached - self._marks.setdefault(file.path, reached)) >= GROWTH_BYTES
+            grew = abs(reached - self._extents.setdefault(file.path, reached)) >= GROWTH_BYTES
             if grew or (file.path in self._grew_at and self._flushes(file.pid)):
-                self._marks[file.path], self._grew_at[file.path] = reached, now
-        for pid in pids:  # many small files come and go between two looks
+                self._extents[file.path], self._grew_at[file.path] = reached, now
+        for pid in pids:  # many small files come and go between two scans
             own = self._proc.written_bytes(pid, probe_tids[pid]) if pid in probe_tids else 0
             total = self._proc.written_bytes(pid) - own
             since, before = self._totals.setdefault(pid, (now, total))
@@ -56,8 +59,7 @@ class Writes:
                 self._totals[pid] = now, total
 
     def _flushes(self, pid: int) -> bool:
-        stats = (self._proc.stat(pid, tid) for tid in self._proc.thread_ids(pid))
-        return any(stat and stat.state is State.DISK_SLEEP for stat in stats)
+        return any(stat.state is State.DISK_SLEEP for stat in self._proc.thread_stats(pid))
 
     @property
     def still_s(self) -> float:

@@ -1,4 +1,4 @@
-"""Xids from the kernel log, which still speaks when NVML blocks or has no events."""
+"""Xids from the kernel log, which has them even when NVML blocks or has no events."""
 
 import contextlib
 import os
@@ -36,14 +36,14 @@ class KernelLog:
             try:
                 record = b"" if self._fd is None else os.read(self._fd, 8192)
             except BrokenPipeError:
-                continue  # the ring overtook us; the next read gives its oldest record
+                continue  # unread records were overwritten; the next read gives its oldest record
             except OSError:
                 break
             if not record:
                 break
-            for place, code, words in _XID.findall(record):
-                if address := pci_address(place.decode()):
-                    severity = _SEVERITY.search(words)
+            for device, code, detail in _XID.findall(record):
+                if address := pci_address(device.decode()):
+                    severity = _SEVERITY.search(detail)
                     fatal = not severity[1] if severity else None
                     found.append((address, Xid(int(code), fatal=fatal)))
         return found

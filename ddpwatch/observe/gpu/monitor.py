@@ -14,13 +14,13 @@ from ddpwatch.observe.gpu.source import START_S, ChildSampler, Source
 UNRESPONSIVE_S = 5.0
 LONGEST_TICK_S = 2.0  # a longer gap between calls is our own suspension, not the driver's silence
 MAX_STARTS = 3
-RECENT_S, BUCKET_S, HISTORY_S = 60.0, 30.0, 1800.0
+FULL_HISTORY_S, BUCKET_S, HISTORY_S = 60.0, 30.0, 1800.0
 # A sidecar's sampler writes to a folder that the trainer can write to as well.
 MAX_GPUS, MAX_XID, MAX_LINE_BYTES, MAX_READS = 256, 1000, 1 << 20, 16
 
 
 @dataclass(frozen=True, slots=True)
-class Message:
+class SamplerMessage:
     at: float
     absent: str | None = None
     driver: str | None = None
@@ -40,9 +40,9 @@ class GpuHistory:
 
     def add(self, at: float, gpu: GpuSample) -> None:
         self._recent.append((at, GpuPoint(0.0, gpu.temperature_c, gpu.clock_mhz, gpu.throttled)))
-        if at - self._recent[0][0] >= RECENT_S + BUCKET_S:
+        if at - self._recent[0][0] >= FULL_HISTORY_S + BUCKET_S:
             bucket = []
-            while at - self._recent[0][0] > RECENT_S:
+            while at - self._recent[0][0] > FULL_HISTORY_S:
                 bucket.append(self._recent.popleft())
             bucket.sort(key=lambda entry: (entry[1].temperature_c or 0, bool(entry[1].throttled)))
             self._old.extend(sorted({bucket[0], bucket[-1]}, key=lambda entry: entry[0]))
@@ -54,17 +54,17 @@ class GpuHistory:
         return tuple(replace(point, age_s=_age(now, at)) for at, point in entries)
 
 
-class _Track:
+class _GpuRecord:
     """One GPU over time."""
 
     def __init__(self, facts: GpuSample) -> None:
         self.facts = self.latest = facts
         self.history = GpuHistory()
         self.xids: dict[int, float] = {}  # by code, so that two sources or a storm make one entry
-        self.fatal_xids: set[int] = set()  # by the kernel's word
+        self.fatal_xids: set[int] = set()  # those that the kernel log calls fatal
 
     def unread(self) -> GpuSample:
-        """Without readings, which go stale. A fault does not mend itself meanwhile."""
+        """The sample for a silent driver: readings are dropped as stale, but faults are kept."""
         last = self.latest
         return replace(
             self.facts, lost=last.lost, needs_reset=last.needs_reset, remap_failed=last.remap_failed
@@ -72,12 +72,14 @@ class _Track:
 
 
 class GpuMonitor:
+    """Reads the sampler, and restarts it if it ends. For one thread; never waits for NVML."""
+
     def __init__(self, environ: Mapping[str, str]) -> None:
         self.absent: str | None = None
         self.driver: str | None = None
         self._open: Callable[[], Source] = lambda: ChildSampler(environ)
         self._host = os.uname().nodename
-        self._tracks: dict[int, _Track] = {}
+        self._records: dict[int, _GpuRecord] = {}
         self._source: Source | None = None
         self._kernel_log = KernelLog()
         self._starts = 0
@@ -89,7 +91,7 @@ class GpuMonitor:
             self._start()
 
     def read_from(self, open_source: Callable[[], Source]) -> None:
-        """Use another sampler from now on, and another of its kind if that one ends."""
+        """Replace the sampler with one from `open_source`, which also serves for its restarts."""
         self._stop()
         self._open, self._starts, self.absent = open_source, 0, None
         self._start()
@@ -101,7 +103,7 @@ class GpuMonitor:
         return self._source is None or self._answered >= self._requests or self._unresponsive
 
     def refresh(self) -> None:
-        """Ask for a reading now: a job can die of a fault that is younger than the last one."""
+        """Ask for a reading now: the fault that killed a job may be newer than the last reading."""
         if self._source:
             self._requests += self._source.ask()
 
@@ -124,23 +126,23 @@ class GpuMonitor:
     def _samples(self, history: bool) -> tuple[GpuSample, ...]:
         self._receive()
         now, silent = monotonic(), self._unresponsive
-        if silent and not self._tracks:  # it blocked before it had listed its GPUs
+        if silent and not self._records:  # it blocked before it had listed its GPUs
             return (GpuSample(0, host=self._host, unresponsive=True),)
         if self._answered < 0 and self._starts == 1 and not silent:
             return ()  # a first round that is half done would read as missing sensors
         return tuple(
             replace(
-                track.unread() if silent else track.latest,
+                record.unread() if silent else record.latest,
                 host=self._host,
                 unresponsive=silent,
                 blocking=silent and index == self._asking,
                 xids=tuple(
-                    Xid(code, _age(now, at), code in track.fatal_xids or None)
-                    for code, at in track.xids.items()
+                    Xid(code, _age(now, at), code in record.fatal_xids or None)
+                    for code, at in record.xids.items()
                 ),
-                history=track.history.points(now) if history else (),
+                history=record.history.points(now) if history else (),
             )
-            for index, track in self._tracks.items()
+            for index, record in self._records.items()
         )
 
     def _reset(self) -> None:
@@ -148,7 +150,7 @@ class GpuMonitor:
         self._heard = False
         self._asking: int | None = None
         self._requests, self._answered = 0, -1
-        self._silent_s, self._looked_at = 0.0, monotonic()
+        self._silent_s, self._polled_at = 0.0, monotonic()
 
     def _start(self) -> None:
         self._reset()
@@ -165,13 +167,13 @@ class GpuMonitor:
 
     def _give_up(self, reason: str) -> None:
         self._stop()
-        if not self._tracks:
+        if not self._records:
             self.absent = reason
 
     def _receive(self) -> None:
         now = monotonic()
-        self._silent_s += min(now - self._looked_at, LONGEST_TICK_S)
-        self._looked_at = now
+        self._silent_s += min(now - self._polled_at, LONGEST_TICK_S)
+        self._polled_at = now
         for _ in range(MAX_READS):
             data = self._source.read() if self._source else b""
             if data is None:
@@ -181,36 +183,36 @@ class GpuMonitor:
             *lines, self._buffer = (self._buffer[-MAX_LINE_BYTES:] + data).split(b"\n")
             for line in lines:
                 with contextlib.suppress(ValueError):
-                    self._take(decode(line, Message))
-        for address, xid in self._kernel_log.xids() if self._tracks else ():
-            for track in self._tracks.values():
-                if pci_address(track.facts.pci) == address:
-                    track.xids[xid.code] = now
-                    track.fatal_xids |= {xid.code} if xid.fatal else set()
+                    self._handle(decode(line, SamplerMessage))
+        for address, xid in self._kernel_log.xids() if self._records else ():
+            for record in self._records.values():
+                if pci_address(record.facts.pci) == address:
+                    record.xids[xid.code] = now
+                    record.fatal_xids |= {xid.code} if xid.fatal else set()
 
     def _sampler_ended(self) -> None:
         self._stop()
-        for track in self._tracks.values():
-            track.latest = track.unread()
+        for record in self._records.values():
+            record.latest = record.unread()
         if self._starts < MAX_STARTS:
             self._start()
         else:
             self._give_up("the GPU sampler keeps ending; see whether nvidia-smi works")
 
-    def _take(self, message: Message) -> None:
+    def _handle(self, message: SamplerMessage) -> None:
         self._heard, self._silent_s, self._asking = True, 0.0, message.asking
         self.driver = message.driver or self.driver
         if message.absent:
             self._give_up(message.absent)
         for facts in message.found:
             if 0 <= facts.index < MAX_GPUS:
-                self._tracks.setdefault(facts.index, _Track(facts))
-        if message.gpu and (track := self._tracks.get(message.gpu.index)):
-            track.latest = message.gpu
-            track.history.add(message.at, message.gpu)
+                self._records.setdefault(facts.index, _GpuRecord(facts))
+        if message.gpu and (record := self._records.get(message.gpu.index)):
+            record.latest = message.gpu
+            record.history.add(message.at, message.gpu)
         for index, code in message.xids:
-            if index in self._tracks and 0 <= code < MAX_XID:
-                self._tracks[index].xids[code] = message.at
+            if index in self._records and 0 <= code < MAX_XID:
+                self._records[index].xids[code] = message.at
         if message.answered is not None:
             self._answered = message.answered
 

@@ -12,7 +12,7 @@ from ddpwatch.model import HELPER_ENVIRONMENT
 
 START_S = 30.0  # for Python to start, on a cold network file system
 CHUNK_BYTES = 1 << 16
-# Without `site`, which would run the probe and every .pth file, and deaf to PYTHONWARNINGS=error.
+# Without `site`, which would run the probe and every .pth file, and immune to PYTHONWARNINGS=error.
 _FLAGS = ("-S", "-Wignore")
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[2:]; "
@@ -21,7 +21,7 @@ _BOOT = (
 
 
 class Source(Protocol):
-    """One life of a sampler. No method blocks."""
+    """One sampler process, from start to exit. No method blocks."""
 
     def read(self) -> bytes | None:
         """What has come since the last call; None once the sampler has ended."""

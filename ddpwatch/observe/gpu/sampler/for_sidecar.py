@@ -11,8 +11,8 @@ import time
 from .gpu_sampler import Sampler
 
 NAME = "ddpwatch-gpus"  # by which the probe tells it from the job's processes
-MAX_BYTES = 256 << 10
-CHECK_S = 0.2
+MAX_LOG_BYTES = 256 << 10
+WANTED_CHECK_S = 0.2
 
 
 class LockedLog:
@@ -30,7 +30,7 @@ class LockedLog:
         return descriptor
 
     def write(self, line: bytes) -> None:
-        if os.fstat(self._descriptor).st_size > MAX_BYTES:
+        if os.fstat(self._descriptor).st_size > MAX_LOG_BYTES:
             full, self._descriptor = self._descriptor, self._create()
             os.close(full)
         os.write(self._descriptor, line)
@@ -58,6 +58,6 @@ def main(folder: str, host: str, log: str) -> None:
     def keep_alive() -> None:
         with contextlib.suppress(OSError, ValueError):
             while _is_wanted(folder, host, log):
-                time.sleep(CHECK_S)
+                time.sleep(WANTED_CHECK_S)
 
     Sampler(LockedLog(os.path.join(folder, log)).write).run(keep_alive)

@@ -1,6 +1,6 @@
 """The process that talks to the driver, so that the watchdog can abandon it.
 
-It writes one JSON line per message (`gpus.Message`). Each byte on stdin asks for a reading at once.
+It writes one JSON line per `monitor.SamplerMessage`. Each byte on stdin asks for a reading at once.
 """
 
 from __future__ import annotations
@@ -48,6 +48,8 @@ def visible(gpus: list[nvml.Reading], environ: Mapping[str, str]) -> list[nvml.R
 
 
 class Sampler:
+    """`run` reads NVML on the main thread, once a second and on each `ask` from another thread."""
+
     def __init__(self, write: Callable[[bytes], object]) -> None:
         self._write = write
         self._requests = 0
@@ -75,7 +77,7 @@ class Sampler:
             os._exit(0)  # the library's exit handlers call the driver too
 
     def _sample(self) -> None:
-        self._send()  # from here on, silence is the driver's
+        self._send()  # shows that Python has started, so any later silence is the driver's
         try:
             driver, devices = nvml.start()
         except nvml.Absent as absent:

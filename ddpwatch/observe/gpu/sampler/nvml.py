@@ -22,7 +22,7 @@ RESETS = (1, 2, 3, 4, 6, 7)  # recovery actions: reset, reboot and drain, in the
 THRESHOLDS = {"shutdown_c": 0, "slowdown_c": 1, "memory_max_c": 2, "max_operating_c": 3}
 MARGIN_FIELDS = {"shutdown_c": 193, "slowdown_c": 194, "max_operating_c": 196}
 VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
-SLOW_ROUNDS = 10  # error counters are the dearest calls, and seldom change
+SLOW_ROUNDS = 10  # error counters are the slowest calls, and seldom change
 
 Reading = Dict[str, Any]
 
