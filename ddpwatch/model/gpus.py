@@ -63,7 +63,7 @@ class GpuSample:
     lost: bool = False
     unresponsive: bool = False
     blocking: bool = False  # the call that has not returned was about this GPU
-    node: int | None = None  # in a job on several
+    node: int | None = None  # in a job on several nodes
     overheating: bool = False  # --on-overheat ends the job for it
     xids: tuple[Xid, ...] = ()  # since ddpwatch started; the latest of each code
     history: tuple[GpuPoint, ...] = ()  # oldest first; only in evidence

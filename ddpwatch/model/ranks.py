@@ -39,7 +39,7 @@ class Thread:
     tid: int | None = None
     training: bool = False
     foreign: bool = False  # started by native code, as autograd's threads are
-    stale: bool = False  # the last that was seen of a rank with no stack now; not evidence
+    stale: bool = False  # the last stack seen of a rank that has none now; not evidence
     call: str | None = None  # source of the expression that the innermost frame is evaluating
     native: tuple[str, ...] = ()  # native functions inside the innermost frame, innermost first
     cpu: float | None = None  # cores
@@ -104,7 +104,7 @@ class Group:
     backend: str | None = None
     ops: tuple[Op, ...] | None = None  # the latest, oldest first
     reused: bool = False  # a destroyed group had this name, so finished ops may be that one's
-    store: str = ""  # where its members met; groups of one name at other stores are other groups
+    store: str = ""  # its rendezvous store; the same name at another store is another group
     foreign: bool = False  # `spans` may number processes that are not this job's ranks
     cut: bool = False  # some pending transfers may be missing from `ops`
     overwritten: int = 0  # collectives up to this number may have left the recorder's ring
@@ -129,7 +129,7 @@ class Call:
     spans: Spans = ()  # the members; for send and recv, the possible peers
     tag: int = 0
     timeout_s: float | None = None
-    rank: int | None = None  # the one that it gave init_process_group
+    rank: int | None = None  # the argument of init_process_group
     foreign: bool = False  # as for a group
 
 
@@ -155,15 +155,15 @@ class RankSample:
     host: str = ""
     pid: int | None = None
     reporting: bool = False  # its probe has been heard from
-    fresh: bool = False  # and lately, so that what it says is evidence
+    fresh: bool = False  # its last heartbeat is recent enough to be evidence
     phase: Phase = Phase.UNKNOWN
     paused: str | None = None
     distributed: bool = False
     timeout_s: float | None = None  # of the default group
     cuda: bool = False
     gpu_uuids: tuple[str, ...] = ()
-    world: World | None = None  # its latest
-    unread: tuple[str, ...] = ()  # why the waits of some backend of its can't be seen
+    world: World | None = None  # its latest default group
+    unread: tuple[str, ...] = ()  # for each backend whose waits can't be seen, the reason
 
     # In a job on several nodes
     node: int | None = None
@@ -205,11 +205,11 @@ class RankSample:
     groups: tuple[Group, ...] | None = None
     call: Call | None = None
     activity: Activity | None = None
-    threads_cut: bool = False  # it has more threads, at other places
+    threads_cut: bool = False  # `threads` omits some, which are at other lines
     exit_handler: bool = False  # the script has registered one, which may be yet to run
-    in_loop: bool = False  # of the script's own, where it stands or where it failed
+    in_loop: bool = False  # it stands, or failed, inside one of the script's own loops
     alarm: bool = False  # a SIGALRM is due
-    has_more_to_do: bool = False  # after the destroy_process_group that it is in
+    has_more_to_do: bool = False  # the script goes on after the destroy_process_group that it is in
 
     @property
     def alive(self) -> bool:
