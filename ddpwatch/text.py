@@ -36,7 +36,7 @@ _HINT = re.compile(
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 _SHORTEST_SECRET = 4
-# For the whole process, since every layer that masks must know them and none may keep a copy.
+# Process-wide, so that every layer masks the same secrets without holding them itself.
 _known: list[re.Pattern[str]] = []
 
 
@@ -58,7 +58,7 @@ def conceal(text: str) -> str:
 
 
 def redact(text: str) -> str:
-    """Mask those, and whatever looks like a secret."""
+    """Mask the secrets that ddpwatch was given, and whatever else looks like one."""
     text = conceal(text)
     if _HINT.search(text):
         for pattern, replacement in _SECRETS:
@@ -85,12 +85,16 @@ def unicode(text: str) -> str:
 
 
 def printable(text: str) -> str:
-    """One line that cannot steer a terminal."""
+    """Escapes control characters, so that the text is one line and safe to print on a terminal."""
     return _CONTROL.sub(lambda m: m[0].encode("unicode_escape").decode(), unicode(text))
 
 
 def shorten(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def last_line(output: str) -> str:
+    return output.strip().rpartition("\n")[2]
 
 
 def ranges(numbers: Iterable[int], most: int = 8) -> str:

@@ -61,7 +61,7 @@ class Url:
 
 
 def parse(text: str, schemes: Mapping[str, int | None]) -> Url:
-    """Its ValueError quotes nothing of the URL: in a bad one, a secret may be anywhere."""
+    """Raises a ValueError that never quotes the URL, since any part of a bad one may be secret."""
     scheme = text.partition("://")[0].lower()
     if "://" not in text or scheme not in schemes:
         *others, last = (f"{name}://" for name in schemes)

@@ -30,6 +30,22 @@ class Check:
     advice: str = ""
 
 
+def ok(name: str, detail: str) -> Check:
+    return Check(name, CheckStatus.OK, detail)
+
+
+def skipped(name: str, detail: str) -> Check:
+    return Check(name, CheckStatus.SKIPPED, detail)
+
+
+def warning(name: str, detail: str, advice: str) -> Check:
+    return Check(name, CheckStatus.WARNING, detail, advice)
+
+
+def problem(name: str, detail: str, advice: str = "") -> Check:
+    return Check(name, CheckStatus.PROBLEM, detail, advice)
+
+
 def _first_line(message: str) -> str:
     return shorten(message.strip().partition("\n")[0], 300)
 
@@ -37,50 +53,38 @@ def _first_line(message: str) -> str:
 def _flight_recorder(facts: TorchFacts) -> Check:
     name = "Flight Recorder"
     if not facts.distributed:
-        return Check(
-            name,
-            CheckStatus.WARNING,
-            "this torch was built without torch.distributed",
-            "Only single processes can be watched, with `ddpwatch run`.",
-        )
+        advice = "Only single processes can be watched, with `ddpwatch run`."
+        return warning(name, "this torch was built without torch.distributed", advice)
     backends = ("gloo", "nccl") if facts.nccl else ("gloo",)
     if missing := [backend for backend in backends if backend not in facts.recorders]:
-        return Check(
-            name,
-            CheckStatus.WARNING,
-            f"torch {facts.version} does not show collectives on {' or '.join(missing)}",
-            "Hangs are still caught, but mismatches are not proved. Upgrade to torch 2.8 or later.",
-        )
-    return Check(name, CheckStatus.OK, f"shows collectives on {' and '.join(backends)}")
+        detail = f"torch {facts.version} does not show collectives on {' or '.join(missing)}"
+        advice = "Hangs are still caught, but mismatches are not proved."
+        return warning(name, detail, f"{advice} Upgrade to torch 2.8 or later.")
+    return ok(name, f"shows collectives on {' and '.join(backends)}")
 
 
-def _cuda(facts: TorchFacts, present: int) -> Check:
+def _cuda(facts: TorchFacts, nvml_gpus: int) -> Check:
     if not facts.cuda:
-        if not present:
-            return Check("CUDA", CheckStatus.SKIPPED, "no NVIDIA GPU, and this torch has no CUDA")
-        detail = f"this torch was built without CUDA, so {count(present, 'GPU')} will go unused"
-        return Check("CUDA", CheckStatus.WARNING, detail, f"{_OTHER_BUILD} that has CUDA.")
+        if not nvml_gpus:
+            return skipped("CUDA", "no NVIDIA GPU, and this torch has no CUDA")
+        detail = f"this torch was built without CUDA, so {count(nvml_gpus, 'GPU')} will go unused"
+        return warning("CUDA", detail, f"{_OTHER_BUILD} that has CUDA.")
     if not facts.complete:
         detail = "torch crashed or never returned when it started CUDA"
-        return Check(
-            "CUDA", CheckStatus.PROBLEM, detail, "See whether nvidia-smi answers; then reboot."
-        )
+        return problem("CUDA", detail, "See whether nvidia-smi answers; then reboot.")
     detail = f"torch was built for {facts.cuda}"
     if facts.driver_cuda:
         detail += ", and the driver is for {}.{}".format(*facts.driver_cuda)
     if facts.gpus:
-        return Check(
-            "CUDA", CheckStatus.OK, f"{detail}; torch sees {count(len(facts.gpus), 'GPU')}"
-        )
-    if not present:
-        return Check("CUDA", CheckStatus.SKIPPED, f"no GPU; {detail}")
+        return ok("CUDA", f"{detail}; torch sees {count(len(facts.gpus), 'GPU')}")
+    if not nvml_gpus:
+        return skipped("CUDA", f"no GPU; {detail}")
     # A driver runs every minor version of its own major one.
     if facts.driver_cuda and facts.driver_cuda[0] < int(facts.cuda.partition(".")[0]):
         advice = f"{_OTHER_BUILD} for CUDA {facts.driver_cuda[0]}, or upgrade the driver."
-        return Check("CUDA", CheckStatus.PROBLEM, f"the driver is too old: {detail}", advice)
-    return Check(
+        return problem("CUDA", f"the driver is too old: {detail}", advice)
+    return problem(
         "CUDA",
-        CheckStatus.PROBLEM,
         f"torch can use no GPU: {_first_line(facts.cuda_error or 'it found none')}",
         "Check CUDA_VISIBLE_DEVICES. A container needs `compute` in NVIDIA_DRIVER_CAPABILITIES.",
     )
@@ -89,31 +93,31 @@ def _cuda(facts: TorchFacts, present: int) -> Check:
 def _cudnn(facts: TorchFacts) -> Check:
     if facts.cudnn_error:
         advice = "Take the other cuDNN out of LD_LIBRARY_PATH, so that torch loads its own."
-        return Check("cuDNN", CheckStatus.PROBLEM, _first_line(facts.cudnn_error), advice)
+        return problem("cuDNN", _first_line(facts.cudnn_error), advice)
     if facts.cudnn:
-        return Check("cuDNN", CheckStatus.OK, f"{facts.cudnn}, which fits this torch")
+        return ok("cuDNN", f"{facts.cudnn}, which fits this torch")
     detail = "this torch has none, so convolutions and RNNs are slow"
-    return Check("cuDNN", CheckStatus.WARNING, detail, f"{_OTHER_BUILD}; those include it.")
+    return warning("cuDNN", detail, f"{_OTHER_BUILD}; those include it.")
 
 
 def _architectures(facts: TorchFacts) -> Iterator[Check]:
-    portable = [int(number) for number in re.findall(r"compute_(\d+)\b", facts.architectures)]
-    unfit = {why: gpu for gpu in facts.gpus if (why := unsupported_gpu(gpu, facts.architectures))}
-    for why, gpu in unfit.items():
+    ptx_versions = [int(number) for number in re.findall(r"compute_(\d+)\b", facts.architectures)]
+    built_for = facts.architectures
+    unsupported = {why: gpu for gpu in facts.gpus if (why := unsupported_gpu(gpu, built_for))}
+    for why, gpu in unsupported.items():
         # The driver compiles PTX for any later GPU, which is slow to start but works.
-        compiles = gpu.capability and any(divmod(n, 10) <= gpu.capability for n in portable)
+        compiles = gpu.capability and any(divmod(n, 10) <= gpu.capability for n in ptx_versions)
         status = CheckStatus.WARNING if compiles else CheckStatus.PROBLEM
         yield Check("architecture", status, why, f"{_OTHER_BUILD} that supports this GPU.")
-    if not unfit:
+    if not unsupported:
         names = ", ".join(sorted({gpu.name or "this GPU" for gpu in facts.gpus}))
-        yield Check("architecture", CheckStatus.OK, f"torch has kernels for {names}")
+        yield ok("architecture", f"torch has kernels for {names}")
 
 
-def judge_torch(facts: TorchFacts, present: int) -> Iterator[Check]:
-    """`present` is the number of GPUs that NVML shows."""
-    yield Check("torch", CheckStatus.OK, facts.version)
+def judge_torch(facts: TorchFacts, nvml_gpus: int) -> Iterator[Check]:
+    yield ok("torch", facts.version)
     yield _flight_recorder(facts)
-    yield _cuda(facts, present)
+    yield _cuda(facts, nvml_gpus)
     if facts.gpus:
         yield _cudnn(facts)
         yield from _architectures(facts)
@@ -122,9 +126,9 @@ def judge_torch(facts: TorchFacts, present: int) -> Iterator[Check]:
 def judge_gpu(gpu: GpuSample) -> Check:
     name = f"GPU {gpu.index}"
     if gpu.unresponsive:
-        return Check(name, CheckStatus.PROBLEM, "the driver does not answer for it", REPAIR_ADVICE)
+        return problem(name, "the driver does not answer for it", REPAIR_ADVICE)
     if damage := damage_of(gpu):
-        return Check(name, CheckStatus.PROBLEM, damage, REPAIR_ADVICE)
+        return problem(name, damage, REPAIR_ADVICE)
     detail = gpu.name or "of unknown model"
     if gpu.temperature_c is not None:
         detail += f", {gpu.temperature_c} °C"
@@ -138,14 +142,10 @@ def judge_gpu(gpu: GpuSample) -> Check:
         return Check(name, status, f"{detail}: too hot", COOLING_ADVICE)
     if gpu.throttled:
         thermal = Throttle.THERMAL in (gpu.throttle or ())
-        return Check(
-            name, CheckStatus.WARNING, detail, COOLING_ADVICE if thermal else "Check its power."
-        )
+        return warning(name, detail, COOLING_ADVICE if thermal else "Check its power.")
     if gpu.ecc_uncorrected or gpu.remap_pending:
-        return Check(
-            name, CheckStatus.WARNING, f"{detail}: it has had memory errors", REPAIR_ADVICE
-        )
-    return Check(name, CheckStatus.OK, detail)
+        return warning(name, f"{detail}: it has had memory errors", REPAIR_ADVICE)
+    return ok(name, detail)
 
 
 def has_problem(checks: Sequence[Check]) -> bool:

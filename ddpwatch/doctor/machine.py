@@ -1,4 +1,4 @@
-"""Doctor's trials of this machine. Each does for real what the watchdog would do."""
+"""Doctor's checks of this machine. Each performs the operation that the watchdog depends on."""
 
 import os
 import shutil
@@ -13,19 +13,28 @@ from pathlib import Path
 
 import psutil
 
-from ddpwatch.doctor.checks import REPAIR_ADVICE, Check, CheckStatus, judge_gpu, judge_torch
+from ddpwatch.doctor.checks import (
+    REPAIR_ADVICE,
+    Check,
+    judge_gpu,
+    judge_torch,
+    ok,
+    problem,
+    skipped,
+    warning,
+)
 from ddpwatch.doctor.torch_facts import TorchFacts
 from ddpwatch.model import GpuSample, decode
 from ddpwatch.observe.gpu.monitor import GpuMonitor
 from ddpwatch.observe.sockets import socket_bytes
 from ddpwatch.observe.stacks import PTRACE_ADVICE, py_spy, spy
-from ddpwatch.text import count, duration, shorten
+from ddpwatch.text import count, duration, last_line, shorten
 
 TORCH_DEADLINE_S, PY_SPY_DEADLINE_S = 120.0, 20.0
 MIB, GIB = 2**20, 2**30
 
-# It lets doctor trace it as the probe lets the watchdog, and ends when doctor's pipe closes.
-_STAND_IN = """
+# py-spy's target. It allows ptrace as the probe does in a rank, and exits when its stdin closes.
+_TEST_PROCESS = """
 import os
 from ddpwatch.probe.libc import allow_tracer
 allow_tracer(os.getppid())
@@ -38,7 +47,7 @@ stands_still()
 
 def run_command(command: Sequence[str], deadline_s: float) -> tuple[int | None, str]:
     """The exit code, or None if time ran out, and all that the command printed."""
-    # A file and a bounded wait, since a process inside the driver can outlive SIGKILL.
+    # No pipe and no unbounded wait: a process that is stuck in the driver can outlive SIGKILL.
     with tempfile.TemporaryFile() as output:
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
         try:
@@ -53,29 +62,25 @@ def run_command(command: Sequence[str], deadline_s: float) -> tuple[int | None, 
         return code, output.read().decode(errors="replace")
 
 
-def last_line(output: str) -> str:
-    return shorten(output.strip().rpartition("\n")[2], 300) or "it printed nothing"
+def error_line(output: str) -> str:
+    return shorten(last_line(output), 300) or "it printed nothing"
 
 
 def check_stacks() -> Check:
     name, fallback = "py-spy", "stacks come from the probe, which a frozen rank cannot run"
     if py_spy() is None:
-        advice = "Run `pip install py-spy`."
-        return Check(name, CheckStatus.WARNING, f"not found; {fallback}", advice)
-    command = [sys.executable, "-c", _STAND_IN]
+        return warning(name, f"not found; {fallback}", "Run `pip install py-spy`.")
+    command = [sys.executable, "-c", _TEST_PROCESS]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as target:
         assert target.stdout
         target.stdout.read(1)
         dump = spy(target.pid, limit_s=PY_SPY_DEADLINE_S)
     if any(frame.function == "stands_still" for t in dump.threads for frame in t.frames):
-        return Check(name, CheckStatus.OK, "read the stack of a test process, so ptrace is allowed")
+        return ok(name, "read the stack of a test process, so ptrace is allowed")
     if dump.denied:
-        advice = f"To allow it, {PTRACE_ADVICE}."
-        return Check(name, CheckStatus.WARNING, f"ptrace is denied; {fallback}", advice)
+        return warning(name, f"ptrace is denied; {fallback}", f"To allow it, {PTRACE_ADVICE}.")
     advice = "Run `pip install --upgrade py-spy`: each Python release needs a py-spy that knows it."
-    return Check(
-        name, CheckStatus.WARNING, f"{dump.error or 'it found no stack'}; {fallback}", advice
-    )
+    return warning(name, f"{dump.error or 'it found no stack'}; {fallback}", advice)
 
 
 def check_thread_io() -> Check:
@@ -83,26 +88,20 @@ def check_thread_io() -> Check:
         counters = Path(f"/proc/self/task/{threading.get_native_id()}/io").read_text().split()
     except OSError:
         counters = []
-    # Python has read its own modules by now, so a zero is a sandbox that does not count.
+    # Python has read its own modules by now, so zero means a sandbox that counts nothing.
     if counters[:1] == ["rchar:"] and counters[1] != "0":
-        return Check("I/O counters", CheckStatus.OK, "file reads and writes are counted per thread")
-    return Check(
-        "I/O counters",
-        CheckStatus.WARNING,
-        "this kernel does not count I/O per thread, so a slow checkpoint can look idle",
-        "Wrap long reads and writes in `with ddpwatch.pause():`.",
-    )
+        return ok("I/O counters", "file reads and writes are counted per thread")
+    detail = "this kernel does not count I/O per thread, so a slow checkpoint can look idle"
+    advice = "Wrap long reads and writes in `with ddpwatch.pause():`."
+    return warning("I/O counters", detail, advice)
 
 
 def check_sockets() -> Check:
     if socket_bytes(None) is not None:
-        return Check("socket counters", CheckStatus.OK, "bytes are counted per TCP socket")
-    return Check(
-        "socket counters",
-        CheckStatus.WARNING,
-        "this kernel has no sock_diag, so a slow download can look idle",
-        "Run `modprobe tcp_diag` on the host, or wrap downloads in `with ddpwatch.pause():`.",
-    )
+        return ok("socket counters", "bytes are counted per TCP socket")
+    advice = "Run `modprobe tcp_diag` on the host, or wrap downloads in `with ddpwatch.pause():`."
+    detail = "this kernel has no sock_diag, so a slow download can look idle"
+    return warning("socket counters", detail, advice)
 
 
 def check_kernel_log(has_gpus: bool, path: str = "/dev/kmsg") -> Check:
@@ -111,16 +110,13 @@ def check_kernel_log(has_gpus: bool, path: str = "/dev/kmsg") -> Check:
     except OSError as error:
         detail = f"{path}: {error.strerror}"
         if not has_gpus:
-            return Check(
-                "kernel log", CheckStatus.SKIPPED, f"{detail}; only GPU faults are read there"
-            )
-        return Check(
+            return skipped("kernel log", f"{detail}; only GPU faults are read there")
+        return warning(
             "kernel log",
-            CheckStatus.WARNING,
             f"{detail}; Xid errors come from NVML alone",
             f"Set the sysctl kernel.dmesg_restrict=0, or give the container {path} and CAP_SYSLOG.",
         )
-    return Check("kernel log", CheckStatus.OK, f"{path} is readable")
+    return ok("kernel log", f"{path} is readable")
 
 
 def check_shared_memory(path: str = "/dev/shm") -> Check:
@@ -132,15 +128,13 @@ def check_shared_memory(path: str = "/dev/shm") -> Check:
         total, _, free = shutil.disk_usage(path)
         tempfile.TemporaryFile(dir=path).close()
     except OSError as error:
-        return Check("/dev/shm", CheckStatus.PROBLEM, f"can't be used: {error.strerror}", advice)
+        return problem("/dev/shm", f"can't be used: {error.strerror}", advice)
     if not total:
-        return Check("/dev/shm", CheckStatus.OK, "has no size limit")
+        return ok("/dev/shm", "has no size limit")
     detail = f"{_size(free)} free of {_size(total)}"
     if free >= GIB:
-        return Check("/dev/shm", CheckStatus.OK, detail)
-    return Check(
-        "/dev/shm", CheckStatus.PROBLEM if free < MIB else CheckStatus.WARNING, detail, advice
-    )
+        return ok("/dev/shm", detail)
+    return (problem if free < MIB else warning)("/dev/shm", detail, advice)
 
 
 def _size(size: int) -> str:
@@ -169,65 +163,53 @@ def check_leftovers(gpus: Sequence[GpuSample]) -> Check:
             found.append(f"GPU {gpu.index} has {_size(used)} in use by no visible process")
     if found:
         advice = "If they are left from an earlier job, end them: `fuser -v /dev/nvidia*` has PIDs."
-        return Check(name, CheckStatus.WARNING, "; ".join(found), advice)
+        return warning(name, "; ".join(found), advice)
     if any(gpu.pids is None for gpu in gpus):
-        return Check(name, CheckStatus.SKIPPED, "the driver does not list them")
-    return Check(name, CheckStatus.OK, "none")
+        return skipped(name, "the driver does not list them")
+    return ok(name, "none")
 
 
-def first_sample(monitor: GpuMonitor) -> tuple[GpuSample, ...]:
-    while not monitor.ready:  # it gives up on a silent driver by itself
-        time.sleep(0.05)
-    return monitor.poll()
-
-
-def check_gpus(monitor: GpuMonitor, gpus: Sequence[GpuSample], usable: bool) -> Iterator[Check]:
-    """`usable` says that torch found a GPU."""
+def check_gpus(monitor: GpuMonitor, gpus: Sequence[GpuSample], has_cuda: bool) -> Iterator[Check]:
     if gpus and not all(gpu.unresponsive for gpu in gpus):
         driver = f"driver {monitor.driver or 'of unknown version'}"
-        yield Check("NVML", CheckStatus.OK, f"{driver}, {count(len(gpus), 'GPU')}")
+        yield ok("NVML", f"{driver}, {count(len(gpus), 'GPU')}")
         yield from map(judge_gpu, gpus)
         yield check_leftovers(gpus)
     elif gpus:
-        yield Check("NVML", CheckStatus.PROBLEM, "the driver does not answer", REPAIR_ADVICE)
+        yield problem("NVML", "the driver does not answer", REPAIR_ADVICE)
     elif monitor.absent and "differ in version" in monitor.absent:
-        yield Check("NVML", CheckStatus.PROBLEM, monitor.absent)
-    elif usable:
-        yield Check(
-            "NVML",
-            CheckStatus.WARNING,
-            f"heat and faults can't be seen: {monitor.absent or 'it shows no GPU'}",
-            "A container needs `utility` in NVIDIA_DRIVER_CAPABILITIES.",
-        )
+        yield problem("NVML", monitor.absent)
+    elif has_cuda:
+        detail = f"heat and faults can't be seen: {monitor.absent or 'it shows no GPU'}"
+        yield warning("NVML", detail, "A container needs `utility` in NVIDIA_DRIVER_CAPABILITIES.")
     else:
-        yield Check("NVML", CheckStatus.SKIPPED, f"no GPU: {monitor.absent or 'it shows none'}")
+        yield skipped("NVML", f"no GPU: {monitor.absent or 'it shows none'}")
 
 
 def ask_torch() -> TorchFacts | Check:
-    """The facts, or why there are none."""
+    """Imports torch in a subprocess. Returns a failed check if that does not work."""
     command = [sys.executable, "-m", "ddpwatch.doctor.torch_facts"]
     code, output = run_command(command, TORCH_DEADLINE_S)
     for line in reversed(output.splitlines()):
         with suppress(ValueError):
             return decode(line.encode(), TorchFacts)
-    why = f"still importing after {duration(TORCH_DEADLINE_S)}" if code is None else None
-    return Check(
-        "torch",
-        CheckStatus.PROBLEM,
-        why or f"can't be imported: {last_line(output)}",
-        f"Try `{sys.executable} -c 'import torch'`.",
-    )
+    why = f"can't be imported: {error_line(output)}"
+    if code is None:
+        why = f"still importing after {duration(TORCH_DEADLINE_S)}"
+    return problem("torch", why, f"Try `{sys.executable} -c 'import torch'`.")
 
 
 def examine(monitor: GpuMonitor) -> tuple[list[Check], TorchFacts | None]:
     answer = ask_torch()
-    gpus = first_sample(monitor)
+    while not monitor.ready:  # the monitor has its own deadline for a silent driver
+        time.sleep(0.05)
+    gpus = monitor.poll()
     facts = answer if isinstance(answer, TorchFacts) else None
-    usable = bool(facts and facts.gpus)
+    has_cuda = bool(facts and facts.gpus)
     checks = [
         *([answer] if isinstance(answer, Check) else judge_torch(answer, len(gpus))),
-        *check_gpus(monitor, gpus, usable),
-        check_kernel_log(usable or bool(gpus)),
+        *check_gpus(monitor, gpus, has_cuda),
+        check_kernel_log(has_cuda or bool(gpus)),
         check_stacks(),
         check_thread_io(),
         check_sockets(),

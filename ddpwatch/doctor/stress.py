@@ -15,15 +15,15 @@ import psutil
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from ddpwatch.doctor.checks import Check, CheckStatus, judge_gpu
-from ddpwatch.doctor.machine import last_line
+from ddpwatch.doctor.checks import Check, CheckStatus, judge_gpu, ok, problem
+from ddpwatch.doctor.machine import error_line
 from ddpwatch.model import Action, GpuSample, UsageError
 from ddpwatch.observe.gpu.monitor import GpuMonitor
 from ddpwatch.report.incidents import incident_file
 from ddpwatch.settings import Settings
 from ddpwatch.text import count, duration
 
-# The workload has no long pauses, so it needs less patience than an unknown script.
+# The workload has no long pauses, so its timeouts can be shorter than the defaults.
 HANG_TIMEOUT_S, MAX_STALL_S = 60.0, 600.0
 CPU_RANKS = 2
 STOP_DEADLINE_S = 20.0
@@ -77,9 +77,8 @@ class GpuReadings:
             if degrees is not None and (peak is None or degrees > peak.temperature_c):
                 self._peaks[gpu.index] = Peak(gpu.index, gpu.uuid, degrees)
             check, worst = judge_gpu(gpu), self._worst.get(gpu.index)
-            if check.status is not CheckStatus.OK and not (
-                worst and worst.status is CheckStatus.PROBLEM
-            ):
+            had_problem = worst and worst.status is CheckStatus.PROBLEM
+            if check.status is not CheckStatus.OK and not had_problem:
                 self._worst[gpu.index] = check
 
     @property
@@ -123,18 +122,18 @@ def _start(stage: StressStage, folder: Path, settings: Settings) -> subprocess.P
 
 
 def _stop(watchdog: subprocess.Popen[bytes]) -> None:
-    """The watchdog sweeps up its own ranks. The rest is for when it does not."""
+    """SIGTERM makes the watchdog stop its ranks. Whatever outlives the deadline is killed."""
     if watchdog.poll() is not None:
         return
-    family = psutil.Process(watchdog.pid).children(recursive=True)
+    descendants = psutil.Process(watchdog.pid).children(recursive=True)
     watchdog.terminate()
     with suppress(subprocess.TimeoutExpired):
         watchdog.wait(STOP_DEADLINE_S)
     watchdog.kill()
-    for process in family:
+    for process in descendants:
         with suppress(psutil.Error):
             process.kill()
-    psutil.wait_procs(family, timeout=2)
+    psutil.wait_procs(descendants, timeout=2)
 
 
 def _follow(
@@ -159,16 +158,16 @@ def judge_stage(result: Result, readings: GpuReadings) -> Check:
     peaks = f"; {readings}" if result.peaks else ""
     if result.exit_code == 0:
         done = f"{count(result.rounds, 'round')} in {duration(result.seconds)}"
-        return Check("stress", CheckStatus.OK, f"{result.name}: {done}{peaks}")
+        return ok("stress", f"{result.name}: {done}{peaks}")
     folder = Path(result.folder)
-    why = last_line((folder / "output.txt").read_text(errors="replace"))
+    why = error_line((folder / "output.txt").read_text(errors="replace"))
     for path in folder.rglob("incident.json"):
         with suppress(OSError, ValueError):
             incident = incident_file.load(path)
             if incident.action is not Action.REPORT:
                 why = f"{incident.verdict.tier}: {incident.verdict.summary}"
     detail = f"{result.name} failed with exit code {result.exit_code}: {why}{peaks}"
-    return Check("stress", CheckStatus.PROBLEM, detail, f"The evidence is in {folder}")
+    return problem("stress", detail, f"The evidence is in {folder}")
 
 
 def _new_folder(settings: Settings) -> Path:
@@ -203,8 +202,6 @@ def run_stage(
             seconds, rounds = _follow(watchdog, folder / "progress.txt", show)
         finally:
             _stop(watchdog)
-    backend = "nccl" if stage.devices else "gloo"
-    result = Result(
-        stage.name, backend, watchdog.returncode, seconds, rounds, readings.peaks, str(folder)
-    )
+    backend, code = "nccl" if stage.devices else "gloo", watchdog.returncode
+    result = Result(stage.name, backend, code, seconds, rounds, readings.peaks, str(folder))
     return result, [judge_stage(result, readings), *readings.findings(stage)]

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 
 @dataclass(frozen=True)
-class Size:
+class WorkloadSize:
     batch: int
     channels: int
     pixels: int
@@ -27,18 +27,18 @@ class Size:
 
 
 # Large enough to keep a data-centre GPU busy, and small enough for a card with 4 GB.
-ON_GPU = Size(batch=32, channels=256, pixels=56, width=1024, length=256, copied=2**22)
-ON_CPU = Size(batch=4, channels=8, pixels=16, width=32, length=16, copied=2**14)
+ON_GPU = WorkloadSize(batch=32, channels=256, pixels=56, width=1024, length=256, copied=2**22)
+ON_CPU = WorkloadSize(batch=4, channels=8, pixels=16, width=32, length=16, copied=2**14)
 
 
 class WrongResult(Exception):
-    """The hardware gave an answer that arithmetic does not."""
+    """A result was wrong in a way that only faulty hardware explains."""
 
 
-class Mixture(nn.Module):  # type: ignore[misc]
-    """Three families of kernels, which fail in different ways, in one backward pass."""
+class StressModel(nn.Module):  # type: ignore[misc]
+    """Three kinds of kernels, which fail in different ways, in one backward pass."""
 
-    def __init__(self, size: Size) -> None:
+    def __init__(self, size: WorkloadSize) -> None:
         super().__init__()
         self.convolutions = nn.ModuleList(
             nn.Conv2d(size.channels, size.channels, 3, padding=1) for _ in range(4)
@@ -65,9 +65,9 @@ def check_transfers(numbers: Any, device: Any) -> None:
         raise WrongResult(f"an all-reduce gave a wrong sum on {device}")
 
 
-def any_rank(opinion: bool, device: Any) -> bool:
-    """Clocks differ, and a rank that stopped on its own would leave the rest in a collective."""
-    votes = torch.tensor([float(opinion)], device=device)
+def any_rank(vote: bool, device: Any) -> bool:
+    """True if any rank votes so. A rank that stopped by its own clock would hang the others."""
+    votes = torch.tensor([float(vote)], device=device)
     dist.all_reduce(votes)
     return bool(votes.item())
 
@@ -78,8 +78,8 @@ def stress(seconds: float, progress_path: str, device: Any) -> None:
     numbers = torch.randint(2**16, (size.copied,)).float()
     images = torch.randn(size.batch, size.channels, size.pixels, size.pixels, device=device)
     tokens = torch.randn(size.batch, size.length, size.width, device=device)
-    model = DistributedDataParallel(Mixture(size).to(device))
-    # Weights that barely move can't diverge, so a loss that is not finite is the hardware's.
+    model = DistributedDataParallel(StressModel(size).to(device))
+    # Weights that barely move can't diverge, so a non-finite loss means a hardware fault.
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-7)
     began, over = None, False
     while not over:

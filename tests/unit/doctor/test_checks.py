@@ -134,8 +134,8 @@ def test_what_is_missing_matters_only_where_it_is_needed(tmp_path):
     assert machine.check_kernel_log(True, missing).status is WARNING
     assert machine.check_kernel_log(False, missing).status is SKIPPED
     monitor = SimpleNamespace(absent="no library")
-    assert [c.status for c in machine.check_gpus(monitor, (), usable=True)] == [WARNING]
-    assert [c.status for c in machine.check_gpus(monitor, (), usable=False)] == [SKIPPED]
+    assert [c.status for c in machine.check_gpus(monitor, (), has_cuda=True)] == [WARNING]
+    assert [c.status for c in machine.check_gpus(monitor, (), has_cuda=False)] == [SKIPPED]
 
 
 @pytest.mark.parametrize(
