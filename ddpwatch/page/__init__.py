@@ -19,7 +19,7 @@ MAX_CHARACTERS = 4000  # of any one value
 
 
 def _as_text(value: object) -> object:
-    """Escaping deals with markup; this, with control codes and the marks that reorder text."""
+    """Escapes control codes and bidirectional marks, which Jinja's autoescape lets through."""
     if isinstance(value, str) and not isinstance(value, Markup):
         return text.printable(text.shorten(value, MAX_CHARACTERS))
     return "" if value is None else value
@@ -34,15 +34,15 @@ def render(incident: Incident) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    cast = IncidentView(incident)
+    view = IncidentView(incident)
     return environment.get_template("page.html").render(
         incident=incident,
         verdict=incident.verdict,
-        cast=cast,
-        graph=graph.draw(cast),
-        timelines=timeline.tables(cast),
-        stacks=stacks.groups(cast),
-        gpus=gpus.cards(cast),
+        view=view,
+        graph=graph.draw(view),
+        timelines=timeline.tables(view),
+        stacks=stacks.groups(view),
+        gpus=gpus.cards(view),
         console=console,
         text=text,
         version=__version__,
@@ -54,7 +54,6 @@ def main(folder: str) -> None:
     try:
         incident = incident_file.load(Path(folder, incident_file.FILE))
         gc.freeze()
-        page = render(incident)
-        write_atomically(Path(folder, incident_file.PAGE), [page.encode()])
+        write_atomically(Path(folder, incident_file.PAGE), [render(incident).encode()])
     except OSError as error:
         sys.exit(error.strerror)

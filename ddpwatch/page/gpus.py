@@ -9,7 +9,7 @@ from ddpwatch.diagnose import gpu_health
 from ddpwatch.model import GpuPoint, GpuSample
 from ddpwatch.page.view import IncidentView
 
-MAX_CARDS, MAX_CARDS_OF_MANY = 16, 4
+MAX_CARDS, MIN_CARDS = 16, 4  # if not all GPUs fit, healthy ones only fill up to the minimum
 LEFT, RIGHT = 44, 452  # of the plots
 HEAT, CLOCK = (22, 102), (134, 174)  # the top and the bottom of each
 
@@ -44,7 +44,7 @@ class Card:
 @dataclass(frozen=True, slots=True)
 class Cards:
     shown: list[Card]
-    rest: str
+    rest: str  # a sentence on the GPUs that are not shown
     left: int = LEFT
     right: int = RIGHT
 
@@ -68,7 +68,7 @@ def _troubles(gpu: GpuSample) -> list[str]:
         found.append(f"throttled: {gpu_health.name_throttle(gpu)}")
     elif any(point.throttled for point in gpu.history):
         found.append("throttled earlier")
-    # The fatal ones are its damage.
+    # damage_of has already named the fatal Xids.
     codes = [x.code for x in gpu.xids[:4] if not gpu_health.is_fatal(x)]
     found += [gpu_health.name_xid(code) for code in codes if code not in gpu_health.SILENT_XIDS]
     return [trouble for trouble in found if trouble]
@@ -84,9 +84,7 @@ def _plot(
     return Plot(name, *band, low, high, "".join(f"M{line}h0" for line in lines if line))
 
 
-def _card(
-    cast: IncidentView, gpu: GpuSample, several_hosts: bool, range_c: tuple[int, int]
-) -> Card:
+def _card(view: IncidentView, gpu: GpuSample, show_host: bool, range_c: tuple[int, int]) -> Card:
     points = _points(gpu)
     span_s = max(1.0, *(point.age_s for point in points))
 
@@ -103,12 +101,12 @@ def _card(
     heat = [(at, point.temperature_c) for at, point in zip(xs, points, strict=True)]
     clock = [(at, point.clock_mhz) for at, point in zip(xs, points, strict=True)]
     fastest = max(1, gpu.max_clock_mhz or 0, *(mhz or 0 for _, mhz in clock))
-    owners = gpu_health.ranks_on(gpu, cast.ranks.values())
-    title = f"GPU {gpu.index}" + (f" on {gpu.host}" if several_hosts and gpu.host else "")
-    stalled_s = cast.verdict.stalled_s
+    owners = gpu_health.ranks_on(gpu, view.ranks.values())
+    title = f"GPU {gpu.index}" + (f" on {gpu.host}" if show_host and gpu.host else "")
+    stalled_s = view.verdict.stalled_s
     return Card(
         gpu,
-        f"{title}, {cast.name(owners)}" if owners else title,
+        f"{title}, {view.name(owners)}" if owners else title,
         _troubles(gpu),
         gpu_health.limit_c(gpu),
         _plot("temperature, °C", HEAT, *range_c, heat),
@@ -119,11 +117,11 @@ def _card(
     )
 
 
-def cards(cast: IncidentView) -> Cards:
+def cards(view: IncidentView) -> Cards:
     """GPUs in trouble first, then those of the ranks at fault."""
     # Indices repeat from node to node.
-    gpus = list({gpu.uuid or (gpu.host, gpu.index): gpu for gpu in cast.incident.gpus}.values())
-    named = {uuid for n in cast.named & cast.ranks.keys() for uuid in cast.ranks[n].gpu_uuids}
+    gpus = list({gpu.uuid or (gpu.host, gpu.index): gpu for gpu in view.incident.gpus}.values())
+    named = {uuid for n in view.named & view.ranks.keys() for uuid in view.ranks[n].gpu_uuids}
     troubled = {id(gpu) for gpu in gpus if _troubles(gpu)}
     gpus.sort(
         key=lambda gpu: (
@@ -132,22 +130,18 @@ def cards(cast: IncidentView) -> Cards:
             -_peak_c(gpu) if len(gpus) > MAX_CARDS else 0,
         )
     )
-    most = MAX_CARDS
-    if len(gpus) > MAX_CARDS:
-        most = min(MAX_CARDS, max(MAX_CARDS_OF_MANY, len(troubled)))
+    most = MAX_CARDS if len(gpus) <= MAX_CARDS else min(MAX_CARDS, max(MIN_CARDS, len(troubled)))
     shown, rest = gpus[:most], gpus[most:]
     # One scale for all, so that they can be compared.
     readings = [p.temperature_c for g in shown for p in _points(g) if p.temperature_c is not None]
     readings += [30, *map(gpu_health.limit_c, shown)]
     range_c = min(readings) // 10 * 10, max(readings) // 10 * 10 + 10
     several_hosts = len({gpu.host for gpu in gpus}) > 1
-    said = ""
+    footnote = ""
     if rest:
         peak = max(map(_peak_c, rest))
-        unwell = sum(id(gpu) in troubled for gpu in rest)
-        said = (
-            f"{text.count(len(rest), 'more GPU')}, {unwell or 'none'} in trouble"
-            + (f", the hottest at {peak} °C" if peak else "")
-            + ". See incident.json."
-        )
-    return Cards([_card(cast, gpu, several_hosts, range_c) for gpu in shown], said)
+        in_trouble = sum(id(gpu) in troubled for gpu in rest)
+        hottest = f", the hottest at {peak} °C" if peak else ""
+        more = text.count(len(rest), "more GPU")
+        footnote = f"{more}, {in_trouble or 'none'} in trouble{hottest}. See incident.json."
+    return Cards([_card(view, gpu, several_hosts, range_c) for gpu in shown], footnote)

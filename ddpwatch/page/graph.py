@@ -12,7 +12,7 @@ from ddpwatch.page.view import IncidentView, doing
 
 MAX_COLUMNS, MAX_ROWS = 3, 4
 WIDTH, GAP, ROW_GAP, MARGIN, LINE, LANE = 264, 92, 18, 24, 19, 12
-CHARACTERS = 32  # that fit on a line of a box
+LINE_CHARACTERS = 32  # that fit on a line of a box
 
 
 @dataclass(slots=True, eq=False)
@@ -25,12 +25,15 @@ class Box:
     y: int = 0
 
 
+Edges = dict[tuple[Box, Box], bool]  # from waiter to holdout: whether the recorder proves it
+
+
 @dataclass(frozen=True, slots=True)
 class Arrow:
     path: str
     certain: bool
     label_at: tuple[int, int] | None
-    says: str
+    caption: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,29 +47,29 @@ class Graph:
     notes: list[str]
 
 
-def _own_call(cast: IncidentView, rank: int, wait: Wait) -> str:
+def _own_call(view: IncidentView, rank: int, wait: Wait) -> str:
     """In a mismatch, one wait holds ranks that called different operations."""
-    for group in cast.ranks[rank].groups or ():
+    for group in view.ranks[rank].groups or ():
         for op in waits.pending(group)[:1]:
             if wait.detail == f"collective {op.seq}, {waits.group_label(group)}":
-                size = f" of {op.numel}" if cast.sizes_differ(group, op.seq) else ""
+                size = f" of {op.numel}" if view.sizes_differ(group, op.seq) else ""
                 return waits.op_name(op) + size
     return wait.operation
 
 
-def _columns(cast: IncidentView, found: list[Wait], calls: dict[int, str]) -> dict[int, int]:
-    """Outwards from the ranks at fault. A cycle is cut at its first side."""
-    verdict = cast.verdict
+def _columns(view: IncidentView, all_waits: list[Wait], calls: dict[int, str]) -> dict[int, int]:
+    """Each rank's distance in waits from the ranks at fault. A cycle starts at its lowest rank."""
+    verdict = view.verdict
     held = defaultdict(list)
-    for wait in found:
+    for wait in all_waits:
         for rank in wait.holdouts:
             held[rank].append(wait)
-    waiters = {rank for wait in found for rank in wait.waiters}
-    start = set(verdict.culprits) or (held.keys() | cast.named) - waiters
-    if not start and cast.named:
-        first = min(cast.named)
-        start = {rank for rank in cast.named if calls.get(rank) == calls.get(first)}
-        start = {first} if start == cast.named and held else start
+    waiters = {rank for wait in all_waits for rank in wait.waiters}
+    start = set(verdict.culprits) or (held.keys() | view.named) - waiters
+    if not start and view.named:
+        first = min(view.named)
+        start = {rank for rank in view.named if calls.get(rank) == calls.get(first)}
+        start = {first} if start == view.named and held else start
     columns, level = dict.fromkeys(start, 0), start
     passed: set[int] = set()
     for distance in itertools.count(1):
@@ -76,46 +79,46 @@ def _columns(cast: IncidentView, found: list[Wait], calls: dict[int, str]) -> di
         if not level:
             break
         columns.update(dict.fromkeys(level, min(distance, MAX_COLUMNS - 1)))
-    rest = waiters | held.keys() | cast.named | set(verdict.waiting)
+    rest = waiters | held.keys() | view.named | set(verdict.waiting)
     return dict.fromkeys(rest, 1 if start else 0) | columns
 
 
-def _boxes(cast: IncidentView, found: list[Wait]) -> list[Box]:
-    first = {rank: wait for wait in reversed(found) for rank in wait.waiters}
-    calls = {rank: _own_call(cast, rank, wait) for rank, wait in first.items()}
-    places = {
+def _boxes(view: IncidentView, all_waits: list[Wait]) -> list[Box]:
+    first = {rank: wait for wait in reversed(all_waits) for rank in wait.waiters}
+    calls = {rank: _own_call(view, rank, wait) for rank, wait in first.items()}
+    locations = {
         rank: f"{where.file.rpartition('/')[2]}:{where.line}"
-        for rank in (*cast.named, *cast.verdict.waiting)
-        if (where := cast.where(rank))
+        for rank in (*view.named, *view.verdict.waiting)
+        if (where := view.where(rank))
     }
 
     def state(rank: int) -> str:
         if rank in calls:
             return f"in {calls[rank]}"
-        return doing(cast.ranks[rank]) if rank in cast.ranks else "on another node"
+        return doing(view.ranks[rank]) if rank in view.ranks else "on another node"
 
     alike = defaultdict(list)
-    for rank, column in sorted(_columns(cast, found, calls).items()):
-        alike[column, cast.role(rank), state(rank), places.get(rank)].append(rank)
+    for rank, column in sorted(_columns(view, all_waits, calls).items()):
+        alike[column, view.role(rank), state(rank), locations.get(rank)].append(rank)
     boxes: list[Box] = []
     for column in range(MAX_COLUMNS):
-        rows = sorted((r for key, r in alike.items() if key[0] == column), key=cast.order)
+        rows = sorted((r for key, r in alike.items() if key[0] == column), key=view.order)
         if len(rows) > MAX_ROWS:
             rows[MAX_ROWS - 1 :] = [[rank for row in rows[MAX_ROWS - 1 :] for rank in row]]
         for ranks in rows:
-            roles = {cast.role(rank) for rank in ranks}
+            roles = {view.role(rank) for rank in ranks}
             boxes.append(Box(ranks, roles.pop() if len(roles) == 1 else "other", column))
     for box in boxes:
         ranks = box.ranks
-        names = (cast.name(ranks), text.name_ranks(ranks), text.name_ranks(ranks, 2))
+        names = (view.name(ranks), text.name_ranks(ranks), text.name_ranks(ranks, 2))
         lines = [
-            next((n for n in names if len(n) <= CHARACTERS - 5), f"{len(ranks):,} ranks"),
+            next((n for n in names if len(n) <= LINE_CHARACTERS - 5), f"{len(ranks):,} ranks"),
             _one_of({state(rank) for rank in ranks}, "different calls"),
             _one_of({first[r].detail for r in ranks if r in first}, "different collectives"),
-            _one_of({places.get(rank, "") for rank in ranks}, "places"),
-            cast.on_hosts(ranks),
+            _one_of({locations.get(rank, "") for rank in ranks}, "places"),
+            view.on_hosts(ranks),
         ]
-        box.lines = [text.shorten(text.printable(line), CHARACTERS) for line in lines if line]
+        box.lines = [text.shorten(text.printable(line), LINE_CHARACTERS) for line in lines if line]
     return boxes
 
 
@@ -124,19 +127,16 @@ def _one_of(values: set[str], plural: str) -> str:
     return f"{len(values):,} {plural}" if len(values) > 1 else next(iter(values), "")
 
 
-def _edges(cast: IncidentView, found: list[Wait], boxes: list[Box]) -> dict[tuple[Box, Box], bool]:
-    """From waiter to holdout, with whether the recorder proves it."""
+def _edges(view: IncidentView, all_waits: list[Wait], boxes: list[Box]) -> Edges:
     box_of = {rank: box for box in boxes for rank in box.ranks}
-    edges: dict[tuple[Box, Box], bool] = {}
-    for wait in found:
-        inside = dict.fromkeys(box_of[rank] for rank in sorted(wait.waiters))
-        for pair in itertools.product(
-            inside, dict.fromkeys(map(box_of.get, sorted(wait.holdouts)))
-        ):
-            if pair[1]:
-                edges[pair[0], pair[1]] = edges.get((pair[0], pair[1]), False) or wait.certain
-        if cast.verdict.tier is Tier.DEADLOCK:  # each side of a mismatch waits for the other
-            called = {box_of[rank]: _own_call(cast, rank, wait) for rank in sorted(wait.waiters)}
+    edges: Edges = {}
+    for wait in all_waits:
+        waiters = dict.fromkeys(box_of[rank] for rank in sorted(wait.waiters))
+        holdouts = dict.fromkeys(box_of[rank] for rank in sorted(wait.holdouts) if rank in box_of)
+        for pair in itertools.product(waiters, holdouts):
+            edges[pair] = edges.get(pair, False) or wait.certain
+        if view.verdict.tier is Tier.DEADLOCK:  # each side of a mismatch waits for the other
+            called = {box_of[rank]: _own_call(view, rank, wait) for rank in sorted(wait.waiters)}
             for one, other in itertools.permutations(called, 2):
                 if called[one] != called[other]:
                     edges[one, other] = True
@@ -148,12 +148,12 @@ def _edges(cast: IncidentView, found: list[Wait], boxes: list[Box]) -> dict[tupl
     return {pair: certain for pair, certain in edges.items() if pair[0] is not pair[1]}
 
 
-def draw(cast: IncidentView) -> Graph | None:
-    found = waits.find(cast.ranks)
-    if not found and not cast.verdict.waiting:
+def draw(view: IncidentView) -> Graph | None:
+    all_waits = waits.find(view.ranks)
+    if not all_waits and not view.verdict.waiting:
         return None
-    boxes = _boxes(cast, found)
-    edges = _edges(cast, found, boxes)
+    boxes = _boxes(view, all_waits)
+    edges = _edges(view, all_waits, boxes)
     used = sorted({box.column for box in boxes}, reverse=True)
     columns = [[box for box in boxes if box.column == column] for column in used]
     height = 22 + LINE * max(len(box.lines) for box in boxes)
@@ -177,24 +177,21 @@ def draw(cast: IncidentView) -> Graph | None:
         else:  # round the boxes, in a lane of its own
             bottom += LANE
             path = f"M{source.x + WIDTH} {y1 + 22}h14V{bottom}H{target.x - 20}V{y2 + 22}h20"
-        says = f"{cast.name(source.ranks)} → {cast.name(target.ranks)}"
-        arrows.append(Arrow(path, certain, label_at, says))
+        caption = f"{view.name(source.ranks)} → {view.name(target.ranks)}"
+        arrows.append(Arrow(path, certain, label_at, caption))
     width = 2 * MARGIN + len(columns) * (WIDTH + GAP) - GAP
-    return Graph(
-        boxes, arrows, width, bottom + 6, WIDTH, height, _notes(cast, found, boxes, arrows)
-    )
+    notes = _notes(view, all_waits, boxes, edges)
+    return Graph(boxes, arrows, width, bottom + 6, WIDTH, height, notes)
 
 
-def _notes(
-    cast: IncidentView, found: list[Wait], boxes: list[Box], arrows: list[Arrow]
-) -> list[str]:
+def _notes(view: IncidentView, all_waits: list[Wait], boxes: list[Box], edges: Edges) -> list[str]:
     notes = []
-    if not all(arrow.certain for arrow in arrows):
+    if not all(edges.values()):
         notes.append("A dashed arrow is inferred: the Flight Recorder does not show that wait.")
-    if absent := {rank for wait in found for rank in wait.absent}:
-        notes.append(f"Not seen from this node: {cast.name(absent)}.")
-    elif found and not arrows and not any(wait.holdouts for wait in found):
+    if absent := {rank for wait in all_waits for rank in wait.absent}:
+        notes.append(f"Not seen from this node: {view.name(absent)}.")
+    elif all_waits and not edges and not any(wait.holdouts for wait in all_waits):
         notes.append("Every member has joined; none is missing.")
-    if free := cast.ranks.keys() - {rank for box in boxes for rank in box.ranks}:
-        notes.append(f"Neither waiting nor waited for: {cast.name(free)}.")
+    if free := view.ranks.keys() - {rank for box in boxes for rank in box.ranks}:
+        notes.append(f"Neither waiting nor waited for: {view.name(free)}.")
     return notes

@@ -1,4 +1,4 @@
-"""Stacks grouped by likeness, with the user's frames apart from the libraries'."""
+"""Identical stacks grouped, with the user's frames apart from the libraries'."""
 
 import itertools
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ FRAMES_PER_RUN = 60
 
 
 @dataclass(frozen=True, slots=True)
-class Run:
+class FrameRun:
     """Consecutive frames that are all the user's, or all a library's."""
 
     users: bool
@@ -28,13 +28,13 @@ class Run:
 @dataclass(frozen=True, slots=True)
 class Stack:
     title: str
-    runs: list[Run]
+    runs: list[FrameRun]
     native: tuple[str, ...]
     prominent: bool
 
 
 @dataclass(frozen=True, slots=True)
-class Alike:
+class StackGroup:
     ranks: list[int]
     shown: RankSample
     about: str
@@ -44,30 +44,29 @@ class Alike:
 
 
 @dataclass(frozen=True, slots=True)
-class Groups:
-    shown: list[Alike]
+class StackGroups:
+    shown: list[StackGroup]
     left_out: int  # ranks
 
 
-def _runs(cast: IncidentView, frames: Sequence[Frame]) -> list[Run]:
+def _runs(view: IncidentView, frames: Sequence[Frame]) -> list[FrameRun]:
     runs = []
-    for users, found in itertools.groupby(frames, lambda frame: cast.is_users(frame.file)):
+    for users, found in itertools.groupby(frames, lambda frame: view.is_users(frame.file)):
         run = list(found)
-        runs.append(Run(users, run[:FRAMES_PER_RUN], len(run[FRAMES_PER_RUN:])))
+        runs.append(FrameRun(users, run[:FRAMES_PER_RUN], len(run[FRAMES_PER_RUN:])))
     return runs
 
 
-def _stacks(cast: IncidentView, rank: RankSample, where: Where | None) -> list[Stack]:
+def _stacks(view: IncidentView, rank: RankSample, where: Where | None) -> list[Stack]:
     delegates = phases.delegates(rank)
 
     def stack(thread: Thread, owner: str = "") -> Stack:
         innermost = phases.users_frame(thread.frames)
-        pointed = bool(
-            where and innermost and (innermost.file, innermost.line) == (where.file, where.line)
-        )
+        at = innermost and (innermost.file, innermost.line)
+        pointed = where is not None and at == (where.file, where.line)
         title = f"{owner}thread {thread.name}"
         prominent = pointed or (not owner and (thread.training or thread in delegates))
-        return Stack(title, _runs(cast, thread.frames), thread.native[:FRAMES_PER_RUN], prominent)
+        return Stack(title, _runs(view, thread.frames), thread.native[:FRAMES_PER_RUN], prominent)
 
     found = [stack(thread) for thread in rank.threads]
     for same in console.alike_children(rank):
@@ -75,24 +74,24 @@ def _stacks(cast: IncidentView, rank: RankSample, where: Where | None) -> list[S
         found += [stack(thread, owner) for thread in same[0].threads]
     if rank.failure:
         title = f"exception {headline(rank.failure)}"
-        found.insert(0, Stack(title, _runs(cast, rank.failure.frames), (), True))
+        found.insert(0, Stack(title, _runs(view, rank.failure.frames), (), True))
     return sorted(found, key=lambda stack: not stack.prominent)
 
 
-def groups(cast: IncidentView) -> Groups:
-    verdict = cast.verdict
-    alike = console.alike_ranks(list(cast.ranks.values()), verdict.culprits or verdict.suspects)
-    # The commonest is the one to compare with, so it is never left out.
+def groups(view: IncidentView) -> StackGroups:
+    verdict = view.verdict
+    alike = console.alike_ranks(list(view.ranks.values()), verdict.culprits or verdict.suspects)
+    # The largest group shows what is normal, so it is never left out.
     common = max(alike, key=len, default=None)
-    shown: list[Alike] = []
+    shown: list[StackGroup] = []
     frames = 0
     for group in alike:
         if group is common or (len(shown) < MAX_GROUPS and frames < MAX_FRAMES):
             rank = group[0]
-            where = cast.where(rank.rank) or phases.where(rank)
-            stacks = _stacks(cast, rank, where)
-            about = console.about_group(group, cast.hosts)
+            where = view.where(rank.rank) or phases.where(rank)
+            stacks = _stacks(view, rank, where)
+            about = console.about_group(group, view.hosts)
             kept, rest = stacks[:MAX_THREADS], stacks[MAX_THREADS:]
-            shown.append(Alike([r.rank for r in group], rank, about, where, kept, len(rest)))
+            shown.append(StackGroup([r.rank for r in group], rank, about, where, kept, len(rest)))
             frames += sum(len(run.frames) for stack in kept for run in stack.runs)
-    return Groups(shown, len(cast.ranks) - sum(len(group.ranks) for group in shown))
+    return StackGroups(shown, len(view.ranks) - sum(len(group.ranks) for group in shown))

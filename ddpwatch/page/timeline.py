@@ -1,4 +1,4 @@
-"""Each rank's last collectives, side by side, and the point at which they part."""
+"""Each rank's last collectives, side by side, and the point at which they diverge."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -27,47 +27,47 @@ class Row:
 
 
 @dataclass(frozen=True, slots=True)
-class Table:
+class Timeline:
     title: str
     numbers: range
     mark: int | None
-    mark_says: str
+    mark_caption: str
     rows: list[Row]
     left_out: int  # ranks
 
 
 @dataclass(frozen=True, slots=True)
-class Tables:
-    shown: list[Table]
+class Timelines:
+    shown: list[Timeline]
     left_out: int  # groups
 
 
-Record = dict[int, Op] | None  # a rank's collectives by number; None if they are not known
+OpsBySeq = dict[int, Op] | None  # a rank's collectives by number; None if they are not known
 
 
-def _record(rank: RankSample, name: str) -> Record:
+def _ops_by_seq(rank: RankSample, name: str) -> OpsBySeq:
     group = waits.group_of(rank, name)
     if rank.groups is None or (group and group.ops is None):
         return None
     return {op.seq: op for op in (group and group.ops) or () if not op.p2p}
 
 
-def _mark(cast: IncidentView, group: Group, records: list[dict[int, Op]]) -> tuple[int | None, str]:
+def _mark(view: IncidentView, group: Group, records: list[dict[int, Op]]) -> tuple[int | None, str]:
     """The collective to point at, and what to say of it."""
     unfinished = sorted({n for record in records for n, op in record.items() if not op.done})
     # Ranks may have queued more before the call that does not match.
-    for number in unfinished if cast.verdict.tier is Tier.DEADLOCK else ():
+    for number in unfinished if view.verdict.tier is Tier.DEADLOCK else ():
         names = {waits.op_name(record[number]) for record in records if number in record}
-        if len(names) > 1 or cast.sizes_differ(group, number):
+        if len(names) > 1 or view.sizes_differ(group, number):
             return number, "diverges here"
     lasts = {max(record, default=0) for record in records}
     if unfinished:
-        parted = min(lasts) < unfinished[0]
-        return unfinished[0], "diverges here" if parted else "unfinished"
+        diverged = min(lasts) < unfinished[0]
+        return unfinished[0], "diverges here" if diverged else "unfinished"
     return (min(lasts) + 1, "diverges here") if len(lasts) > 1 else (None, "")
 
 
-def _kind(record: Record, number: int) -> tuple[str, str]:
+def _kind(record: OpsBySeq, number: int) -> tuple[str, str]:
     if record is not None and (op := record.get(number)):
         return "done" if op.done else "pending", waits.op_name(op)
     if record is None or number < max(record, default=0):
@@ -75,7 +75,7 @@ def _kind(record: Record, number: int) -> tuple[str, str]:
     return "missing", "not called"
 
 
-def _cell(record: Record, number: int, sized: bool) -> Cell:
+def _cell(record: OpsBySeq, number: int, sized: bool) -> Cell:
     op = record.get(number) if record else None
     if op is None:
         return Cell(*_kind(record, number))
@@ -92,14 +92,14 @@ def _now(rank: RankSample) -> str:
     return doing(rank)
 
 
-def _table(cast: IncidentView, group: Group) -> Table | None:
+def _table(view: IncidentView, group: Group) -> Timeline | None:
     members = members_of(group.spans)
-    records = {n: _record(cast.ranks[n], group.name) for n in members if n in cast.ranks}
+    records = {n: _ops_by_seq(view.ranks[n], group.name) for n in members if n in view.ranks}
     known = [record for record in records.values() if record is not None]
     if not any(known):
         return None
-    mark, says = _mark(cast, group, known)
-    sized = mark is not None and cast.sizes_differ(group, mark)
+    mark, caption = _mark(view, group, known)
+    sized = mark is not None and view.sizes_differ(group, mark)
     last = max(max(record, default=0) for record in known)
     last = last if mark is None else min(last, mark + AFTER)
     first = min(min(record) for record in known if record)
@@ -108,39 +108,33 @@ def _table(cast: IncidentView, group: Group) -> Table | None:
     for rank, record in records.items():
         size = op.numel if sized and record and (op := record.get(mark or 0)) else None
         kinds = [_kind(record, number) for number in numbers]
-        alike[(cast.role(rank), _now(cast.ranks[rank]), size, *kinds)].append(rank)
-    cohorts = sorted(alike.values(), key=cast.order)
-    # The commonest is the one to compare with, so it is never left out.
+        alike[(view.role(rank), _now(view.ranks[rank]), size, *kinds)].append(rank)
+    cohorts = sorted(alike.values(), key=view.order)
+    # The largest cohort shows what is normal, so it is never left out.
     common = max(cohorts, key=len)
     shown = cohorts[:MAX_ROWS]
     shown[-1] = shown[-1] if common in shown else common
-    rows = [
-        Row(
-            ranks,
-            [_cell(records[ranks[0]], number, sized and number == mark) for number in numbers],
-            _now(cast.ranks[ranks[0]]),
-        )
-        for ranks in shown
-    ]
-    title = ", ".join(filter(None, [waits.group_label(group), group.backend, cast.name(members)]))
-    return Table(title, numbers, mark, says, rows, len(records) - sum(map(len, shown)))
+    rows = []
+    for ranks in shown:
+        cells = [_cell(records[ranks[0]], number, sized and number == mark) for number in numbers]
+        rows.append(Row(ranks, cells, _now(view.ranks[ranks[0]])))
+    title = ", ".join(filter(None, [waits.group_label(group), group.backend, view.name(members)]))
+    return Timeline(title, numbers, mark, caption, rows, len(records) - sum(map(len, shown)))
 
 
-def tables(cast: IncidentView) -> Tables:
+def tables(view: IncidentView) -> Timelines:
     """Groups with an unfinished operation first, and of those, the groups of the ranks at fault."""
     groups: dict[str, Group] = {}
     stalled, involved = set(), set()
-    for rank in cast.ranks.values():
+    for rank in view.ranks.values():
         for group in rank.groups or ():
             if group.ops:
                 groups.setdefault(group.name, group)
             if waits.pending(group):
                 stalled.add(group.name)
-            if rank.rank in cast.named:
+            if rank.rank in view.named:
                 involved.add(group.name)
-    order = sorted(
-        groups.values(),
-        key=lambda g: (g.name not in stalled, g.name not in involved, not g.default),
-    )
-    shown = [table for group in order[:MAX_GROUPS] if (table := _table(cast, group))]
-    return Tables(shown, len(order[MAX_GROUPS:]))
+    order = list(groups.values())
+    order.sort(key=lambda g: (g.name not in stalled, g.name not in involved, not g.default))
+    shown = [table for group in order[:MAX_GROUPS] if (table := _table(view, group))]
+    return Timelines(shown, len(order[MAX_GROUPS:]))

@@ -1,4 +1,4 @@
-"""Who is who in an incident, as every part of the page names them."""
+"""The roles, names and source lines of an incident's ranks, shared by all parts of the page."""
 
 import os
 from collections.abc import Collection
@@ -14,13 +14,14 @@ _LABELS = {(Tier.WORKING, "culprit"): "holdout", (Tier.CRASH, "waiting"): "victi
 
 
 class IncidentView:
+    """Read-only lookups over one incident. It does no I/O, so any machine draws the same page."""
+
     def __init__(self, incident: Incident) -> None:
         verdict = self.verdict = incident.verdict
         self.incident = incident
         self.ranks = gate.admit({r.rank: replace(r, phase=phases.phase(r)) for r in incident.ranks})
-        self._mismatch = (
-            deadlocks.find_mismatch(self.ranks) if verdict.tier is Tier.DEADLOCK else None
-        )
+        deadlocked = verdict.tier is Tier.DEADLOCK
+        self._mismatch = deadlocks.find_mismatch(self.ranks) if deadlocked else None
         self.hosts = console.hosts_of(incident.ranks)
         self.named = {*verdict.culprits, *verdict.suspects}
         self._roles = {
@@ -28,8 +29,8 @@ class IncidentView:
             **dict.fromkeys(verdict.suspects, "suspect"),
             **dict.fromkeys(verdict.culprits, "culprit"),
         }
-        self._places = {rank: site.where for site in verdict.sites for rank in site.ranks}
-        self._pointed = {where.file for where in verdict.where}
+        self._locations = {rank: site.where for site in verdict.sites for rank in site.ranks}
+        self._verdict_files = {where.file for where in verdict.where}
         folders = [
             os.path.dirname(site.where.file)
             for site in verdict.sites
@@ -45,13 +46,13 @@ class IncidentView:
         return _LABELS.get((self.verdict.tier, role), role)
 
     def sizes_differ(self, group: Group, number: int) -> bool:
-        """True if the deadlock is this operation's sizes, which for most operations may differ."""
+        """True if this collective's sizes caused the deadlock. Most collectives' may differ."""
         found = self._mismatch
         at = found and found.in_size and (waits.identity(found.group), found.seq)
         return at == (waits.identity(group), number)
 
     def order(self, ranks: Collection[int]) -> tuple[int, int, int]:
-        """For ranks of one role: those at fault first, then the rarest."""
+        """A sort key for groups of ranks that share a role: those at fault, then the smallest."""
         return ROLES.index(self.role(min(ranks))), len(ranks), min(ranks)
 
     def name(self, ranks: Collection[int], most: int = 4) -> str:
@@ -62,13 +63,13 @@ class IncidentView:
         return console.on_hosts(sorted(ranks), self.hosts)
 
     def where(self, rank: int) -> Where | None:
-        return self._places.get(rank)
+        return self._locations.get(rank)
 
     def is_users(self, file: str) -> bool:
-        return file in self._pointed or phases.is_users(file)
+        return file in self._verdict_files or phases.is_users(file)
 
     def path(self, file: str) -> str:
-        """Within the user's project, or within the library's package."""
+        """The path relative to the user's project, or to the folder that holds the library."""
         if phases.is_users(file):
             return file.removeprefix(self._root) if self._root != "/" else file
         return file.rpartition("-packages/")[2].rpartition("/lib/")[2]
@@ -81,7 +82,7 @@ class IncidentView:
 
 
 def doing(rank: RankSample) -> str:
-    """In a word or two."""
+    """What the rank is doing, in a word or two."""
     if not rank.alive:
         return str(rank.state)
     if rank.state is State.STOPPED:

@@ -31,7 +31,7 @@ def both_ways(one, other):
     ],
 )
 def test_arrows_lead_from_waiters_to_holdouts(incident, arrows):
-    assert {arrow.says for arrow in graph.draw(IncidentView(incident)).arrows} == arrows
+    assert {arrow.caption for arrow in graph.draw(IncidentView(incident)).arrows} == arrows
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def test_arrows_lead_from_waiters_to_holdouts(incident, arrows):
 )
 def test_the_mark_is_where_the_ranks_part(incident, says, cells):
     table = timeline.tables(IncidentView(incident)).shown[0]
-    assert (table.mark, table.mark_says) == says
+    assert (table.mark, table.mark_caption) == says
     marked = [row.cells[table.numbers.index(table.mark)] for row in table.rows]
     assert [cell.detail if "element" in cell.detail else cell.name for cell in marked] == cells
 
