@@ -11,29 +11,30 @@ from ddpwatch.sidecar.probe_dir import ProbeDir
 
 
 class TrainerSampler:
-    """Started by the probe of `host`, a process of the trainer's."""
+    """A GpuMonitor source. The probe in `host`, one of the trainer's processes, starts the sampler,
+    which writes its readings to a file in the shared folder."""
 
-    def __init__(self, volume: ProbeDir, host: ProcessId) -> None:
-        self._volume, self._host = volume, host
+    def __init__(self, probe_dir: ProbeDir, host: ProcessId) -> None:
+        self._probe_dir, self._host = probe_dir, host
         self._log = f"gpus-{secrets.token_hex(4)}.log"
         self._descriptor: int | None = None
         self._deadline = time.monotonic() + START_S
-        volume.discard("gpus-*")
-        volume.tell(gpu_sampler=[str(host), self._log])
+        probe_dir.discard("gpus-*")
+        probe_dir.tell(gpu_sampler=[str(host), self._log])
 
     def read(self) -> bytes | None:
         if self._descriptor is None:
             try:
-                self._descriptor = self._volume.open(self._log)
+                self._descriptor = self._probe_dir.open(self._log)
             except (OSError, ValueError):
-                coming = self._volume.alive(self._host) and time.monotonic() < self._deadline
-                return b"" if coming else None
+                starting = self._probe_dir.alive(self._host) and time.monotonic() < self._deadline
+                return b"" if starting else None
         written = self._has_writer(self._descriptor)
         if (data := os.read(self._descriptor, CHUNK_BYTES)) or written:
             return data
-        # The file is finished. A sampler that lives has put another in its place.
+        # The file has no writer left. If the sampler is alive, it has started a new file.
         try:
-            successor = self._volume.open(self._log)
+            successor = self._probe_dir.open(self._log)
         except (OSError, ValueError):
             return None
         same = os.path.sameopenfile(successor, self._descriptor)
@@ -53,7 +54,7 @@ class TrainerSampler:
         return 0  # its readings are a second old at most
 
     def close(self) -> None:
-        self._volume.tell(gpu_sampler=None)
-        self._volume.discard("gpus-*")
+        self._probe_dir.tell(gpu_sampler=None)
+        self._probe_dir.discard("gpus-*")
         if self._descriptor is not None:
             os.close(self._descriptor)

@@ -1,4 +1,4 @@
-"""The probe's folder when a sidecar shares it with a trainer. Nothing in it is taken on trust."""
+"""The probe's folder when a sidecar shares it with a trainer. Its contents are untrusted."""
 
 import contextlib
 import fcntl
@@ -16,13 +16,13 @@ from ddpwatch.model import DetailLevel, UsageError, decode
 from ddpwatch.observe import procfs
 from ddpwatch.observe.heartbeats import PACKAGE, REQUEST, Heartbeats, ProcessId, copy_probe
 
-SIDECAR_LOCK, CLAIMED_BYTE = "sidecar.lock", 0x64647077  # the probe's
+SIDECAR_LOCK, CLAIMED_BYTE = "sidecar.lock", 0x64647077  # must match the probe's constants
 GPU_PACKAGE = "_ddpwatch_gpus"
 _FLOCK = struct.Struct("hhqqi4x")
 
 
-def _make_beats(folder: Path) -> None:
-    """Whoever may write to `folder` can already run code in the trainer, so may report too."""
+def _make_heartbeat_folder(folder: Path) -> None:
+    """With the owner and mode of `folder`: whoever can write there can already run trainer code."""
     beats, outer = folder / "beats", folder.stat()
     if beats.is_symlink() or not beats.is_dir():
         beats.unlink(missing_ok=True)
@@ -33,7 +33,7 @@ def _make_beats(folder: Path) -> None:
 
 
 def _copy_sampler(folder: Path) -> None:
-    """With pynvml, which is one file, so that the trainer's image needs nothing."""
+    """Copies pynvml too, which is one file, so that the trainer's image need not have it."""
     shutil.copytree(Path(__file__).parents[1] / "observe/gpu/sampler", folder / "sampler")
     library = importlib.util.find_spec("pynvml")
     if library and library.origin:
@@ -49,7 +49,7 @@ def install(folder: Path) -> None:
             package.unlink()
         package.mkdir(exist_ok=True)
         package.chmod(0o755)
-    _make_beats(folder)
+    _make_heartbeat_folder(folder)
     with tempfile.TemporaryDirectory(prefix=".install-", dir=folder) as scratch:
         draft = Path(scratch)
         copy_probe(draft)
@@ -66,7 +66,7 @@ def install(folder: Path) -> None:
 
 @dataclass(frozen=True, slots=True)
 class SidecarState:
-    """What the last sidecar left in its request."""
+    """What a restarted sidecar recovers from the request file that the previous one wrote."""
 
     attempt: int = 0
     launchers: tuple[str, ...] = ()
@@ -75,10 +75,10 @@ class SidecarState:
 
 @dataclass(frozen=True, slots=True)
 class Claim:
-    """The kernel's word that a live process runs this folder's probe."""
+    """Proof, from a file lock that it holds, that a live process runs this folder's probe."""
 
-    descriptor: int | None  # of its lock, kept if that is our only sign of its life
-    seen: bool  # its pid means the same here
+    descriptor: int | None  # of its lock file; kept open if only the lock shows it is alive
+    seen: bool  # it is in our PID namespace
 
     @property
     def direct(self) -> bool:
@@ -86,7 +86,7 @@ class Claim:
         return self.descriptor is None
 
 
-def _holder(descriptor: int) -> int | None:
+def _lock_holder(descriptor: int) -> int | None:
     """The pid that holds a probe's lock, as we number it: 0 if it is outside our namespace."""
     query = _FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, CLAIMED_BYTE, 1, 0)
     kind, _, start, length, pid = _FLOCK.unpack(fcntl.fcntl(descriptor, fcntl.F_GETLK, query))
@@ -108,9 +108,12 @@ def _may_signal(pid: int) -> bool:
 
 
 class ProbeDir(Heartbeats):
+    """The heartbeat folder that a sidecar shares with a trainer, used on the loop's thread. A lock
+    keeps out a second sidecar, and only senders that Trainer has admitted count as ranks."""
+
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
-        self.admitted: set[ProcessId] = set()  # the trainer's; no other sender is ever a rank
+        self.admitted: set[ProcessId] = set()  # the senders that belong to the trainer
         self.claims: dict[ProcessId, Claim] = {}
         self.denied = False  # some sender's files are another user's
         self._reported: set[ProcessId] = set()
@@ -127,7 +130,7 @@ class ProbeDir(Heartbeats):
             attempt=self.memory.attempt, launchers=self.memory.launchers, ending=self.memory.ending
         )
         try:
-            _make_beats(folder)
+            _make_heartbeat_folder(folder)
             self.ask(DetailLevel.STATUS, [], 0, final=False)
         except OSError as error:
             raise UsageError(
@@ -152,10 +155,10 @@ class ProbeDir(Heartbeats):
     def install(self) -> None:
         """The trainer may be running already, so nothing is cleared."""
         with contextlib.suppress(OSError):
-            _make_beats(self._folder)
+            _make_heartbeat_folder(self._folder)
 
     def make_room(self) -> bool:
-        """The trainer sees no other folder of ours."""
+        """A full folder can't be moved, since it is the only one that the trainer shares."""
         return False
 
     def tell(self, **changes: object) -> None:
@@ -165,7 +168,7 @@ class ProbeDir(Heartbeats):
             self.trouble = f"can't write to {self._beats} ({error.strerror})"
 
     def scan(self) -> tuple[set[ProcessId], set[ProcessId]]:
-        """Look at the folder anew. Returns the strangers who have reported, and all of them."""
+        """Lists the folder. Returns the unadmitted senders: those with a heartbeat, and all."""
         self.install()
         try:
             self._reported, self._present = super().senders()
@@ -183,7 +186,7 @@ class ProbeDir(Heartbeats):
             except (OSError, ValueError) as error:
                 self.denied = self.denied or isinstance(error, PermissionError)
                 return None
-            pid = _holder(descriptor)
+            pid = _lock_holder(descriptor)
             seen = pid == sender.pid and runs_here(sender)
             direct = seen and _may_signal(sender.pid)
             if pid is None or direct:
@@ -198,7 +201,7 @@ class ProbeDir(Heartbeats):
         if claim is None:
             return False
         if claim.descriptor is not None:
-            return _holder(claim.descriptor) is not None
+            return _lock_holder(claim.descriptor) is not None
         return runs_here(sender)
 
     def discard(self, pattern: str) -> None:
@@ -206,8 +209,8 @@ class ProbeDir(Heartbeats):
             with contextlib.suppress(OSError):
                 path.unlink()
 
-    def relayed(self, deputy: ProcessId) -> bytes:
-        return self._read(f"{deputy}.proc")
+    def relayed(self, proxy: ProcessId) -> bytes:
+        return self._read(f"{proxy}.proc")
 
     def forget(self, sender: ProcessId) -> None:
         super().forget(sender)

@@ -12,7 +12,7 @@ from ddpwatch.observe.procfs import Proc
 
 
 def _variable(pid: int, name: bytes) -> str:
-    """As the process was started with it."""
+    """An environment variable of the process, as it was at its start."""
     with contextlib.suppress(OSError):
         for entry in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0"):
             if entry.startswith(name + b"="):
@@ -20,8 +20,8 @@ def _variable(pid: int, name: bytes) -> str:
     return ""
 
 
-def _given_probe(pid: int, folder: Path) -> bool:
-    """The volume may be mounted at another path there, so the folders themselves are compared."""
+def _loads_probe(pid: int, folder: Path) -> bool:
+    """True if `folder` is on its PYTHONPATH. Compares inodes, since its mount point may differ."""
     found: list[bool] = []
 
     def compare() -> None:
@@ -35,7 +35,7 @@ def _given_probe(pid: int, folder: Path) -> bool:
 
 
 def _starts_container(pid: int) -> bool:
-    """In a pod that shares its processes, each container's first has no parent."""
+    """In a pod that shares its processes, each container's first process has no parent."""
     stat = procfs.stat(pid)
     with contextlib.suppress(OSError):
         if stat and stat.parent == 0:
@@ -44,7 +44,7 @@ def _starts_container(pid: int) -> bool:
 
 
 def lineage(process: ProcessId, probed: Collection[ProcessId], folder: Path) -> list[ProcessId]:
-    """The process, and then those above it that are the trainer too: launchers and shells."""
+    """The process, then its ancestors that belong to the trainer too: launchers and shells."""
     ours = {os.getpid(), *procfs.LOCAL.ancestors(os.getpid())}
     above = procfs.LOCAL.ancestors(process.pid)
     contained = bool(above) and _starts_container(above[-1])
@@ -54,9 +54,9 @@ def lineage(process: ProcessId, probed: Collection[ProcessId], folder: Path) -> 
         if stat is None or below is None or pid in ours:
             break
         parent = ProcessId(stat.started, pid)
-        # A shell at which somebody types gives each command a process group of its own.
-        typed_at = stat.terminal and below.terminal and stat.group != below.group
-        if parent not in probed and (typed_at or not (contained or _given_probe(pid, folder))):
+        # An interactive shell gives each command a process group of its own.
+        interactive = stat.terminal and below.terminal and stat.group != below.group
+        if parent not in probed and (interactive or not (contained or _loads_probe(pid, folder))):
             break
         found.append(parent)
         below = stat
@@ -66,9 +66,9 @@ def lineage(process: ProcessId, probed: Collection[ProcessId], folder: Path) -> 
 def members(
     proc: Proc, known: Collection[ProcessId], jobs: Collection[str]
 ) -> dict[ProcessId, int]:
-    """With their parents: those of `known` that live, orphans of `jobs`, and all descendants."""
+    """Maps to its parent each live process of `known`, orphan of `jobs`, and their descendants."""
     stats = {ProcessId(s.started, pid): s for pid in proc.pids() if (s := proc.stat(pid))}
-    if proc.local:  # even if the trainer started us
+    if proc.local:  # leave out the sidecar, even if the trainer started it
         stats = {p: stat for p, stat in stats.items() if p.pid != os.getpid()}
     oldest = min((process.started for process in known), default=0)
     found = {process.pid for process in stats if process in known}

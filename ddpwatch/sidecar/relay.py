@@ -10,11 +10,11 @@ from ddpwatch.observe.procfs import Proc, Stat
 from ddpwatch.probe.open_files import OpenFile
 from ddpwatch.sidecar.probe_dir import ProbeDir
 
-FRESH_S = 2.0
+MAX_COPY_AGE_S = 2.0
 
 
 @dataclass(frozen=True, slots=True)
-class _Copy:
+class _ProcCopy:
     at: float
     files: dict[str, str] = field(default_factory=dict)
     lists: dict[str, list[str]] = field(default_factory=dict)
@@ -23,18 +23,20 @@ class _Copy:
 
 
 class Relay(Proc):
+    """Stands in for /proc, from the copies that the last `refresh` read."""
+
     local = False
 
-    def __init__(self, volume: ProbeDir) -> None:
-        self._volume = volume
-        self._copies: list[_Copy] = []
+    def __init__(self, probe_dir: ProbeDir) -> None:
+        self._probe_dir = probe_dir
+        self._copies: list[_ProcCopy] = []
 
-    def refresh(self, now: float, deputies: Collection[ProcessId]) -> None:
+    def refresh(self, now: float, proxies: Collection[ProcessId]) -> None:
         """All or nothing: a process that is left out would seem to be idle."""
         self._copies = []
         with contextlib.suppress(OSError, ValueError):
-            copies = [decode(self._volume.relayed(deputy), _Copy) for deputy in deputies]
-            if all(abs(now - copy.at) < FRESH_S for copy in copies):
+            copies = [decode(self._probe_dir.relayed(proxy), _ProcCopy) for proxy in proxies]
+            if all(abs(now - copy.at) < MAX_COPY_AGE_S for copy in copies):
                 self._copies = copies
 
     def _read(self, path: str) -> str:
@@ -55,18 +57,18 @@ class Relay(Proc):
     def pids(self) -> list[int]:
         names = {path.partition("/")[0] for copy in self._copies for path in copy.lists}
         copied = {int(name) for name in names if name.isdecimal() and len(name) < 8}
-        return sorted(copied | {sender.pid for sender in self._volume.admitted})
+        return sorted(copied | {sender.pid for sender in self._probe_dir.admitted})
 
     def stat(self, pid: int, tid: int | None = None) -> Stat | None:
-        """A copy comes late, and only in a stall. A probe's lock says at once that it lives."""
+        """Copies lag, and are made only in a stall, so a probe's lock decides if it is alive."""
         copied = super().stat(pid, tid)
-        sender = max((s for s in self._volume.admitted if s.pid == pid), default=None)
+        sender = max((s for s in self._probe_dir.admitted if s.pid == pid), default=None)
         if tid or sender is None or (copied and copied.started > sender.started):
             return copied
-        if not self._volume.alive(sender):
+        if not self._probe_dir.alive(sender):
             return None
         if copied and copied.started == sender.started:
             return copied
-        beat = self._volume.read(sender)
+        beat = self._probe_dir.read(sender)
         parent = beat.parent if beat else 0
         return Stat("python", State.SLEEPING, False, parent, 0, False, 0, 0, sender.started, None)

@@ -10,7 +10,7 @@ from ddpwatch.model import Event, EventName, VerdictEvent
 
 VARIABLE, DEFAULT = "DDPWATCH_TERMINATION_LOG", "/dev/termination-log"
 MAX_BYTES = 2000  # Kubernetes shares 12 kB among a pod's containers
-WRITE_S = 1.0
+WRITE_TIMEOUT_S = 1.0
 
 
 def _message(event: VerdictEvent, timestamp: str) -> str:
@@ -31,7 +31,8 @@ def _message(event: VerdictEvent, timestamp: str) -> str:
 
 
 class TerminationLog:
-    """A listener. Kubernetes reads a container's file only when it ends, so both get the text."""
+    """An EventLog listener that writes in the background. Kubernetes reads a container's file only
+    when that container ends, so the sidecar's and the trainer's both get the text."""
 
     def __init__(self, environ: Mapping[str, str], trainer_pids: Callable[[], Iterable[int]]):
         self._chosen = environ.get(VARIABLE, "").strip()
@@ -47,11 +48,11 @@ class TerminationLog:
             self.message = ""
         else:
             return
-        theirs = [f"/proc/{pid}/root{self.path}" for pid in self._trainer_pids()]
-        self._writing = background.start(lambda: self._write(theirs))
+        trainer_paths = [f"/proc/{pid}/root{self.path}" for pid in self._trainer_pids()]
+        self._writing = background.start(lambda: self._write(trainer_paths))
 
-    def _write(self, theirs: list[str]) -> None:
-        for path in (self.path, *theirs):
+    def _write(self, trainer_paths: list[str]) -> None:
+        for path in (self.path, *trainer_paths):
             # Outside Kubernetes the default does not exist, and is not ours to make.
             create = os.O_CREAT if self._chosen and path == self.path else 0
             flags = os.O_WRONLY | os.O_TRUNC | os.O_NONBLOCK | os.O_NOFOLLOW | create
@@ -60,4 +61,4 @@ class TerminationLog:
 
     def flush(self) -> None:
         if self._writing:
-            wait([self._writing], WRITE_S)
+            wait([self._writing], WRITE_TIMEOUT_S)

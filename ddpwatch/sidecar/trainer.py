@@ -13,11 +13,11 @@ from ddpwatch.sidecar import process_tree
 from ddpwatch.sidecar.probe_dir import ProbeDir, runs_here
 from ddpwatch.sidecar.relay import Relay
 
-MAX_SWEPT = 200  # in one look
+MAX_SWEPT = 200  # dead senders that one call of `find` clears away
 _SIGNALLED = re.compile(r"SignalException: Process \d+ got signal: (\d{1,2})\b")
 
 
-def _is_numbered(beat: Heartbeat) -> bool:
+def _has_rank(beat: Heartbeat) -> bool:
     spawned = beat.torch and beat.spawn_index is not None
     return spawned or (beat.rank, beat.env_local_rank) != (None, None)
 
@@ -37,97 +37,99 @@ def _stop_signal(beat: Heartbeat | None) -> int | None:
 
 
 class Trainer:
-    """One life of the trainer at a time: its ranks, what started them, and all below those."""
+    """Tracks one attempt at a time: its ranks, their launchers, and all their descendants. Called
+    on the loop's thread. It admits a sender only if a lock vouches for it or for its launcher."""
 
-    def __init__(self, volume: ProbeDir, folder: Path) -> None:
-        self._volume, self._folder = volume, folder
+    def __init__(self, probe_dir: ProbeDir, folder: Path) -> None:
+        self._probe_dir, self._folder = probe_dir, folder
         self.launchers: list[ProcessId] = []  # the outermost Pythons
         self.wrappers: set[ProcessId] = set()  # shells and the like, above them
         self.direct = self.seen = True  # see Claim
         self.stopped_by: int | None = None
         self._known: set[ProcessId] = set()
-        self._over: deque[ProcessId] = deque(maxlen=100)  # launchers of earlier lives
+        self._past_launchers: deque[ProcessId] = deque(maxlen=100)
         self._codes: dict[ProcessId, int | None] = {}  # of the launchers that have gone
-        self._relay = Relay(volume)
+        self._relay = Relay(probe_dir)
         self._ending = False
 
     def find(self) -> bool:
-        """Take in newcomers. Whether there is a trainer."""
-        volume = self._volume
-        reported, present = volume.scan()
-        live = {sender for sender in present if volume.claim(sender) and volume.alive(sender)}
-        beats = {sender: beat for sender in live & reported if (beat := volume.read(sender))}
+        """Admits new senders that belong to the trainer. True if there is a trainer."""
+        probe_dir = self._probe_dir
+        reported, present = probe_dir.scan()
+        live = {sender for sender in present if probe_dir.claim(sender) and probe_dir.alive(sender)}
+        beats = {sender: beat for sender in live & reported if (beat := probe_dir.read(sender))}
         for sender in sorted(present - live, reverse=True)[:MAX_SWEPT]:
-            if beat := self._last_words(sender):
+            if beat := self._final_heartbeat(sender):
                 beats[sender] = beat
             elif not self._may_be_starting(sender):
-                volume.forget(sender)
+                probe_dir.forget(sender)
         for sender, beat in sorted(beats.items()):
             job = ProcessId.parse(beat.job)
-            is_rank = _is_numbered(beat) or (_may_train(beat) and not self.launchers)
-            if is_rank and sender not in volume.admitted and job not in self._over:
+            is_rank = _has_rank(beat) or (_may_train(beat) and not self.launchers)
+            if is_rank and sender not in probe_dir.admitted and job not in self._past_launchers:
                 self._adopt(sender, job)
-        volume.admitted.update(s for s, beat in beats.items() if self._is_below(s, beat))
+        probe_dir.admitted.update(s for s, beat in beats.items() if self._is_below(s, beat))
         return bool(self.launchers)
 
-    def _last_words(self, sender: ProcessId) -> Heartbeat | None:
-        """A rank can fail before it is first seen. With no lock, it must be beyond a signal."""
-        beat = self._volume.read(sender)
+    def _final_heartbeat(self, sender: ProcessId) -> Heartbeat | None:
+        """The heartbeat of a rank that died before it was first seen. No lock vouches for it, so
+        it is refused if its pid is a live process that we could signal."""
+        beat = self._probe_dir.read(sender)
         job = ProcessId.parse(beat.job) if beat else None
-        if not (beat and job and self._volume.alive(job)):
+        if not (beat and job and self._probe_dir.alive(job)):
             return None
-        if self._reaches(job) and runs_here(sender):
+        if self._is_direct(job) and runs_here(sender):
             return None
-        return beat if _is_numbered(beat) or job in self.launchers else None
+        return beat if _has_rank(beat) or job in self.launchers else None
 
     def _may_be_starting(self, sender: ProcessId) -> bool:
         """A probe makes its first file a moment before it takes its lock."""
         age_s = time.clock_gettime(time.CLOCK_BOOTTIME) - sender.started * procfs.TICK_S
-        return sender not in self._volume.claims and (0 <= age_s < 60 or runs_here(sender))
+        return sender not in self._probe_dir.claims and (0 <= age_s < 60 or runs_here(sender))
 
-    def _reaches(self, sender: ProcessId) -> bool:
-        return self._volume.claims[sender].direct
+    def _is_direct(self, sender: ProcessId) -> bool:
+        return self._probe_dir.claims[sender].direct
 
     def _adopt(self, rank: ProcessId, job: ProcessId | None) -> None:
-        volume = self._volume
-        start = rank if volume.alive(rank) else job
-        if start is None or start not in volume.claims:
+        probe_dir = self._probe_dir
+        start = rank if probe_dir.alive(rank) else job
+        if start is None or start not in probe_dir.claims:
             return
-        claim = volume.claims[start]
+        claim = probe_dir.claims[start]
         if not self.launchers:
             self.direct, self.seen = claim.direct, claim.seen
-            volume.proc = procfs.LOCAL if claim.direct else self._relay
+            probe_dir.proc = procfs.LOCAL if claim.direct else self._relay
         if claim.direct != self.direct:
             return
         if self.direct:
-            line = process_tree.lineage(start, volume.claims, self._folder)
+            lineage = process_tree.lineage(start, probe_dir.claims, self._folder)
         else:
-            line = [start, job] if job and volume.alive(job) else [start]
-        pythons = [process for process in line if process in volume.claims]
-        if not (volume.admitted & set(line) or job in self.launchers):
+            lineage = [start, job] if job and probe_dir.alive(job) else [start]
+        pythons = [process for process in lineage if process in probe_dir.claims]
+        if not (probe_dir.admitted & set(lineage) or job in self.launchers):
             self.launchers.append(pythons[-1])
-            self.wrappers.update(line[line.index(pythons[-1]) + 1 :])
+            self.wrappers.update(lineage[lineage.index(pythons[-1]) + 1 :])
             names = [str(launcher) for launcher in self.launchers]
-            volume.tell(launchers=names, deputies=[] if self.direct else names)
-        volume.admitted.update(pythons, [rank])
+            probe_dir.tell(launchers=names, deputies=[] if self.direct else names)
+        probe_dir.admitted.update(pythons, [rank])
 
     def _is_below(self, sender: ProcessId, beat: Heartbeat) -> bool:
-        if sender in self._volume.claims and self._reaches(sender) != self.direct:
+        if sender in self._probe_dir.claims and self._is_direct(sender) != self.direct:
             return False
         above = procfs.LOCAL.ancestors(sender.pid) if self.direct else ()
         named = ProcessId.parse(beat.job) in self.launchers
         return named or any(launcher.pid in above for launcher in self.launchers)
 
     def running(self) -> list[ProcessId]:
-        return [launcher for launcher in self.launchers if self._volume.alive(launcher)]
+        return [launcher for launcher in self.launchers if self._probe_dir.alive(launcher)]
 
     def poll(self) -> tuple[Outcome, list[Worker]]:
-        volume = self._volume
-        # The next life may begin before this one has been reported.
+        probe_dir = self._probe_dir
+        # The next attempt may begin before this one has been reported.
         if self.running() and not self._ending:
             self.find()
         else:
-            volume.scan()
+            probe_dir.scan()
         running = self.running()
         if not self.direct:
             self._relay.refresh(time.monotonic(), running)
@@ -138,61 +140,62 @@ class Trainer:
             return Outcome.RUNNING, workers
         if not self._ending:  # a shell that goes on to other work is left to it
             self.wrappers, self._known = set(), set()
-        well = self.stopped_by or all(worker.exit_code == Exit.SUCCESS for worker in workers)
-        return Outcome.SUCCEEDED if well else Outcome.FAILED, workers
+        succeeded = self.stopped_by or all(worker.exit_code == Exit.SUCCESS for worker in workers)
+        return Outcome.SUCCEEDED if succeeded else Outcome.FAILED, workers
 
     def _exit_code(self, launcher: ProcessId) -> int | None:
-        """Only its parent is told the code, so go by its last report. None if it was killed."""
-        beat = self._volume.read(launcher)
+        """From its last heartbeat, since only its parent gets the code. None if it was killed."""
+        beat = self._probe_dir.read(launcher)
         if beat and beat.ended_s is not None:
             self.stopped_by = self.stopped_by or _stop_signal(beat)
             return beat.exit_code or 0
-        if beat and not self._volume.is_full():
+        if beat and not self._probe_dir.is_full():
             return None
         # Its last report is lost, which is no evidence of a crash.
         return next((other.exit_code for other in self.beats() if other.exit_code), 0)
 
     def parents(self) -> dict[int, int]:
-        """The parent of every live process of this life."""
+        """The parent of every live process of this attempt."""
         if not self.launchers:
             return {}
-        probed = {sender for sender in self._volume.admitted if sender in self._volume.claims}
+        probed = {sender for sender in self._probe_dir.admitted if sender in self._probe_dir.claims}
         jobs = {str(launcher) for launcher in self.launchers}
-        found = process_tree.members(self._volume.proc, self._known | self.wrappers | probed, jobs)
+        known = self._known | self.wrappers | probed
+        found = process_tree.members(self._probe_dir.proc, known, jobs)
         self._known = set(found)  # so that one whose parent dies is not lost
         return {process.pid: parent for process, parent in found.items()}
 
     def starters(self) -> set[int]:
-        beats = {launcher: self._volume.read(launcher) for launcher in self.launchers}
+        beats = {launcher: self._probe_dir.read(launcher) for launcher in self.launchers}
         idle = {p for p, b in beats.items() if b and b.rank is None and not b.steps + b.heartbeats}
         return {process.pid for process in idle | self.wrappers}
 
     def beats(self) -> list[Heartbeat]:
-        return [beat for sender in self._volume.admitted if (beat := self._volume.read(sender))]
+        return list(filter(None, map(self._probe_dir.read, self._probe_dir.admitted)))
 
     def condemn(self, next_attempt: int, termination_log: str, verdict: str) -> None:
-        """Put the end on record: deputies carry it out, and a sidecar after us would finish it."""
+        """Writes the order to stop. Proxies carry it out, and a restarted sidecar resumes it."""
         self._ending = True
-        if not self.direct and not self.running():  # what a dead launcher left must end itself
-            self._volume.tell(deputies=sorted(map(str, self._volume.admitted)))
-        self._volume.tell(
+        if not self.direct and not self.running():  # no launcher is left to stop the ranks
+            self._probe_dir.tell(deputies=sorted(map(str, self._probe_dir.admitted)))
+        self._probe_dir.tell(
             ending=True, attempt=next_attempt, termination_log=termination_log, verdict=verdict
         )
 
     def kill(self) -> None:
-        self._volume.tell(kill=True)
+        self._probe_dir.tell(kill=True)
 
     def release(self, next_attempt: int) -> None:
-        """Let go of this life. Whatever it left running is nobody's."""
-        volume = self._volume
-        self._over.extend(s for s in self.launchers if not volume.alive(s))
-        for sender in list(volume.admitted):
-            if not volume.alive(sender):
-                volume.forget(sender)
-        volume.admitted.clear()
+        """Forgets this attempt. Any process that it left running is no longer watched."""
+        probe_dir = self._probe_dir
+        self._past_launchers.extend(s for s in self.launchers if not probe_dir.alive(s))
+        for sender in list(probe_dir.admitted):
+            if not probe_dir.alive(sender):
+                probe_dir.forget(sender)
+        probe_dir.admitted.clear()
         self.launchers, self.wrappers, self._known, self._codes = [], set(), set(), {}
         self._ending, self.stopped_by = False, None
-        volume.tell(
+        probe_dir.tell(
             launchers=[], deputies=[], ending=False, kill=False, verdict="", attempt=next_attempt
         )
-        volume.ask(DetailLevel.STATUS, [], 0, final=False)
+        probe_dir.ask(DetailLevel.STATUS, [], 0, final=False)
