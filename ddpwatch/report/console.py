@@ -1,4 +1,4 @@
-"""A verdict as a few lines of text, and stacks grouped by likeness."""
+"""A verdict as a few lines of text, and the ranks' stacks with identical ones grouped."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ from ddpwatch.model import Child, Frame, Incident, RankSample, Retry, Site, Stat
 
 MAX_SITES = 6
 MAX_CHARACTERS = 480  # of a row: six lines of a narrow terminal
-_PLACE = attrgetter("file", "line")
+_LOCATION = attrgetter("file", "line")
 _RETRY = {Retry.NO: " A restart is unlikely to help.", Retry.ELSEWHERE: " Restart on another node."}
 
 
@@ -50,17 +50,13 @@ def on_hosts(numbers: Iterable[int], hosts: Mapping[int, str], most: int = 2) ->
 
 def _site(site: Site, verdict: Verdict) -> str:
     where = site.where
-    line = (
-        f"{short_path(where.file)}:{where.line}  {text.shorten(where.code or where.function, 70)}"
-        if where
-        else "(no stack)"
-    )
+    line = "(no stack)"
+    if where:
+        code = text.shorten(where.code or where.function, 70)
+        line = f"{short_path(where.file)}:{where.line}  {code}"
     if site.waiting:
-        return (
-            f"{line}  (waiting for {text.duration(verdict.stalled_s)})"
-            if verdict.stalled_s
-            else f"{line}  (victim)"
-        )
+        note = f"waiting for {text.duration(verdict.stalled_s)}" if verdict.stalled_s else "victim"
+        return f"{line}  ({note})"
     return f"{line}  ({where.phase})" if where else line
 
 
@@ -68,26 +64,18 @@ def verdict_lines(
     verdict: Verdict, *rows: tuple[str, str], ranks: Sequence[RankSample] = ()
 ) -> list[str]:
     hosts = hosts_of(ranks)
-    table = [
-        (
-            text.name_ranks(site.ranks, 3),
-            f"{_site(site, verdict)}  {on_hosts(site.ranks, hosts)}".rstrip(),
-        )
-        for site in verdict.sites[:MAX_SITES]
-    ]
+    table = []
+    for site in verdict.sites[:MAX_SITES]:
+        line = f"{_site(site, verdict)}  {on_hosts(site.ranks, hosts)}".rstrip()
+        table.append((text.name_ranks(site.ranks, 3), line))
     if rest := verdict.sites[MAX_SITES:]:
         table.append(("others", f"at {text.count(len(rest), 'more place')}; see stacks.txt"))
     if verdict.suspects:
-        table.append(
-            ("suspects", f"{text.name_ranks(verdict.suspects)}: the evidence names no one culprit")
-        )
-    optional = [
-        ("unless", verdict.unless),
-        ("nodes", verdict.nodes),
-        ("gpu", verdict.gpu),
-        ("unseen", verdict.unseen),
-    ]
-    table += [(label, value) for label, value in optional if value]
+        suspects = text.name_ranks(verdict.suspects)
+        table.append(("suspects", f"{suspects}: the evidence names no one culprit"))
+    for field in ("unless", "nodes", "gpu", "unseen"):
+        if value := getattr(verdict, field):
+            table.append((field, value))
     table.append(("likely", advice(verdict)))
     table = [*((label, text.shorten(value, MAX_CHARACTERS)) for label, value in table), *rows]
     width = max(len(label) for label, _ in table)
@@ -99,11 +87,8 @@ def verdict_lines(
 
 
 def whole_is_elsewhere(incident: Incident) -> str | None:
-    if incident.leader is None:
-        return None
-    return (
-        f"this is one node's part; the whole incident is in the run's folder on {incident.leader}"
-    )
+    note = "this is one node's part; the whole incident is in the run's folder on"
+    return None if incident.leader is None else f"{note} {incident.leader}"
 
 
 def incident_lines(incident: Incident, evidence: str) -> list[str]:
@@ -127,36 +112,36 @@ def _thread_lines(threads: Sequence[Thread], indent: str) -> Iterator[str]:
         yield from _frame_lines(thread.frames, indent + "  ")
 
 
-def _likeness(threads: Sequence[Thread]) -> object:
-    return tuple(sorted([(t.training, *map(_PLACE, t.frames)) for t in threads]))
+def _stack_key(threads: Sequence[Thread]) -> object:
+    return tuple(sorted([(t.training, *map(_LOCATION, t.frames)) for t in threads]))
 
 
 def alike_ranks(ranks: Sequence[RankSample], first: Collection[int]) -> list[list[RankSample]]:
-    """Ranks with the same stacks: those in `first`, then the rarest. The first of each is the
-    one to show."""
+    """Groups ranks with identical stacks: groups of ranks in `first` lead, then the smallest.
+    Each group starts with the rank whose stacks are to be shown."""
     groups: dict[object, list[RankSample]] = defaultdict(list)
-    odd = set(first)
+    leading = set(first)
     for rank in ranks:
-        children = frozenset([_likeness(child.threads) for child in rank.children])
-        raised = rank.failure and (rank.failure.type, *map(_PLACE, rank.failure.frames))
+        children = frozenset([_stack_key(child.threads) for child in rank.children])
+        raised = rank.failure and (rank.failure.type, *map(_LOCATION, rank.failure.frames))
         state = rank.alive or rank.state
-        groups[rank.rank in odd, state, raised, _likeness(rank.threads), children].append(rank)
-    ordered = sorted(groups.values(), key=lambda g: (g[0].rank not in odd, len(g), g[0].rank))
+        groups[rank.rank in leading, state, raised, _stack_key(rank.threads), children].append(rank)
+    ordered = sorted(groups.values(), key=lambda g: (g[0].rank not in leading, len(g), g[0].rank))
     for group in ordered:
         group.sort(key=lambda rank: not any(thread.native for thread in rank.threads))
     return ordered
 
 
 def alike_children(rank: RankSample) -> list[list[Child]]:
-    """The rarest first."""
+    """Groups child processes by name and stacks, the smallest group first."""
     groups = defaultdict(list)
     for child in rank.children:
-        groups[child.name, _likeness(child.threads)].append(child)
+        groups[child.name, _stack_key(child.threads)].append(child)
     return sorted(groups.values(), key=len)
 
 
 def about_group(group: Sequence[RankSample], hosts: Mapping[int, str]) -> str:
-    """What follows the ranks in the heading of their stacks."""
+    """The hosts, states and pid for the heading of a group's stacks."""
     shown = group[0]
     facts = ", ".join(sorted({str(rank.state) for rank in group}))
     if shown.pid is not None:

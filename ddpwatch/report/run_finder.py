@@ -1,4 +1,4 @@
-"""Run folders, from another process: finding the live one, and asking things of it."""
+"""Run folders, from another process: finding the live one, and sending it requests."""
 
 import contextlib
 import fcntl
@@ -7,38 +7,28 @@ import shlex
 import socket
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from ddpwatch import text
 from ddpwatch.background import write_atomically
 from ddpwatch.model import UsageError, decode
-from ddpwatch.report.run_folder import LOCK, LOOK, SNOOZE, STATUS
+from ddpwatch.report.incidents.incident_file import SchemaHeader
+from ddpwatch.report.run_folder import LOCK, SNOOZE, STATUS, STATUS_REQUEST
 from ddpwatch.report.status.schema import STATUS_SCHEMA, RunState, RunStatus
 
 MAX_BYTES = 16 << 20
 MAX_NAMED, MAX_DEPTH, MAX_FOLDERS = 8, 3, 20_000
-RECENT_S = 120.0
-ANSWER_S = 3.0
-
-
-@dataclass(frozen=True, slots=True)
-class _Versioned:
-    schema: int
+LIVE_IF_WRITTEN_S = 120.0
+STATUS_TIMEOUT_S = 3.0
 
 
 def read_status(run: Path) -> RunStatus:
     """Raises OSError or ValueError."""
     with (run / STATUS).open("rb") as file:
         data = file.read(MAX_BYTES)
-    if (schema := decode(data, _Versioned).schema) > STATUS_SCHEMA:
+    if (schema := decode(data, SchemaHeader).schema) > STATUS_SCHEMA:
         raise ValueError(f"it has schema {schema}; upgrade ddpwatch to read it")
     return decode(data, RunStatus)
-
-
-def ask_status(run: Path) -> None:
-    with contextlib.suppress(OSError):  # unasked, it writes one every few seconds
-        (run / LOOK).touch()
 
 
 def ask_snooze(run: Path, seconds: float) -> Path:
@@ -63,7 +53,7 @@ def is_live(run: Path) -> bool:
 
 
 def _written_lately(run: Path) -> bool:
-    return abs(time.time() - run.stat().st_mtime) < RECENT_S
+    return abs(time.time() - run.stat().st_mtime) < LIVE_IF_WRITTEN_S
 
 
 def _is_run(folder: Path) -> bool:
@@ -78,20 +68,20 @@ def _subfolders(folders: Iterable[Path]) -> Iterator[Path]:
 
 def _search(parent: Path) -> tuple[list[Path], list[Path]]:
     """The runs below `parent`, oldest first; and the folders that this user can't look into."""
-    runs, closed, level = [], [], [parent]
+    runs, unreadable, level = [], [], [parent]
     for _ in range(MAX_DEPTH):
         found = list(_subfolders(level))
         level = []
         for folder in found:
             if not os.access(folder, os.R_OK | os.X_OK):
-                closed.append(folder)
+                unreadable.append(folder)
             elif _is_run(folder):
                 runs.append(folder)
             elif len(level) < MAX_FOLDERS:
                 level.append(folder)
         if runs:
             break
-    return sorted(runs, key=lambda run: run.name), closed
+    return sorted(runs, key=lambda run: run.name), unreadable
 
 
 def _describe(run: Path) -> str:
@@ -108,10 +98,10 @@ def _describe(run: Path) -> str:
 
 
 def live_run(parent: Path, *, or_named: bool = False) -> Path:
-    """The one live run in `parent`, or `parent` itself. With `or_named`, that may have ended."""
+    """The one live run in `parent`, or `parent` itself, which with `or_named` may have ended."""
     if is_live(parent):
         return parent
-    runs, closed = _search(parent)
+    runs, unreadable = _search(parent)
     live = [run for run in runs if is_live(run)]
     if len(live) == 1:
         return live[0]
@@ -134,35 +124,37 @@ def live_run(parent: Path, *, or_named: bool = False) -> Path:
         found, advice = "it can't be read", "run this as the job's user"
     else:
         found = "that run has ended" if _is_run(parent) else "it has no runs"
-    if closed:
-        advice += f". {text.count(len(closed), 'folder')} can't be read; run this as the job's user"
+    if unreadable:
+        folders = text.count(len(unreadable), "folder")
+        advice += f". {folders} can't be read; run this as the job's user"
     raise UsageError(f"no live run in {str(parent)!r}: {found}; {advice}")
 
 
 class Follower:
-    """Keeps one run's latest status. A new one is known by its change, not by any clock."""
+    """Polls one run's status.json. It compares contents, since the run's clock may differ."""
 
     def __init__(self, run: Path) -> None:
         self.run, self.live = run, True
         self.status: RunStatus | None = None
         self._problem = ""
-        self._heard_at = time.monotonic()
+        self._changed_at = time.monotonic()
         self._read()
 
     @property
     def silent(self) -> bool:
-        return self.live and time.monotonic() - self._heard_at >= ANSWER_S
+        return self.live and time.monotonic() - self._changed_at >= STATUS_TIMEOUT_S
 
     def poll(self) -> bool:
-        """Ask again. Returns whether there is news."""
-        self.live = is_live(self.run)  # first: a run writes its last status before it lets go
+        """Requests a new status. True if the file has changed since the last read."""
+        self.live = is_live(self.run)  # before the read: a run unlocks after its last write
         news = self._read()
         if self.live:
-            ask_status(self.run)
+            with contextlib.suppress(OSError):  # the run also writes its status every few seconds
+                (self.run / STATUS_REQUEST).touch()
         return news
 
     def first(self) -> RunStatus:
-        """A status from now, if the run answers; else its last."""
+        """Waits for a fresh status. If the run does not answer, returns the last that it wrote."""
         self.poll()
         while self.live and not self.silent:
             time.sleep(0.05)
@@ -184,5 +176,5 @@ class Follower:
             return False
         if status == self.status:
             return False
-        self.status, self._heard_at = status, time.monotonic()
+        self.status, self._changed_at = status, time.monotonic()
         return True

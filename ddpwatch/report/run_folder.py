@@ -14,8 +14,8 @@ from pathlib import Path
 from ddpwatch.background import write_atomically
 from ddpwatch.model import UsageError
 
-LOCK, SNOOZE, LOOK, STATUS = ".live", ".snooze", ".look", "status.json"
-LISTEN_S, CLOSE_S = 0.3, 1.0
+LOCK, SNOOZE, STATUS_REQUEST, STATUS = ".live", ".snooze", ".look", "status.json"
+REQUEST_POLL_S, CLOSE_TIMEOUT_S = 0.3, 1.0
 
 
 def _new_folder(parent: Path) -> str:
@@ -30,7 +30,8 @@ def _new_folder(parent: Path) -> str:
 
 
 class RunFolder:
-    """Private to the user, and locked for as long as the run is live."""
+    """The folder of one run: private to the user, and locked until `close`. Its own thread takes
+    the request files of `status`, `top` and `snooze`, so a dead mount never blocks the loop."""
 
     def __init__(self, parent: Path) -> None:
         try:
@@ -42,7 +43,7 @@ class RunFolder:
             raise UsageError(
                 f"--dir: can't write to {str(parent)!r} ({error.strerror}); choose another folder"
             ) from None
-        self.wanted = threading.Event()  # a new status is
+        self.status_requested = threading.Event()
         self._snooze_until = 0.0
         self._closed = threading.Event()
         self._listener = threading.Thread(target=self._listen, daemon=True)
@@ -62,22 +63,21 @@ class RunFolder:
 
     def close(self) -> None:
         self._closed.set()
-        self._listener.join(CLOSE_S)
+        self._listener.join(CLOSE_TIMEOUT_S)
 
     def _take_lock(self) -> int:
         lock = os.open(self.path / LOCK, os.O_RDWR | os.O_CREAT, 0o600)
         with contextlib.suppress(OSError):  # some cluster file systems have no locks
             fcntl.flock(lock, fcntl.LOCK_EX)
-        with contextlib.suppress(OSError):  # and on others they don't reach another host
+        with contextlib.suppress(OSError):  # for readers on other hosts, which may not see locks
             os.write(lock, os.fsencode(socket.gethostname()))
         return lock
 
     def _listen(self) -> None:
-        """On a thread of its own, since the folder's mount may block."""
-        while not self._closed.wait(LISTEN_S):
+        while not self._closed.wait(REQUEST_POLL_S):
             with contextlib.suppress(OSError, ValueError):
                 self._take_requests()
-        for name in (LOCK, LOOK, SNOOZE):
+        for name in (LOCK, STATUS_REQUEST, SNOOZE):
             with contextlib.suppress(OSError):
                 (self.path / name).unlink()
         with contextlib.suppress(OSError):
@@ -89,9 +89,9 @@ class RunFolder:
         if LOCK not in names:  # the folder was deleted, and has been made again
             old, self._lock = self._lock, self._take_lock()
             os.close(old)
-        if LOOK in names:
-            self.wanted.set()
-            (self.path / LOOK).unlink()
+        if STATUS_REQUEST in names:
+            self.status_requested.set()
+            (self.path / STATUS_REQUEST).unlink()
         if SNOOZE in names:
             request = (self.path / SNOOZE).read_bytes()
             # Removed first: a request that stayed would start the snooze again for ever.

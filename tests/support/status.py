@@ -1,4 +1,4 @@
-"""A real board in a real folder, on a clock that the test moves."""
+"""A real StatusPublisher in a real folder, on a clock that the test moves."""
 
 import contextlib
 import types
@@ -24,8 +24,8 @@ class Stage:
         self.events = event_log(self.run.path, settings, self.run.id)
         stack.callback(self.events.close)
         self.heard = listen(self.events)
-        self.board = publisher.StatusPublisher(self.run, self.events, settings)
-        stack.callback(self.board.close)
+        self.publisher = publisher.StatusPublisher(self.run, self.events, settings)
+        stack.callback(self.publisher.close)
 
     def named(self, name):
         return [event for event in self.heard if event["event"] == name]
@@ -39,7 +39,7 @@ class Stage:
         self.steps += steps
         sample = RankSample(0, State.RUNNING, reporting=True, steps=self.steps, **more)
         samples = tuple(replace(sample, rank=n) for n in range(ranks))
-        self.board.show(Snapshot(samples, gpus), verdict, pause)
+        self.publisher.show(Snapshot(samples, gpus), verdict, pause)
 
     def train(self, seconds, **more):
         for _ in range(seconds):
@@ -53,7 +53,7 @@ class Stage:
 
     def finish(self, code=0):
         """The closing summary, if there is one."""
-        self.board.summarize()
+        self.publisher.summarize()
         self.events.emit(FinishEvent(EventName.JOB_FINISHED, "finished", exit_code=code), hold=True)
         assert not self.named("watchdog_error")
         return next(iter(self.named("job_summary")), None)

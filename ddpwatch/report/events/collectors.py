@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import functools
 import json
 import os
 import re
@@ -12,27 +13,27 @@ import time
 from collections.abc import Callable, Sequence
 
 from ddpwatch.model import UsageError
+from ddpwatch.report.events.sink import SEND_TIMEOUT_S
 from ddpwatch.urls import Url
 
-TIMEOUT_S = 10.0
 _FACILITY_USER = 1
 _SEVERITIES = {"error": 3, "warning": 4, "info": 6}
 
 
 def sender(url: Url) -> Callable[[Sequence[bytes]], None]:
-    """Connects only when it is first called."""
+    """A function that sends a batch of lines, or raises OSError. It connects on first use."""
     if url.scheme.startswith("otlp"):
         try:
-            from ddpwatch.report.events.otlp import Otlp
+            from ddpwatch.report.events.otlp import OtlpSender
 
-            return Otlp(url).send
+            return OtlpSender(url).send
         except Exception as error:  # a protobuf of the wrong version raises errors of its own
             lack = "missing" if isinstance(error, ImportError) else "broken"
             raise UsageError(
                 f"--log-to: {url.scheme}:// needs OpenTelemetry, which is {lack}"
                 f" ({type(error).__name__}); run: pip install 'ddpwatch[otlp]'"
             ) from None
-    send = _Udp(url).send if url.scheme == "syslog+udp" else _Tcp(url).send
+    send = functools.partial(_send_udp, url) if url.scheme == "syslog+udp" else _TcpSender(url).send
     return send if url.scheme == "tcp" else lambda lines: send([syslog(line) for line in lines])
 
 
@@ -50,7 +51,7 @@ def _raise_pending(connection: socket.socket) -> None:
         raise OSError(code, os.strerror(code))
 
 
-class _Tcp:
+class _TcpSender:
     """One message a line. A write succeeds even if the peer is gone, so it waits for the ACK."""
 
     def __init__(self, url: Url) -> None:
@@ -64,14 +65,14 @@ class _Tcp:
             with contextlib.suppress(OSError):
                 self._write(self._socket, data)
                 return
-        self._write(socket.create_connection(self._address, TIMEOUT_S), data)
+        self._write(socket.create_connection(self._address, SEND_TIMEOUT_S), data)
 
     def _write(self, connection: socket.socket, data: bytes) -> None:
         reused, self._socket = self._socket is not None, None
         try:
             if reused:
                 _raise_if_closed(connection)
-            connection.settimeout(TIMEOUT_S)
+            connection.settimeout(SEND_TIMEOUT_S)
             connection.sendall(data)
             _await_acknowledgement(connection)
         except OSError:
@@ -95,7 +96,7 @@ def _unacknowledged(connection: socket.socket) -> bool:
 
 
 def _await_acknowledgement(connection: socket.socket) -> None:
-    deadline = time.monotonic() + TIMEOUT_S
+    deadline = time.monotonic() + SEND_TIMEOUT_S
     while _unacknowledged(connection):
         _raise_pending(connection)
         if time.monotonic() > deadline:
@@ -104,23 +105,18 @@ def _await_acknowledgement(connection: socket.socket) -> None:
     _raise_pending(connection)
 
 
-class _Udp:
+def _send_udp(url: Url, lines: Sequence[bytes]) -> None:
     """One message a datagram. The only sign of failure is an ICMP error, if one comes soon."""
-
-    def __init__(self, url: Url) -> None:
-        self._address = url.host, url.port
-
-    def send(self, lines: Sequence[bytes]) -> None:
-        *others, last = socket.getaddrinfo(*self._address, type=socket.SOCK_DGRAM)
-        for family, _, _, _, address in others:
-            with contextlib.suppress(OSError):
-                return _send_datagrams(family, address, lines)
-        return _send_datagrams(last[0], last[4], lines)
+    *others, last = socket.getaddrinfo(url.host, url.port, type=socket.SOCK_DGRAM)
+    for family, _, _, _, address in others:
+        with contextlib.suppress(OSError):
+            return _send_datagrams(family, address, lines)
+    return _send_datagrams(last[0], last[4], lines)
 
 
 def _send_datagrams(family: int, address: tuple[object, ...], lines: Sequence[bytes]) -> None:
     with socket.socket(family, socket.SOCK_DGRAM) as connection:
-        connection.settimeout(TIMEOUT_S)
+        connection.settimeout(SEND_TIMEOUT_S)
         connection.connect(address)
         for line in lines:
             connection.send(line)

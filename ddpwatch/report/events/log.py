@@ -24,7 +24,7 @@ from ddpwatch.settings import Settings
 
 MAX_LINE_BYTES = 4000  # a pipe takes this much in one piece
 FLUSH_S = 2.0
-BATCH = 32
+COLLECTOR_BATCH = 32
 MAX_OWN_ERRORS = 20
 _ENVELOPE = ("timestamp", "level", "event", "run_id", "node", "attempt")
 _UNMASKED = (*_ENVELOPE, "incident", "file")
@@ -79,7 +79,7 @@ def _print(lines: Sequence[bytes]) -> None:
 
 
 class EventLog:
-    """Any thread may emit. It never blocks on I/O, and all sinks get the events in one order."""
+    """Any thread may call `emit`, which never blocks on I/O. All sinks get events in one order."""
 
     def __init__(self, folder: Path, identity: RunIdentity, settings: Settings) -> None:
         text.keep_secret(settings.secrets)
@@ -110,12 +110,11 @@ class EventLog:
             for sink in (self._file, *self._collectors):
                 sink.put(line.encode())
             if self._json:
-                # A rank can leave half a line at any moment, so ours is begun in the same write.
+                # A rank may have left half a line on stderr, so start a new one in the same write.
                 shown = f"\n{line}" if self.shares_stderr else line
             else:
-                shown = "ddpwatch: " + text.conceal(
-                    "\n".join(lines or [text.printable(event.message)])
-                )
+                body = "\n".join(lines or [text.printable(event.message)])
+                shown = f"ddpwatch: {text.conceal(body)}"
             (self._held.append if hold else self._stderr.put)(f"{text.unicode(shown)}\n".encode())
         for listener in self.listeners:
             try:
@@ -124,18 +123,20 @@ class EventLog:
                 self.own_error(f"ddpwatch could not take note of {event.name}", error)
 
     def own_error(self, what: str, error: Exception) -> None:
-        """Once for each kind of error and place in the code, whatever numbers its message has."""
-        raised = [
-            (f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)
-        ]
+        """Logs an error in ddpwatch itself, once for each exception type and line that raises."""
+        raised = [(f.f_code.co_filename, n) for f, n in traceback.walk_tb(error.__traceback__)]
         if self._own_errors < MAX_OWN_ERRORS and self._is_first(f"{type(error)} {raised[-1:]}"):
             self._own_errors += 1
             self.emit(Event(EventName.WATCHDOG_ERROR, text.redact(f"{what}: {error!r}")))
 
     def once(self, event: Event) -> None:
-        """Emits it unless one of its name has been emitted this way."""
+        """Emits the event, unless `once` has already emitted one of the same name."""
         if self._is_first(event.name):
             self.emit(event)
+
+    def write_failed(self, problem: str) -> None:
+        """Warns of the first failure to write to the run's folder, and of no later one."""
+        self.once(Event(EventName.WRITE_FAILED, f"{problem}; the job goes on"))
 
     def release(self) -> None:
         with self._lock:
@@ -147,7 +148,7 @@ class EventLog:
         sinks = [*self._collectors, self._stderr, self._file]
         for sink in sinks:
             sink.finish()
-        for _ in range(2):  # the second time, those that work are told what the others have lost
+        for _ in range(2):  # the second pass delivers the events that report the first's drops
             deadline = time.monotonic() + FLUSH_S
             for sink in [sink for sink in sinks if not sink.flush(deadline)]:
                 sinks.remove(sink)
@@ -164,19 +165,16 @@ class EventLog:
     def _collector(self, given: str) -> Sink:
         url = urls.parse(given, urls.COLLECTORS)
         on_error = functools.partial(self._collector_failed, str(url))
-        return Sink(str(url), collectors.sender(url), on_error, self._dropped, BATCH)
+        return Sink(str(url), collectors.sender(url), on_error, self._dropped, COLLECTOR_BATCH)
 
     def _collector_failed(self, sink: str, reason: str) -> None:
         if self._is_first(sink):
-            message = (
-                f"can't send events to {sink} ({reason}); the job goes on, and they are also in"
-                " events.jsonl"
-            )
+            advice = "the job goes on, and they are also in events.jsonl"
+            message = f"can't send events to {sink} ({reason}); {advice}"
             self.emit(Event(EventName.COLLECTOR_UNREACHABLE, message, {"sink": sink}))
 
     def _file_failed(self, reason: str) -> None:
-        message = f"can't write to {self._folder} ({reason}); the job goes on"
-        self.once(Event(EventName.WRITE_FAILED, message))
+        self.write_failed(f"can't write to {self._folder} ({reason})")
 
     def _dropped(self, sink: str, count: int) -> None:
         message = f"{text.count(count, 'event')} did not reach {sink}"

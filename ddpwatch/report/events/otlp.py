@@ -12,10 +12,9 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
 from ddpwatch import __version__
-from ddpwatch.report.events.sink import Refused, http_error, reason
+from ddpwatch.report.events.sink import SEND_TIMEOUT_S, Refused, http_error, reason
 from ddpwatch.urls import Url
 
-TIMEOUT_S = 10.0
 _SEVERITIES = {"error": "ERROR", "warning": "WARN", "info": "INFO"}
 
 
@@ -32,19 +31,19 @@ _sdk = _module("opentelemetry.sdk", "logs")
 _exporter = _module("opentelemetry.exporter.otlp.proto.http", "log_exporter")
 
 
-class Otlp:
+class OtlpSender:
     def __init__(self, url: Url) -> None:
-        # Their messages would quote the URL, and land among the JSON on stderr.
+        # These loggers would quote the URL, and land among the JSON on stderr.
         for name in ("opentelemetry", "urllib3"):
             logging.getLogger(name).propagate = False
             logging.getLogger(name).addHandler(logging.NullHandler())
-        # The exporter hides why it failed, and sleeps between tries of its own. Its session tells.
+        # The exporter hides why it failed and sleeps between retries, so we intercept its session.
         self._session = session = importlib.import_module("requests").Session()
         self._post, session.send = session.send, self._send
         self._error: OSError | None = None
-        session.headers.update(url.headers)  # given to the exporter, they may displace OTEL_*'s
+        session.headers.update(url.headers)  # passed to the exporter, they may replace OTEL_*'s
         self._exporter = _exporter.OTLPLogExporter(
-            endpoint=url.endpoint("/v1/logs"), timeout=TIMEOUT_S, session=session
+            endpoint=url.endpoint("/v1/logs"), timeout=SEND_TIMEOUT_S, session=session
         )
         self._scope = InstrumentationScope("ddpwatch", __version__)
         self._resource = Resource.create()  # with what OTEL_* variables say

@@ -1,4 +1,4 @@
-"""A bounded queue in front of something that may be slow or down."""
+"""A bounded queue in front of a file, stderr or a collector, any of which may be slow or down."""
 
 import threading
 import time
@@ -6,11 +6,12 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 MAX_QUEUED = 2000
+SEND_TIMEOUT_S = 10.0  # of one send to a collector
 FIRST_RETRY_S, LAST_RETRY_S = 0.25, 5.0
 
 
 class Refused(OSError):
-    """The other side said no, and would say it again."""
+    """A permanent failure, which is not retried."""
 
 
 def http_error(status: int) -> OSError:
@@ -19,7 +20,7 @@ def http_error(status: int) -> OSError:
 
 
 def reason(error: BaseException) -> str:
-    """Why it failed, never in the exception's own text: HTTP libraries quote the URL there."""
+    """The cause of a failure. Never str(error), in which HTTP libraries quote the secret URL."""
     chain = [error]
     while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
         chain.append(cause)
@@ -32,8 +33,8 @@ def reason(error: BaseException) -> str:
 
 
 class Sink:
-    """Sends on a thread of its own, in order, until it succeeds. When full it drops the oldest,
-    since the verdict is among the newest."""
+    """Sends lines in order on its own thread, and retries failures. Any thread may `put`, which
+    never blocks. A full queue drops its oldest line, since the verdict is among the newest."""
 
     def __init__(
         self,
@@ -67,7 +68,7 @@ class Sink:
             self._changed.notify_all()
 
     def flush(self, deadline: float) -> bool:
-        """After `finish`. Whether it has sent everything by then."""
+        """Call after `finish`. True if every line was sent by the deadline."""
         with self._changed:
             self._changed.wait_for(
                 lambda: self._stopped or not (self._sending or self._queue),
@@ -89,9 +90,9 @@ class Sink:
 
     def _drain(self) -> None:
         delay_s = FIRST_RETRY_S
-        while self._take():
+        while self._fill_batch():
             last_try = self._finishing
-            if self._try():
+            if self._send_batch():
                 delay_s = FIRST_RETRY_S
                 continue
             with self._changed:
@@ -101,15 +102,15 @@ class Sink:
                     self._changed.wait(delay_s)  # a new event is worth a try at once
             delay_s = min(2 * delay_s, LAST_RETRY_S)
 
-    def _take(self) -> bool:
+    def _fill_batch(self) -> bool:
         with self._changed:
             self._changed.wait_for(lambda: self._sending or self._queue or self._stopped)
             while self._queue and len(self._sending) < self._batch:
                 self._sending.append(self._queue.popleft())
             return not self._stopped
 
-    def _try(self) -> bool:
-        """Whether the batch is done with."""
+    def _send_batch(self) -> bool:
+        """True if the batch was sent or refused; False if it must be retried."""
         refused = 0
         try:
             self._send(self._sending)

@@ -17,14 +17,14 @@ _WITHHELD = ("DDPWATCH_TOKEN", "DDPWATCH_JOB", "PYTHONPATH")
 
 
 def _environment() -> dict[str, str]:
-    """Ours, without the probe, which would report a Python command as a rank."""
+    """Our environment without the probe, which would report a Python command as a rank."""
     variables = {name: value for name, value in os.environ.items() if name not in _WITHHELD}
     entries = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     path = os.pathsep.join(e for e in entries if not os.path.exists(f"{e}/_ddpwatch_probe"))
     return {**variables, **({"PYTHONPATH": path} if path else {}), **HELPER_ENVIRONMENT}
 
 
-class Command:
+class HookCommand:
     flag = "--on-incident"
     limit_s = 30.0
 
@@ -55,12 +55,14 @@ class Command:
             return "the process that runs it has been killed"
         if code is None:
             return f"still running after {text.duration(self.limit_s)}, so it was killed"
-        said = text.redact(output.strip().rpartition("\n")[2])
+        if code == 0:
+            return None
         ending = f"exit code {code}" if code > 0 else f"signal {-code}"
-        return (f"{ending}: {text.shorten(said, 300)}" if said else ending) if code else None
+        detail = text.shorten(text.redact(text.last_line(output)), 300)
+        return f"{ending}: {detail}" if detail else ending
 
     def close(self) -> None:
-        """The runner ends whatever is still going."""
+        """Closing its stdin makes the runner kill a command that is still running."""
         assert self._runner.stdin
         self._runner.stdin.close()
         with contextlib.suppress(subprocess.TimeoutExpired):

@@ -1,7 +1,7 @@
-"""A small process that runs --on-incident's command, and ends all that it started. It is a script.
+"""A standalone script that runs --on-incident's command, and kills all that the command started.
 
-It starts before the ranks and adopts its orphans, so nothing of the command's is ever taken for
-the job's. It reads a folder in hex on each line, and answers with a line of JSON.
+It starts before the ranks and is a subreaper, so the command's orphans are never mistaken for the
+job's. Each line of stdin is a folder's path in hex, and is answered with a line of JSON.
 """
 
 import os
@@ -28,7 +28,7 @@ def _children() -> list[int]:
 
 
 def _reap(codes: dict[int, int]) -> bool:
-    """Whether any child is left."""
+    """Adds the exit codes of ended children to `codes`. True if any child is left."""
     try:
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
             codes[ended[0]] = os.waitstatus_to_exitcode(ended[1])
@@ -38,7 +38,7 @@ def _reap(codes: dict[int, int]) -> bool:
 
 
 def _kill_all() -> None:
-    """Children only, whose ids can't be reused. Theirs become ours as they die."""
+    """Signals only direct children, whose pids can't be reused. Orphans then become children."""
     deadline = time.monotonic() + _KILL_WAIT_S
     while _reap({}) and time.monotonic() < deadline:
         for pid in _children():
@@ -64,7 +64,7 @@ def _run(words: list[str], limit_s: float) -> tuple[int | None, bytes]:
                 (os.POSIX_SPAWN_DUP2, writer, 1),
                 (os.POSIX_SPAWN_DUP2, writer, 2),
             ],
-            setpgroup=0,  # so that its `kill 0` is its own affair
+            setpgroup=0,  # so that a `kill 0` in the command does not reach us
             setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
         )
         deadline = time.monotonic() + limit_s
@@ -85,7 +85,7 @@ def _run(words: list[str], limit_s: float) -> tuple[int | None, bytes]:
 
 
 def main(limit_s: float, words: list[str]) -> None:
-    # A scheduler signals every process. Handlers, since the command would inherit SIG_IGN.
+    # Survive a scheduler's signals. Not with SIG_IGN, which the command would inherit.
     for name in ("INT", "TERM", "HUP", "QUIT", "USR1", "USR2"):
         signal.signal(signal.Signals[f"SIG{name}"], lambda *_: None)
     for line in sys.stdin:

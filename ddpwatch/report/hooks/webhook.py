@@ -13,14 +13,14 @@ from ddpwatch.report import console
 from ddpwatch.report.events.sink import Refused, http_error, reason
 
 RETRY_DELAYS_S = (0.5, 2.0)
-REPEAT_S = 3600.0
+REPEAT_AFTER_S = 3600.0
 MAX_RANKS = 256
 # Slack reads mentions and links only between < and >.
 _ESCAPES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 
 
 def payload(folder: Path, incident: Incident) -> dict[str, object]:
-    """The job's own words are only in `text`, escaped and inside a code block."""
+    """Text that comes from the job appears only in `text`, escaped and inside a code block."""
     verdict = incident.verdict
     shown = console.incident_lines(incident, f"{incident.node}:{folder}/")
     lines = [text.shorten(text.conceal(line), 400) for line in shown]
@@ -53,21 +53,21 @@ class Webhook:
 
     def __init__(self, url: str) -> None:
         self._url = urls.parse(url, urls.WEBHOOKS)
-        self._told: dict[object, float] = {}
+        self._sent_at: dict[object, float] = {}
 
     def run(self, folder: Path, incident: Incident) -> str | None:
-        # A healthy job may stall at every checkpoint.
+        # A healthy job may stall at every checkpoint, so a repeated report is not sent.
         verdict, now = incident.verdict, time.monotonic()
-        likeness = verdict.tier, verdict.cause, verdict.culprits, incident.outcome
-        self._told = {key: at for key, at in self._told.items() if now - at < REPEAT_S}
-        if incident.leader or (incident.action is Action.REPORT and likeness in self._told):
+        signature = verdict.tier, verdict.cause, verdict.culprits, incident.outcome
+        self._sent_at = {key: at for key, at in self._sent_at.items() if now - at < REPEAT_AFTER_S}
+        if incident.leader or (incident.action is Action.REPORT and signature in self._sent_at):
             return None
         body = json.dumps(payload(folder, incident)).encode()
         # A socket's timeout bounds neither a name's look-up nor an answer that trickles in.
         failure = call_with_deadline(lambda: self._deliver(body, now), self.limit_s, "timed out")
         if failure:
             return f"{self._url} ({failure})"
-        self._told[likeness] = now
+        self._sent_at[signature] = now
         return None
 
     def close(self) -> None:

@@ -12,24 +12,24 @@ from ddpwatch.model import Action, Incident, RankSample, Thread
 from ddpwatch.report import console
 from ddpwatch.report.incidents import incident_file
 
-MAX_REPORTS = 50  # incidents that ended nothing
-MAX_ENDINGS = 200
+MAX_REPORTS = 50  # incidents that left the job running
+MAX_ENDINGS = 200  # incidents that ended an attempt
 RUN_BYTES = 1 << 30
-RANKS_BYTES = 160 << 20  # with the spared ranks and the GPUs, under what `incidents.read` takes
+RANKS_BYTES = 160 << 20  # leaves room for spared ranks and GPUs in incident_file.MAX_BYTES
 STACKS_BYTES = 16 << 20
 MAX_INDENTED = 64  # ranks
 MAX_SPARED = 16  # ranks at fault that are never trimmed
 MAX_HISTORIES = 256  # GPUs whose whole history is kept
-RECENT_POINTS = 8
+SHORT_HISTORY_POINTS = 8
 
 
-def _ends(thread: Thread, most: int) -> Thread:
+def _trim_frames(thread: Thread, most: int) -> Thread:
     frames = thread.frames
     return replace(thread, frames=frames[:most] + frames[most:][-most:])
 
 
-def _lesser(rank: RankSample) -> Iterator[RankSample]:
-    """With ever less detail. What the diagnosis needs most goes last."""
+def _trimmed_versions(rank: RankSample) -> Iterator[RankSample]:
+    """Ever smaller copies of the rank. What the diagnosis needs most is dropped last."""
     training = tuple(thread for thread in rank.threads if thread.training)
     rank = replace(rank, threads=training, children=())
     yield rank
@@ -38,12 +38,12 @@ def _lesser(rank: RankSample) -> Iterator[RankSample]:
         for g in rank.groups
     )
     yield replace(rank, groups=groups)
-    yield replace(rank, groups=groups, threads=tuple(_ends(thread, 6) for thread in training))
+    yield replace(rank, groups=groups, threads=tuple(_trim_frames(t, 6) for t in training))
     yield replace(rank, groups=None, threads=(), failure=None)
 
 
 def _gpus(incident: Incident) -> Iterator[bytes]:
-    """In a large job, the GPUs that ran coolest and were never throttled keep only their end."""
+    """In a large job, the coolest unthrottled GPUs keep only the end of their history."""
     by_trouble = sorted(
         incident.gpus,
         key=lambda gpu: (
@@ -51,14 +51,13 @@ def _gpus(incident: Incident) -> Iterator[bytes]:
             max((point.temperature_c or 0 for point in gpu.history), default=0),
         ),
     )
-    calm = set(map(id, by_trouble[:-MAX_HISTORIES]))
+    healthy = set(map(id, by_trouble[:-MAX_HISTORIES]))
     for gpu in incident.gpus:
-        yield incident_file.to_json(
-            replace(gpu, history=gpu.history[-RECENT_POINTS:]) if id(gpu) in calm else gpu
-        )
+        kept = gpu.history[-SHORT_HISTORY_POINTS:] if id(gpu) in healthy else gpu.history
+        yield incident_file.to_json(replace(gpu, history=kept))
 
 
-def _listed(name: bytes, items: Iterable[bytes]) -> Iterator[bytes]:
+def _json_array(name: bytes, items: Iterable[bytes]) -> Iterator[bytes]:
     yield b',\n"%s":[' % name
     for index, item in enumerate(items):
         yield b",\n" if index else b"\n"
@@ -80,8 +79,8 @@ def _json_pieces(incident: Incident) -> Iterator[bytes]:
             data = incident_file.to_json(rank)
             if len(data) > share and rank.rank not in spared:
                 trimmed += 1
-                for lesser in _lesser(rank):
-                    if len(data := incident_file.to_json(lesser)) <= share:
+                for smaller in _trimmed_versions(rank):
+                    if len(data := incident_file.to_json(smaller)) <= share:
                         break
             left -= min(len(data), share)
             yield data
@@ -89,8 +88,8 @@ def _json_pieces(incident: Incident) -> Iterator[bytes]:
     streamed = ("ranks", "gpus", "trimmed")
     head = {name: getattr(incident, name) for name in Incident.__slots__ if name not in streamed}
     yield incident_file.to_json(head).removesuffix(b"}")
-    yield from _listed(b"ranks", ranks())
-    yield from _listed(b"gpus", _gpus(incident))
+    yield from _json_array(b"ranks", ranks())
+    yield from _json_array(b"gpus", _gpus(incident))
     yield b',\n"trimmed":%d}\n' % trimmed
 
 
@@ -113,6 +112,9 @@ def _stacks(ranks: Sequence[RankSample], first: Sequence[int]) -> Iterator[bytes
 
 
 class Archive:
+    """Writes a run's incident folders, and prunes old ones. It blocks on the disk and has no lock,
+    so only the Saver's evidence thread calls it. No reader ever sees half a file."""
+
     def __init__(self, run: Path) -> None:
         self._run = run
         self._kept: dict[int, tuple[bool, int]] = {}  # whether it ended an attempt, and its size
@@ -130,7 +132,7 @@ class Archive:
         try:
             stacks = _stacks(incident.ranks, verdict.culprits or verdict.suspects)
             size += write_atomically(folder / incident_file.STACKS, stacks).st_size
-            # It goes last, so that whoever sees it finds the stacks.
+            # incident.json is written last, so that a reader who sees it finds the stacks too.
             size += write_atomically(folder / incident_file.FILE, _json(incident)).st_size
         finally:
             self._kept[number] = incident.action is not Action.REPORT, size

@@ -14,7 +14,7 @@ from ddpwatch.report.console import MAX_SITES
 
 BEFORE, AFTER = 4, 2
 MAX_BYTES = 2 << 20
-READ_S = 0.5
+READ_TIMEOUT_S = 0.5
 # A line nearby is only context, so more of it is masked than of a line in a stack: all strings
 # beside a word that hints at a secret, and anything that looks like a key.
 _HINT = re.compile(r"token(?!iz|s\b)|secret|passw|credential|key\b|auth|login", re.I)
@@ -65,20 +65,20 @@ def _excerpt(where: Where, root: str) -> Excerpt | None:
 
 
 def capture(verdict: Verdict, pid: int | None = None) -> tuple[Excerpt, ...]:
-    """Those that can be read at once: the script may be on the dead mount that hangs the job.
+    """The excerpts that can be read in time: the script may be on the mount that hangs the job.
 
     `pid` is one of the ranks, whose files may be those of another container.
     """
-    places = {(w.file, w.line): w for site in verdict.sites[:MAX_SITES] if (w := site.where)}
+    locations = {(w.file, w.line): w for site in verdict.sites[:MAX_SITES] if (w := site.where)}
     found: list[Excerpt] = []
 
     def read() -> None:
-        for where in places.values():
+        for where in locations.values():
             for root in ("", f"/proc/{pid}/root") if pid else ("",):
                 with contextlib.suppress(OSError, ValueError, SyntaxError, LookupError):
                     if where.code and (excerpt := _excerpt(where, root)):
                         found.append(excerpt)
                         break
 
-    call_with_deadline(read, READ_S, None)
+    call_with_deadline(read, READ_TIMEOUT_S, None)
     return tuple(found)

@@ -51,25 +51,25 @@ def scrub_environment(variables: Mapping[str, str]) -> dict[str, str]:
     return dict(entry.partition("=")[::2] for entry in masked)
 
 
-def _spelled_out(value: object) -> object:
+def _escape_surrogates(value: object) -> object:
     if isinstance(value, dict):
-        return {_spelled_out(key): _spelled_out(item) for key, item in value.items()}
+        return {_escape_surrogates(key): _escape_surrogates(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return [_spelled_out(item) for item in value]
+        return [_escape_surrogates(item) for item in value]
     return text.unicode(value) if isinstance(value, str) else value
 
 
 def to_json(record: object) -> bytes:
-    """As `encode`, but text that is not Unicode is spelled out in place of being refused."""
+    """Like `encode`, but it escapes bytes that were not UTF-8, where `encode` raises."""
     try:
         return encode(record)
     except UnicodeEncodeError:
-        return encode(_spelled_out(msgspec.to_builtins(record)))
+        return encode(_escape_surrogates(msgspec.to_builtins(record)))
 
 
 @dataclass(frozen=True, slots=True)
-class _Header:
-    """All that is known of a later schema."""
+class SchemaHeader:
+    """The one field that every schema has, including those newer than this ddpwatch."""
 
     schema: int
 
@@ -92,7 +92,7 @@ def read(path: Path) -> bytes:
     try:
         if _SURROGATE.search(data):  # how other programs save bytes that were not UTF-8
             data = to_json(json.loads(data))
-        schema = decode(data, _Header).schema
+        schema = decode(data, SchemaHeader).schema
     except (ValueError, RecursionError) as error:
         cut = data.lstrip().startswith(b"{") and (
             "truncated" in str(error) or not data.rstrip().endswith(b"}")
@@ -119,8 +119,8 @@ def _check_members(incident: Incident) -> None:
 
 
 def parse(data: bytes) -> Incident:
-    """Of what `read` returned. Raises ValueError."""
-    gc.disable()  # it would take most of the time, going over millions of new frames
+    """Decodes what `read` returned. Raises ValueError."""
+    gc.disable()  # collections would take most of the time, going over millions of new frames
     try:
         incident = decode(data, Incident)
         _check_members(incident)
@@ -128,7 +128,7 @@ def parse(data: bytes) -> Incident:
         raise ValueError(f"it is damaged ({error}); copy it again") from None
     finally:
         gc.enable()
-    if b'"phase_s"' not in data:  # the earliest files lack this clock, and its default says "0 s"
+    if b'"phase_s"' not in data:  # the earliest files lack it, and the default of 0 misleads
         ranks = tuple(replace(rank, phase_s=rank.quiet_s) for rank in incident.ranks)
         return replace(incident, ranks=ranks)
     return incident

@@ -1,4 +1,4 @@
-"""Tells of a verdict: saves its incident, and logs its event."""
+"""Reports a verdict: saves its incident, and logs its event."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -26,6 +26,9 @@ from ddpwatch.report.run_folder import RunFolder
 
 
 class Reporter:
+    """Called on the loop's thread. Each stall or crash gets one incident folder, which later
+    reports rewrite. `report` returns once the evidence is on disk, or the Saver has given up."""
+
     def __init__(
         self,
         run: RunFolder,
@@ -37,7 +40,7 @@ class Reporter:
         self._command = text.redact_command(command)
         self._saver = Saver(run.path, events, on_saved)
         self._number = 0
-        self._open: Incident | None = None
+        self._incident: Incident | None = None
 
     def close(self) -> None:
         """The run is over. Waits for the pages that are still being written."""
@@ -45,12 +48,12 @@ class Reporter:
 
     @property
     def verdict(self) -> Verdict | None:
-        """The last that was reported of the present stall or crash."""
-        return self._open.verdict if self._open else None
+        """The latest verdict that was reported for the current stall or crash."""
+        return self._incident.verdict if self._incident else None
 
     def end_stall(self) -> None:
         """The stall is over; the next is another incident."""
-        self._open = None
+        self._incident = None
 
     def report(
         self,
@@ -62,9 +65,10 @@ class Reporter:
         leader: str | None = None,
     ) -> None:
         """With `leader`, the verdict is that node's, and `snapshot` is this node's part."""
-        self._number += self._open is None
+        self._number += self._incident is None
         outcome = _outcome(decision, sum(rank.alive for rank in snapshot.ranks))
-        self._open = Incident(
+        live_pid = next((rank.pid for rank in snapshot.ranks if rank.alive), None)
+        self._incident = Incident(
             SCHEMA,
             self._events.identity.attempt,
             decision.action,
@@ -82,29 +86,21 @@ class Reporter:
             environment=incident_file.scrub_environment(environment),
             cut_off=snapshot.cut_off,
             leader=leader,
-            excerpts=excerpts.capture(
-                verdict, next((r.pid for r in snapshot.ranks if r.alive), None)
-            ),
+            excerpts=excerpts.capture(verdict, live_pid),
         )
-        failure = self._saver.save(self._number, self._open)
-        folder = Archive.name(self._number)
-        evidence = f"{self._run.shown / folder}/" + (f" (not saved: {failure})" if failure else "")
-        lines = console.incident_lines(self._open, evidence)
+        failure = self._saver.save(self._number, self._incident)
+        folder = self._run.path / Archive.name(self._number)
+        evidence = f"{self._run.shown / folder.name}/"
+        evidence += f" (not saved: {failure})" if failure else ""
+        lines = console.incident_lines(self._incident, evidence)
         message = f"{verdict.tier}: {verdict.summary}"
         where = next(iter(verdict.where), None)
-        if (
-            name is EventName.STALL_DETECTED
-        ):  # the full verdict is printed once, if it comes to that
+        if name is EventName.STALL_DETECTED:  # brief: the full verdict follows if it is a hang
             at = f" ({console.short_path(where.file)}:{where.line})" if where else ""
             message = f"no progress for {text.duration(verdict.stalled_s)}: {verdict.summary}{at}"
             message += f"; not ended, since {verdict.unless}" if verdict.unless else ""
-            lines = [
-                text.printable(line)
-                for line in (
-                    message,
-                    f"  {verdict.gpu or 'still watching'}; stacks are in {evidence}",
-                )
-            ]
+            detail = f"  {verdict.gpu or 'still watching'}; stacks are in {evidence}"
+            lines = [text.printable(message), text.printable(detail)]
         fields = {
             "tier": verdict.tier,
             "cause": verdict.cause,
@@ -120,31 +116,29 @@ class Reporter:
             "unless": verdict.unless,
             "stalled_s": verdict.stalled_s,
             "action": decision.action,
-            "incident": self._run.path / folder,
+            "incident": folder,
         }
-        event = VerdictEvent(
-            name, message, fields, incident=self._open, folder=self._run.path / folder
-        )
+        event = VerdictEvent(name, message, fields, incident=self._incident, folder=folder)
         # Shown once the ranks are gone, so that their last output does not bury it.
         self._events.emit(event, lines=lines, hold=decision.action is not Action.REPORT)
 
     def withdraw(self) -> None:
-        """The ending that the incident announced will not happen, and the job goes on."""
+        """Records that the job resumed before the announced kill or restart, and is left alone."""
         self._events.release()
         message = "the job moved before it was signalled, so it is left alone"
         self._events.emit(Event(EventName.VERDICT_WITHDRAWN, message))
-        if self._open:
-            self._open = replace(self._open, action=Action.REPORT, outcome=f"none: {message}")
-            self._saver.save(self._number, self._open)
+        self._amend(Action.REPORT, f"none: {message}")
         self.end_stall()
 
     def overrule(self, reason: str) -> None:
-        """The restart that the incident promised will not happen."""
+        """Records that the announced restart is cancelled."""
         self._events.emit(Event(EventName.RESTART_CANCELLED, f"not restarting after all: {reason}"))
-        if self._open:
-            outcome = f"not restarting: {reason}"
-            self._open = replace(self._open, action=Action.KILL, outcome=outcome)
-            self._saver.save(self._number, self._open)
+        self._amend(Action.KILL, f"not restarting: {reason}")
+
+    def _amend(self, action: Action, outcome: str) -> None:
+        if self._incident:
+            self._incident = replace(self._incident, action=action, outcome=outcome)
+            self._saver.save(self._number, self._incident)
 
 
 def _outcome(decision: Decision, live: int) -> str:

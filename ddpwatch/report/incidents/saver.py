@@ -1,4 +1,4 @@
-"""Saves incidents beside the loop: the evidence under a deadline, and the page afterwards."""
+"""Saves incidents off the loop's thread: the evidence under a deadline, and the page afterwards."""
 
 import contextlib
 import os
@@ -11,18 +11,18 @@ from pathlib import Path
 
 from ddpwatch import text
 from ddpwatch.background import TaskQueue
-from ddpwatch.model import HELPER_ENVIRONMENT, Action, Event, EventName, Incident
+from ddpwatch.model import HELPER_ENVIRONMENT, Action, Incident
 from ddpwatch.report.events.log import EventLog
 from ddpwatch.report.incidents import incident_file
 from ddpwatch.report.incidents.archive import Archive
 
-SAVE_S = 5.0  # a dead mount may be why the job hangs
-PAGE_S = 40.0
-HEAD_START_S = 0.2  # for the signals that end the job
-LOOK_S = 1.0
+SAVE_TIMEOUT_S = 5.0  # a dead mount may be why the job hangs
+PAGE_TIMEOUT_S = 40.0
+PAGE_DELAY_S = 0.2  # lets the signals that end the job go out before the page is drawn
+DELETION_POLL_S = 1.0
 MAX_QUEUED = 8
 # With our own sys.path, since the working directory is the user's and may hide any module.
-_PAGE = "import sys; sys.path[:] = sys.argv[2:]; from ddpwatch.page import main; main(sys.argv[1])"
+_DRAW = "import sys; sys.path[:] = sys.argv[2:]; from ddpwatch.page import main; main(sys.argv[1])"
 
 
 def _reason(error: BaseException) -> str:
@@ -30,16 +30,19 @@ def _reason(error: BaseException) -> str:
 
 
 class Saver:
+    """The Reporter calls `save` on the loop's thread, and waits SAVE_TIMEOUT_S at most. A second
+    thread then draws the page and calls `on_saved`, even if the writes failed."""
+
     def __init__(
         self, run: Path, events: EventLog, on_saved: Callable[[Path, Incident], None]
     ) -> None:
         self._run, self._events, self._on_saved = run, events, on_saved
         self._archive = Archive(run)
         self._evidence, self._pages = TaskQueue(), TaskQueue()
-        self._last: Future[None] | None = None
+        self._last_page: Future[None] | None = None
         self._closing = threading.Event()
         self._drawing: subprocess.Popen[bytes] | None = None
-        threading.Thread(target=self._notice_deletion, daemon=True).start()
+        threading.Thread(target=self._watch_for_deletion, daemon=True).start()
 
     def save(self, number: int, incident: Incident) -> str | None:
         """Returns once the evidence is on disk, or else says why it is not."""
@@ -47,54 +50,52 @@ class Saver:
         written: Future[None] = Future()
         if self._evidence.backlog < MAX_QUEUED:
             written = self._evidence.submit(lambda: self._archive.save(number, incident))
-            wait([written], SAVE_S)
-        self._last = self._pages.submit(lambda: self._finish(folder, incident, written))
+            wait([written], SAVE_TIMEOUT_S)
+        self._last_page = self._pages.submit(lambda: self._finish(folder, incident, written))
         if not written.done():
-            failure = f"no answer from the disk in {text.duration(SAVE_S)}"
+            failure = f"no answer from the disk in {text.duration(SAVE_TIMEOUT_S)}"
         elif error := written.exception():
             failure = _reason(error)
         else:
             return None
-        self._warn(f"can't write to {self._run} ({failure})")
+        self._events.write_failed(f"can't write to {self._run} ({failure})")
         return failure
 
     def close(self) -> None:
         self._closing.set()
-        if self._last:
-            wait([self._last], SAVE_S + PAGE_S + 1)
+        if self._last_page:
+            wait([self._last_page], SAVE_TIMEOUT_S + PAGE_TIMEOUT_S + 1)
         if self._drawing:
             self._drawing.kill()
 
-    def _warn(self, trouble: str) -> None:
-        self._events.once(Event(EventName.WRITE_FAILED, f"{trouble}; the job goes on"))
-
-    def _notice_deletion(self) -> None:
-        """Whoever writes next makes the folder again, so its presence tells nothing."""
+    def _watch_for_deletion(self) -> None:
+        """Compares inodes: any writer recreates a deleted folder, so it may exist again by now."""
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
             with contextlib.suppress(FileNotFoundError):
                 held = os.open(self._run, os.O_RDONLY)  # so that no other folder gets its inode
                 stack.callback(os.close, held)
                 while os.path.samestat(os.fstat(held), os.stat(self._run)):
-                    if self._closing.wait(LOOK_S):
+                    if self._closing.wait(DELETION_POLL_S):
                         return
-            self._warn(f"{self._run} was deleted or moved; what follows goes to a new folder there")
+            problem = f"{self._run} was deleted or moved; what follows goes to a new folder there"
+            self._events.write_failed(problem)
 
     def _finish(self, folder: Path, incident: Incident, written: Future[None]) -> None:
         if incident.action is not Action.REPORT:
-            self._closing.wait(HEAD_START_S)
+            self._closing.wait(PAGE_DELAY_S)
         try:
-            if wait([written], SAVE_S).done and not written.exception():
+            if wait([written], SAVE_TIMEOUT_S).done and not written.exception():
                 self._draw(folder)
         except (OSError, subprocess.SubprocessError) as error:
             reason = _reason(error) if isinstance(error, OSError) else error
-            self._warn(f"can't write {folder / incident_file.PAGE} ({reason})")
+            self._events.write_failed(f"can't write {folder / incident_file.PAGE} ({reason})")
         self._on_saved(folder, incident)
 
     def _draw(self, folder: Path) -> None:
         """In a process of its own, which shares neither our GIL nor our memory."""
         for _ in range(3):
             self._drawing = process = subprocess.Popen(
-                [sys.executable, "-c", _PAGE, folder, *sys.path],
+                [sys.executable, "-c", _DRAW, folder, *sys.path],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
@@ -102,16 +103,17 @@ class Saver:
                 start_new_session=True,
             )
             try:
-                said = process.communicate(timeout=PAGE_S)[1].decode(errors="replace")
+                stderr = process.communicate(timeout=PAGE_TIMEOUT_S)[1].decode(errors="replace")
             except subprocess.TimeoutExpired:
                 process.kill()
-                said = f"it took over {text.duration(PAGE_S)}"
+                stderr = f"it took over {text.duration(PAGE_TIMEOUT_S)}"
                 break
             if process.returncode == 0:
                 return
-            # A scheduler signals every process; and for an instant, ours looks like the job's.
+            # Retry only after a signal: from a scheduler, or from our own kill of the job's
+            # processes, which a new child resembles for an instant.
             if process.returncode > 0:
                 break
         with contextlib.suppress(OSError):
-            (folder / incident_file.PAGE).unlink()  # it tells of an earlier stage
-        raise subprocess.SubprocessError(text.redact(said.strip().rpartition("\n")[2]) or "killed")
+            (folder / incident_file.PAGE).unlink()  # an older page would be out of date
+        raise subprocess.SubprocessError(text.redact(text.last_line(stderr)) or "killed")

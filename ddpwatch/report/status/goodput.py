@@ -4,12 +4,13 @@ from ddpwatch.report.status.schema import Totals
 
 
 class Goodput:
-    """The time since the last progress stays open until it is known what kind of time it was."""
+    """Splits a run's time into training, lost and paused. The time since the last progress is
+    pending until the next progress or failure shows which it was. RunHistory owns it."""
 
     def __init__(self, now: float) -> None:
         self._started = self._last = now
         self._training_s = self._lost_s = self._paused_s = 0.0
-        self._open_s = self._open_paused_s = 0.0
+        self._pending_s = self._pending_paused_s = 0.0
         self._paused = self._losing = self._ever_moved = False
         self.under_way = False  # this attempt has made progress
 
@@ -17,9 +18,9 @@ class Goodput:
         passed_s = max(0.0, now - self._last)
         self._last += passed_s
         if self._paused:
-            self._open_paused_s += passed_s
+            self._pending_paused_s += passed_s
         else:
-            self._open_s += passed_s
+            self._pending_s += passed_s
 
     def pause(self, now: float, paused: bool) -> None:
         self._advance(now)
@@ -33,33 +34,33 @@ class Goodput:
         self.pause(now, False)
         self._losing = self._losing or failed
         if not self._losing:
-            self._training_s += self._open_s if self.under_way else 0.0
-            self._open_s = 0.0
+            self._training_s += self._pending_s if self.under_way else 0.0
+            self._pending_s = 0.0
         self.under_way = False
 
     def progress(self, now: float) -> None:
         self._advance(now)
         if self._losing:
-            self._lost_s += self._open_s
+            self._lost_s += self._pending_s
         elif self.under_way:
-            self._training_s += self._open_s
+            self._training_s += self._pending_s
         if self._paused and self.under_way and not self._losing:  # a snoozed job may train on
-            self._training_s += self._open_paused_s
+            self._training_s += self._pending_paused_s
         else:
-            self._paused_s += self._open_paused_s
-        self._open_s = self._open_paused_s = 0.0
+            self._paused_s += self._pending_paused_s
+        self._pending_s = self._pending_paused_s = 0.0
         self._losing, self.under_way, self._ever_moved = False, True, True
 
     def totals(self, now: float) -> Totals:
         self._advance(now)
         duration_s = self._last - self._started
-        # Left out of the total, which must never fall; but a long step should not sink the share.
-        hoped_s = self._open_s if self.under_way and not self._losing else 0.0
-        share = (self._training_s + hoped_s) / duration_s if duration_s else 0.0
+        # A step under way counts in the share, but not in training_s, which must never fall.
+        provisional_s = self._pending_s if self.under_way and not self._losing else 0.0
+        share = (self._training_s + provisional_s) / duration_s if duration_s else 0.0
         return Totals(
             round(duration_s, 3),
             round(self._training_s, 3),
-            round(self._lost_s + (self._open_s if self._losing else 0.0), 3),
-            round(self._paused_s + self._open_paused_s, 3),
+            round(self._lost_s + (self._pending_s if self._losing else 0.0), 3),
+            round(self._paused_s + self._pending_paused_s, 3),
             round(share, 3) if self._ever_moved else None,
         )

@@ -1,4 +1,4 @@
-"""The course of a run, as its events and ticks tell it. Pure: every method is told the time."""
+"""A run's attempts, incidents and state, from its events. Pure: every method is told the time."""
 
 from collections import Counter, deque
 from dataclasses import replace
@@ -30,23 +30,27 @@ _ENDINGS = {
     EventName.RANK_CRASHED: "crashed",
     EventName.JOB_OVERHEATED: "overheated",
 }
+_NEXT_STATE = {Action.RESTART: RunState.RESTARTING, Action.KILL: RunState.STOPPING}
 
 
 class RunHistory:
+    """Folds events and progress into the run's state, in bounded memory. It is not thread-safe:
+    StatusPublisher calls it under its lock."""
+
     def __init__(self, now: float) -> None:
         self.goodput = Goodput(now)
         self.events: deque[RecentEvent] = deque(maxlen=MAX_EVENTS)
         self.causes: Counter[str] = Counter()  # incidents, by their last cause
         self.alarms: set[tuple[int | None, str]] = set()  # by the GPU's index
         self.verdict: VerdictStatus | None = None  # reported, and not yet over
-        self.state = RunState.STARTING  # all but what only a tick can tell
+        self.state = RunState.STARTING  # never PAUSED, WORKING or STALLED, which come from ticks
         self.exit_code: int | None = None
         self.started = 0  # attempts
         self._attempts: deque[AttemptStatus] = deque(maxlen=MAX_ATTEMPTS)
         self._began: float | None = None  # while the last attempt runs
-        self._counted: str | None = None  # the cause under which the open incident is counted
+        self._counted_cause: str | None = None  # the open incident's key in `causes`
         self._counts: Counter[EventName] = Counter()
-        self._sidecar = False  # which outlives each `job_finished`
+        self._sidecar = False  # a sidecar keeps running after `job_finished`
 
     @property
     def watching(self) -> bool:
@@ -68,7 +72,7 @@ class RunHistory:
     def progress(self, now: float, steps: int | None) -> None:
         self.goodput.progress(now)
         self._update(now, steps=steps)
-        self._clear()
+        self._clear_verdict()
 
     def record(self, now: float, event: Event, timestamp: str, attempt: int) -> None:
         self._counts[event.name] += 1
@@ -88,11 +92,11 @@ class RunHistory:
             case Event(EventName.JOB_STARTED):
                 self._start(now, attempt)
             case Event(EventName.STALL_CLEARED):
-                self._clear()
+                self._clear_verdict()
             case Event(EventName.VERDICT_WITHDRAWN) if self._attempts and not self.watching:
                 self._began, self.state = now - self._attempts[-1].duration_s, RunState.RUNNING
                 self._update(now, outcome="running", verdict=None)
-                self._clear()
+                self._clear_verdict()
             case Event(EventName.JOB_RESTARTING):
                 self._end(now, "restarted", RunState.RESTARTING)
             case Event(EventName.SIDECAR_STARTED):
@@ -110,8 +114,8 @@ class RunHistory:
             duration_s = round(now - self._began, 3)
             self._attempts[-1] = replace(self._attempts[-1], duration_s=duration_s, **changes)
 
-    def _clear(self) -> None:
-        self.verdict = self._counted = None
+    def _clear_verdict(self) -> None:
+        self.verdict = self._counted_cause = None
         if self.state in (RunState.STARTING, RunState.HUNG) and self.goodput.under_way:
             self.state = RunState.RUNNING
         elif self.state is RunState.HUNG:
@@ -123,7 +127,7 @@ class RunHistory:
         self._attempts.append(AttemptStatus(attempt, 0.0))
         self.started += 1
         self._began, self.state = now, RunState.STARTING
-        self._clear()
+        self._clear_verdict()
 
     def _end(self, now: float, outcome: str, state: RunState) -> None:
         self._update(now, outcome=outcome, verdict=self.verdict)
@@ -147,15 +151,14 @@ class RunHistory:
         if name is EventName.STALL_DETECTED and verdict.tier == Tier.WORKING:
             return  # an evaluation or a checkpoint is no trouble
         self.goodput.lose()
-        if self._counted:
-            self.causes -= Counter([self._counted])
+        if self._counted_cause:
+            self.causes -= Counter([self._counted_cause])
         cause = describe(verdict)
-        self._counted = cause if cause in self.causes or len(self.causes) < MAX_CAUSES else "other"
-        self.causes[self._counted] += 1
-        if action is Action.RESTART:
-            self._end(now, _ENDINGS[name], RunState.RESTARTING)
-        elif action is Action.KILL:
-            self._end(now, _ENDINGS[name], RunState.STOPPING)
+        has_room = cause in self.causes or len(self.causes) < MAX_CAUSES
+        self._counted_cause = cause if has_room else "other"
+        self.causes[self._counted_cause] += 1
+        if action in _NEXT_STATE:
+            self._end(now, _ENDINGS[name], _NEXT_STATE[action])
         elif name in _ENDINGS:
             self.state = RunState.HUNG
 
@@ -164,6 +167,6 @@ def describe(verdict: VerdictStatus) -> str:
     """`deadlock (collective_mismatch), rank 1 at train.py:20`"""
     words = f"{verdict.tier} ({verdict.cause})"
     if not verdict.culprits:
-        return words  # the place of one suspect among several would point at it
+        return words  # giving one suspect's line would seem to blame that rank
     at = f" at {verdict.file.rpartition('/')[2]}:{verdict.line}" if verdict.file else ""
     return f"{words}, {text.name_ranks(verdict.culprits, 3)}{at}"

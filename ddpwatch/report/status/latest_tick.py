@@ -1,17 +1,18 @@
-"""The latest tick, and the rows of a status that it makes."""
+"""The latest tick, and the status rows for its ranks and GPUs."""
 
-from collections import Counter, defaultdict, deque
+from collections import Counter, deque
 from collections.abc import Collection, Iterator
 
-from ddpwatch.model import EventName, GpuSample, RankSample, Snapshot, Tier, Verdict
+from ddpwatch.model import EventName, RankSample, Snapshot, Tier, Verdict
 from ddpwatch.report.status.schema import GpuStatus, RankStatus, Role, VerdictStatus
 
-PACE_POINTS = 16
-SURE_S, SURE_GAPS = 10.0, 5  # as for a stall's report; a younger verdict is only a guess
+STEP_TIME_POINTS = 16
+# As for `stall_detected`, a stall must last this long, and this many usual gaps, to name a rank.
+MIN_STALL_S, MIN_STALL_GAPS = 10.0, 5
 
 
 class LatestTick:
-    """Of one attempt."""
+    """One attempt's latest snapshot and step times. StatusPublisher calls it under its lock."""
 
     def __init__(self) -> None:
         self.snapshot = Snapshot(())
@@ -19,9 +20,7 @@ class LatestTick:
         self.pause: str | None = None
         self._verdict: Verdict | None = None
         self._count, self._moved = 0, False
-        self._paces: dict[int, deque[tuple[float, int]]] = defaultdict(
-            lambda: deque(maxlen=PACE_POINTS)
-        )
+        self._paces: dict[int, deque[tuple[float, int]]] = {}  # by rank: times and step counts
 
     def take(
         self, now: float, snapshot: Snapshot, verdict: Verdict | None, pause: str | None
@@ -31,9 +30,9 @@ class LatestTick:
         count = 0
         for rank in snapshot.ranks:
             count += (rank.steps or 0) + (rank.collectives or 0) + rank.heartbeats
-            pace = self._paces[rank.rank]
+            pace = self._paces.setdefault(rank.rank, deque(maxlen=STEP_TIME_POINTS))
             if rank.steps and (not pace or rank.steps != pace[-1][1]):
-                if pace and rank.steps < pace[-1][1]:  # another process has taken its number
+                if pace and rank.steps < pace[-1][1]:  # a new process now has this rank
                     pace.clear()
                 pace.append((now, rank.steps))
         moved, self._count = self._moved or count > self._count, count
@@ -55,7 +54,7 @@ class LatestTick:
             return self._verdict.stalled_s
         return min((rank.idle_s for rank in self.snapshot.ranks if rank.alive), default=None)
 
-    def finding(self, reported: VerdictStatus | None) -> VerdictStatus | None:
+    def current_verdict(self, reported: VerdictStatus | None) -> VerdictStatus | None:
         """The verdict as it stands now, once the stall is old enough to name a rank."""
         verdict = self._verdict
         if verdict is None or verdict.tier is Tier.PAUSED:
@@ -63,7 +62,7 @@ class LatestTick:
         age_s = verdict.stalled_s
         age_s = age_s if verdict.tier is Tier.WORKING else min(age_s, verdict.quiet_s)
         gap_s = max((rank.gap_s or 0 for rank in self.snapshot.ranks), default=0)
-        if age_s < max(SURE_S, SURE_GAPS * gap_s):
+        if age_s < max(MIN_STALL_S, MIN_STALL_GAPS * gap_s):
             return reported
         return VerdictStatus.of(verdict, reported.incident if reported else None)
 
@@ -74,15 +73,12 @@ class LatestTick:
             roles.update(dict.fromkeys(verdict.waiting, Role.WAITING))
             roles.update(dict.fromkeys(verdict.suspects, Role.WORKING if busy else Role.SUSPECT))
             roles.update(dict.fromkeys(verdict.culprits, Role.WORKING if busy else Role.CULPRIT))
-        used = {rank.rank: self._gpus_of(rank) for rank in self.snapshot.ranks}
+        ranks, visible = self.snapshot.ranks, self.snapshot.gpus
+        used = {r.rank: [gpu for gpu in visible if gpu.is_one_of(r.gpu_uuids)] for r in ranks}
         users = Counter(gpu.index for gpus in used.values() for gpu in gpus)
-        for rank in self.snapshot.ranks:
+        for rank in ranks:
             # Ranks often leave a stray context on GPU 0, so a rank's own is its least shared.
-            gpu = min(
-                used[rank.rank],
-                key=lambda gpu: (users[gpu.index], -(gpu.temperature_c or 0)),
-                default=None,
-            )
+            own = sorted(used[rank.rank], key=lambda g: (users[g.index], -(g.temperature_c or 0)))
             yield RankStatus(
                 rank.rank,
                 str(rank.state),
@@ -95,12 +91,14 @@ class LatestTick:
                 rank.last_collective,
                 rank.idle_s,
                 rank.exit_code,
-                gpu.index if gpu else None,
+                own[0].index if own else None,
             )
 
     def gpus(self, alarms: Collection[tuple[int | None, str]]) -> Iterator[GpuStatus]:
         for gpu in self.snapshot.gpus:
             raised = {name for index, name in alarms if index == gpu.index}
+            if gpu.unresponsive:
+                raised.add(EventName.GPU_UNRESPONSIVE)
             yield GpuStatus(
                 gpu.index,
                 gpu.uuid,
@@ -109,13 +107,8 @@ class LatestTick:
                 gpu.throttled,
                 gpu.clock_mhz,
                 gpu.power_w,
-                tuple(
-                    sorted(raised | {EventName.GPU_UNRESPONSIVE} if gpu.unresponsive else raised)
-                ),
+                tuple(sorted(raised)),
             )
-
-    def _gpus_of(self, rank: RankSample) -> list[GpuSample]:
-        return [gpu for gpu in self.snapshot.gpus if gpu.is_one_of(rank.gpu_uuids)]
 
     def _step_s(self, rank: RankSample) -> float | None:
         """Over the last few steps: a single one is only known to the nearest tick."""

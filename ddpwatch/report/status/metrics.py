@@ -11,7 +11,7 @@ from ddpwatch.model import EventName, State, Tier
 from ddpwatch.report.status.schema import GpuStatus, RankStatus, RunState, RunStatus
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-STALE_S = 30.0  # no tick runs between attempts, and old readings would pass for new
+MAX_READING_AGE_S = 30.0  # no tick runs between attempts, and old readings would seem new
 MAX_CULPRITS = 64
 GPU_ALARMS = (
     EventName.GPU_HOT,
@@ -53,11 +53,8 @@ def _run(status: RunStatus, healthy: bool) -> Iterator[Metric]:
     totals, verdict = status.totals, status.verdict
     identity = {"run_id": status.run_id, "hostname": status.node, "version": __version__}
     yield _family("run_info", "Which run this is.", [(identity, 1)])
-    yield _family(
-        "state",
-        "1 for the state that the run is in.",
-        [({"state": state}, state is status.state) for state in RunState],
-    )
+    states = [({"state": state}, state is status.state) for state in RunState]
+    yield _family("state", "1 for the state that the run is in.", states)
     for name, meaning, value in (
         ("healthy", "Whether the watchdog's own loop is alive.", healthy),
         ("stall_seconds", "Time since the job made progress.", status.stalled_s),
@@ -71,41 +68,31 @@ def _run(status: RunStatus, healthy: bool) -> Iterator[Metric]:
         ("lost_seconds_total", "Time lost to stalls, crashes and restarts.", totals.lost_s),
     ):
         yield _family(name, meaning, [({}, value)])
-    yield _family(
-        "culprit",
-        "1 for each rank that the standing verdict blames, on any node.",
-        [
-            ({"rank": rank, "tier": verdict.tier, "cause": verdict.cause}, 1)
-            for rank in verdict.culprits[:MAX_CULPRITS]
-        ]
-        if verdict and verdict.tier != Tier.WORKING
-        else [],
-    )
+    culprits: list[Series] = []
+    if verdict and verdict.tier != Tier.WORKING:
+        labels = {"tier": verdict.tier, "cause": verdict.cause}
+        culprits = [({"rank": rank, **labels}, 1) for rank in verdict.culprits[:MAX_CULPRITS]]
+    meaning = "1 for each rank that the standing verdict blames, on any node."
+    yield _family("culprit", meaning, culprits)
 
 
 def _ranks(ranks: Sequence[RankStatus]) -> Iterator[Metric]:
     for name, meaning, read in _OF_RANKS:
         yield _family(name, meaning, [({"rank": rank.rank}, read(rank)) for rank in ranks])
-    yield _family(
-        "rank_gpu_info",
-        "Which GPU the rank uses.",
-        [({"rank": rank.rank, "gpu": rank.gpu}, 1) for rank in ranks if rank.gpu is not None],
-    )
+    used = [({"rank": rank.rank, "gpu": rank.gpu}, 1) for rank in ranks if rank.gpu is not None]
+    yield _family("rank_gpu_info", "Which GPU the rank uses.", used)
 
 
 def _gpus(gpus: Sequence[GpuStatus]) -> Iterator[Metric]:
     labelled = [({"gpu": gpu.index, "uuid": gpu.uuid or ""}, gpu) for gpu in gpus]
     for name, meaning, read in _OF_GPUS:
         yield _family(name, meaning, [(labels, read(gpu)) for labels, gpu in labelled])
-    yield _family(
-        "gpu_alarm",
-        "1 from the event of this name until its all-clear.",
-        [
-            ({**labels, "alarm": alarm}, alarm in gpu.alarms)
-            for labels, gpu in labelled
-            for alarm in GPU_ALARMS
-        ],
-    )
+    alarms = [
+        ({**labels, "alarm": alarm}, alarm in gpu.alarms)
+        for labels, gpu in labelled
+        for alarm in GPU_ALARMS
+    ]
+    yield _family("gpu_alarm", "1 from the event of this name until its all-clear.", alarms)
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,7 +102,7 @@ class _Collector:
 
     def collect(self) -> Iterator[Metric]:
         status = self.status
-        fresh = (status.observed_s or 0) < STALE_S
+        fresh = (status.observed_s or 0) < MAX_READING_AGE_S
         ended = status.state in (RunState.RESTARTING, RunState.WAITING, RunState.FINISHED)
         yield from _run(status, self.healthy)
         yield from _ranks(status.ranks if fresh and not ended else ())

@@ -1,4 +1,4 @@
-"""How the run is doing right now. The loop only leaves its readings here; threads tell of them."""
+"""Publishes the run's live status, as status.json and through --metrics."""
 
 import contextlib
 import os
@@ -17,13 +17,13 @@ from ddpwatch.report.status.latest_tick import LatestTick
 from ddpwatch.report.status.schema import STATUS_SCHEMA, RunState, RunStatus, VerdictStatus, as_json
 from ddpwatch.settings import Settings
 
-UNASKED_S = 10.0  # thousands of nodes may share the folder's file system
-CLOSE_S = 2.0
-_WATCHED = (RunState.STARTING, RunState.RUNNING)
+PUBLISH_INTERVAL_S = 10.0  # thousands of nodes may share the folder's file system
+CLOSE_TIMEOUT_S = 2.0
 
 
 class StatusPublisher:
-    """Make it on the loop's thread, whose health /healthz reports."""
+    """Create it on the loop's thread, whose health /healthz reports. The loop calls `show`, which
+    does no I/O and never raises. Other threads write status.json and serve HTTP."""
 
     def __init__(self, run: RunFolder, events: EventLog, settings: Settings) -> None:
         self._run, self._events = run, events
@@ -33,9 +33,9 @@ class StatusPublisher:
         self.failed_ticks = 0  # in a row
         self._server = None
         if settings.metrics:
-            from ddpwatch.report.status.server import Server  # few runs need its libraries
+            from ddpwatch.report.status.server import MetricsServer  # few runs need its libraries
 
-            self._server = Server(
+            self._server = MetricsServer(
                 settings.metrics, self.status, lambda: self._latest.at, lambda: self.failed_ticks
             )
         events.listeners.append(self._on_event)
@@ -44,7 +44,7 @@ class StatusPublisher:
 
     def show(self, snapshot: Snapshot, verdict: Verdict | None, pause: str | None) -> None:
         """Each tick: this node's ranks and GPUs, and the stall's verdict so far, if known here."""
-        with self._contained(), self._lock:
+        with self._logging_errors(), self._lock:
             now, history, latest = time.monotonic(), self._history, self._latest
             moved = latest.take(now, snapshot, verdict, pause)
             if history.watching:
@@ -53,28 +53,30 @@ class StatusPublisher:
                     history.progress(now, latest.steps)
 
     def summarize(self) -> None:
-        """Just before `job_finished`."""
-        with self._contained():
+        """Logs the closing summary, if the run had trouble. Call just before `job_finished`."""
+        with self._logging_errors():
             with self._lock:
                 closing = summary.of(self._history, time.monotonic())
             if closing:
-                closing.announce(self._events)
+                event, lines = closing
+                self._events.emit(event, lines=lines)
 
     def close(self) -> None:
-        """The run is over."""
+        """Writes the final status, within a deadline, and stops the server."""
         with self._lock:
             self._history.close(time.monotonic())
         self._closing = True
-        self._run.wanted.set()
-        self._writer.join(CLOSE_S)
+        self._run.status_requested.set()
+        self._writer.join(CLOSE_TIMEOUT_S)
         if self._server:
             self._server.close()
 
     def status(self) -> RunStatus:
         with self._lock:
             now, history, latest = time.monotonic(), self._history, self._latest
-            verdict = latest.finding(history.verdict) if history.watching else history.verdict
-            pause = latest.pause if history.watching else None
+            verdict, pause = history.verdict, None
+            if history.watching:
+                verdict, pause = latest.current_verdict(verdict), latest.pause
             return RunStatus(
                 STATUS_SCHEMA,
                 self._run.id,
@@ -99,24 +101,24 @@ class StatusPublisher:
         state = self._history.state
         if pause and state is not RunState.STOPPING:
             return RunState.PAUSED
-        if verdict is None or state not in _WATCHED:
+        if verdict is None or state not in (RunState.STARTING, RunState.RUNNING):
             return state
         if verdict.tier != Tier.WORKING:
             return RunState.STALLED
         return RunState.WORKING if state is RunState.RUNNING else state
 
     def _on_event(self, event: Event, timestamp: str) -> None:
-        with self._contained(), self._lock:
+        with self._logging_errors(), self._lock:
             self._history.record(time.monotonic(), event, timestamp, self._events.identity.attempt)
             if event.name is EventName.JOB_STARTED or self._history.state is RunState.WAITING:
                 self._latest = LatestTick()
             elif event.name in (EventName.STALL_CLEARED, EventName.JOB_RESUMED):
                 self._latest.forget_pace()
-        self._run.wanted.set()
+        self._run.status_requested.set()
 
     @contextlib.contextmanager
-    def _contained(self) -> Iterator[None]:
-        """A fault in a display must not keep the loop from acting."""
+    def _logging_errors(self) -> Iterator[None]:
+        """Logs an exception and goes on: a bug in the status must not stop the watchdog."""
         try:
             yield
         except Exception as error:
@@ -125,10 +127,10 @@ class StatusPublisher:
     def _publish(self) -> None:
         last = False
         while not last:
-            self._run.wanted.wait(UNASKED_S)
-            self._run.wanted.clear()
+            self._run.status_requested.wait(PUBLISH_INTERVAL_S)
+            self._run.status_requested.clear()
             last = self._closing
-            with self._contained():
+            with self._logging_errors():
                 status = self.status()
                 # A run that is refused before it starts leaves no folder.
                 if last and not status.events:
@@ -140,5 +142,4 @@ class StatusPublisher:
         try:
             self._run.publish_status(as_json(status).encode())
         except OSError as error:
-            message = f"can't write to {self._run.path} ({error.strerror}); the job goes on"
-            self._events.once(Event(EventName.WRITE_FAILED, message))
+            self._events.write_failed(f"can't write to {self._run.path} ({error.strerror})")

@@ -141,5 +141,5 @@ class RunStatus:
 
 
 def as_json(status: RunStatus, **more: object) -> str:
-    """In ASCII, so that no character of the job's can steer a terminal."""
+    """ASCII only, so that text from the job can't send control codes to a terminal."""
     return json.dumps({**msgspec.to_builtins(status), **more}) + "\n"

@@ -8,18 +8,18 @@ from rich.table import Table
 from rich.text import Text
 
 from ddpwatch import text
-from ddpwatch.model import Phase, State
+from ddpwatch.model import EventName, Phase, State
 from ddpwatch.report.console import short_path
 from ddpwatch.report.status import history, summary
 from ddpwatch.report.status.schema import GpuStatus, RankStatus, Role, RunState, RunStatus
 
 UNKNOWN = "-"
-MAX_ATTEMPTS, FEWEST_EVENTS, MAX_EVENTS = 3, 3, 8
+MAX_ATTEMPTS, MIN_EVENTS, MAX_EVENTS = 3, 3, 8
 _GOOD, _POOR, _BAD = "green", "yellow", "bold red"
 _STATES = {RunState.RUNNING: _GOOD, RunState.STALLED: _BAD, RunState.HUNG: _BAD}
 _LEVELS = {"warning": _POOR, "error": _BAD}
 _NEEDS_WIDTH = {"collective": 76, "step time": 64, "phase": 52}  # so that no number is cut
-_ALARMS = {"gpu_unresponsive": "silent"}
+_ALARMS = {EventName.GPU_UNRESPONSIVE.value: "silent"}
 
 
 def _line(words: str, style: str = "") -> Text:
@@ -57,18 +57,16 @@ def _heading(status: RunStatus, live: bool, silent: bool) -> Iterator[Text]:
         detail = status.pause
     elif status.verdict and status.stalled_s is not None:
         detail = f"no progress for {_time(status.stalled_s)}"
-    first = _line("")
-    first.append(_line(f" {state.upper()} ", f"{style} bold reverse"))
-    yield first.append(_line(f" {detail}" if detail else ""))
+    badge = _line(f" {state.upper()} ", f"{style} bold reverse")
+    yield _line("").append(badge).append(_line(f" {detail}" if detail else ""))
     yield _line(f"run {status.run_id} on {status.node}, attempt {status.attempt}")
     yield _line(summary.time_spent(status.totals))
 
 
 def _verdict(status: RunStatus, console: Console, most: int) -> Iterator[Text]:
     if verdict := status.verdict:
-        lines = Text(text.printable(f"{verdict.tier}: {verdict.summary}"), "bold").wrap(
-            console, console.width
-        )
+        headline = Text(text.printable(f"{verdict.tier}: {verdict.summary}"), "bold")
+        lines = headline.wrap(console, console.width)
         if len(lines) > most:
             lines[most - 1].truncate(console.width - 1)
             lines[most - 1].append("…")
@@ -80,7 +78,7 @@ def _verdict(status: RunStatus, console: Console, most: int) -> Iterator[Text]:
 
 
 def _path(label: str, path: str, console: Console) -> Text:
-    """Its end says the most, so its start is what is cut."""
+    """A path that is too long loses its start, since its end says the most."""
     path, room = text.printable(path), max(2, console.width - len(label))
     return _line(label + (path if len(path) <= room else "…" + path[1 - room :]))
 
@@ -98,7 +96,7 @@ def _gpu(gpu: GpuStatus | None) -> Text:
     return _line(f"{gpu.index}: {degrees} {trouble}".rstrip(), _BAD if trouble else "")
 
 
-def _trouble(rank: RankStatus, gpu: GpuStatus | None) -> tuple[int, str, str]:
+def _severity(rank: RankStatus, gpu: GpuStatus | None) -> tuple[int, str, str]:
     """How bad it is, from 0 for the worst; a word for it; and a style."""
     if rank.role in (Role.CULPRIT, Role.SUSPECT):
         return 0, str(rank.role), _BAD
@@ -109,10 +107,10 @@ def _trouble(rank: RankStatus, gpu: GpuStatus | None) -> tuple[int, str, str]:
         return 1, rank.state, _BAD
     if rank.role is Role.WORKING:
         return 2, str(rank.role), _POOR
-    ailing = gpu is not None and bool(_gpu_trouble(gpu))
+    gpu_in_trouble = gpu is not None and bool(_gpu_trouble(gpu))
     if rank.role is Role.WAITING:
-        return 3 if ailing else 4, str(rank.role), _POOR
-    return 3 if ailing else 5, "", ""
+        return 3 if gpu_in_trouble else 4, str(rank.role), _POOR
+    return 3 if gpu_in_trouble else 5, "", ""
 
 
 def _cells(rank: RankStatus, word: str, style: str, gpu: GpuStatus | None) -> dict[str, Text]:
@@ -135,7 +133,7 @@ def _ranks(status: RunStatus, width: int, room: int) -> Iterator[RenderableType]
         return
     gpus: dict[int | None, GpuStatus] = {gpu.index: gpu for gpu in status.gpus}
     rows = sorted(
-        ((_trouble(rank, gpus.get(rank.gpu)), rank) for rank in status.ranks),
+        ((_severity(rank, gpus.get(rank.gpu)), rank) for rank in status.ranks),
         # Healthy ranks idle for moments, which must not shuffle the rows.
         key=lambda row: (row[0][0], -((row[1].idle_s or 0) // 5), row[1].rank),
     )
@@ -177,7 +175,7 @@ def _events(status: RunStatus, most: int) -> Iterator[Text]:
 def render(
     status: RunStatus, console: Console, *, live: bool, silent: bool, height: int | None = None
 ) -> Group:
-    """With a `height`, it fits: attempts and events give way before the ranks do."""
+    """With a `height`, fits that many lines, by dropping events and attempts before ranks."""
     top: list[Text] = [*_heading(status, live, silent)]
     if height:
         top[1].append("; q quits", "dim")
@@ -185,12 +183,12 @@ def render(
     gpus = list(_other_gpus(status))
     attempts = list(_attempts(status, MAX_ATTEMPTS if height else len(status.attempts)))
     events = list(_events(status, MAX_EVENTS))
-    wanted = room = len(status.ranks) + 2
+    needed = room = len(status.ranks) + 2
     if height:
         free = height - len(top) - len(gpus) - 1
-        events = events[-max(FEWEST_EVENTS, free - wanted - len(attempts) - 1) :]
+        events = events[-max(MIN_EVENTS, free - needed - len(attempts) - 1) :]
         for section in (events, attempts):
-            while section and free - _lines(attempts, events) < min(wanted - 1, 6):
+            while section and free - _lines(attempts, events) < min(needed - 1, 6):
                 del section[0]
         room = free - _lines(attempts, events)
     below = [line for section in (attempts, events) if section for line in (Text(), *section)]

@@ -17,7 +17,7 @@ from ddpwatch.report.status.schema import RunStatus, as_json
 from ddpwatch.settings import Address
 
 MAX_CLIENTS = 32
-FEEL_S = 1.0
+LIVENESS_POLL_S = 1.0
 MAX_FAILED_TICKS = 8  # two seconds' worth
 _TEXT = "text/plain; charset=utf-8"
 _FIXES = {
@@ -43,7 +43,7 @@ def _listen(address: Address) -> socket.socket:
 
 
 class _Handler(BaseHTTPRequestHandler):
-    server: "Server"
+    server: "MetricsServer"
     server_version, sys_version = "ddpwatch", ""
     timeout = 10
 
@@ -63,10 +63,10 @@ class _Handler(BaseHTTPRequestHandler):
         """Stderr is for events."""
 
 
-class Server(ThreadingHTTPServer):
-    """Make it on the loop's thread. Raises UsageError if the address can't be had."""
+class MetricsServer(ThreadingHTTPServer):
+    """Create it on the loop's thread, whose CPU clock it reads. Raises UsageError if bind fails."""
 
-    timeout = FEEL_S
+    timeout = LIVENESS_POLL_S
 
     def __init__(
         self,
@@ -81,24 +81,24 @@ class Server(ThreadingHTTPServer):
         self.socket = listener
         self._status, self._tick, self._failed_ticks = status, tick, failed_ticks
         self._loop_clock = time.pthread_getcpuclockid(threading.get_ident())
-        self._pulse = LoopLiveness(time.monotonic(), time.clock_gettime(self._loop_clock))
+        self._liveness = LoopLiveness(time.monotonic(), time.clock_gettime(self._loop_clock))
         self._clients: list[socket.socket] = []  # oldest first
         self._closed = threading.Event()
         threading.Thread(target=self._serve, daemon=True).start()
 
     @property
-    def _complaint(self) -> str | None:
+    def _problem(self) -> str | None:
         if (failed := self._failed_ticks()) >= MAX_FAILED_TICKS:
             return f"the watchdog's last {failed} ticks met an error; see its watchdog_error events"
-        return self._pulse.complaint
+        return self._liveness.problem
 
     def answer(self, path: str) -> tuple[HTTPStatus, str, bytes]:
         if path == "/healthz":
-            complaint = self._complaint
-            code = HTTPStatus.SERVICE_UNAVAILABLE if complaint else HTTPStatus.OK
-            return code, _TEXT, f"{complaint or 'ok'}\n".encode()
+            problem = self._problem
+            code = HTTPStatus.SERVICE_UNAVAILABLE if problem else HTTPStatus.OK
+            return code, _TEXT, f"{problem or 'ok'}\n".encode()
         if path == "/metrics":
-            page = metrics.page(self._status(), healthy=not self._complaint)
+            page = metrics.page(self._status(), healthy=not self._problem)
             return HTTPStatus.OK, metrics.CONTENT_TYPE, page
         if path == "/status":
             return HTTPStatus.OK, "application/json", as_json(self._status()).encode()
@@ -110,13 +110,13 @@ class Server(ThreadingHTTPServer):
             self.socket.shutdown(socket.SHUT_RDWR)  # frees the port, even if a fork holds a copy
 
     def _serve(self) -> None:
-        felt_at = 0.0
+        sampled_at = 0.0
         while not self._closed.is_set():
             with contextlib.suppress(OSError):
                 self.handle_request()
-                if (now := time.monotonic()) - felt_at >= FEEL_S / 2:
-                    felt_at = now
-                    self._pulse.feel(now, time.clock_gettime(self._loop_clock), self._tick())
+                if (now := time.monotonic()) - sampled_at >= LIVENESS_POLL_S / 2:
+                    sampled_at = now
+                    self._liveness.sample(now, time.clock_gettime(self._loop_clock), self._tick())
         self.server_close()
 
     def get_request(self) -> tuple[socket.socket, Any]:
@@ -125,7 +125,7 @@ class Server(ThreadingHTTPServer):
         except OSError:
             self._closed.wait(0.1)  # with no descriptor left, it would spin
             raise
-        # The oldest makes way, so that idle connections neither pile up nor shut out a probe.
+        # Drop the oldest, so that idle connections neither pile up nor block a health check.
         self._clients = [*(old for old in self._clients if old.fileno() >= 0), client]
         if len(self._clients) > MAX_CLIENTS:
             with contextlib.suppress(OSError):
@@ -133,4 +133,4 @@ class Server(ThreadingHTTPServer):
         return client, address
 
     def handle_error(self, request: object, client_address: object) -> None:
-        """A client that hangs up is no news, and a traceback would tear the log."""
+        """Silent: clients often hang up, and a traceback would break up the JSON on stderr."""

@@ -1,10 +1,7 @@
 """The closing summary of a run that had trouble."""
 
-from dataclasses import dataclass
-
 from ddpwatch import text
 from ddpwatch.model import Event, EventName
-from ddpwatch.report.events.log import EventLog
 from ddpwatch.report.status.history import RunHistory
 from ddpwatch.report.status.schema import Totals
 
@@ -23,41 +20,25 @@ def time_spent(totals: Totals) -> str:
     return "; ".join(parts)
 
 
-@dataclass(frozen=True, slots=True)
-class Summary:
-    attempts: int
-    incidents: int
-    causes: tuple[str, ...]
-    totals: Totals
-
-    def announce(self, events: EventLog) -> None:
-        totals = self.totals
-        headline = f"{text.count(self.attempts, 'attempt')}; {time_spent(totals)}"
-        events.emit(
-            Event(
-                EventName.JOB_SUMMARY,
-                "; ".join([headline, *self.causes]),
-                {
-                    "attempts": self.attempts,
-                    "incidents": self.incidents,
-                    "causes": list(self.causes),
-                    "duration_s": totals.duration_s,
-                    "lost_s": totals.lost_s,
-                    "training_s": totals.training_s,
-                    "paused_s": totals.paused_s,
-                    "training_share": totals.training_share,
-                },
-            ),
-            lines=[f"summary: {headline}", *(f"  {text.printable(c)}" for c in self.causes)],
-        )
-
-
-def of(history: RunHistory, now: float) -> Summary | None:
-    """None for a run that had no trouble."""
+def of(history: RunHistory, now: float) -> tuple[Event, list[str]] | None:
+    """The summary's event and its lines for a console. None for a run that had no trouble."""
     if not history.causes and history.started < 2:
         return None
     ranked = history.causes.most_common()
     causes = [f"{times} × {cause}" for cause, times in ranked[:MAX_CAUSES_SHOWN]]
     if rest := sum(times for _, times in ranked[MAX_CAUSES_SHOWN:]):
         causes.append(f"{rest} more")
-    return Summary(history.started, history.causes.total(), tuple(causes), history.totals(now))
+    totals = history.totals(now)
+    headline = f"{text.count(history.started, 'attempt')}; {time_spent(totals)}"
+    fields = {
+        "attempts": history.started,
+        "incidents": history.causes.total(),
+        "causes": causes,
+        "duration_s": totals.duration_s,
+        "lost_s": totals.lost_s,
+        "training_s": totals.training_s,
+        "paused_s": totals.paused_s,
+        "training_share": totals.training_share,
+    }
+    event = Event(EventName.JOB_SUMMARY, "; ".join([headline, *causes]), fields)
+    return event, [f"summary: {headline}", *(f"  {text.printable(cause)}" for cause in causes)]

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from ddpwatch import text
 from ddpwatch.model import SCHEMA, Action, Incident, Tier, UsageError, Verdict
 from ddpwatch.report.hooks import dispatch, webhook
-from ddpwatch.report.hooks.hook_command import Command
+from ddpwatch.report.hooks.hook_command import HookCommand
 from ddpwatch.settings import Settings
 from tests.support import servers
 from tests.support.events import event_log
@@ -151,7 +151,7 @@ def gone():
 
 
 def test_the_time_limit_ends_the_command_and_its_daemons(start, monkeypatch):
-    monkeypatch.setattr(Command, "limit_s", 1.0)
+    monkeypatch.setattr(HookCommand, "limit_s", 1.0)
     both, failures = start(on_incident=STUBBORN)
     both.incident_saved(Path("incident-1"), KILL)
     assert "still running after 1 s, so it was killed" in wait_for(lambda: failures)[0]
@@ -160,7 +160,7 @@ def test_the_time_limit_ends_the_command_and_its_daemons(start, monkeypatch):
 
 
 def test_a_signal_cuts_the_wait_at_exit_short(start, monkeypatch):
-    monkeypatch.setattr(dispatch, "HURRIED_S", 0)
+    monkeypatch.setattr(dispatch, "STOPPING_LIMIT_S", 0)
     (failure,) = tell(start(Path("pids").exists, on_incident=STUBBORN))
     assert "cut short" in failure
     assert gone()

@@ -19,7 +19,7 @@ from tests.support.status import staged
 
 @pytest.fixture(autouse=True)
 def brisk(monkeypatch):
-    monkeypatch.setattr(run_folder, "LISTEN_S", 0.01)
+    monkeypatch.setattr(run_folder, "REQUEST_POLL_S", 0.01)
 
 
 @pytest.fixture
@@ -111,7 +111,7 @@ def test_a_deleted_folder_comes_back_private_and_live(stage):
     wait_for(
         lambda: shutil.rmtree(stage.run.path, ignore_errors=True) or not stage.run.path.exists()
     )
-    stage.run.wanted.set()
+    stage.run.status_requested.set()
     wait_for(lambda: run_finder.is_live(stage.run.path))
     assert stage.run.path.stat().st_mode & 0o077 == 0
 
@@ -124,8 +124,8 @@ def test_a_full_disk_is_one_warning_and_keeps_the_last_status(stage, monkeypatch
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr(stage.run, "publish_status", full)
-    monkeypatch.setattr(run_finder, "ANSWER_S", 0.1)
-    wait_for(lambda: stage.run.wanted.set() or len(failures) > 2)
+    monkeypatch.setattr(run_finder, "STATUS_TIMEOUT_S", 0.1)
+    wait_for(lambda: stage.run.status_requested.set() or len(failures) > 2)
     [warning] = stage.named("write_failed")
     assert "No space left" in warning["message"]
     code, status = status_of(stage.run.path, capsys)
@@ -142,11 +142,11 @@ def test_a_dead_mount_holds_up_neither_ticks_nor_the_exit(tmp_path, monkeypatch)
     for name in ("publish_status", "_take_requests"):
         monkeypatch.setattr(run_folder.RunFolder, name, dead)
     for module in (publisher, run_folder):
-        monkeypatch.setattr(module, "CLOSE_S", 0.01)
+        monkeypatch.setattr(module, "CLOSE_TIMEOUT_S", 0.01)
     with staged(tmp_path, monkeypatch) as stage:
         stage.start()
         assert all(blocked.acquire(timeout=60) for _ in range(2))
         stage.train(3)
         stage.finish()
-    assert stage.board.status().ranks[0].step == 3
+    assert stage.publisher.status().ranks[0].step == 3
     revived.set()

@@ -59,7 +59,7 @@ def test_the_hottest_gpus_keep_their_history(tmp_path, monkeypatch):
     hot = replace(hot, history=(replace(hot.history[0], temperature_c=95), *hot.history[1:]))
     gpus = saved(tmp_path, replace(incident, gpus=(first, hot, last))).gpus
     assert gpus[1] == hot
-    assert len(gpus[0].history) == len(gpus[2].history) == archive.RECENT_POINTS
+    assert len(gpus[0].history) == len(gpus[2].history) == archive.SHORT_HISTORY_POINTS
 
 
 def numbers(folder):
@@ -162,7 +162,7 @@ def test_only_the_python_source_that_the_rank_ran_is_read(tmp_path):
 
 def test_a_source_on_a_dead_mount_is_given_up(monkeypatch):
     revived = threading.Event()
-    monkeypatch.setattr(excerpts, "READ_S", 0.01)
+    monkeypatch.setattr(excerpts, "READ_TIMEOUT_S", 0.01)
     monkeypatch.setattr(excerpts, "_source", lambda _: revived.wait() and ["wait()"])
     assert not excerpt_of("/dead/t.py", 1, "wait()")
     revived.set()

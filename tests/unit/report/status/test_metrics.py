@@ -59,7 +59,7 @@ def test_what_is_known_is_served_and_what_is_not_is_absent(stage):
         GpuEvent(EventName.GPU_RECOVERED, "cool", gpu_index=0, cleared=EventName.GPU_HOT)
     )
     assert scrape(stage.port)["gpu_alarm{alarm=gpu_hot,gpu=0,uuid=GPU-a}"] == 0
-    stage.now += metrics.STALE_S
+    stage.now += metrics.MAX_READING_AGE_S
     assert not [name for name in scrape(stage.port) if name.startswith(("rank_", "gpu_"))]
 
 
@@ -85,23 +85,23 @@ def test_a_busy_port_is_refused_and_leaves_no_folder(stage, tmp_path, monkeypatc
 
 def test_a_host_that_is_no_name_or_has_no_address(monkeypatch):
     with pytest.raises(UsageError, match=r"a\.\.b:9 \(not a host name\); name an address"):
-        server.Server(("a..b", 9), None, None)
+        server.MetricsServer(("a..b", 9), None, None)
 
     def unknown(*_, **__):
         raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
 
     monkeypatch.setattr(socket, "getaddrinfo", unknown)
     with pytest.raises(UsageError, match=r"not known\); name an address"):
-        server.Server(("elsewhere", 9), None, None)
+        server.MetricsServer(("elsewhere", 9), None, None)
 
 
 def test_healthz_fails_while_the_loops_thread_is_blocked(monkeypatch):
-    monkeypatch.setattr(server, "FEEL_S", 0.02)
-    monkeypatch.setattr(liveness, "STUCK_S", 0.1)
+    monkeypatch.setattr(server, "LIVENESS_POLL_S", 0.02)
+    monkeypatch.setattr(liveness, "UNHEALTHY_AFTER_S", 0.1)
     port, up, freed, done = free_port(), *(threading.Event() for _ in range(3))
 
     def loop():
-        with contextlib.closing(server.Server(("127.0.0.1", port), None, lambda: 0)):
+        with contextlib.closing(server.MetricsServer(("127.0.0.1", port), None, lambda: 0)):
             up.set()
             freed.wait()
             while not done.is_set():  # a wait between ticks
@@ -116,7 +116,7 @@ def test_healthz_fails_while_the_loops_thread_is_blocked(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("cores", "ticks", "gap_s", "complaint"),
+    ("cores", "ticks", "gap_s", "problem"),
     [
         (0.0001, False, 1, None),  # an hour of rendezvous
         (1, True, 1, None),
@@ -125,11 +125,11 @@ def test_healthz_fails_while_the_loops_thread_is_blocked(monkeypatch):
         (1, False, 1, "spinning"),
     ],
 )
-def test_the_pulse(cores, ticks, gap_s, complaint):
-    felt = liveness.LoopLiveness(0, 0)
+def test_loop_liveness(cores, ticks, gap_s, problem):
+    loop = liveness.LoopLiveness(0, 0)
     for now in range(gap_s, 3601, gap_s):
-        felt.feel(now, now * cores, now if ticks else None)
-    assert felt.complaint == (complaint and f"the watchdog's loop has been {complaint} for 3600 s")
+        loop.sample(now, now * cores, now if ticks else None)
+    assert loop.problem == (problem and f"the watchdog's loop has been {problem} for 3600 s")
 
 
 def test_rules_dashboard_and_manual_name_only_metrics_that_exist(stage):

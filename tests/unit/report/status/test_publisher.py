@@ -26,7 +26,7 @@ def test_time_lost_runs_from_the_last_progress_to_the_next_attempts_first(stage)
     stage.judge("stall_detected", "report")
     stage.stall(3)
     stage.judge("hang_detected", "restart", tier="deadlock")
-    assert stage.board.status().state == "restarting"
+    assert stage.publisher.status().state == "restarting"
     stage.now += 1
     stage.start(1)
     stage.tick(4, steps=1)
@@ -36,7 +36,7 @@ def test_time_lost_runs_from_the_last_progress_to_the_next_attempts_first(stage)
     assert summary["causes"] == ["1 × deadlock (why), rank 1 at train.py:7"]
     assert (summary["lost_s"], summary["training_s"], summary["training_share"]) == (20, 70, 0.7)
     assert summary["message"].startswith("2 attempts; 20 s lost; training 70% of 100 s")
-    attempts = stage.board.status().attempts
+    attempts = stage.publisher.status().attempts
     assert [(a.outcome, a.steps) for a in attempts] == [("hung", 31), ("succeeded", 41)]
 
 
@@ -44,16 +44,16 @@ def test_an_evaluation_or_a_pause_is_no_trouble(stage):
     stage.train(11)
     stage.stall(50, replace(SILENT, tier=Tier.WORKING))
     stage.judge("stall_detected", "report", tier="working")
-    status = stage.board.status()
+    status = stage.publisher.status()
     assert (status.state, status.ranks[1].role) == ("working", "working")
     stage.tick(0, steps=1)
     stage.tick(0, pause="a debugger")
-    assert stage.board.status().state == "paused"
+    assert stage.publisher.status().state == "paused"
     stage.tick(500, steps=1)
     stage.tick(0, pause="snoozed")
     stage.train(5, pause="snoozed")
     assert stage.finish() is None
-    totals = stage.board.status().totals
+    totals = stage.publisher.status().totals
     assert (totals.lost_s, totals.training_s, totals.paused_s) == (0, 65, 500)
 
 
@@ -62,9 +62,9 @@ def test_a_stall_is_lost_time_though_some_counters_move_on(stage):
     for seconds in range(2, 22):
         stage.tick(1, steps=1, verdict=replace(SILENT, stalled_s=seconds, quiet_s=seconds))
     stage.judge("hang_detected", "report")
-    assert stage.board.status().state == "hung"
+    assert stage.publisher.status().state == "hung"
     stage.train(2)
-    assert stage.board.status().state == "running"
+    assert stage.publisher.status().state == "running"
     assert stage.finish()["lost_s"] == 21
 
 
@@ -88,12 +88,12 @@ def test_many_causes_are_counted_and_the_commonest_named(stage):
 def test_no_rank_is_named_until_the_stall_is_old_enough(stage):
     stage.train(3)
     stage.stall(2)
-    status = stage.board.status()
+    status = stage.publisher.status()
     assert (status.state, status.verdict, status.stalled_s) == ("running", None, 2)
     stage.stall(20, gap_s=8)
-    assert stage.board.status().verdict is None
+    assert stage.publisher.status().verdict is None
     stage.stall(20, replace(SILENT, culprits=(9,), summary="rank 9 raised token=hunter2"))
-    status = stage.board.status()
+    status = stage.publisher.status()
     assert (status.state, status.verdict.culprits) == ("stalled", (9,))  # on another node
     assert [rank.role for rank in status.ranks] == ["waiting", None]
     assert "hunter2" not in status.verdict.summary
@@ -102,44 +102,44 @@ def test_no_rank_is_named_until_the_stall_is_old_enough(stage):
 def test_a_sidecar_waits_between_trainers_and_counts_that_as_lost(tmp_path, monkeypatch):
     with staged(tmp_path, monkeypatch) as stage:
         stage.events.emit(event("sidecar_started", "waiting"))
-        assert stage.board.status().state == "waiting"
+        assert stage.publisher.status().state == "waiting"
         stage.start()
         stage.tick(1, ranks=0)
         stage.train(2)
         stage.judge("hang_detected", "kill")
-        assert stage.board.status().state == "stopping"
+        assert stage.publisher.status().state == "stopping"
         stage.finish(124)
         stage.now += 40
-        status = stage.board.status()
+        status = stage.publisher.status()
         assert (status.state, status.ranks, status.exit_code) == ("waiting", (), None)
         stage.start(1)
         stage.train(3)
-        assert stage.board.status().state == "running"
+        assert stage.publisher.status().state == "running"
         stage.finish(0)
         stage.now += 1000
-    status = stage.board.status()
+    status = stage.publisher.status()
     assert (status.state, status.totals.lost_s, status.totals.training_s) == ("finished", 41, 3)
 
 
 def test_step_time_is_finer_than_a_tick(stage):
     for tick in range(60):
         stage.tick(0.25, steps=int(tick * 0.25 / 0.4) - stage.steps)
-    assert stage.board.status().ranks[0].step_s == pytest.approx(0.4, abs=0.02)
+    assert stage.publisher.status().ranks[0].step_s == pytest.approx(0.4, abs=0.02)
 
 
 def test_a_stray_context_on_gpu_0_is_not_a_ranks_gpu(stage):
     gpus = (GpuSample(0, "GPU-a", temperature_c=90), GpuSample(1, "GPU-b", temperature_c=40))
     uuids = (("a",), ("a", "b"), ())
     ranks = tuple(RankSample(n, State.RUNNING, gpu_uuids=u) for n, u in enumerate(uuids))
-    stage.board.show(Snapshot(ranks, gpus), None, None)
-    assert [rank.gpu for rank in stage.board.status().ranks] == [0, 1, None]
+    stage.publisher.show(Snapshot(ranks, gpus), None, None)
+    assert [rank.gpu for rank in stage.publisher.status().ranks] == [0, 1, None]
 
 
 def test_each_fault_in_the_board_is_one_warning_and_never_reaches_the_loop(tmp_path, monkeypatch):
     with staged(tmp_path, monkeypatch) as stage:
         for _ in range(3):
             stage.events.emit(replace(verdict_event("hang_detected", "kill"), incident=None))
-            stage.board.show(Snapshot((None,)), None, None)
+            stage.publisher.show(Snapshot((None,)), None, None)
     messages = [event["message"] for event in stage.named("watchdog_error")]
     assert len(messages) == len(set(messages)) == 3
 
