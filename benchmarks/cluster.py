@@ -171,7 +171,7 @@ def measure(world):
     ready.wait()
     gc.collect()
     before_mb, settings = peak_mb(), Settings()
-    config = NodeConfig("127.0.0.1", port, "job", 0, world // PER_NODE, world, hosts=True)
+    config = NodeConfig("127.0.0.1", port, "job", 0, world // PER_NODE, world, hosts_store=True)
     client = TimedClient(config, TOKEN, NodeStatus("host0", __version__), 0)
     node = SimpleNamespace(clock=SimpleNamespace(), set_detail=lambda *_: None, evidence_at=0.0)
     node.evidence = lambda ask: snapshot_of(0, world, 1, 5.0, whole=True)
@@ -194,7 +194,7 @@ def measure(world):
             proposal = leader.detector.diagnose()
             leader.tell_followers(leader.detector.verdict)
             if proposal:
-                found = proposal.finding
+                found = proposal.detection
                 decision = Restarts(1, settings).decide(found.verdict, found.snapshot)
                 leader.commit(replace(proposal, decision=proposal.decision or decision), 1)
             ended_at = time.monotonic()

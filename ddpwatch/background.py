@@ -6,7 +6,7 @@ The threads here are daemons, since ThreadPoolExecutor's would be joined at exit
 import contextlib
 import os
 import queue
-import tempfile
+import secrets
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
@@ -57,13 +57,20 @@ class TaskQueue:
             _run(*self._tasks.get())
 
 
-def write_atomically(path: Path, pieces: Iterable[bytes], mode: int = 0o600) -> os.stat_result:
-    """Returns the new file's status. A failure leaves the old file as it was."""
-    descriptor, draft = tempfile.mkstemp(".tmp", f".{path.name}.", path.parent)
+def write_atomically(
+    path: Path, pieces: Iterable[bytes], *, shared: bool = False
+) -> os.stat_result:
+    """Returns the new file's status. A failure leaves the old file as it was.
+
+    `shared` is for a file that others read, in a folder that they too write to.
+    """
+    draft = path.with_name(f".{path.name}" + f".{secrets.token_hex(8)}" * shared)
+    flags = os.O_WRONLY | os.O_CREAT | (os.O_EXCL if shared else os.O_TRUNC)
     try:
-        with open(descriptor, "wb") as file:
-            with contextlib.suppress(OSError):  # some file systems have no modes
-                os.fchmod(descriptor, mode)
+        with open(os.open(draft, flags, 0o600), "wb") as file:
+            if shared:
+                with contextlib.suppress(OSError):  # some file systems have no modes
+                    os.fchmod(file.fileno(), 0o644)
             file.writelines(pieces)
         status = os.lstat(draft)
         os.replace(draft, path)

@@ -118,7 +118,9 @@ class ClusterClient:
         self._beat += 1
         values = {} if details is self._details_sent else {self._key("details", index): details}
         key = self._key("status", index)
-        values[key] = self._codec.seal(key, replace(own, beat=self._beat, hosts=self.config.hosts))
+        values[key] = self._codec.seal(
+            key, replace(own, beat=self._beat, hosts_store=self.config.hosts_store)
+        )
         store.write(values)
         self._details_sent = details
 

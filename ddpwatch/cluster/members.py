@@ -53,7 +53,7 @@ def name_all(members: Iterable[Member]) -> str:
 def shortfall(members: Sequence[Member], config: NodeConfig) -> str | None:
     """Why there are too few nodes for another attempt, if there are."""
     gone = [member for member in members if member.lost or member.status.stage is NodeStage.LEFT]
-    if not gone or (config.least is not None and config.count - len(gone) >= config.least):
+    if not gone or (config.min_nodes is not None and config.count - len(gone) >= config.min_nodes):
         return None
     return f"the job can't go on without {name_all(gone)}"
 
@@ -85,7 +85,7 @@ def _stand_ins(member: Member) -> Iterable[RankSample]:
 
 
 def aged(snapshot: Snapshot, by_s: float) -> Snapshot:
-    """Brings `ended_s` up to date: it orders failures across nodes, so all must be of one moment."""
+    """Brings `ended_s` up to date. It orders failures, so all must be of one moment."""
     return replace(
         snapshot,
         ranks=tuple(

@@ -48,7 +48,7 @@ class ClusterView:
     @property
     def store_is_closing(self) -> bool:
         """The store's node has said that it is leaving, so the store's silence will last."""
-        return any(m.status.hosts and m.status.stage.gone for m in self.members.values())
+        return any(m.status.hosts_store and m.status.stage.gone for m in self.members.values())
 
     def all_past(self, own: NodeStatus, *stages: NodeStage) -> bool:
         """For the leader: True once no node that can be heard is in one of these stages."""
@@ -57,7 +57,7 @@ class ClusterView:
         )
 
     def standing_result(self, own: NodeStatus, epoch: str | None) -> AttemptResult | None:
-        """The result of this node's attempt, unless it has been withdrawn, vetoed or left behind."""
+        """The result of this node's attempt, unless it was withdrawn, vetoed or left behind."""
         state = self.state
         if state and (state.epoch, state.attempt, state.veto) == (epoch, own.attempt, None):
             return state.result
@@ -74,7 +74,7 @@ def claim_leadership(
     waited_s = view.leaderless_s - min(config.index, 8) * CLAIM_STAGGER_S
     if stored is None or stored.leader is None:
         # The store's node goes first, since nobody could lead without it.
-        due = config.hosts or waited_s >= STORE_HOST_FIRST_S
+        due = config.hosts_store or waited_s >= STORE_HOST_FIRST_S
     elif stored.leader == config.index or stored != view.state:
         due = False
     elif leader is None:
@@ -98,7 +98,7 @@ def after_round(
     members = {}
     for index, new in heard.items():
         # Between two attempts of an elastic job, an index may pass to another node.
-        if new and (view.config.least is None or new.status.attempt == own.attempt):
+        if new and (view.config.min_nodes is None or new.status.attempt == own.attempt):
             members[index] = new
         elif old := view.members.get(index):
             members[index] = replace(old, unheard_s=old.unheard_s + passed_s)

@@ -56,7 +56,7 @@ class StoreConnection:
     """Reconnects by itself. The loop calls `check` every tick, and reads `silent_s`."""
 
     def __init__(self, config: NodeConfig, sync: Callable[[Store], float]) -> None:
-        """`sync` is called over and over on the connection's thread, and returns how long to wait."""
+        """`sync` runs again and again on the connection's thread, and returns how long to wait."""
         self._config, self._sync = config, sync
         self._server: Any = None
         self._wake = threading.Event()
@@ -118,7 +118,7 @@ class StoreConnection:
 
     def _serve(self, kind: Any) -> None:
         """Starts the store, unless another job's ddpwatch still serves one at the same --store."""
-        if self._config.serves and self._server is None:
+        if self._config.starts_store and self._server is None:
             with socket.socket() as trial:
                 if trial.connect_ex(("localhost", self._config.port)) == 0:
                     return
@@ -127,7 +127,10 @@ class StoreConnection:
             )
 
     def _connect_and_sync(self, kind: Any) -> None:
-        host, port = "localhost" if self._config.serves else self._config.host, self._config.port
+        host, port = (
+            "localhost" if self._config.starts_store else self._config.host,
+            self._config.port,
+        )
         # torch prints a native stack for each failure, so an idle socket of ours finds out first.
         with socket.create_connection((host, port), CONNECT_S) as monitor_socket:
             closed = select.poll()

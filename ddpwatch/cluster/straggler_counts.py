@@ -33,18 +33,18 @@ def take(snapshot: Snapshot, world: int | None) -> tuple[StragglerCounts, ...]:
 def read(statuses: Iterable[NodeStatus]) -> tuple[list[RankSample], list[GpuSample]]:
     """As the samples that they were taken from. A throttled GPU is known by its rank's number."""
     ranks, gpus = [], []
-    for tally in (tally for status in statuses for tally in status.counts):
+    for counts in (counts for status in statuses for counts in status.counts):
         rank = RankSample(
-            tally.rank,
+            counts.rank,
             State.RUNNING,
-            samples=tally.samples,
-            wait_samples=tally.wait_samples,
-            loader_samples=tally.loader_samples,
-            steps=tally.steps,
-            collectives=tally.collectives,
+            samples=counts.samples,
+            wait_samples=counts.wait_samples,
+            loader_samples=counts.loader_samples,
+            steps=counts.steps,
+            collectives=counts.collectives,
         )
-        if tally.throttle:
-            rank = replace(rank, gpu_uuids=(str(tally.rank),))
-            gpus.append(GpuSample(0, f"GPU-{tally.rank}", throttle=tally.throttle))
+        if counts.throttle:
+            rank = replace(rank, gpu_uuids=(str(counts.rank),))
+            gpus.append(GpuSample(0, f"GPU-{counts.rank}", throttle=counts.throttle))
         ranks.append(rank)
     return ranks, gpus

@@ -23,6 +23,7 @@ class Wait:
     certain: bool = True  # the holdouts are known not to have joined
     recorded: bool = True
     outside: bool = False  # its group has members that are not this job's ranks
+    collective: tuple[object, int] | None = None  # its group's identity, and its number
     timeout_s: float | None = None
     timeout_left_s: float | None = None
 
@@ -113,6 +114,7 @@ def _collectives(ranks: Ranks) -> Iterable[Wait]:
         _, group, op = entries[0]
         started = {number for number, _, own in entries if own.started}
         wait = Wait(op_name(op), f"collective {op.seq}, {group_label(group)}")
+        wait.collective = identity(group), op.seq
         wait.waiters = started or {number for number, _, _ in entries}
         for _, _, own in entries:
             wait.expires(own.timeout_s, own.age_s)

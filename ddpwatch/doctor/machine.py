@@ -177,7 +177,7 @@ def check_gpus(monitor: GpuMonitor, gpus: Sequence[GpuSample], has_cuda: bool) -
         yield check_leftovers(gpus)
     elif gpus:
         yield problem("NVML", "the driver does not answer", REPAIR_ADVICE)
-    elif monitor.absent and "differ in version" in monitor.absent:
+    elif monitor.absent and monitor.version_mismatch:
         yield problem("NVML", monitor.absent)
     elif has_cuda:
         detail = f"heat and faults can't be seen: {monitor.absent or 'it shows no GPU'}"

@@ -20,9 +20,11 @@ class NodeConfig:
     index: int
     count: int  # of the nodes, or a bound on it
     world: int | None = None
-    hosts: bool = False  # the store runs in this process
-    serves: bool = False  # and ddpwatch must start it, since there is no agent
-    least: int | None = None  # the nodes that an elastic job can go on with; None if it needs all
+    hosts_store: bool = False  # the store runs in this process
+    starts_store: bool = False  # and ddpwatch must start it, since there is no agent
+    min_nodes: int | None = (
+        None  # the nodes that an elastic job can go on with; None if it needs all
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,7 +128,7 @@ class NodeStatus:
     release: str
     attempt: int = 0
     beat: int = 0  # differs in each message
-    hosts: bool = False  # the store runs in its process
+    hosts_store: bool = False  # the store runs in its process
     stage: NodeStage = NodeStage.WATCHING
     ranks: Spans = ()
     world: int | None = None

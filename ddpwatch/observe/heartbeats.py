@@ -187,7 +187,7 @@ class Heartbeats:
                 return
             if stat.S_ISDIR(status.st_mode):
                 shutil.rmtree(path)
-        status = write_atomically(Path(path), [request], 0o644)
+        status = write_atomically(Path(path), [request], shared=True)
         self._written = request, status.st_ino, status.st_mtime_ns
 
     def is_full(self) -> bool:

@@ -51,7 +51,7 @@ def _own_call(view: IncidentView, rank: int, wait: Wait) -> str:
     """In a mismatch, one wait holds ranks that called different operations."""
     for group in view.ranks[rank].groups or ():
         for op in waits.pending(group)[:1]:
-            if wait.detail == f"collective {op.seq}, {waits.group_label(group)}":
+            if wait.collective == (waits.identity(group), op.seq):
                 size = f" of {op.numel}" if view.sizes_differ(group, op.seq) else ""
                 return waits.op_name(op) + size
     return wait.operation

@@ -33,7 +33,7 @@ def read_status(run: Path) -> RunStatus:
 
 def ask_snooze(run: Path, seconds: float) -> Path:
     """Returns the request, which the watchdog removes when it has taken it."""
-    write_atomically(run / SNOOZE, [repr(seconds).encode()], 0o644)
+    write_atomically(run / SNOOZE, [repr(seconds).encode()], shared=True)
     return run / SNOOZE
 
 

@@ -55,7 +55,7 @@ class RunFolder:
     def publish_status(self, data: bytes) -> None:
         """May block, or raise OSError."""
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        write_atomically(self.path / STATUS, [data], 0o644)
+        write_atomically(self.path / STATUS, [data])
 
     def withdraw_status(self) -> None:
         with contextlib.suppress(OSError):

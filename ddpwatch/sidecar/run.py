@@ -150,7 +150,7 @@ class Sidecar(Watchdog):
                 self._warn_missing("gpu")
 
     def _watch(self, monitor: Monitor) -> Conclusion:
-        """Kubernetes stops a sidecar as soon as the trainer has ended, so it diagnoses that first."""
+        """Kubernetes stops a sidecar as soon as the trainer has ended, so diagnose that first."""
         conclusion = monitor.watch()
         if conclusion.end is not End.SIGNALLED:
             return conclusion

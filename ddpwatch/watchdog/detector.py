@@ -1,4 +1,4 @@
-"""The diagnose step: looks as closely as a stall calls for, and confirms a verdict on full evidence."""
+"""The diagnose step: observes a stall closely, and confirms its verdict on full evidence."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -75,7 +75,7 @@ class Detector:
             return None
         readable = detail and not any(summary.clash for summary in summaries)
         snapshot = self._source.snapshot() if readable else Snapshot(())
-        return snapshot and self._diagnose_stall(snapshot, stalled=bool(detail))
+        return self._diagnose_stall(snapshot, stalled=bool(detail)) if snapshot else None
 
     def postpone(self) -> None:
         self._stall.postpone(self._clock.time)
@@ -125,9 +125,9 @@ class Detector:
         if snapshot.failed and saved and timeouts.explains(*saved, snapshot):
             self.verdict = saved[0]
             return self._fault(Detection(EventName.HANG_DETECTED, *saved))
-        return verdict and self._fault(Detection(name, verdict, snapshot))
+        return self._fault(Detection(name, verdict, snapshot)) if verdict else None
 
-    def _fault(self, finding: Detection) -> Conclusion | None:
+    def _fault(self, detection: Detection) -> Conclusion | None:
         if any(summary.stopping for summary in self._source.summaries()):
             return None  # another node was signalled, which explains its ranks' end
-        return Conclusion(End.FAULT, finding, obstacle=self._source.obstacle())
+        return Conclusion(End.FAULT, detection, obstacle=self._source.obstacle())

@@ -1,4 +1,4 @@
-"""What the loop does about GPUs: raises their alarms, and waits until they are fit to restart on."""
+"""Raises the GPUs' alarms, and waits until they are fit to restart on."""
 
 import os
 import time

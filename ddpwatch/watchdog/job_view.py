@@ -19,7 +19,7 @@ class Detection:
 @dataclass(frozen=True, slots=True)
 class Conclusion:
     end: End | None  # None if the attempt goes on
-    finding: Detection | None = None
+    detection: Detection | None = None
     decision: Decision | None = None
     obstacle: str | None = None  # why no further attempt could be started
 

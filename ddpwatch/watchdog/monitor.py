@@ -59,8 +59,8 @@ class Monitor:
         # Act: make it binding. Among several nodes, only what the store has recorded is.
         conclusion = view.commit(proposal)
         # Report: save the incident, log its event, and update the status.
-        if conclusion and conclusion.finding and conclusion.decision:
-            self.node.report(conclusion.finding, conclusion.decision)
+        if conclusion and conclusion.detection and conclusion.decision:
+            self.node.report(conclusion.detection, conclusion.decision)
         with contained(context.events):  # the conclusion stands even if it can't be shown
             view.show()
         return conclusion
@@ -68,20 +68,20 @@ class Monitor:
     def _observe_ranks(self, outcome: Outcome) -> JobView:
         node = self.node
         node.update(outcome)
-        if isinstance(self._view, OneNode):
-            if client := self._session.discover(node.observer.beats(), node.ranks):
-                self._view = ClusterMonitor(self._context, node, self._session, client)
+        alone = isinstance(self._view, OneNode)
+        if alone and (client := self._session.discover(node.observer.beats(), node.ranks)):
+            self._view = ClusterMonitor(self._context, node, self._session, client)
         return self._view
 
     def _decide(self, proposal: Conclusion) -> Conclusion | None:
-        finding = proposal.finding
+        detection = proposal.detection
         if self._context.signals.stops:
             return None  # a scheduler signals the ranks and the watchdog together
-        if finding is None:
+        if detection is None:
             return replace(proposal, decision=self._restarts.decide_blindly())
-        if finding.verdict.cause is Cause.NODE_LEFT and not proposal.obstacle:
+        if detection.verdict.cause is Cause.NODE_LEFT and not proposal.obstacle:
             return Conclusion(End.REGROUP)
-        decision = self._restarts.decide(finding.verdict, finding.snapshot, proposal.obstacle)
+        decision = self._restarts.decide(detection.verdict, detection.snapshot, proposal.obstacle)
         return replace(proposal, decision=decision)
 
     def _tick_or_fall_back(self, outcome: Outcome) -> Conclusion | None:

@@ -32,12 +32,12 @@ class Shutdown:
         self._cut: set[str] = set()
 
     def impatient(self) -> bool:
-        """True after a second Ctrl+C. A repeated SIGTERM does not count, since schedulers send those."""
+        """True after a second Ctrl+C. SIGTERM does not count, since schedulers repeat it."""
         stops = self._context.signals.stops
         return len(stops) > 1 and stops[-1] == signal.SIGINT
 
     def await_writes(self) -> None:
-        """Delays the signal while a checkpoint is written, since it kills a rank with no handler."""
+        """Delays the signal while a checkpoint is written, since it may kill the writer."""
         writes, began = self._writes, time.monotonic()
         self._scan_writes()
         while writes.open or writes.still_s < RECENT_S:

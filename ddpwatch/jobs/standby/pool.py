@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 from ddpwatch import text
 from ddpwatch.jobs.standby.memory import free_memory
@@ -202,15 +202,6 @@ class Standbys:
 
     def close(self) -> None:
         _dismiss(self._ranks)
-
-
-@runtime_checkable
-class Launcher(Protocol):
-    """A job whose ranks torch's agent starts."""
-
-    arguments: argparse.Namespace
-    probe: Path
-    standbys: Standbys | None
 
 
 def _dismiss(ranks: Sequence[_LocalRank]) -> None:

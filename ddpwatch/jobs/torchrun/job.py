@@ -16,7 +16,7 @@ from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElas
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.launcher import api as launcher
 
-from ddpwatch.jobs.job import Job, LaunchError, rank_variables
+from ddpwatch.jobs.job import LaunchError, rank_variables
 from ddpwatch.jobs.signals import Interrupted, Signals
 from ddpwatch.jobs.standby.pool import Standbys
 from ddpwatch.jobs.standby.rank import import_recorder
@@ -26,7 +26,10 @@ from ddpwatch.model import Outcome, UsageError, Verdict, Worker
 
 
 def launch(
-    arguments: argparse.Namespace, probe: Path, signals: Signals, watch: Callable[[Job], int]
+    arguments: argparse.Namespace,
+    probe: Path,
+    signals: Signals,
+    watch: Callable[["TorchrunJob"], int],
 ) -> int:
     """Have torch build its agent as torchrun would, then hand the job to `watch`."""
     names = getattr(arguments, "signals_to_handle", "").split(",")

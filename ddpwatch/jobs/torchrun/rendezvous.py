@@ -128,6 +128,12 @@ class AgentRendezvous:
             group.group_rank,
             group.group_world_size,
             group.workers[0].world_size,
-            hosts=any(s.status == psutil.CONN_LISTEN and s.laddr.port == port for s in sockets),
-            least=None if self._static else 1 if self._waits_for_replacement else self._min_nodes,
+            hosts_store=any(
+                s.status == psutil.CONN_LISTEN and s.laddr.port == port for s in sockets
+            ),
+            min_nodes=None
+            if self._static
+            else 1
+            if self._waits_for_replacement
+            else self._min_nodes,
         )

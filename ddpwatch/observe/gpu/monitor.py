@@ -23,6 +23,7 @@ MAX_GPUS, MAX_XID, MAX_LINE_BYTES, MAX_READS = 256, 1000, 1 << 20, 16
 class SamplerMessage:
     at: float
     absent: str | None = None
+    mismatch: bool = False
     driver: str | None = None
     found: tuple[GpuSample, ...] = ()  # the GPUs, with what never changes
     asking: int | None = None
@@ -76,6 +77,7 @@ class GpuMonitor:
 
     def __init__(self, environ: Mapping[str, str]) -> None:
         self.absent: str | None = None
+        self.version_mismatch = False  # of NVIDIA's library and driver, as the reason for `absent`
         self.driver: str | None = None
         self._open: Callable[[], Source] = lambda: ChildSampler(environ)
         self._host = os.uname().nodename
@@ -203,6 +205,7 @@ class GpuMonitor:
         self._heard, self._silent_s, self._asking = True, 0.0, message.asking
         self.driver = message.driver or self.driver
         if message.absent:
+            self.version_mismatch = message.mismatch
             self._give_up(message.absent)
         for facts in message.found:
             if 0 <= facts.index < MAX_GPUS:

@@ -107,7 +107,9 @@ class Leader:
     def tell_followers(self, verdict: Verdict | None) -> None:
         """Once a tick: of the present stall, of lost nodes, and of stragglers."""
         slim = verdict and replace(verdict, where=verdict.where[:4], sites=(), exception=None)
-        self._post(replace(self._command, packed=slim and packing.shorten(slim)), urgent=False)
+        self._post(
+            replace(self._command, packed=packing.shorten(slim) if slim else None), urgent=False
+        )
         client, node = self._client, self._node
         if self.alone or (node.clock.time < self._next_check and node.summary.live):
             return
@@ -121,22 +123,22 @@ class Leader:
 
     def commit(self, proposal: Conclusion, restarts: int) -> Conclusion | None:
         """Returns the proposal if this node can carry it out alone. Else offers it to the store."""
-        client, finding, report, barrier = self._client, proposal.finding, None, False
-        if finding and proposal.decision:
+        client, detection, report, barrier = self._client, proposal.detection, None, False
+        if detection and proposal.decision:
             name, packed = (
                 Member(client.config.index, client.status).name,
-                packing.shorten(finding.verdict),
+                packing.shorten(detection.verdict),
             )
             report = VerdictReport(
-                finding.name, packed, proposal.decision, self._evidence_number, name
+                detection.name, packed, proposal.decision, self._evidence_number, name
             )
         if proposal.end is None:
             self._broadcast(report=report)
             return proposal
         if self.alone:
             return None if proposal.end is End.REGROUP else proposal
-        if finding:
-            self.proposed = {self._evidence_number: finding}
+        if detection:
+            self.proposed = {self._evidence_number: detection}
         else:
             short = (
                 client.config.world is not None and len(self._members()) + 1 < client.config.count

@@ -67,8 +67,8 @@ class ClusterMonitor:
         self._read_command()
         if (report := result.report) is None:
             return Conclusion(result.end)
-        finding = (leader and leader.proposed.get(report.evidence)) or self._own_part(report)
-        return Conclusion(End.FAULT, finding, report.decision)
+        detection = (leader and leader.proposed.get(report.evidence)) or self._own_part(report)
+        return Conclusion(End.FAULT, detection, report.decision)
 
     def show(self) -> None:
         self._node.show(self.verdict, self._pause)

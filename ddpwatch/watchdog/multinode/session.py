@@ -40,7 +40,8 @@ class ClusterSession:
     @property
     def result(self) -> AttemptResult | None:
         """How the nodes have agreed to end this attempt, if they have."""
-        return self.client and self.client.view.standing_result(self.client.status, self.epoch)
+        client = self.client
+        return client.view.standing_result(client.status, self.epoch) if client else None
 
     def join(self) -> None:
         """Before each attempt. Under torchrun, it also takes the attempt number that all use."""
@@ -50,7 +51,7 @@ class ClusterSession:
         elif not before:
             config = node_config.from_variables(os.environ, self._context.settings.store)
             self._configured = config is not None
-        if config and (not before or config != before.config or config.least is not None):
+        if config and (not before or config != before.config or config.min_nodes is not None):
             self._connect(config)
         elif before:
             self.reset_status(before)
@@ -103,7 +104,7 @@ class ClusterSession:
         client.post(status, urgent=True)
 
     def keep_up(self) -> None:
-        """Shows that this node is alive, and takes the attempt and restart counts from the store."""
+        """Shows that this node is alive, and takes the store's attempt and restart counts."""
         client = self.client
         if client is None:
             return
@@ -161,7 +162,7 @@ class ClusterSession:
         return status.command.effort if status.command and not client.cut_off else Effort.NONE
 
     def share_effort(self, own: Effort) -> Effort:
-        """Returns the whole job's, since ranks here may wait in a barrier for a writer elsewhere."""
+        """Returns the whole job's: ranks here may wait in a barrier for a writer elsewhere."""
         if (client := self.client) is None:
             return own
         client.post(replace(client.status, effort=own), urgent=own != client.status.effort)

@@ -136,7 +136,7 @@ def test_what_is_missing_matters_only_where_it_is_needed(tmp_path):
     assert machine.check_shared_memory(missing).status is PROBLEM
     assert machine.check_kernel_log(True, missing).status is WARNING
     assert machine.check_kernel_log(False, missing).status is SKIPPED
-    monitor = SimpleNamespace(absent="no library")
+    monitor = SimpleNamespace(absent="no library", version_mismatch=False)
     assert [c.status for c in machine.check_gpus(monitor, (), has_cuda=True)] == [WARNING]
     assert [c.status for c in machine.check_gpus(monitor, (), has_cuda=False)] == [SKIPPED]
 

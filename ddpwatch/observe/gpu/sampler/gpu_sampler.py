@@ -81,7 +81,7 @@ class Sampler:
         try:
             driver, devices = nvml.start()
         except nvml.Absent as absent:
-            self._send(absent=str(absent))
+            self._send(absent=str(absent), mismatch=isinstance(absent, nvml.VersionMismatch))
             return
         chosen = visible([device.facts for device in devices], os.environ)
         devices = [device for device in devices if device.facts in chosen]

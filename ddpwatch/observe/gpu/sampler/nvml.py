@@ -31,6 +31,10 @@ class Absent(Exception):
     """There is nothing to sample. The message says why."""
 
 
+class VersionMismatch(Absent):
+    """CUDA can't start either, as after a driver upgrade without a reboot."""
+
+
 def start() -> tuple[str | None, list[Device]]:
     """The driver's version and its GPUs."""
     try:
@@ -43,7 +47,8 @@ def start() -> tuple[str | None, list[Device]]:
             VERSION_MISMATCH: "NVIDIA's library and kernel driver differ in version; "
             "a reboot usually mends that",
         }
-        raise Absent(reasons.get(error.value, f"NVML did not start: error {error.value}")) from None
+        kind = VersionMismatch if error.value == VERSION_MISMATCH else Absent
+        raise kind(reasons.get(error.value, f"NVML did not start: error {error.value}")) from None
     devices = [Device(index) for index in range(number)]
     # A container may count GPUs that it is not allowed to open.
     devices = [device for device in devices if device.handle is not None or device.lost]
