@@ -12,7 +12,7 @@ class ErrorPattern:
     pattern: str
     retry: Retry
     advice: str
-    symptom: bool = False  # of another rank's failure or stall
+    symptom: bool = False  # True if another rank's failure or stall causes this error
 
 
 # The first match wins, so inner errors stand before those that wrap them.
@@ -174,13 +174,13 @@ def classify(message: str) -> ErrorPattern | None:
 
 
 def kind_of(failure: Failure) -> ErrorPattern | None:
-    """By its own words, or else by those of the first cause that it was raised over."""
+    """Classifies by its own message, or else by its causes', starting from the earliest."""
     messages = f"{failure.type}: {failure.message}", *reversed(failure.causes)
     return next(filter(None, map(classify, messages)), None)
 
 
 def unsupported_gpu(gpu: GpuSample, architectures: str) -> str | None:
-    """A sentence, if a build for `architectures` ("sm_80 compute_90") has no kernels for it."""
+    """Says so if a build for `architectures` ("sm_80 compute_90") has no kernels for the GPU."""
     built = [(int(m[1]), int(m[2])) for m in re.finditer(r"sm_(\d+)(\d)", architectures)]
     if gpu.capability is None or not built:
         return None

@@ -2,7 +2,6 @@
 
 import re
 
-from ddpwatch import text
 from ddpwatch.diagnose import gpu_health
 from ddpwatch.diagnose.policy import STEPS_TO_TRUST
 from ddpwatch.model import Action, Cause, Decision, Exit, Retry, Snapshot, Tier, Verdict
@@ -14,24 +13,28 @@ _PORT = re.compile(r"port: (\d+)|bind to \S+:(\d+)")
 
 
 class Restarts:
-    """The budget, the back-off, and the reasons not to try again."""
+    """Decides what follows each failed attempt of one run: a restart after a delay, or the end.
+
+    The watchdog's loop calls it, on the main thread. It has no clock and does no I/O. It grants
+    at most `budget` restarts, and none for a failure that a restart can't mend.
+    """
 
     def __init__(
         self, budget: int | None, settings: Settings, given_port: str | None = None
     ) -> None:
-        """With no budget, restarts are somebody else's business. `given_port` is MASTER_PORT."""
+        """`budget` is None if another program restarts the job. `given_port` is MASTER_PORT."""
         self.budget, self.used = budget, 0
         self._settings = settings
         self._signatures: list[object] = []
-        self._fruitless = 0
-        self._busy_ports = {given_port} - {None}  # that the script would only try again
+        self._early_failures = 0  # attempts in a row that hardly trained
+        self._busy_ports = {given_port} - {None}  # a restart would fail on these again
 
     def decide(self, verdict: Verdict, snapshot: Snapshot, obstacle: str | None = None) -> Decision:
         """Call it once for each attempt that is being ended. An `obstacle` bars a restart."""
         crashed = verdict.tier is Tier.CRASH
         code = Exit.FAILED if crashed else Exit.HUNG
         steps = max((rank.steps or rank.heartbeats for rank in snapshot.ranks), default=0)
-        self._fruitless = 0 if steps >= STEPS_TO_TRUST else self._fruitless + 1
+        self._early_failures = 0 if steps >= STEPS_TO_TRUST else self._early_failures + 1
         self._signatures.append(_signature(verdict, snapshot))
         repeats = self._signatures[-SAME_FAILURES:].count(self._signatures[-1])
         if verdict.cause == Cause.EXIT_HANG:
@@ -47,35 +50,27 @@ class Restarts:
         if self.budget is None:
             return Decision(Action.KILL, "that is up to whoever started the trainer", code)
         if self.used >= self.budget:
-            spent = (
-                f"all {text.count(self.budget, 'restart')} used"
-                if self.budget > 1
-                else "the one restart is used"
-            )
-            return Decision(Action.KILL, spent if self.budget else "--max-restarts is 0", code)
+            spent = {0: "--max-restarts is 0", 1: "the one restart is used"}
+            reason = spent.get(self.budget, f"all {self.budget} restarts used")
+            return Decision(Action.KILL, reason, code)
         if obstacle:
             return Decision(Action.KILL, obstacle, code)
         if repeats >= SAME_FAILURES:
-            return Decision(
-                Action.KILL,
-                f"{repeats} attempts in a row failed the same way at the same step",
-                code,
-            )
+            reason = f"{repeats} attempts in a row failed the same way at the same step"
+            return Decision(Action.KILL, reason, code)
         self.used += 1
-        # An attempt that trained has earned a prompt restart.
-        delay_s = min(
-            MAX_BACKOFF_S,
-            0.25 * 2 ** min(10, max(self._fruitless + 1 if self._fruitless else 0, repeats - 1)),
-        )
+        # The delay grows only while attempts fail before they train, or fail in the same way.
+        doublings = max(self._early_failures + 1 if self._early_failures else 0, repeats - 1)
+        delay_s = min(MAX_BACKOFF_S, 0.25 * 2 ** min(10, doublings))
         return Decision(Action.RESTART, f"{self.used} of {self.budget}", code, delay_s)
 
     def withdraw(self, decision: Decision) -> None:
-        """The last decision was not carried out, and the attempt goes on."""
+        """Takes back the last decision, which was not carried out: the attempt goes on."""
         del self._signatures[-1:]
         self.used = max(0, self.used - (decision.action is Action.RESTART))
 
     def _port_stays_busy(self, verdict: Verdict) -> bool:
-        """A script that picks its own port may pick a free one next time."""
+        """True if the busy port is a fixed one. A script that picks its own may find a free one."""
         if verdict.cause != Cause.PORT_IN_USE or verdict.exception is None:
             return False
         found = _PORT.search(" ".join([verdict.exception.message, *verdict.exception.causes]))
@@ -104,10 +99,5 @@ def _signature(verdict: Verdict, snapshot: Snapshot) -> object:
     if not known:
         return object()  # equal to no other
     lines = {(where.file, where.line) for where in verdict.where}
-    return (
-        verdict.tier,
-        verdict.cause,
-        verdict.culprits,
-        lines,
-        [(r.steps, r.position) for r in known],
-    )
+    positions = [(rank.steps, rank.position) for rank in known]
+    return verdict.tier, verdict.cause, verdict.culprits, lines, positions

@@ -14,7 +14,7 @@ from . import exceptions, frames, source
 class NotingExit:
     """Stands in for sys.exit, which mp.spawn and many scripts call in place of their exception.
 
-    An object, since a function would bind as a method where the builtin does not.
+    It is an object because a function, unlike the builtin, binds as a method in a class.
     """
 
     def __init__(self, note: Callable[[object], None]) -> None:
@@ -45,30 +45,32 @@ def _fatal(error: BaseException, handled: object) -> dict[str, Any]:
 
 
 class Ending:
+    """Keeps what sys.exit and an uncaught exception say, for the reports made at exit."""
+
     def __init__(self) -> None:
-        self._known: dict[str, Any] = {}
+        self._facts: dict[str, Any] = {}
         self._progress = 0
         self._uncaught = False
-        self.handled: object = None  # the mark of what was in flight at the last progress
+        self.handled: object = None  # marks the exception being handled at the last progress
 
     def note_exit(self, status: object, progress: int) -> None:
         code = status & 0xFF if isinstance(status, int) else int(status is not None)
         error, stack = sys.exc_info()[1], frames.stack(sys._getframe(), source=bool(code))
-        repeated = self._known.get("exit_code") == code
+        repeated = self._facts.get("exit_code") == code
         if repeated and stack and "multiprocessing" in stack[0]["file"]:
             return  # multiprocessing repeats the call, further from the cause
-        self._known, self._progress = {"exit_code": code}, progress
+        self._facts, self._progress = {"exit_code": code}, progress
         past = self.handled is not None and exceptions.mark(error) == self.handled
         if code and error is not None and not isinstance(error, SystemExit) and not past:
-            self._known.update(_fatal(error, self.handled))
+            self._facts.update(_fatal(error, self.handled))
         elif code:
             failure = exceptions.failure(SystemExit(status), fatal=True)
-            self._known["failure"] = {**failure, "frames": stack}
-            self._known["position"] = frames.position(frames.walk(sys._getframe()))
+            self._facts["failure"] = {**failure, "frames": stack}
+            self._facts["position"] = frames.position(frames.walk(sys._getframe()))
 
     @property
     def failed(self) -> bool:
-        return hasattr(sys, "last_value") or bool(self._known.get("exit_code"))
+        return hasattr(sys, "last_value") or bool(self._facts.get("exit_code"))
 
     def describe(self, progress: int) -> dict[str, Any]:
         error = getattr(sys, "last_value", None)
@@ -77,6 +79,6 @@ class Ending:
             places = exceptions.raised_in(error)
             if not places or places[-1][0].f_back is None:
                 self._uncaught = True
-                self._known = {"exit_code": 1, **_fatal(error, self.handled)}
-        # If training went on after sys.exit, the script caught that.
-        return self._known if self._uncaught or progress == self._progress else {}
+                self._facts = {"exit_code": 1, **_fatal(error, self.handled)}
+        # If training went on after sys.exit, the script caught the SystemExit.
+        return self._facts if self._uncaught or progress == self._progress else {}

@@ -38,13 +38,13 @@ def _message(error: BaseException, limit: int) -> str:
         message = str(error)
     except Exception:
         message = "(its __str__ failed)"
-    if len(message) > limit:  # a relayed traceback has its point at the end
+    if len(message) > limit:  # keep the end too: a relayed traceback names its error there
         message = f"{message[: limit // 2]} … {message[-limit // 2 :]}"
     return frames.text(message, limit + 100)
 
 
 def _causes(error: BaseException, handled: object) -> list[str]:
-    """The exceptions over which it was raised, back to one that the script had got past."""
+    """Its chain of causes, without the `handled` exception and what led to that."""
     chain = [error]
     for link in chain:
         members = link.exceptions if "ExceptionGroup" in type(link).__name__ else ()  # type: ignore[attr-defined]
