@@ -134,6 +134,10 @@ class Option:
     def key(self) -> str:
         return self.flag[2:].replace("-", "_")
 
+    @property
+    def variable(self) -> str:
+        return f"DDPWATCH_{self.key.upper()}"
+
 
 def _choice(flag: str, choices: str, help: str) -> Option:
     def parse(text: str) -> str:
@@ -187,11 +191,10 @@ def take_option(words: Sequence[str], given: dict[str, str]) -> int:
 def load(given: Mapping[str, str], environ: Mapping[str, str]) -> Settings:
     values: dict[str, Any] = {}
     for option in OPTIONS:
-        variable = f"DDPWATCH_{option.key.upper()}"
         if option.flag in given:
             source, text = option.flag, given[option.flag]
-        elif text := environ.get(variable, "").strip():
-            source = variable
+        elif text := environ.get(option.variable, "").strip():
+            source = option.variable
         else:
             continue
         try:

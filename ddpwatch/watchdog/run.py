@@ -130,8 +130,10 @@ class Watchdog:
             gpus, keep_up = self._context.gpus, self._session.keep_up
             unfit = unfit or gpus.await_fit(ranks, delay_s, self._signals, keep_up)
         if (code := self._agree_on_restart(unfit, decision.exit_code)) is None:
-            message, fields = f"restarting ({decision.reason})", {"delay_s": decision.delay_s}
-            self._context.emit(Event(EventName.JOB_RESTARTING, message, fields))
+            message = f"restarting ({decision.reason})"
+            self._context.emit(
+                Event(EventName.JOB_RESTARTING, message, {"delay_s": decision.delay_s})
+            )
         return code
 
     def _install_probe(self) -> None:

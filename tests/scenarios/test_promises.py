@@ -65,7 +65,8 @@ def test_the_routes_and_the_metrics(launch):
 
 
 LINGERS = """
-    import threading, time, torch
+    import threading, time, ddpwatch
+    ddpwatch.heartbeat()
     threading.Thread(target=lambda: time.sleep(600)).start()
 """
 

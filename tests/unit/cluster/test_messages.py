@@ -126,7 +126,7 @@ def test_ages_are_brought_to_one_moment():
     assert [r.ended_s for r in merged.ranks] == [6.0, 2.0]
 
 
-@pytest.mark.parametrize(("least", "short"), [(None, True), (3, True), (2, False)])
+@pytest.mark.parametrize(("min_nodes", "short"), [(None, True), (3, True), (2, False)])
 def test_only_an_elastic_job_goes_on_without_a_node(min_nodes, short):
     config = NodeConfig("a", 1, "job", 0, 3, min_nodes=min_nodes)
     assert bool(members.shortfall([Member(1, STATUS, 12.0), Member(2, STATUS)], config)) == short

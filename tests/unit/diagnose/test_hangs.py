@@ -222,8 +222,8 @@ def test_a_moving_job_is_not_looked_at():
         ([rank(0), rank(1)], DetailLevel.THREADS),
         ([rank(0, for_s=0.2), waiter(1)], DetailLevel.OPS),
     ):
-        assert node_summary.look([node_summary.take(ranks)]) is look
-        assert node_summary.look([node_summary.take([sample]) for sample in ranks]) is look
+        assert node_summary.detail([node_summary.take(ranks)]) is look
+        assert node_summary.detail([node_summary.take([sample]) for sample in ranks]) is look
 
 
 @pytest.mark.parametrize(

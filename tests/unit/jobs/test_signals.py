@@ -30,7 +30,7 @@ def test_a_failure_soon_after_a_warning_is_a_stop(
     signals.note(number)
     assert (signals.take_others(), signals.stops) == ([number], [])
     monkeypatch.setattr(module.time, "monotonic", lambda: age_s)
-    signals.heed_warning()
+    signals.failure_obeys_warning()
     assert (signals.stops, signals.delivered) == ([number] * stops, stops)
 
 
@@ -38,5 +38,5 @@ def test_a_real_stop_outranks_a_warning(signals):
     signal.raise_signal(signal.SIGUSR1)
     signals.take_others()
     signal.raise_signal(signal.SIGTERM)
-    signals.heed_warning()
+    signals.failure_obeys_warning()
     assert (signals.stops, signals.delivered) == ([signal.SIGTERM], False)
