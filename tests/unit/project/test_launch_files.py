@@ -45,7 +45,7 @@ def test_a_sidecar_shares_the_trainers_probe_processes_and_user(variant):
     installer, sidecar, trainer = manifests.containers(pod).values()
     folder = manifests.variables(pod, trainer["name"])["PYTHONPATH"]
     assert (installer["args"], sidecar["args"]) == (["install-probe", folder], ["sidecar", folder])
-    assert {installer["args"][0], sidecar["args"][0]} <= set(cli._TOOLS)
+    assert {installer["args"][0], sidecar["args"][0]} <= set(cli.COMMANDS)
     assert len({mounts(container)[folder] for container in (installer, sidecar, trainer)}) == 1
     assert sidecar["restartPolicy"] == "Always" and "restartPolicy" not in installer
     assert pod["spec"]["shareProcessNamespace"]
