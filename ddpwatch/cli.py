@@ -29,13 +29,9 @@ class Command:
 
 COMMANDS = {
     "torchrun": Command("watch a torchrun job", "--nproc-per-node 8 train.py"),
-    "run": Command(
-        "watch any other launcher, or a plain script", "-- python train.py", options=_ALL
-    ),
-    "install-probe": Command(
-        "let a trainer with PYTHONPATH=DIR report", "/probe", "DIR", "one folder"
-    ),
-    "sidecar": Command("watch that trainer", "/probe", "DIR", "one folder", _ALL),
+    "run": Command("watch any launcher or script", "-- python train.py", options=_ALL),
+    "install-probe": Command("put the probe in DIR, for a sidecar", "/probe", "DIR", "one folder"),
+    "sidecar": Command("watch a trainer with PYTHONPATH=DIR", "/probe", "DIR", "one folder", _ALL),
     "top": Command("follow the live run", "--dir runs", takes="only --dir DIR", options=["--dir"]),
     "status": Command("show the live run", "--json", "", "--json and --dir DIR", ["--dir"], True),
     "explain": Command(
@@ -45,12 +41,8 @@ COMMANDS = {
         "one incident's folder, its incident.json, or a --dir",
         json=True,
     ),
-    "dump": Command(
-        "show the stacks of a job started without ddpwatch", "4242", "PID", "the pid of one process"
-    ),
-    "snooze": Command(
-        "stop the live run's clocks; 0 ends it", "30m", "T", "one duration", ["--dir"]
-    ),
+    "dump": Command("show the stacks of an unwatched job", "4242", "PID", "the pid of a rank"),
+    "snooze": Command("pause the live run's clocks", "30m", "T", "one duration", ["--dir"]),
     "doctor": Command("check this machine", "--stress 5m", json=True),
 }
 

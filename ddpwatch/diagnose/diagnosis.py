@@ -10,13 +10,13 @@ from ddpwatch.model import Cause, Phase, RankSample, Retry, Snapshot, State, Tie
 
 def diagnose(snapshot: Snapshot) -> Verdict | None:
     """None if there is nothing to say: every rank has exited, or none can be seen."""
+    if not (snapshot.ranks or snapshot.failed or snapshot.overheating):
+        return None  # as in every tick of a job that makes progress
     ranks = gate.admit({rank.rank: rank for rank in _with_phases(snapshot.ranks)})
     seen = {n: rank for n, rank in ranks.items() if rank.state is not State.UNREACHABLE}
     if snapshot.overheating or snapshot.failed:
-        verdict = (
-            _overheating(snapshot) if snapshot.overheating else crashes.diagnose(seen, snapshot)
-        )
-        verdict = nodes.explain(verdict, seen, snapshot)
+        found = _overheating(snapshot) if snapshot.overheating else crashes.diagnose(seen, snapshot)
+        verdict = nodes.explain(found, seen, snapshot)
     else:
         finding = hangs.diagnose(seen)
         if finding is None or finding.verdict.tier is Tier.PAUSED:

@@ -51,15 +51,17 @@ class Stall:
         )  # where unproved deadlocks have been reported, in any stall
 
     def clear(self, verdict: Verdict | None, stalled: bool) -> Event | None:
-        """If progress has resumed, forget the stall; with a notice if it had been reported."""
+        """If progress has resumed, forgets the stall. Returns an event if it was reported."""
         lasted_s, said = self._stalled_s, self._said
         if stalled and (verdict is None or verdict.stalled_s >= min(2.0, lasted_s)):
             self._stalled_s = verdict.stalled_s if verdict else lasted_s
             return None
         self._key, self._stalled_s, self._said = None, 0.0, set()
         self._warned = self._warned and stalled
+        if not said:
+            return None
         message = f"progress has resumed after {text.duration(lasted_s)}"
-        return Event(EventName.STALL_CLEARED, message, {"stalled_s": lasted_s}) if said else None
+        return Event(EventName.STALL_CLEARED, message, {"stalled_s": lasted_s})
 
     def due(self, now: float, verdict: Verdict | None, ranks: Sequence[RankSample]) -> Due:
         """What is due and has not been done yet."""

@@ -174,8 +174,5 @@ def _event(rank: int, share: float, span_s: float, why: tuple[str, str] | None) 
         f"rank {rank} is a straggler: the others lost {share:.0%} of the last {span_s:.0f} s "
         "waiting for it"
     )
-    return Event(
-        EventName.STRAGGLER_DETECTED,
-        f"{message}; {why[1]}" if why else message,
-        {"rank": rank, "lost_share": round(share, 2), "reason": why[0] if why else None},
-    )
+    fields = {"rank": rank, "lost_share": round(share, 2), "reason": why[0] if why else None}
+    return Event(EventName.STRAGGLER_DETECTED, f"{message}; {why[1]}" if why else message, fields)

@@ -40,11 +40,8 @@ class Node:
     def __init__(self, context: RunContext, target: Target) -> None:
         self._context, self.target, self._events = context, target, context.events
         self.observer = Observer(target.heartbeats, target.reaper.parents)
-        self.clock, self._history, self._stragglers = (
-            Clock(time.monotonic()),
-            RankHistory(),
-            Stragglers(),
-        )
+        self.clock = Clock(time.monotonic())
+        self._history, self._stragglers = RankHistory(), Stragglers()
         self._next_housekeeping, self._failed_polls = 0.0, 0
         self._overheating: tuple[int, ...] = ()
         self.workers: list[Worker] = []

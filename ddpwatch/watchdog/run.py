@@ -38,11 +38,8 @@ class Watchdog:
 
     def __init__(self, context: RunContext, target: Target) -> None:
         self._context, self._target, self._job = context, target, target.job
-        self._events, self._signals, self._identity = (
-            context.events,
-            context.signals,
-            context.identity,
-        )
+        self._events, self._signals = context.events, context.signals
+        self._identity = context.identity
         self._restarts = Restarts(
             target.job.max_restarts, context.settings, os.getenv("MASTER_PORT")
         )

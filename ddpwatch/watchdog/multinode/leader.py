@@ -125,10 +125,8 @@ class Leader:
         """Returns the proposal if this node can carry it out alone. Else offers it to the store."""
         client, detection, report, barrier = self._client, proposal.detection, None, False
         if detection and proposal.decision:
-            name, packed = (
-                Member(client.config.index, client.status).name,
-                packing.shorten(detection.verdict),
-            )
+            name = Member(client.config.index, client.status).name
+            packed = packing.shorten(detection.verdict)
             report = VerdictReport(
                 detection.name, packed, proposal.decision, self._evidence_number, name
             )

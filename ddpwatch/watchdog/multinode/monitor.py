@@ -81,10 +81,8 @@ class ClusterMonitor:
         client, node = self._client, self._node
         beats = node.observer.beats()
         world = client.config.world or max((b.world for b in beats if b.world), default=None)
-        ranks, counts = (
-            spans_of(r.rank for r in node.ranks),
-            straggler_counts.take(node.snapshot, world),
-        )
+        ranks = spans_of(rank.rank for rank in node.ranks)
+        counts = straggler_counts.take(node.snapshot, world)
         status = replace(
             client.status, ranks=ranks, world=world, summary=node.summary, counts=counts
         )

@@ -87,10 +87,8 @@ class ClusterSession:
             self._identity.node, __version__, self._identity.attempt, world=config.world
         )
         stale = range(config.count, before.config.count if before else 0)
-        self.client, self.epoch = (
-            ClusterClient(config, token, status, self.restarts.used, stale),
-            None,
-        )
+        self.client = ClusterClient(config, token, status, self.restarts.used, stale)
+        self.epoch = None
         if before:
             before.connection.close()
 
