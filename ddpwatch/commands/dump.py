@@ -6,6 +6,7 @@ from argparse import Namespace
 import psutil
 
 from ddpwatch import text
+from ddpwatch.diagnose import divergence
 from ddpwatch.diagnose.outliers import find_outliers
 from ddpwatch.model import Exit, UsageError
 from ddpwatch.observe import stacks, unwatched
@@ -39,13 +40,10 @@ def main(arguments: Namespace, _settings: Settings) -> int:
     order = "" if found.numbered else ", numbered in the order in which they started"
     lines = [f"{text.count(len(ranks), 'rank')}{order}:"]
     for site in sites:
-        at = (
-            f"{console.short_path(site.where.file)}:{site.where.line} "
-            f" {site.where.code or site.where.function}"
-            if site.where
-            else "(no stack)"
-        )
+        at = console.source_line(site.where) if site.where else "(no stack)"
         lines.append(f"  {text.name_ranks(site.ranks)}  {at}")
+    if parting := divergence.describe(divergence.find(ranks)):
+        lines.append(f"stacks part {parting}")
     if len(ranks) > 1:
         lines.append(f"odd one out: {text.name_ranks(odd)}" if odd else "no rank stands out")
     print("\n".join(map(text.printable, lines)))

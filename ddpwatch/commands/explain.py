@@ -68,6 +68,12 @@ def _print_json(record: object) -> None:
     print(json.dumps(json.loads(incident_file.to_json(record))))  # ASCII can't steer a terminal
 
 
+def _blame(verdict: Verdict) -> object:
+    """What must be the same in every release. An earlier one may have used other words."""
+    ranks = verdict.culprits, verdict.suspects, verdict.waiting
+    return verdict.tier, verdict.cause, ranks, verdict.where
+
+
 def _again(incident: Incident) -> tuple[Verdict, str | None]:
     """The verdict to show, and a note if it is not simply the saved one."""
     saved = incident.verdict
@@ -77,8 +83,7 @@ def _again(incident: Incident) -> tuple[Verdict, str | None]:
         verdict = diagnose(incident.snapshot)
     except Exception as error:  # evidence that contradicts itself
         raise ValueError(f"its evidence can't be diagnosed ({error!r}); copy it again") from None
-    # An earlier release may have reached it with other advice, and gave no `unless`.
-    if verdict and replace(verdict, advice=saved.advice, unless=saved.unless) == saved:
+    if verdict and _blame(verdict) == _blame(saved):
         return saved, None
     if verdict is None or incident.trimmed:
         return saved, "this is the saved verdict; too little evidence is left to reach it again"

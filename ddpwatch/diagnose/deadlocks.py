@@ -17,9 +17,9 @@ _ALIASES = {
     "reduce_scatter_base": "reduce_scatter",
     "all_to_all_single": "all_to_all",
 }
-_UNEVEN_ADVICE = (
-    "left the loop early or took another branch: uneven batches, or a step skipped on some ranks"
-    " only. See DDP's join(), or all-reduce the decision to skip."
+_LEFT_EARLY_ADVICE = (
+    "finished early: an early return, break or exit on some ranks only. Let all ranks decide that"
+    " together, or finish together."
 )
 _EXCEPTION_ADVICE = (
     "the exception is the cause; the hang only hides it. Fix it, and keep collectives out of"
@@ -91,17 +91,12 @@ def _sides(ops: dict[int, Op], complete: bool, cuda: bool) -> tuple[dict[str, li
 
 def _mismatch_advice(ranks: Ranks, found: Mismatch) -> str:
     sides = found.sides
-    steps = {ranks[rank].steps for side in sides.values() for rank in side}
     innermost = (f for r in sides.get("broadcast", ()) for f in phases.acting(ranks[r])[1][:1])
     if any(frame.file.endswith("/nn/parallel/distributed.py") for frame in innermost):
         return (
             "{who} ran the DDP wrapper alone, and its forward broadcasts buffers. Evaluate with"
             " model.module, or on every rank."
         )
-    # Ranks in backward are in a step that the others never began.
-    in_backward = [all(ranks[r].phase is Phase.BACKWARD for r in side) for side in sides.values()]
-    if len(steps) > 1 or (any(in_backward) and "barrier" in sides):
-        return "{who} " + _UNEVEN_ADVICE
     if found.in_size:
         return (
             "{who} passed a tensor of another size, or made an extra call. Look for a collective"
@@ -247,6 +242,6 @@ def departed(ranks: Ranks, found: list[Wait]) -> Verdict | None:
         if not crashed and not left_early([ranks[n] for n in gone], [ranks[n] for n in waiters]):
             return _deadlock(Cause.HOLDOUT_ENDED, summary, ONE_CALL_MORE, (), gone | waiters)
         return _deadlock(
-            Cause.HOLDOUT_ENDED, summary, f"{text.name_ranks(gone)} {_UNEVEN_ADVICE}", gone
+            Cause.HOLDOUT_ENDED, summary, f"{text.name_ranks(gone)} {_LEFT_EARLY_ADVICE}", gone
         )
     return None

@@ -3,8 +3,18 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from ddpwatch.diagnose import crashes, gate, gpu_health, hangs, nodes, phases
+from ddpwatch.diagnose import (
+    crashes,
+    divergence,
+    gate,
+    gpu_health,
+    hangs,
+    mismatch_advice,
+    nodes,
+    phases,
+)
 from ddpwatch.diagnose.verdicts import ordered, with_sites
+from ddpwatch.diagnose.waits import Ranks
 from ddpwatch.model import Cause, Phase, RankSample, Retry, Snapshot, State, Tier, Verdict
 
 
@@ -23,7 +33,20 @@ def diagnose(snapshot: Snapshot) -> Verdict | None:
             return finding.verdict if finding else None
         located = nodes.explain(finding.verdict, seen, snapshot)
         verdict = gate.review(replace(finding, verdict=located), ranks)
+    sides = divergence.find(_involved(verdict, seen))
+    verdict = replace(verdict, divergence=divergence.describe(sides))
+    verdict = mismatch_advice.refine(verdict, sides, snapshot.blocks)
     return nodes.locate(with_sites(gpu_health.explain(verdict, snapshot), ranks), snapshot)
+
+
+def _involved(verdict: Verdict, ranks: Ranks) -> list[RankSample]:
+    """Nobody after an error, which is itself the reason why the ranks' stacks differ."""
+    if verdict.cause not in mismatch_advice.CAUSES and (
+        verdict.exception or verdict.tier is Tier.CRASH
+    ):
+        return []
+    named = (*verdict.culprits, *verdict.suspects, *verdict.waiting)
+    return [ranks[number] for number in ordered(named) if number in ranks]
 
 
 def _with_phases(ranks: Iterable[RankSample]) -> Iterator[RankSample]:

@@ -221,7 +221,8 @@ def failure_of(rank: RankSample) -> Failure | None:
     return None if routine or not any(is_users(f.file) for f in failure.frames) else failure
 
 
-def where(rank: RankSample, *, at_raise: bool = False) -> Where | None:
+def shown_stack(rank: RankSample, *, at_raise: bool = False) -> tuple[Frame, ...]:
+    """The stack that explains the rank: its own, its exception's, or that of what it waits for."""
     frames = acting(rank)[1]
     failure = failure_of(rank)
     if failure and failure.frames and (at_raise or not frames):
@@ -240,6 +241,11 @@ def where(rank: RankSample, *, at_raise: bool = False) -> Where | None:
         ]
         users = (t.frames for t in lingering if any(is_users(f.file) for f in t.frames))
         frames = next(users, frames)
+    return frames
+
+
+def where(rank: RankSample, *, at_raise: bool = False) -> Where | None:
+    frames, failure = shown_stack(rank, at_raise=at_raise), failure_of(rank)
     frame = users_frame(frames)
     if frame is None:
         return None

@@ -9,6 +9,8 @@ from ddpwatch.diagnose import errors, phases, work
 from ddpwatch.diagnose.waits import Ranks, Wait, all_waiters
 from ddpwatch.model import Failure, Phase, RankSample, Site, Tier, Verdict, Where
 
+MAX_CALLERS = 3
+
 
 def ordered(ranks: Iterable[int]) -> tuple[int, ...]:
     return tuple(sorted(set(ranks)))
@@ -113,6 +115,12 @@ def with_clocks(
     )
 
 
+def _site(ranks: Sequence[RankSample], where: Where | None, waiting: bool, raised: bool) -> Site:
+    stack = () if waiting else phases.shown_stack(ranks[0], at_raise=raised)
+    callers = [frame for frame in stack if phases.is_users(frame.file)][1:]
+    return Site(tuple(rank.rank for rank in ranks), waiting, where, tuple(callers[:MAX_CALLERS]))
+
+
 def with_sites(verdict: Verdict, ranks: Ranks) -> Verdict:
     named = dict.fromkeys(ordered([*verdict.culprits, *verdict.suspects]))
     raised = verdict.exception is not None
@@ -123,15 +131,17 @@ def with_sites(verdict: Verdict, ranks: Ranks) -> Verdict:
         if phase_key not in alike:
             alike[phase_key] = phases.where(ranks[rank])
         found[rank] = alike[phase_key]  # it names the first such rank, as a site does
-    sites: dict[tuple[bool, tuple[str, int] | None], list[int]] = defaultdict(list)
+    sites: dict[tuple[bool, tuple[str, int] | None], list[RankSample]] = defaultdict(list)
     for rank, where in found.items():
-        sites[rank not in named, place(where)].append(rank)
+        sites[rank not in named, place(where)].append(ranks[rank])
     running = {n: rank for n, rank in ranks.items() if rank.alive and rank.ended_s is None}
     unseen = [n for n, r in running.items() if not any(t.frames and not t.stale for t in r.threads)]
     return replace(
         verdict,
         where=tuple(where for rank in named if (where := found[rank])),
-        sites=tuple(Site(tuple(there), key[0], found[there[0]]) for key, there in sites.items()),
+        sites=tuple(
+            _site(there, found[there[0].rank], key[0], raised) for key, there in sites.items()
+        ),
         unseen=verdict.unseen
         or (f"no stack could be read from {text.name_ranks(unseen)}" if unseen else None),
     )

@@ -41,6 +41,7 @@ from ddpwatch.model.ranks import (
 from ddpwatch.model.verdicts import (
     SCHEMA,
     Action,
+    Block,
     Decision,
     Excerpt,
     Exit,

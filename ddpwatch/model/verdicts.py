@@ -5,7 +5,7 @@ from enum import IntEnum
 
 from ddpwatch.model.base import StrEnum
 from ddpwatch.model.causes import Cause
-from ddpwatch.model.failures import Failure
+from ddpwatch.model.failures import Failure, Frame
 from ddpwatch.model.gpus import GpuSample
 from ddpwatch.model.ranks import Phase, RankSample
 
@@ -47,6 +47,16 @@ class Retry(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
+class Block:
+    """A loop or a condition that decides whether a line of source runs."""
+
+    line: int
+    loop: bool
+    condition: str = ""  # its source, with secrets masked
+    taken: bool = True  # False in an `else`, or after a body that returns or continues
+
+
+@dataclass(frozen=True, slots=True)
 class Snapshot:
     """Everything that a diagnosis may use."""
 
@@ -56,6 +66,8 @@ class Snapshot:
     failed: bool = False  # the launcher says that the job failed
     overheating: tuple[int, ...] = ()  # GPUs, by index, for which the job is to be ended
     cut_off: bool = False  # this node has lost the store, and so sight of every other
+    # By `file:line`, outermost first, for the frames at and inside which the ranks' stacks part
+    blocks: dict[str, tuple[Block, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +87,7 @@ class Site:
     ranks: tuple[int, ...]
     waiting: bool
     where: Where | None
+    callers: tuple[Frame, ...] = ()  # in the user's code, innermost first; none for waiters
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,6 +112,7 @@ class Verdict:
     nodes: str | None = None  # where the named ranks run, if the job has several nodes
     unless: str | None = None  # what could yet end the wait; the defaults then end nothing
     doubted: bool = False  # it looks like a deadlock, but for `unless`
+    divergence: str | None = None  # the last frame that the ranks share, and each side's call
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,6 +121,7 @@ class Decision:
     reason: str = ""
     exit_code: int = 0
     delay_s: float = 0.0
+    forecast: str | None = None  # for a report: when the job will be ended, and how to sooner
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,9 +155,17 @@ class Incident:
     leader: str | None = None  # the node with the whole incident, if this is one node's part
     excerpts: tuple[Excerpt, ...] = ()
     trimmed: int = 0  # how many ranks lost detail, to keep the file within its size
+    blocks: dict[str, tuple[Block, ...]] = field(default_factory=dict)
+    forecast: str | None = None
 
     @property
     def snapshot(self) -> Snapshot:
         return Snapshot(
-            self.ranks, self.gpus, self.versions, self.failed, self.overheating, self.cut_off
+            self.ranks,
+            self.gpus,
+            self.versions,
+            self.failed,
+            self.overheating,
+            self.cut_off,
+            self.blocks,
         )

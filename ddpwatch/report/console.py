@@ -7,7 +7,18 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
 
 from ddpwatch import text
-from ddpwatch.model import Child, Frame, Incident, RankSample, Retry, Site, State, Thread, Verdict
+from ddpwatch.model import (
+    Child,
+    Frame,
+    Incident,
+    RankSample,
+    Retry,
+    Site,
+    State,
+    Thread,
+    Verdict,
+    Where,
+)
 
 MAX_SITES = 6
 MAX_CHARACTERS = 480  # of a row: six lines of a narrow terminal
@@ -48,12 +59,16 @@ def on_hosts(numbers: Iterable[int], hosts: Mapping[int, str], most: int = 2) ->
     return "on " + ", ".join(text.shorten(name, 64) for name in names) if names else ""
 
 
+def source_line(place: Where | Frame) -> str:
+    code = text.shorten(place.code or place.function, 100)
+    return f"{short_path(place.file)}:{place.line}  {code}"
+
+
 def _site(site: Site, verdict: Verdict) -> str:
     where = site.where
     line = "(no stack)"
     if where:
-        code = text.shorten(where.code or where.function, 70)
-        line = f"{short_path(where.file)}:{where.line}  {code}"
+        line = source_line(where)
     if site.waiting:
         note = f"waiting for {text.duration(verdict.stalled_s)}" if verdict.stalled_s else "victim"
         return f"{line}  ({note})"
@@ -68,8 +83,12 @@ def verdict_lines(
     for site in verdict.sites[:MAX_SITES]:
         line = f"{_site(site, verdict)}  {on_hosts(site.ranks, hosts)}".rstrip()
         table.append((text.name_ranks(site.ranks, 3), line))
+        if len(table) <= MAX_SITES:
+            table += [("", f"  called from {source_line(caller)}") for caller in site.callers]
     if rest := verdict.sites[MAX_SITES:]:
         table.append(("others", f"at {text.count(len(rest), 'more place')}; see stacks.txt"))
+    if verdict.divergence:
+        table.append(("stacks part", verdict.divergence))
     if verdict.suspects:
         suspects = text.name_ranks(verdict.suspects)
         table.append(("suspects", f"{suspects}: the evidence names no one culprit"))
@@ -92,7 +111,9 @@ def whole_is_elsewhere(incident: Incident) -> str | None:
 
 
 def incident_lines(incident: Incident, evidence: str) -> list[str]:
-    rows = [("action", incident.outcome or str(incident.action)), ("evidence", evidence)]
+    rows = [("action", incident.outcome or str(incident.action))]
+    rows += [("next", incident.forecast)] if incident.forecast else []
+    rows.append(("evidence", evidence))
     if elsewhere := whole_is_elsewhere(incident):
         rows.append(("note", elsewhere))
     return verdict_lines(incident.verdict, *rows, ranks=incident.ranks)

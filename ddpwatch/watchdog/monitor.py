@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ddpwatch.diagnose import gate, policy
+from ddpwatch.diagnose.forecast import forecast
 from ddpwatch.diagnose.restarts import Restarts
 from ddpwatch.model import Cause, End, Outcome
 from ddpwatch.watchdog.context import Mode, RunContext
@@ -53,9 +54,8 @@ class Monitor:
         view = observe(outcome)
         # Diagnose: has the job finished, failed, or stalled for too long?
         proposal = view.diagnose()
-        # Decide: whether a fault is followed by a restart.
-        if proposal and proposal.end is End.FAULT and proposal.decision is None:
-            proposal = self._decide(proposal)
+        # Decide: whether a fault is followed by a restart, or when a stall will be ended.
+        proposal = self._decide(proposal) if proposal else None
         # Act: make it binding. Among several nodes, only what the store has recorded is.
         conclusion = view.commit(proposal)
         # Report: save the incident, log its event, and update the status.
@@ -74,7 +74,12 @@ class Monitor:
         return self._view
 
     def _decide(self, proposal: Conclusion) -> Conclusion | None:
-        detection = proposal.detection
+        detection, decision = proposal.detection, proposal.decision
+        if proposal.end is None and detection and decision:
+            ahead = forecast(detection.verdict, detection.snapshot.ranks, self._context.settings)
+            return replace(proposal, decision=replace(decision, forecast=ahead))
+        if proposal.end is not End.FAULT or decision:
+            return proposal
         if self._context.signals.stops:
             return None  # a scheduler signals the ranks and the watchdog together
         if detection is None:

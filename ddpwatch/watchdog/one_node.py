@@ -8,6 +8,7 @@ from ddpwatch.watchdog.context import RunContext
 from ddpwatch.watchdog.detector import Detector
 from ddpwatch.watchdog.job_view import Conclusion
 from ddpwatch.watchdog.node import Node
+from ddpwatch.watchdog.source_blocks import with_blocks
 
 
 class OneNode:
@@ -38,7 +39,7 @@ class OneNode:
         return self._node.snapshot
 
     def evidence(self, request: SnapshotRequest) -> Snapshot:
-        return self._node.evidence(request)
+        return with_blocks(self._node.evidence(request))
 
     def obstacle(self) -> str | None:
         return None

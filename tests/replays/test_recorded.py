@@ -46,7 +46,7 @@ def test_the_verdict(path):
     verdict = diagnose(incident_file.load(path).snapshot)
     assert [verdict.tier, verdict.cause, verdict.culprits, verdict.suspects] == blame
     assert code is None or any(code in where.code for where in verdict.where)
-    assert len(console.verdict_lines(verdict)) <= 6
+    assert len(console.verdict_lines(verdict)) <= 9
 
 
 def contains(whole, part):

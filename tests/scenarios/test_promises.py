@@ -64,11 +64,9 @@ def test_the_routes_and_the_metrics(launch):
     run.finish(128 + signal.SIGINT)
 
 
-LINGERS = """
-    import threading, time, ddpwatch
-    ddpwatch.heartbeat()
-    threading.Thread(target=lambda: time.sleep(600)).start()
-"""
+def test_the_exit_code_of_a_hang_after_training(launch):
+    script = job("threading.Thread(target=lambda: time.sleep(600)).start()")
+    assert launch.torchrun(script, "--hang-timeout=4", ranks=1).process.wait(180) == 123
 
 
 @pytest.mark.parametrize(
@@ -78,7 +76,6 @@ LINGERS = """
         ("raise SystemExit(42)", [], 1),
         ("pass", ["--on-hang=shrug"], 2),
         ("raise RuntimeError('CUDA error: uncorrectable ECC error encountered')", [], 75),
-        (LINGERS, ["--hang-timeout=2"], 123),
         ("import time; time.sleep(600)", ["--hang-timeout=2"], 124),
     ],
 )

@@ -7,7 +7,7 @@ import select
 import threading
 import time
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from structlog.processors import JSONRenderer, TimeStamper
 from structlog.typing import EventDict
 
 from ddpwatch import text, urls
-from ddpwatch.model import Event, EventName, RunIdentity
+from ddpwatch.model import Event, EventName, RunIdentity, VerdictEvent
 from ddpwatch.report.events import collectors
 from ddpwatch.report.events.event_file import EventFile
 from ddpwatch.report.events.sink import Refused, Sink
@@ -88,7 +88,9 @@ class EventLog:
         self.shares_stderr = True  # with the ranks
         self.listeners: list[Listener] = []
         self._folder = folder
-        self._json = log_format == "json" or (log_format == "auto" and not os.isatty(2))
+        self._terminal = os.isatty(2)
+        self._json = log_format == "json" or (log_format == "auto" and not self._terminal)
+        self._readable_verdicts = log_format != "json"
         self._warned: set[str] = set()
         self._own_errors = 0
         self._held: list[bytes] = []
@@ -109,18 +111,23 @@ class EventLog:
             (line, timestamp), _ = log.msg(event.name, message=event.message, **event.fields)
             for sink in (self._file, *self._collectors):
                 sink.put(line.encode())
-            if self._json:
-                # A rank may have left half a line on stderr, so start a new one in the same write.
-                shown = f"\n{line}" if self.shares_stderr else line
-            else:
-                body = "\n".join(lines or [text.printable(event.message)])
-                shown = f"ddpwatch: {text.conceal(body)}"
-            (self._held.append if hold else self._stderr.put)(f"{text.unicode(shown)}\n".encode())
+            for shown in self._for_stderr(event, line, lines):
+                (self._held.append if hold else self._stderr.put)(text.unicode(shown).encode())
         for listener in self.listeners:
             try:
                 listener(event, timestamp)
             except Exception as error:
                 self.own_error(f"ddpwatch could not take note of {event.name}", error)
+
+    def _for_stderr(self, event: Event, line: str, lines: Sequence[str]) -> Iterator[str]:
+        """Each is one write. It starts a new line, since a rank may have left half of one."""
+        is_verdict = isinstance(event, VerdictEvent)
+        start = "\n" * (self.shares_stderr and (is_verdict or self._json or not self._terminal))
+        if self._json:
+            yield f"{start}{line}\n"
+        if not self._json or (is_verdict and self._readable_verdicts):
+            body = "\n".join(lines or [text.printable(event.message)])
+            yield f"{start}ddpwatch: {text.conceal(body)}\n"
 
     def own_error(self, what: str, error: Exception) -> None:
         """Logs an error in ddpwatch itself, once for each exception type and line that raises."""

@@ -9,7 +9,7 @@ import textwrap
 
 from ddpwatch import text
 from ddpwatch.background import call_with_deadline
-from ddpwatch.model import Excerpt, Verdict, Where
+from ddpwatch.model import Excerpt, Frame, Verdict, Where
 from ddpwatch.report.console import MAX_SITES
 
 BEFORE, AFTER = 4, 2
@@ -45,17 +45,25 @@ def _masked(line: str, before: str) -> str:
     return _OPAQUE.sub(text.MASK, line)
 
 
-def _excerpt(where: Where, root: str) -> Excerpt | None:
-    source = _source(root + where.file)
-    if not 0 < where.line <= len(source):
-        return None
+def source_of(place: Where | Frame, pid: int | None) -> list[str]:
+    """The lines of its file, if this machine has the file that the rank ran. May block.
+
+    `pid` is one of the ranks, whose files may be those of another container.
+    """
+    for root in ("", f"/proc/{pid}/root") if pid else ("",):
+        with contextlib.suppress(OSError, ValueError, SyntaxError, LookupError):
+            source = _source(root + place.file)
+            # A file that was edited since, or another node's of the same name, would mislead.
+            if place.line > 0 and text.redact(source[place.line - 1].strip()[:300]) == place.code:
+                return source
+    return []
+
+
+def _excerpt(where: Where, source: list[str]) -> Excerpt:
     pointed = source[where.line - 1]
-    # A file that was edited since, or another node's of the same name, would mislead.
-    if text.redact(pointed.strip()[:300]) != where.code:
-        return None
     first = max(1, where.line - BEFORE)
     lines = [
-        pointed[: len(pointed) - len(pointed.lstrip())] + where.code
+        pointed[: len(pointed) - len(pointed.lstrip())] + (where.code or "")
         if number == where.line
         else _masked(source[number - 1], source[max(0, number - 2)][:1000])
         for number in range(first, min(len(source), where.line + AFTER) + 1)
@@ -65,20 +73,14 @@ def _excerpt(where: Where, root: str) -> Excerpt | None:
 
 
 def capture(verdict: Verdict, pid: int | None = None) -> tuple[Excerpt, ...]:
-    """The excerpts that can be read in time: the script may be on the mount that hangs the job.
-
-    `pid` is one of the ranks, whose files may be those of another container.
-    """
+    """The excerpts that can be read in time: the script may be on the mount that hangs the job."""
     locations = {(w.file, w.line): w for site in verdict.sites[:MAX_SITES] if (w := site.where)}
     found: list[Excerpt] = []
 
     def read() -> None:
         for where in locations.values():
-            for root in ("", f"/proc/{pid}/root") if pid else ("",):
-                with contextlib.suppress(OSError, ValueError, SyntaxError, LookupError):
-                    if where.code and (excerpt := _excerpt(where, root)):
-                        found.append(excerpt)
-                        break
+            if where.code and (source := source_of(where, pid)):
+                found.append(_excerpt(where, source))
 
     call_with_deadline(read, READ_TIMEOUT_S, None)
     return tuple(found)

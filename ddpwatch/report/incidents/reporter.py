@@ -87,6 +87,8 @@ class Reporter:
             cut_off=snapshot.cut_off,
             leader=leader,
             excerpts=excerpts.capture(verdict, live_pid),
+            blocks=snapshot.blocks,
+            forecast=decision.forecast,
         )
         failure = self._saver.save(self._number, self._incident)
         folder = self._run.path / Archive.name(self._number)
@@ -95,12 +97,15 @@ class Reporter:
         lines = console.incident_lines(self._incident, evidence)
         message = f"{verdict.tier}: {verdict.summary}"
         where = next(iter(verdict.where), None)
-        if name is EventName.STALL_DETECTED:  # brief: the full verdict follows if it is a hang
-            at = f" ({console.short_path(where.file)}:{where.line})" if where else ""
-            message = f"no progress for {text.duration(verdict.stalled_s)}: {verdict.summary}{at}"
+        if name is EventName.STALL_DETECTED:
+            stalled = f"no progress for {text.duration(verdict.stalled_s)}"
+            lines[0] = f"{stalled}; {lines[0]}"
+            message = f"{stalled}: {verdict.summary}"
+            if where:
+                message += (
+                    f"; rank {where.rank} is at {console.short_path(where.file)}:{where.line}"
+                )
             message += f"; not ended, since {verdict.unless}" if verdict.unless else ""
-            detail = f"  {verdict.gpu or 'still watching'}; stacks are in {evidence}"
-            lines = [text.printable(message), text.printable(detail)]
         fields = {
             "tier": verdict.tier,
             "cause": verdict.cause,
@@ -114,6 +119,8 @@ class Reporter:
             "gpu": verdict.gpu,
             "nodes": verdict.nodes,
             "unless": verdict.unless,
+            "divergence": verdict.divergence,
+            "forecast": decision.forecast,
             "stalled_s": verdict.stalled_s,
             "action": decision.action,
             "incident": folder,
@@ -137,7 +144,7 @@ class Reporter:
 
     def _amend(self, action: Action, outcome: str) -> None:
         if self._incident:
-            self._incident = replace(self._incident, action=action, outcome=outcome)
+            self._incident = replace(self._incident, action=action, outcome=outcome, forecast=None)
             self._saver.save(self._number, self._incident)
 
 

@@ -72,6 +72,7 @@ class VerdictStatus:
     file: str | None = None
     line: int | None = None
     incident: str | None = None
+    divergence: str | None = None
 
     @classmethod
     def of(cls, verdict: Verdict, incident: str | None) -> "VerdictStatus":
@@ -86,6 +87,7 @@ class VerdictStatus:
             text.unicode(where.file) if where else None,
             where.line if where else None,
             incident and text.unicode(incident),
+            verdict.divergence and text.shorten(text.redact(text.unicode(verdict.divergence)), 500),
         )
 
 

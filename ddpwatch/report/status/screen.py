@@ -63,14 +63,19 @@ def _heading(status: RunStatus, live: bool, silent: bool) -> Iterator[Text]:
     yield _line(summary.time_spent(status.totals))
 
 
+def _wrapped(words: str, style: str, console: Console, most: int) -> list[Text]:
+    lines = Text(text.printable(words), style).wrap(console, console.width)
+    if len(lines) > most:
+        lines[most - 1].truncate(console.width - 1)
+        lines[most - 1].append("…")
+    return list(lines[:most])
+
+
 def _verdict(status: RunStatus, console: Console, most: int) -> Iterator[Text]:
     if verdict := status.verdict:
-        headline = Text(text.printable(f"{verdict.tier}: {verdict.summary}"), "bold")
-        lines = headline.wrap(console, console.width)
-        if len(lines) > most:
-            lines[most - 1].truncate(console.width - 1)
-            lines[most - 1].append("…")
-        yield from lines[:most]
+        yield from _wrapped(f"{verdict.tier}: {verdict.summary}", "bold", console, most)
+        if verdict.divergence:
+            yield from _wrapped(f"stacks part {verdict.divergence}", "", console, most)
         if verdict.file and verdict.culprits:
             yield _path("  at        ", f"{short_path(verdict.file)}:{verdict.line}", console)
         if verdict.incident:

@@ -37,7 +37,7 @@ def test_a_large_incident_is_streamed_whole_and_told_on_one_screen(tmp_path):
     assert "=== rank 301 on node-37 (" in stacks
     assert "=== ranks 0-300, 302-511 on 64 nodes (" in stacks
     lines = console.incident_lines(incident, "here")
-    assert len(lines) == 6
+    assert len(lines) == 7
     assert lines[1].endswith("on node-37")
 
 
