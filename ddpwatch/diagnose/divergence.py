@@ -17,7 +17,7 @@ from ddpwatch.model import Frame, RankSample, Thread
 MAX_SIDES_SHOWN = 3
 _CALL = re.compile(r"([A-Za-z_]\w*)\(")
 # Functions that only pass a call on: decorators, context managers and nn.Module's dispatch.
-_WRAPPER = re.compile(r"_?(wrap|decorat|inner|fn$|func$|new_\w+$|helper$)|__\w+__$|_call_impl$|<")
+_WRAPPER = re.compile(r"_?(wrap|decorat|inner|fn$|func$|new_\w+$|helper$)|__\w+__$|\w*call_impl$|<")
 _NATIVE = {*dir(builtins), "item", "cpu", "to", "detach", "tolist", "numpy", "mean", "append"}
 _PROCESS_START = ("/multiprocessing/process.py", "/torch/multiprocessing/spawn.py")
 
@@ -41,11 +41,13 @@ class Side:
         on_line, inner = _CALL.findall(self.frames[0].code or ""), self.frames[1:]
         if not inner:
             return phases.callee(Thread("", self.frames)) or self.frames[0].function
+        if "_call_impl" in inner[0].function:
+            return "forward"
         named = [frame.function for frame in inner if not _WRAPPER.match(frame.function)]
         public = next((name for name in named if not name.startswith("_")), None)
         candidates = [name for name in on_line if name not in _NATIVE]
         # A decorator's wrapper hides the name of a function that it has yet to call.
-        hidden = _WRAPPER.match(inner[0].function) and "_call_impl" not in inner[0].function
+        hidden = _WRAPPER.match(inner[0].function)
         if hidden and candidates and not set(named[:1]) & set(on_line):
             return candidates[0] if len(candidates) == 1 else public or candidates[0]
         return public or next(iter(named), inner[0].function)

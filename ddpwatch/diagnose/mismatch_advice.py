@@ -19,11 +19,13 @@ _ON_RANK = re.compile(
     re.I,
 )
 _SAME_ON_ALL = re.compile(r"__name__|rank\w*(\(\))? (!= -1|== -1|>= 0|> -1|is( not)? None)$", re.I)
-_RANK_ZERO_DECORATOR = "/rank_zero.py"
-_SHARDING = re.compile(
-    r"/torch/distributed/(fsdp|_?tensor|_composable/fsdp|checkpoint)/|/deepspeed/"
+_RANK_ZERO_DECORATOR, _C10D = "/rank_zero.py", "/torch/distributed/"
+_SHARDING = re.compile(r"/torch/distributed/(fsdp|_?tensor|_composable/fsdp)/|/deepspeed/runtime/")
+_GATHERS_SHARDS = re.compile(r"state_dict|full_tensor|summon_full|save|clip_grad_norm")
+_ACCELERATE_COLLECTIVES = ("gather", "gather_object", "reduce", "pad_across_processes")
+_EPOCH_END = re.compile(
+    r"on_(advance|run|train|train_epoch|epoch)_end|_?teardown|_finalize_training"
 )
-_GATHERING = re.compile(r"state_dict|full_tensor|summon_full|save|clip_grad_norm|GatheredParam")
 _EVALUATION = re.compile(r"^_?(run_)?(eval|valid|predict)")
 _IN_STEP = (Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER)
 _JOIN = (
@@ -40,27 +42,25 @@ class _Path:
     blocks: tuple[tuple[Frame, Block], ...]
 
     @property
-    def conditions(self) -> list[tuple[Frame, Block]]:
-        return [
-            (f, b) for f, b in self.blocks if not b.loop and not _SAME_ON_ALL.search(b.condition)
-        ]
-
-    @property
     def rank_condition(self) -> str | None:
-        found = (_quote(f, b) for f, b in self.conditions if _ON_RANK.search(b.condition))
-        return next(found, ", under rank_zero_only" if self.within(_RANK_ZERO_DECORATOR) else None)
+        """A condition on the rank that took this side, and no other, to its call."""
+        looping = False
+        for frame, block in self.blocks:
+            looping = looping or block.loop
+            # A `continue` or a `break` that this side did not take is the other side's fault.
+            others_left = looping and self.trains and not block.taken
+            if not block.loop and _ON_RANK.search(block.condition) and not others_left:
+                return _quote(frame, block)
+        return ", under rank_zero_only" if self.within(_RANK_ZERO_DECORATOR) else None
 
     @property
     def loops_alone(self) -> bool:
-        """It is in a loop that the others are not in, and no `if` of its own took it there."""
-        first = next((f_b for f_b in self.blocks if f_b[1].loop or self._leads_in(f_b)), None)
-        if first is None or not first[1].loop:
+        """True if it is in a loop that the others are not in, and no `if` took it there."""
+        frame, block = next(((f, b) for f, b in self.blocks if b.taken), (None, None))
+        if frame is None or block is None or not block.loop:
             return False
-        outer = self.side.frames[: self.side.frames.index(first[0])]
-        return not any("/torch/" in frame.file for frame in outer)  # not a loop over layers
-
-    def _leads_in(self, entry: tuple[Frame, Block]) -> bool:
-        return entry[1].taken and entry in self.conditions
+        outer = self.side.frames[: self.side.frames.index(frame)]
+        return not any(f.file.endswith("/nn/modules/module.py") for f in outer)  # not over layers
 
     @property
     def phase(self) -> Phase:
@@ -69,12 +69,12 @@ class _Path:
 
     @property
     def trains(self) -> bool:
-        return self.phase in _IN_STEP or self.within("/nn/parallel/distributed.py")
+        return self.phase in _IN_STEP or self.within("/nn/modules/module.py", "_wrapped_call_impl")
 
     @property
     def communicates(self) -> bool:
         """Under NCCL a rank runs ahead, and may stand far from the call that went wrong."""
-        return self.trains or self.within("/torch/distributed/")
+        return self.trains or self.within(_C10D)
 
     def within(self, file: str, *functions: str) -> bool:
         return any(
@@ -88,25 +88,18 @@ def _quote(frame: Frame, block: Block) -> str:
 
 
 def _paths(sides: Sequence[Side], blocks: Blocks) -> list[_Path]:
-    def around(frame: Frame) -> tuple[Block, ...]:
-        return blocks.get(f"{frame.file}:{frame.line}", ())
+    def around(frame: Frame) -> list[Block]:
+        found = blocks.get(f"{frame.file}:{frame.line}", ())
+        return [block for block in found if not _SAME_ON_ALL.search(block.condition)]
 
-    live = [side for side in sides if side.frames]
-    shared = set.intersection(*(set(around(side.frames[0])) for side in live))
-    if len(live) == 1:  # the others have left the script, and so every block
-        shared = set()
-    return [
-        _Path(
-            side,
-            tuple(
-                (frame, block)
-                for depth, frame in enumerate(divergence.deciding_frames(side))
-                for block in around(frame)
-                if depth or block not in shared
-            ),
-        )
-        for side in live
-    ]
+    # A side that has finished the script is in no block.
+    shared = set.intersection(*({*around(s.frames[0])} if s.frames else set() for s in sides))
+    paths = []
+    for side in (side for side in sides if side.frames):
+        common, *inner = divergence.deciding_frames(side)
+        own = [(common, block) for block in around(common) if block not in shared]
+        paths.append(_Path(side, (*own, *((f, block) for f in inner for block in around(f)))))
+    return paths
 
 
 def _by_library(path: _Path, who: str) -> str | None:
@@ -123,7 +116,9 @@ def _by_library(path: _Path, who: str) -> str | None:
             f"{who} in a metric's `compute`, which syncs with every rank. Call compute() on all"
             " ranks and print on one, or make the metric with sync_on_compute=False."
         )
-    if path.within("/accelerate/utils/operations.py") or path.within("/trainer_pt_utils.py"):
+    in_library = any(f.function == call and not phases.is_users(f.file) for f in path.side.frames)
+    evaluates = in_library and _EVALUATION.match(call)
+    if evaluates or path.within("/accelerate/utils/operations.py", *_ACCELERATE_COLLECTIVES):
         return (
             f"{who} in `{call}`, which gathers from every rank. Run it on all ranks, and use the"
             " result on one."
@@ -173,7 +168,7 @@ def _uneven(path: _Path, others: Sequence[int]) -> str:
 
 def _unusual(paths: Sequence[_Path]) -> list[_Path]:
     """Those that may hold the extra call, the likeliest first. A training step is the usual one."""
-    return sorted((p for p in paths if p.communicates), key=lambda p: p.phase is Phase.BACKWARD)
+    return sorted((p for p in paths if p.communicates), key=lambda p: p.trains)
 
 
 def _choose(sides: Sequence[Side], paths: Sequence[_Path]) -> tuple[str, _Path | None] | None:
@@ -188,13 +183,12 @@ def _choose(sides: Sequence[Side], paths: Sequence[_Path]) -> tuple[str, _Path |
         if path.loops_alone:
             return _uneven(path, sorted(everyone - set(path.side.numbers))), None
     for path in unusual:
-        who, call = f"only {are(path.side.numbers)}", path.side.call
-        gathers = any(_GATHERING.search(frame.function) for frame in path.side.frames[1:])
-        gathers = gathers or bool(_EVALUATION.match(call))
+        who = f"only {are(path.side.numbers)}"
+        gathers = any(_GATHERS_SHARDS.search(frame.function) for frame in path.side.frames[1:])
         if advice := _by_library(path, who) or (gathers and _sharded(path, who)):
             return advice, None
     for path in unusual:
-        own = [(f, b) for f, b in path.conditions if phases.is_users(f.file) and b.taken]
+        own = [(f, b) for f, b in path.blocks if phases.is_users(f.file) and b.taken and not b.loop]
         if own and path.phase is not Phase.BACKWARD:
             return _in_branch(path, _quote(*own[0])), None
     for path in paths:
@@ -205,27 +199,34 @@ def _choose(sides: Sequence[Side], paths: Sequence[_Path]) -> tuple[str, _Path |
     return None
 
 
+def _general(advice: str, paths: Sequence[_Path]) -> str:
+    """Where no loop or condition explains it."""
+    ended = next((path.side for path in paths if _EPOCH_END.fullmatch(path.side.call)), None)
+    if ended and any(path.trains for path in paths):
+        return (
+            f"{are(ended.numbers)} past the end of the epoch, in `{ended.call}`, while others still"
+            " train: uneven batches. Give every rank the same number, as a DistributedSampler does."
+        )
+    if len(paths) < 2:
+        return advice
+    direct = all(path.side.frames[1:2] and _C10D in path.side.frames[1].file for path in paths)
+    if direct and not phases.is_users(paths[0].side.frames[0].file):
+        advice = (
+            "the ranks are one call apart in a library's code, so one made an extra collective"
+            " earlier. Look for a barrier, save_checkpoint or log under a condition on the rank."
+        )
+    calls = {path.side.call: path.side for path in paths[: divergence.MAX_SIDES_SHOWN]}
+    named = "; ".join(f"{are(side.numbers)} in `{call}`" for call, side in calls.items())
+    return f"{advice} Here, {named}." if len(calls) > 1 else advice
+
+
 def refine(verdict: Verdict, sides: Sequence[Side], blocks: Blocks) -> Verdict:
-    """Leaves the verdict's own, general advice where the stacks suggest nothing better."""
     if not sides or verdict.cause not in CAUSES:
         return verdict
     paths = _paths(sides, blocks)
-    if (chosen := _choose(sides, paths)) is None:
-        calls = {path.side.call: path.side for path in paths[: divergence.MAX_SIDES_SHOWN]}
-        named = "; ".join(f"{are(side.numbers)} in `{call}`" for call, side in calls.items())
-        return (
-            replace(verdict, advice=f"{verdict.advice} Here, {named}.")
-            if len(calls) > 1
-            else verdict
-        )
-    advice, guarded = chosen
-    verdict = replace(verdict, advice=advice)
+    advice, guarded = _choose(sides, paths) or (_general(verdict.advice, paths), None)
+    verdict, extra = replace(verdict, advice=advice), guarded.side.numbers if guarded else []
     # Ranks that finished are not at fault for a call that as few others made under a condition.
-    if (
-        guarded
-        and verdict.cause is Cause.HOLDOUT_ENDED
-        and len(guarded.side.ranks) <= len(verdict.culprits)
-    ):
-        suspects = ordered([*verdict.culprits, *guarded.side.numbers])
-        return replace(verdict, culprits=(), suspects=suspects)
+    if verdict.cause is Cause.HOLDOUT_ENDED and 0 < len(extra) <= len(verdict.culprits):
+        return replace(verdict, culprits=(), suspects=ordered([*verdict.culprits, *extra]))
     return verdict

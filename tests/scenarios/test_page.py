@@ -68,7 +68,7 @@ def test_a_real_deadlock(launch, browser):
     folder = run.incident_paths()[0].parent.rename(launch.folder / "moved")
     seen = opened(browser, folder / "report.html")
     assert seen("h1") == [verdict["summary"]]
-    assert verdict["advice"] in seen("#verdict dd")
+    assert {verdict["advice"], verdict["divergence"]} <= set(seen("#verdict dd"))
     assert {"else:", "dist.barrier()"} <= set(seen(".source code"))
     assert sorted(seen(".box .who")) == ["rank 0", "rank 1"]
     assert [cell.split()[0] for cell in seen("td.mark")] == ["all_reduce", "barrier"]

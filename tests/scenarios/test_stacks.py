@@ -1,6 +1,7 @@
 """`ddpwatch dump`, and stacks where ptrace is denied."""
 
 import os
+import re
 import shutil
 import sys
 
@@ -40,6 +41,7 @@ def test_dump_finds_the_odd_rank_from_the_launcher_or_from_any_rank(launch):
             pytest.skip("this user may not trace processes")
         wait_for(lambda pid=pid: "=== ranks 0, 2" in launch.ddpwatch("dump", pid).finish(0).stdout)
         said = launch.runs[-1].stdout
+        assert re.search(r"stacks part in train.py, rank 1 is in `wait` .* in `barrier`", said)
         assert said.endswith("odd one out: rank 1\n")
         assert (
             said.index("=== rank 1 ")

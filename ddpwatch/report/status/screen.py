@@ -71,10 +71,11 @@ def _wrapped(words: str, style: str, console: Console, most: int) -> list[Text]:
     return list(lines[:most])
 
 
-def _verdict(status: RunStatus, console: Console, most: int) -> Iterator[Text]:
+def _verdict(status: RunStatus, console: Console, height: int | None) -> Iterator[Text]:
+    most = 3 if height else 12
     if verdict := status.verdict:
         yield from _wrapped(f"{verdict.tier}: {verdict.summary}", "bold", console, most)
-        if verdict.divergence:
+        if verdict.divergence and (height is None or height >= 18):
             yield from _wrapped(f"stacks part {verdict.divergence}", "", console, most)
         if verdict.file and verdict.culprits:
             yield _path("  at        ", f"{short_path(verdict.file)}:{verdict.line}", console)
@@ -184,7 +185,7 @@ def render(
     top: list[Text] = [*_heading(status, live, silent)]
     if height:
         top[1].append("; q quits", "dim")
-    top += _verdict(status, console, 3 if height else 12)
+    top += _verdict(status, console, height)
     gpus = list(_other_gpus(status))
     attempts = list(_attempts(status, MAX_ATTEMPTS if height else len(status.attempts)))
     events = list(_events(status, MAX_EVENTS))

@@ -25,7 +25,9 @@ NOW = "2026-01-02T03:04:05.678Z"
 
 
 def status(ranks=(), words="rank 1 is standing still " * 20, **more):
-    verdict = VerdictStatus("silent", words, words, (1,), file=words, line=3, incident=words)
+    verdict = VerdictStatus(
+        "silent", words, words, (1,), file=words, line=3, incident=words, divergence=words
+    )
     whole = RunStatus(
         *(1, words, words, 9, NOW, RunState.STALLED),
         verdict=verdict,
@@ -95,3 +97,7 @@ def test_the_jobs_text_stays_text():
     assert r"[/bold] [red]x :smile: \x1b]0;t\x07 \x9b2J \u202e \udcff\nend" in shown
     assert shown.isprintable()
     assert as_json(odd).strip().isprintable()
+
+
+def test_it_shows_where_the_stacks_part():
+    assert "stacks part in `fit`" in lines(status([rank(0)], words="in `fit`"))
