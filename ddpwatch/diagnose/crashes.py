@@ -1,14 +1,14 @@
 """The verdict on a job that failed: the rank that failed first, not its victims."""
 
 import signal
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
 from ddpwatch import text
-from ddpwatch.diagnose import errors, gpu_health, phases, waits
-from ddpwatch.diagnose.verdicts import ONE_CALL_MORE, headline, left_early, minority, ordered, place
+from ddpwatch.diagnose import aborts, errors, gpu_health, phases, waits
+from ddpwatch.diagnose.errors.distributed import MISMATCH_ADVICE
+from ddpwatch.diagnose.verdicts import ONE_CALL_MORE, headline, left_early, ordered, place
 from ddpwatch.diagnose.waits import Ranks
 from ddpwatch.model import Cause, Phase, RankSample, Retry, Snapshot, State, Tier, Verdict
 
@@ -48,9 +48,17 @@ def _has_failed(rank: RankSample) -> bool:
 
 def _aborted_by_backend(rank: RankSample) -> bool:
     """True if a thread that runs no Python aborted the rank, as gloo's and NCCL's threads do."""
-    in_python = any(thread.name == "current thread" for thread in rank.threads)
-    seen = rank.distributed and rank.training_thread is not None
-    return _signal(rank) == signal.SIGABRT and seen and not in_python and not rank.failure
+    aborted = _signal(rank) == signal.SIGABRT
+    return aborted and rank.distributed and aborts.died_in_native_thread(rank)
+
+
+def _aborted_in_collective(rank: RankSample) -> bool:
+    """Goes by the stack, since a rank's last report may be older than its process group.
+
+    The signal is unknown if another rank started this one, as under Lightning's own launcher.
+    """
+    aborted = rank.exit_code is None or _signal(rank) == signal.SIGABRT
+    return aborted and aborts.died_in_native_thread(rank) and aborts.waits_in(rank) is not None
 
 
 def _is_victim(rank: RankSample) -> bool:
@@ -78,7 +86,7 @@ def _death(rank: RankSample) -> Death:
             happened = f"called sys.exit({text.shorten(failure.message, 200)})"
         if kind := _kind(rank):
             return Death(kind.cause, happened, kind.advice, kind.retry)
-        advice = "an error in the script or its data, at the line shown."
+        advice = "ddpwatch does not know this error. Start from the line shown, and its traceback."
         return Death(Cause.EXCEPTION, happened, advice)
     if rank.oom_killed:
         advice = "the host, or the job's cgroup, ran out of memory. Use fewer loader workers, or"
@@ -89,6 +97,8 @@ def _death(rank: RankSample) -> Death:
         advice = "a fault in native code: an extension, a library or a driver."
         if number == signal.SIGKILL:
             advice = "the OOM killer (see dmesg), a scheduler's limit, or somebody's kill -9."
+        elif number == signal.SIGBUS:
+            advice = "mapped memory was not there: /dev/shm is full, or a mapped file was cut off."
         elif number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             advice = "something other than ddpwatch signalled it."
         return Death(Cause.SIGNAL, f"was killed by {name}", advice)
@@ -121,21 +131,36 @@ def _blame_first(failed: list[RankSample]) -> Verdict:
 
 
 def _mismatch(ranks: Ranks, failed: list[RankSample]) -> Verdict | None:
-    """gloo aborts whichever rank receives too much, so the places decide, not who died."""
-    sides = defaultdict(list)
-    for rank in ranks.values():
-        where = phases.where(rank, at_raise=True)
-        if where and where.phase in (Phase.COLLECTIVE, Phase.BACKWARD):
-            sides[place(where)].append(rank.rank)
-    if len(sides) < 2:
+    found = aborts.find(ranks, failed)
+    if found is None:
         return None
-    involved = [rank for side in sides.values() for rank in side]
-    culprits = minority(list(sides.values()), len(ranks) - len(involved))
     who = text.name_ranks(rank.rank for rank in failed)
-    summary = f"{who} {_death(failed[0]).happened} while ranks were in different collective calls"
-    advice = "the calls' sizes don't match. Look for a collective under a condition on the rank or"
-    death = Death(Cause.COLLECTIVE_MISMATCH, "", f"{advice} the data.", Retry.NO)
-    return death.verdict(summary, culprits, () if culprits else involved)
+    happened, advice = _death(failed[0]).happened, MISMATCH_ADVICE
+    if not failed[0].failure:
+        happened = f"{'was' if len(failed) == 1 else 'were'} aborted"
+    if found.sides > 1:
+        summary = f"{who} {happened} while ranks were in different collective calls"
+    elif failed[0].failure:
+        summary = f"{who} {happened}"
+    else:
+        summary = f"{who} {happened} in a collective call, as gloo does when the sizes don't match"
+        advice = "give the call tensors of one shape and type on every rank. The output above has"
+        advice += " the reason for the abort."
+    death = Death(Cause.COLLECTIVE_MISMATCH, happened, advice, Retry.NO)
+    verdict = death.verdict(summary, found.culprits, () if found.culprits else found.involved)
+    return replace(verdict, waiting=ordered(found.involved))
+
+
+def _gloo_abort(ranks: Ranks, failed: list[RankSample]) -> Verdict | None:
+    """No peer's exit makes gloo abort a rank, so only a failure of a peer's own comes first."""
+    aborted = list(filter(_aborted_in_collective, failed))
+    if not aborted or not aborts.uses_gloo(ranks, aborted):
+        return None
+    for rank in ranks.values():
+        explained = _aborted_in_collective(rank) or _maybe_stopped_by_launcher(rank)
+        if (_has_failed(rank) or phases.failure_of(rank)) and not (explained or _is_victim(rank)):
+            return None
+    return _mismatch(ranks, aborted)
 
 
 def _finished_early(
@@ -144,11 +169,11 @@ def _finished_early(
     left = [rank.rank for rank in finished]
     who, needy = text.name_ranks(left), text.name_ranks(rank.rank for rank in victims)
     summary = f"{who} finished while {needy} still needed it, and so failed"
-    advice = f"{who} left the loop early: uneven batches or a skipped step. See DDP's join()."
+    advice = f"{who} made fewer collective calls than the others. Every rank must make the same."
     death = Death(Cause.HOLDOUT_ENDED, "", advice, Retry.NO)
     waiters = [rank for rank in (*victims, *peers) if rank.rank not in left]
     if left_early(finished, waiters):
-        return death.verdict(summary, left)
+        return replace(death.verdict(summary, left), waiting=ordered(r.rank for r in victims))
     everyone = [*left, *(rank.rank for rank in waiters)]
     return replace(death.verdict(summary, (), everyone), advice=ONE_CALL_MORE)
 
@@ -187,7 +212,8 @@ def _explain_victims(ranks: Ranks, victims: list[RankSample]) -> Verdict:
 
 def _check_architecture(verdict: Verdict, ranks: Ranks, snapshot: Snapshot) -> Verdict:
     """On a GPU that the build has no kernels for, CUDA raises errors of several kinds."""
-    if verdict.cause in (Cause.CUDA_VERSION, Cause.CUDA_BAD_ARGUMENT, Cause.CUDA_EXECUTION):
+    kernels = Cause.CUDA_VERSION, Cause.CUDA_BAD_ARGUMENT, Cause.CUDA_EXECUTION
+    if verdict.cause in (*kernels, Cause.GPU_LIBRARY_FAILED):
         for gpu in gpu_health.gpus_of([ranks[n] for n in verdict.culprits], snapshot.gpus):
             if note := errors.unsupported_gpu(gpu, snapshot.versions.get("architectures", "")):
                 return replace(verdict, cause=Cause.CUDA_VERSION, advice=f"{note}.", retry=Retry.NO)
@@ -205,7 +231,9 @@ def diagnose(ranks: Ranks, snapshot: Snapshot) -> Verdict:
         own = [r for r in own if (r.ended_s or 0) + 2 >= first_victim_s or r.failure] or own
         stopped = [r for r in stopped if (r.ended_s or 0) + TOGETHER_S >= first_victim_s]
     finished = any(rank.exit_code == 0 for rank in ranks.values())
-    if own or (stopped and not (victims and finished)):
+    if mismatch := _gloo_abort(ranks, failed):
+        verdict = mismatch
+    elif own or (stopped and not (victims and finished)):
         verdict = _blame_first(own or stopped)
     elif victims:
         verdict = _explain_victims(ranks, victims)
@@ -213,5 +241,5 @@ def diagnose(ranks: Ranks, snapshot: Snapshot) -> Verdict:
         summary = "the command failed, though none of its ranks did"
         return Death(Cause.LAUNCHER_FAILED, "", SEE_OUTPUT).verdict(summary, ())
     waiting = {n for n, rank in ranks.items() if _is_victim(rank) or rank.waiting_s is not None}
-    waiting -= {*verdict.culprits, *verdict.suspects}
+    waiting = waiting.union(verdict.waiting) - {*verdict.culprits, *verdict.suspects}
     return replace(_check_architecture(verdict, ranks, snapshot), waiting=ordered(waiting))

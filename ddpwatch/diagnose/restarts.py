@@ -27,6 +27,7 @@ class Restarts:
         self._settings = settings
         self._signatures: list[object] = []
         self._early_failures = 0  # attempts in a row that hardly trained
+        self._damaged: str | None = None  # the checkpoint that the last attempt could not load
         self._busy_ports = {given_port} - {None}  # a restart would fail on these again
 
     def decide(self, verdict: Verdict, snapshot: Snapshot, obstacle: str | None = None) -> Decision:
@@ -37,6 +38,7 @@ class Restarts:
         self._early_failures = 0 if steps >= STEPS_TO_TRUST else self._early_failures + 1
         self._signatures.append(_signature(verdict, snapshot))
         repeats = self._signatures[-SAME_FAILURES:].count(self._signatures[-1])
+        stays_damaged = self._checkpoint_stays_damaged(verdict, trained=steps >= STEPS_TO_TRUST)
         if verdict.cause == Cause.EXIT_HANG:
             return Decision(Action.KILL, "training had finished", Exit.HUNG_AT_EXIT)
         if reason := gpu_health.unfit(gpu_health.gpus_used(snapshot.ranks, snapshot.gpus)):
@@ -55,6 +57,8 @@ class Restarts:
             return Decision(Action.KILL, reason, code)
         if obstacle:
             return Decision(Action.KILL, obstacle, code)
+        if stays_damaged:
+            return Decision(Action.KILL, "a restart would load the same damaged checkpoint", code)
         if repeats >= SAME_FAILURES:
             reason = f"{repeats} attempts in a row failed the same way at the same step"
             return Decision(Action.KILL, reason, code)
@@ -78,6 +82,19 @@ class Restarts:
         again = port is not None and port in self._busy_ports
         self._busy_ports.add(port)
         return again
+
+    def _checkpoint_stays_damaged(self, verdict: Verdict, *, trained: bool) -> bool:
+        """True if the file is older than the attempt, or the attempt before failed on it too.
+
+        A newer one gets one more try, since another rank may only have been writing it. An attempt
+        that trained did not resume from the file, which may be one sample of its data.
+        """
+        before, self._damaged = self._damaged, None
+        if verdict.cause != Cause.CHECKPOINT_DAMAGED or trained:
+            return False
+        file = verdict.exception and verdict.exception.file
+        self._damaged = file.path if file else ""
+        return self._damaged == before or bool(file and file.changed_since_start is False)
 
     def decide_blindly(self) -> Decision:
         """For a crash that has no verdict, only the budget counts."""

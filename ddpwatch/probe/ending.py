@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import errno
 import functools
+import os
 import sys
 import threading
 from types import FrameType
 from typing import Any, Callable, NoReturn
 
-from . import exceptions, frames, source
+from . import exceptions, frames, limits, source
 
 
 class NotingExit:
@@ -33,6 +35,14 @@ def shutting_down(main: FrameType | None) -> bool:
     return getattr(threading, "_SHUTTING_DOWN", False) or any(
         frame.f_code.co_name == "_exit_function" for frame in frames.walk(main)
     )
+
+
+def _out_of_descriptors() -> bool:
+    try:
+        os.close(os.open("/", os.O_PATH))
+    except OSError as error:
+        return error.errno == errno.EMFILE
+    return False
 
 
 def _fatal(error: BaseException, handled: object) -> dict[str, Any]:
@@ -79,6 +89,9 @@ class Ending:
             places = exceptions.raised_in(error)
             if not places or places[-1][0].f_back is None:
                 self._uncaught = True
+                # The script is dead, but its frames keep its files open, and a report needs one.
+                if _out_of_descriptors():
+                    limits.allow_more_files()
                 self._facts = {"exit_code": 1, **_fatal(error, self.handled)}
         # If training went on after sys.exit, the script caught the SystemExit.
         return self._facts if self._uncaught or progress == self._progress else {}

@@ -6,7 +6,7 @@ import sys
 from types import FrameType, TracebackType
 from typing import Any
 
-from . import frames
+from . import failed_file, frames
 
 MAX_CAUSES = 8
 
@@ -43,8 +43,8 @@ def _message(error: BaseException, limit: int) -> str:
     return frames.text(message, limit + 100)
 
 
-def _causes(error: BaseException, handled: object) -> list[str]:
-    """Its chain of causes, without the `handled` exception and what led to that."""
+def _chain(error: BaseException, handled: object) -> list[BaseException]:
+    """It and its causes, without the `handled` exception and what led to that."""
     chain = [error]
     for link in chain:
         members = link.exceptions if "ExceptionGroup" in type(link).__name__ else ()  # type: ignore[attr-defined]
@@ -53,15 +53,20 @@ def _causes(error: BaseException, handled: object) -> list[str]:
             known = any(cause is seen for seen in chain)
             if cause is not None and not past and not known and len(chain) <= MAX_CAUSES:
                 chain.append(cause)
-    return [f"{type(cause).__name__}: {_message(cause, 1000)}" for cause in chain[1:]]
+    return chain
 
 
 def failure(error: BaseException, fatal: bool, handled: object = None) -> dict[str, Any]:
     """`handled` is the mark of an exception inside whose handler the script has made progress."""
+    chain = _chain(error, handled)
+    stack = (frame for link in chain for frame, _ in raised_in(link))
     return {
         "type": frames.text(type(error).__name__),
         "message": _message(error, 4000),
         "frames": frames.describe(raised_in(error), source=True),
         "fatal": fatal,
-        "causes": _causes(error, handled),
+        "causes": [f"{type(cause).__name__}: {_message(cause, 1000)}" for cause in chain[1:]],
+        "wraps": error.__cause__ is not None,
+        # One that is being handled is described again and again, and the script may yet go on.
+        "file": failed_file.describe(chain, stack) if fatal else None,
     }

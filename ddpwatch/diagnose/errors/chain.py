@@ -1,0 +1,50 @@
+"""The separate errors in one failure: its causes, and those that its message relays."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ddpwatch.model import Failure, Frame
+
+_TRACEBACK = re.compile(r"Traceback \(most recent call last\):.*\n")
+_FRAME = re.compile(r'^ +File "(.*)", line \d+, in (.*)\n(?:    (.*))?', re.M)
+_UNINDENTED = re.compile(r"^\S", re.M)
+_MODULE = re.compile(r"^(\w+\.)+(?=\w+(:|$))")
+
+
+class Error(NamedTuple):
+    message: str  # as `Type: message`
+    calls: str  # as ErrorPattern.matches takes them
+
+
+def _calls(frames: Sequence[Frame]) -> str:
+    places = [f"{frame.file}:{frame.function}" for frame in frames]
+    return "\n".join([*places, frames[0].code or ""]) if frames else ""
+
+
+def _relayed(traceback: str) -> Error:
+    end = _UNINDENTED.search(traceback)
+    stack, message = (
+        (traceback[: end.start()], traceback[end.start() :]) if end else (traceback, "")
+    )
+    frames = [Frame(file, 0, function, code) for file, function, code in _FRAME.findall(stack)]
+    return Error(_MODULE.sub("", message.strip()), _calls(frames[::-1]))
+
+
+def unwrap(message: str, calls: str = "") -> list[Error]:
+    """The errors in a message, the latest first.
+
+    Loader workers, mp.spawn and distributed checkpoints relay whole tracebacks. The source lines
+    in those are left out, since they can hold any words.
+    """
+    own, *tracebacks = _TRACEBACK.split(message)
+    return [*map(_relayed, reversed(tracebacks)), Error(own.strip(), calls)]
+
+
+def errors_in(failure: Failure) -> list[Error]:
+    """The error that the script failed with, and then those that led to it, the earliest first."""
+    latest, *earlier = unwrap(f"{failure.type}: {failure.message}", _calls(failure.frames))
+    # The causes' frames are not kept, but the call that had the file is.
+    call = failure.file.call if failure.file else ""
+    earlier += [error for cause in failure.causes for error in unwrap(cause, call)]
+    return [latest, *reversed(earlier)]
