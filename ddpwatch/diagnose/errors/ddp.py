@@ -70,7 +70,8 @@ PATTERNS = (
         Retry.NO,
         "a tensor changed between forward and backward; torch.autograd.set_detect_anomaly(True)"
         " shows which. DDP itself overwrites buffers, such as BatchNorm's, in each forward: with"
-        " two forwards to one backward, pass broadcast_buffers=False.",
+        " two forwards to one backward, pass broadcast_buffers=False (from torch 2.13,"
+        " forward_sync_buffers=False).",
     ),
     ErrorPattern(
         Cause.DEVICE_MISMATCH,

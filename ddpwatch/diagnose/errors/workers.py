@@ -22,6 +22,15 @@ PATTERNS = (
         ' under `if __name__ == "__main__":`.',
     ),
     ErrorPattern(
+        Cause.EXIT_CODE,
+        # With an exception in the spawned function, it would be a ProcessRaisedException.
+        r"^ProcessExitedException: process \d+ terminated with exit code 1$",
+        Retry.MAYBE,
+        "a spawned process called exit, or failed as it imported the script again. See its output"
+        ' above, and check that the script\'s work is under `if __name__ == "__main__":`.',
+        general=True,
+    ),
+    ErrorPattern(
         Cause.NOT_PICKLABLE,
         _UNPICKLABLE,
         Retry.NO,
