@@ -47,7 +47,7 @@ EXPECTED = {
     "static_graph_that_changes": ("ddp_graph_changed", "Drop it"),
     "reentrant_checkpoints": ("ddp_marked_twice", "use_reentrant=False"),
     "different_models": ("ddp_models_differ", "Build the same one"),
-    "two_forwards_over_batch_norm": ("inplace_modification", "broadcast_buffers=False"),
+    "relu_in_place": ("inplace_modification", "inplace=True"),
     "too_large_a_thread": ("process_limit", "ulimit -u"),
 }
 

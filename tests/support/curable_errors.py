@@ -276,32 +276,25 @@ def world_too_large(cured):
     dist.TCPStore("127.0.0.1", 0, 1 if cured else 2, True, timedelta(seconds=60 if cured else 0.2))
 
 
-def on_two_ranks(work):
-    """Runs `work(rank)` here as rank 1, which receives DDP's broadcasts, and in a fork."""
-
-    def run(rank):
-        dist.init_process_group("gloo", store=dist.FileStore(path, 2), rank=rank, world_size=2)
-        work(rank)
-
-    path = f"store-{time.monotonic_ns()}"
-    peer = torch.multiprocessing.get_context("fork").Process(target=run, args=(0,))
-    peer.start()
-    CLEANUP.callback(peer.kill)
-    run(1)
-
-
 @case
 def different_models(cured):
-    on_two_ranks(lambda rank: DistributedDataParallel(nn.Linear(2, 2, bias=cured or rank == 0)))
+    def wrap(rank):
+        store = dist.FileStore(f"store-{cured}", 2)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
+        DistributedDataParallel(nn.Linear(2, 2, bias=cured or rank == 0))
+
+    peer = torch.multiprocessing.get_context("fork").Process(target=wrap, args=(0,))
+    peer.start()
+    CLEANUP.callback(peer.join)
+    wrap(1)
 
 
 @case
-def two_forwards_over_batch_norm(cured):
-    def step(_):
-        model = DistributedDataParallel(nn.BatchNorm1d(2), broadcast_buffers=not cured)
-        (model(torch.randn(4, 2)) + model(torch.randn(4, 2))).sum().backward()
-
-    on_two_ranks(step)
+def relu_in_place(cured):
+    join()
+    relu = nn.ReLU(inplace=not cured)
+    model = Layers(lambda self, batch, _: self.second(relu(self.first(batch).sigmoid())))
+    train(DistributedDataParallel(model))
 
 
 @case

@@ -19,7 +19,7 @@ class Error(NamedTuple):
 
 def _calls(frames: Sequence[Frame]) -> str:
     places = [f"{frame.file}:{frame.function}" for frame in frames]
-    return "\n".join([*places, frames[0].code or ""]) if frames else ""
+    return "\n".join([*places, *(f"> {frame.file}: {frame.code or ''}" for frame in frames[:1])])
 
 
 def _relayed(traceback: str) -> Error:

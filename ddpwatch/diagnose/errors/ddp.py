@@ -69,9 +69,9 @@ PATTERNS = (
         r"needed for gradient computation has been modified by an inplace operation",
         Retry.NO,
         "a tensor changed between forward and backward; torch.autograd.set_detect_anomaly(True)"
-        " shows which. DDP itself overwrites buffers, such as BatchNorm's, in each forward: with"
-        " two forwards to one backward, pass broadcast_buffers=False (from torch 2.13,"
-        " forward_sync_buffers=False).",
+        " shows which. Look for inplace=True, `+=` or an early optimizer step. In older torch, DDP"
+        " also changes buffers in each forward: with two forwards to one backward, pass"
+        " broadcast_buffers=False.",
     ),
     ErrorPattern(
         Cause.DEVICE_MISMATCH,

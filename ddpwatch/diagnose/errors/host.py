@@ -82,7 +82,7 @@ PATTERNS = (
         "the file system failed, or its mount lost the server. Check the mount and dmesg on this"
         " node.",
         # Sockets and terminals give the same errors.
-        unless=r"gloo|nccl|^Dist\w+Error|/(socket|ssl|pty|asyncio/\w+|tqdm/\w+)\.py:|\bsock"
+        unless=r"gloo/|nccl\w+Error|^Dist\w+Error|^> \S*/(socket|ssl|pty|(asyncio|tqdm)/\w+)\.py:"
         r"|\.(shutdown|getpeername|recv|send(all)?)\(|\b(print|input)\(|sys\.std(out|err|in)",
     ),
     ErrorPattern(
@@ -139,7 +139,7 @@ PATTERNS = (
         Retry.MAYBE,
         "no more processes can be started. Raise `ulimit -u` or the container's limit of pids, or"
         " use fewer loader workers.",
-        within=r"os\.fork\(|fork_exec\(|/subprocess\.py:_execute_child|/multiprocessing/popen_",
+        within=r"os\.fork\(|/subprocess\.py:_execute_child|^> .*/multiprocessing/popen_",
     ),
     ErrorPattern(
         Cause.LIBRARY_MISMATCH,

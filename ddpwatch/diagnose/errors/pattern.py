@@ -19,7 +19,7 @@ class ErrorPattern:
     unless: str = ""  # must be found neither there nor in the message
 
     def matches(self, message: str, calls: str) -> bool:
-        """`calls` has a `file:function` line for each frame, and the source that raised."""
+        """`calls` has a `file:function` line for each frame, then `> file: source` of the raise."""
         return bool(
             re.search(self.pattern, message)
             and re.search(self.within, calls, re.M)

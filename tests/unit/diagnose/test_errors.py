@@ -89,6 +89,12 @@ def test_the_frames_decide_where_the_words_do_not(message, frame, cause):
     assert cause_of(message, frame) == cause
 
 
+def test_a_progress_bar_excuses_only_an_io_error_of_its_own():
+    message, bar = "OSError: [Errno 5] Input/output error", Frame("/v/tqdm/std.py", 1, "__iter__")
+    assert cause_of(message, line(3, "file.read()"), bar) == "file_system"
+    assert cause_of(message, bar, line(3)) == "unknown"
+
+
 def test_a_specific_cause_wins_over_the_error_that_wraps_it():
     assert cause_of(HIDDEN, causes=("OSError: [Errno 122] Disk quota exceeded",)) == "disk_full"
     bus = "RuntimeError: DataLoader worker (pid 7): Bus error. workers are out of shared memory"
