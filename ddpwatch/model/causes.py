@@ -28,6 +28,12 @@ class Cause(StrEnum):
     EXIT_BLOCKED = "exit_blocked"
     HOLDOUT_WORKING = "holdout_working"
     PAUSED = "paused"
+    DUPLICATE_RANK = "duplicate_rank"
+    STARTUP_MISMATCH = "startup_mismatch"
+    FORK_DEADLOCK = "fork_deadlock"
+    LOCK_DEADLOCK = "lock_deadlock"
+    WORKER_LOST = "worker_lost"
+    LOADER_EMPTY = "loader_empty"
     # Crashes, by how the process ended
     EXCEPTION = "exception"
     EXIT_CODE = "exit_code"
