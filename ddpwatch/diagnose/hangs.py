@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from ddpwatch.diagnose import deadlocks, node_summary, phases, waits, work
+from ddpwatch.diagnose import child_deadlocks, deadlocks, node_summary, phases, startup, waits, work
 from ddpwatch.diagnose.holdouts import ELSEWHERE, diagnose_holdouts, works
 from ddpwatch.diagnose.verdicts import are, has_failed, ordered, place, with_clocks
 from ddpwatch.diagnose.waits import Ranks, Wait
@@ -27,6 +27,11 @@ class Finding:
     verdict: Verdict
     waits: list[Wait]
     mismatch: bool = False
+    otherwise: Verdict | None = None  # for a wait on a rank's own children, if the proof fails
+
+    @property
+    def on_children(self) -> bool:
+        return self.otherwise is not None
 
 
 def _silent(cause: Cause, summary: str, advice: str, suspects: Collection[int] = ()) -> Verdict:
@@ -51,6 +56,11 @@ def _held_up(ranks: Ranks, found: list[Wait], holdouts: set[int]) -> Verdict:
     unread = any(ranks[n].unread for wait in direct for n in wait.waiters)
     if unread and verdict.tier is not Tier.WORKING and not any(w.recorded for w in direct):
         verdict = _undecided(verdict, holdouts)
+    return _with_waiters(verdict, found, direct)
+
+
+def _with_waiters(verdict: Verdict, found: list[Wait], direct: list[Wait]) -> Verdict:
+    """`direct` are the waits that the verdict's ranks hold up themselves."""
     waiters = waits.all_waiters(found) - set(verdict.culprits)
     if waiters and direct:
         waiting = f"{are(waiters)} waiting in {direct[0].operation}"
@@ -143,11 +153,34 @@ def _abandoned(wait: Wait, ranks: Ranks) -> bool:
     return gone and all(works(ranks[n]) and not work.blocked(ranks[n]) for n in wait.waiters)
 
 
+def _at_startup(ranks: Ranks) -> Finding | None:
+    verdict = startup.diagnose(ranks)
+    if verdict is None or any(works(r) and not work.stands_still(r) for r in ranks.values()):
+        return None
+    wait = Wait("init_process_group", waiters=set(ranks))
+    for rank in ranks.values():
+        wait.expires(rank.call.timeout_s if rank.call else rank.timeout_s, rank.still_s or 0)
+    return Finding(with_clocks(verdict, ranks, [wait], ranks.keys()), [wait])
+
+
+def _on_children(ranks: Ranks, stall: Finding, watched: Collection[int]) -> Finding | None:
+    """The proof, if there is one, that a holdout waits in vain for its own children."""
+    proof = stall.verdict.tier is not Tier.WORKING and child_deadlocks.find(ranks, watched)
+    if not proof:
+        return None
+    direct = [wait for wait in stall.waits if wait.holdouts & set(proof.culprits)]
+    verdict = _with_waiters(proof, stall.waits, direct)
+    verdict = with_clocks(verdict, ranks, stall.waits, proof.culprits)
+    return Finding(verdict, stall.waits, otherwise=stall.verdict)
+
+
 def diagnose(ranks: Ranks) -> Finding | None:
     if reason := node_summary.pause([node_summary.take(list(ranks.values()))]):
         return Finding(Verdict(Tier.PAUSED, Cause.PAUSED, summary=reason), [])
     if not any(rank.reporting for rank in ranks.values() if rank.alive):
         return None
+    if finding := _at_startup(ranks):
+        return finding
     found = [wait for wait in waits.find(ranks) if not _abandoned(wait, ranks)]
     deadlocked = waits.deadlocked_ranks(found)
     mismatch = deadlocks.mismatch(ranks)
@@ -173,4 +206,5 @@ def diagnose(ranks: Ranks) -> Finding | None:
         verdict, watched = result
     else:
         return None
-    return Finding(with_clocks(verdict, ranks, found, watched), found)
+    stall = Finding(with_clocks(verdict, ranks, found, watched), found)
+    return _on_children(ranks, stall, watched) or stall

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from ddpwatch.diagnose import phases, work
+from ddpwatch.diagnose import blocked_on, phases, work
 from ddpwatch.diagnose.verdicts import are, have, headline, ordered
 from ddpwatch.diagnose.waits import Ranks
 from ddpwatch.model import Cause, Phase, RankSample, State, Tier, Verdict
@@ -87,9 +87,10 @@ def diagnose_holdouts(ranks: Ranks, holdouts: Collection[int]) -> Verdict:
             "a checkpoint, an evaluation or a compilation; if not, a loop that never ends."
             " --max-stall sets a ceiling."
         )
-        return Verdict(
+        verdict = Verdict(
             Tier.WORKING, Cause.HOLDOUT_WORKING, ordered(working), summary=summary, advice=advice
         )
+        return blocked_on.explain(verdict, ranks)
     if frozen := ordered(n for n in holdouts if ranks[n].state is State.STOPPED):
         advice = f"something sent it SIGSTOP. `kill -CONT {ranks[min(frozen)].pid}` resumes it."
         summary = f"{are(frozen)} frozen"
@@ -116,4 +117,5 @@ def diagnose_holdouts(ranks: Ranks, holdouts: Collection[int]) -> Verdict:
         summary += f", after {headline(failure)}"
     shown = failure if first.phase is Phase.EXIT and failure and failure.fatal else None
     tier = Tier.STUCK if stuck else Tier.SILENT
-    return Verdict(tier, cause, named, summary=summary, advice=advice, exception=shown)
+    verdict = Verdict(tier, cause, named, summary=summary, advice=advice, exception=shown)
+    return blocked_on.explain(verdict, ranks)

@@ -112,6 +112,7 @@ def due(verdict: Verdict, ranks: Sequence[RankSample], settings: Settings, held_
     report_s = max(REPORT_S, 5 * usual_gap_s(ranks))
     if verdict.tier is not Tier.WORKING:
         return Due.REPORT if min(verdict.quiet_s, verdict.stalled_s) >= report_s else Due.NOTHING
-    if not any(rank.steps or rank.heartbeats for rank in ranks) and not verdict.waiting:
+    starting = not any(rank.steps or rank.heartbeats for rank in ranks) and not verdict.waiting
+    if starting and verdict.cause != Cause.LOADER_EMPTY:
         report_s = max(report_s, STARTUP_REPORT_S)
     return Due.REPORT if verdict.stalled_s >= report_s else Due.NOTHING

@@ -83,7 +83,9 @@ def doing(rank: RankSample) -> str | None:
     # In these phases waits spin, so CPU use is not work unless Python code runs too.
     spinning = rank.phase in _SPINS_WHILE_WAITING and rank.still_s != 0
     native_cpu = 0 if spinning else _native_cpu(rank, activity)
-    if activity.io:
+    # While torch tries to reach its store, it reads the resolver's files and logs warnings.
+    retrying = rank.init is not None and not rank.init.has_store and stands_still(rank)
+    if activity.io and not retrying:
         return "reading or writing"
     if computes(activity) and not spinning:
         return "computing"

@@ -52,3 +52,4 @@ from ddpwatch.model.verdicts import (
     Verdict,
     Where,
 )
+from ddpwatch.model.waits import Awaited, InitArgs, WaitKind

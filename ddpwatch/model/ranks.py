@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ddpwatch.model.base import StrEnum
 from ddpwatch.model.failures import Failure, Frame
+from ddpwatch.model.waits import Awaited, InitArgs
 
 
 class State(StrEnum):
@@ -58,6 +59,20 @@ class Child:
     name: str = ""
     state: State = State.SLEEPING
     threads: tuple[Thread, ...] = ()
+
+    # Filled in while its rank waits for another process
+    awaited: Awaited | None = None  # by its main thread
+    forked: bool = False  # and it has run no other program since
+    idle: bool = False  # each thread waits, with no timeout, on a lock, a pipe or a child
+    locked: bool = False  # each waits, with no timeout, on a lock that no other process can reach
+    still_s: float = 0.0  # for how long it has been idle without waking once
+    alarm: bool = False  # a timer's signal may be due
+    handles_signals: bool = False  # it has a handler for a signal that another process may send
+    exit_code: int | None = None  # negative for a signal
+
+    @property
+    def is_loader_worker(self) -> bool:
+        return self.name == "pt_data_worker"  # as torch names the process
 
 
 Spans = tuple[tuple[int, int, int], ...]
@@ -204,6 +219,8 @@ class RankSample:
     children: tuple[Child, ...] = ()
     groups: tuple[Group, ...] | None = None
     call: Call | None = None
+    init: InitArgs | None = None
+    awaited: Awaited | None = None  # by the training thread, outside torch.distributed
     activity: Activity | None = None
     threads_cut: bool = False  # `threads` omits some, which are at other lines
     exit_handler: bool = False  # the script has registered one, which may be yet to run

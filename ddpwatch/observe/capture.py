@@ -89,14 +89,17 @@ def capture(
         if not rank.alive or rank.pid is None:
             return replace(rank, threads=rank.threads or last)
         own = [pid for pid in sorted(descendants.get(rank.pid, ())) if pid in children]
+        known = {pid: Child(pid, children[pid].name, children[pid].state) for pid in own}
+        # What was read of a child holds only while it lives; an exit is evidence in itself.
+        known |= {c.pid: c for c in rank.children if c.pid in known or c.state is State.EXITED}
         beat = beats.get(rank.pid)
         return replace(
             rank,
             threads=threads.get(rank.pid) or last,
             position=rank.position or (beat.position if beat else None),
             children=tuple(
-                Child(pid, children[pid].name, children[pid].state, threads.get(pid, ()))
-                for pid in own
+                replace(child, threads=child.threads or threads.get(pid, ()))
+                for pid, child in sorted(known.items())
             ),
         )
 

@@ -13,7 +13,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ddpwatch.background import write_atomically
-from ddpwatch.model import Call, DetailLevel, Failure, Group, Thread, decode, encode
+from ddpwatch.model import (
+    Awaited,
+    Call,
+    DetailLevel,
+    Failure,
+    Group,
+    InitArgs,
+    Thread,
+    decode,
+    encode,
+)
 from ddpwatch.observe import procfs
 
 PACKAGE, REQUEST = "_ddpwatch_probe", "request.json"
@@ -40,6 +50,7 @@ class Heartbeat:
     rank: int | None = None
     world: int | None = None
     store: str = ""
+    joining: str = ""  # equal in processes that wait at one store for their first group
     unread: tuple[str, ...] = ()
     threads_cut: bool = False
     alarm: bool = False
@@ -71,6 +82,8 @@ class Heartbeat:
     threads: tuple[Thread, ...] = ()
     groups: tuple[Group, ...] | None = None
     call: Call | None = None
+    init: InitArgs | None = None
+    awaited: Awaited | None = None
     failure: Failure | None = None
     position: str | None = None
     ended_s: float | None = None
@@ -112,7 +125,8 @@ def _validate(beat: Heartbeat) -> None:
     """Rejects impossible numbers, which could exhaust our memory or corrupt the ages we compute."""
     spans = [span for group in beat.groups or () for span in group.spans]
     spans += beat.call.spans if beat.call else ()
-    ranks = (beat.rank, beat.world, beat.env_rank, beat.env_local_rank, beat.spawn_index)
+    ranks = [beat.rank, beat.world, beat.env_rank, beat.env_local_rank, beat.spawn_index]
+    ranks += (beat.init.rank, beat.init.size) if beat.init else ()
     numbers = [*(n or 0 for n in ranks), *(n for span in spans for n in span)]
     if not all(0 <= n <= MAX_RANKS for n in numbers) or not all(step for _, _, step in spans):
         raise ValueError("a rank is out of range")
@@ -254,7 +268,11 @@ class Heartbeats:
         except (OSError, ValueError):
             return None
 
+    def has_alarm(self, sender: ProcessId) -> bool:
+        """Whether a forked process has ever set an alarm, or may have failed to say so."""
+        return os.path.lexists(f"{self._beats}/{sender}.alarm") or self.is_full()
+
     def forget(self, sender: ProcessId) -> None:
-        for suffix in ("beat", "stack", "tmp", "lock", "proc"):
+        for suffix in ("beat", "stack", "tmp", "lock", "proc", "alarm"):
             with contextlib.suppress(OSError):
                 os.unlink(f"{self._beats}/{sender}.{suffix}")

@@ -13,6 +13,7 @@ from ddpwatch.observe.heartbeats import Heartbeat, Heartbeats
 from ddpwatch.observe.process_table import ProcessTable
 from ddpwatch.observe.rank_assignment import Process
 from ddpwatch.observe.spy_cache import SpyCache
+from ddpwatch.observe.wait_reader import WaitReader
 
 FRESH_HEARTBEAT_S = 1.5
 NATIVE_AFTER_S = 5.0
@@ -32,6 +33,8 @@ class Observer:
         self._oom_kills = procfs.oom_kills()
         self._meters: dict[int, ActivityMeter] = {}
         self._spies: dict[tuple[int, bool], SpyCache] = {}
+        self._waits: dict[int, WaitReader] = {}
+        self._family: tuple[dict[int, list[int]], list[int]] = {}, []  # as of the last reading
         self._level, self._captures = DetailLevel.STATUS, 0
         self._detailed_since = self._next_reading = 0.0
         if stacks.py_spy() is None:
@@ -40,7 +43,7 @@ class Observer:
     def ask(self, level: DetailLevel, *, capture: bool = False, final: bool = False) -> int:
         """Tell the probes what to report. Returns the number of the latest capture."""
         if not self._level:
-            self._meters, self._spies = {}, {}
+            self._meters, self._spies, self._waits = {}, {}, {}
             self._detailed_since = self._next_reading = time.monotonic()
         self._level = level
         self._captures += capture
@@ -83,7 +86,7 @@ class Observer:
         if read_at is None:
             self._meters = {}
             return
-        descendants, unowned = self.descendants()
+        descendants, unowned = self._family = self.descendants()
         tids = {p.pid: p.beat.probe_tid for p in self.process_table.processes.values() if p.beat}
         moved = sockets.socket_bytes(next((beat.store_port for beat in self.beats()), None))
         for process in self.process_table.ranks.values():
@@ -167,7 +170,23 @@ class Observer:
         if native and native.dump:
             threads = stacks.with_native(threads, native.dump)
         activity = activity and _with_gpu(activity, sample, gpus)
-        return replace(sample, threads=threads, activity=activity)
+        return self._add_wait(now, replace(sample, threads=threads, activity=activity), pid)
+
+    def _add_wait(self, now: float, sample: RankSample, pid: int) -> RankSample:
+        def family() -> tuple[list[int], list[int]]:
+            descendants, unowned = self._family
+            others = (p for rank, own in descendants.items() if rank != pid for p in (rank, *own))
+            return descendants.get(pid, []), [*others, *unowned]
+
+        if not self._proc.local or (_in_distributed(sample) and not sample.init):
+            return sample
+        reader = self._waits.setdefault(pid, WaitReader(pid, self.heartbeats.has_alarm))
+        return reader.add_to(now, sample, family)
+
+
+def _in_distributed(sample: RankSample) -> bool:
+    frames = sample.training_thread.frames if sample.training_thread else ()
+    return bool(frames) and "/torch/distributed/" in frames[0].file
 
 
 def _computing(sample: RankSample, gpus: Sequence[GpuSample]) -> bool | None:
@@ -219,6 +238,8 @@ def _from_beat(sample: RankSample, beat: Heartbeat, now: float) -> RankSample:
         threads=beat.threads if fresh else (),
         groups=beat.groups if detailed else None,
         call=beat.call if detailed else None,
+        init=beat.init if detailed else None,
+        awaited=beat.awaited if detailed else None,
         threads_cut=beat.threads_cut,
         alarm=beat.alarm,
         in_loop=beat.in_loop,

@@ -12,6 +12,7 @@ from ddpwatch.probe import open_files
 from ddpwatch.probe.open_files import OpenFile
 
 TICK_S = 1 / os.sysconf("SC_CLK_TCK")
+_FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC
 _SOCKET = re.compile(r"socket:\[(\d{1,20})\]")
 _STATES = {
     "R": State.RUNNING,
@@ -35,6 +36,7 @@ class Stat:
     reaped_cpu_s: float
     started: int
     exit_code: int | None
+    forked: bool = False  # it has run no other program since its fork
 
 
 def _base(pid: int, tid: int | None) -> str:
@@ -59,6 +61,7 @@ def _parse_stat(line: str) -> Stat | None:
         reaped_cpu_s=(int(fields[13]) + int(fields[14])) * TICK_S,
         started=int(fields[19]),
         exit_code=None if status is None else -(status & 0x7F) or status >> 8,
+        forked=bool(int(fields[6]) & _FORKED_WITHOUT_EXEC),
     )
 
 
@@ -138,6 +141,9 @@ class Proc:
     def thread_stats(self, pid: int) -> Iterable[Stat]:
         return filter(None, (self.stat(pid, tid) for tid in self.thread_ids(pid)))
 
+    def open_targets(self, pid: int) -> list[str]:
+        return self._links(f"{pid}/fd")
+
     def socket_inodes(self, pid: int) -> set[int]:
         return {int(m[1]) for link in self._links(f"{pid}/fd") if (m := _SOCKET.fullmatch(link))}
 
@@ -158,6 +164,15 @@ class Proc:
 
 LOCAL = Proc()
 stat = LOCAL.stat
+
+
+def read_whole(path: str) -> str:
+    """A file of our own /proc that may be long; empty if it can't be read."""
+    try:
+        with open(f"/proc/{path}", "rb") as file:
+            return file.read(16 << 20).decode(errors="replace")
+    except OSError:
+        return ""
 
 
 def oom_kills() -> int | None:

@@ -4,6 +4,7 @@ Loader workers, compile workers and helper scripts carry a probe too, and inheri
 shell wrapper the rank is a grandchild, and under `run` only the processes themselves can say.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -70,14 +71,30 @@ def under(worker: Process, candidates: Sequence[Process]) -> Process:
     return max([worker, *below] if worker.beat or not below else below, key=_rank_likelihood)
 
 
+def _renumbered(beats: Sequence[tuple[Process, Heartbeat]]) -> dict[Process, int]:
+    """Numbers of their own for processes that wait at one store, if two of them claim one rank.
+
+    They are one job with a fault, which can be diagnosed only if every one of them is a rank.
+    """
+    claimers = sorted(((p, b) for p, b in beats if b.rank is not None), key=lambda x: x[0].identity)
+    stores, claimed = {b.joining for _, b in claimers}, [b.rank or 0 for _, b in claimers]
+    if len(stores) != 1 or "" in stores or len(set(claimed)) == len(claimed):
+        return {}
+    for labels in ([b.env_rank for _, b in claimers], [b.spawn_index for _, b in claimers]):
+        if None not in labels and len(set(labels)) == len(labels):
+            return {p: label or 0 for (p, _), label in zip(claimers, labels, strict=True)}
+    spare = (number for number in itertools.count() if number not in claimed)
+    return {p: next(spare) for i, (p, _) in enumerate(claimers) if claimed[i] in claimed[:i]}
+
+
 def claims(candidates: Sequence[Process]) -> tuple[dict[int, Process], bool]:
     """Number the ranks of a command that starts its own. The flag is true if two claim one rank."""
     beats = [(p, p.beat) for p in candidates if p.beat]
     ranks: dict[int, Process] = {}
-    clash = False
+    clash, renumbered = False, _renumbered(beats)
     for process, beat in beats:
         if beat.rank is not None:
-            clash |= ranks.setdefault(beat.rank, process) is not process
+            clash |= ranks.setdefault(renumbered.get(process, beat.rank), process) is not process
     parents = {pid for process in ranks.values() for pid in process.ancestors}
 
     by_variables = defaultdict(list)

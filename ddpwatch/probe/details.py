@@ -6,7 +6,7 @@ import signal
 from types import FrameType
 from typing import Any, Iterator
 
-from . import frames, origins, source, torch_api
+from . import frames, init_args, origins, source, torch_api
 from .recorder import Recorder, spans
 
 MIN_STILL_S = 0.4
@@ -44,6 +44,7 @@ def wait(stack: list[FrameType], still_s: float) -> dict[str, Any]:
     if call := torch_api.blocking_call(stack):
         call["spans"] = spans(call.pop("members"))
         found["call"] = call
+        found["init"] = init_args.read(stack)
     if (whole := torch_api.destroys_world(stack)) is not None:
         found["has_more_to_do"] = not whole or source.has_more_to_do(stack)
     places = ((frame, frame.f_lineno) for frame in _down_to_main(stack))

@@ -7,7 +7,7 @@ import re
 import weakref
 from typing import Any
 
-from . import frames, torch_api
+from . import frames, init_args, torch_api
 
 _REPORTED_PREFIX = re.compile(r"(NCCL|CUDA|CUDNN|CUBLAS|TORCH|PYTORCH|GLOO|OMP|FI|UCX)_")
 _STORE_ADDRESS = ("MASTER_ADDR", "MASTER_PORT")
@@ -27,12 +27,13 @@ class RankIdentity:
         self.distributed = False  # it has a default group of its own
         self.claim: dict[str, int | None] = {}
         self._store = ""
+        self._joining = ""  # tells apart the stores at which processes wait for their first group
 
     def refresh(self) -> None:
         group = torch_api.default_group()
         if group is None:
             self.distributed = False
-            if torch_api.imported() and "rank" not in self.claim and not self.inherited_group:
+            if torch_api.imported() and self._last_group is None:
                 self.claim = self._claim_from_stack()
         elif self._last_group is None or self._last_group() is not group:
             rank, world = torch_api.rank_and_size()
@@ -41,7 +42,9 @@ class RankIdentity:
             self._last_group, self.distributed = weakref.ref(group), True
 
     def _claim_from_stack(self) -> dict[str, int | None]:
-        found = torch_api.rank_in_frames(frames.walk(frames.current().get(self._main)))
+        stack = list(frames.walk(frames.current().get(self._main)))
+        found = torch_api.rank_in_frames(stack)
+        self._joining = init_args.store_key(stack) if "rank" in found else ""
         return {**self.claim, **{name: n for name, n in found.items() if n is not None}}
 
     def describe(self) -> dict[str, Any]:
@@ -53,6 +56,7 @@ class RankIdentity:
             **numbers,
             **self.claim,
             "store": self._store,
+            "joining": "" if self._last_group else self._joining,
             "place": {k: frames.text(os.environ[k]) for k in _TOPOLOGY if k in os.environ},
             "torch": torch_api.imported(),
             "forked": self._forked,

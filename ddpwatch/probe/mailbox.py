@@ -35,6 +35,7 @@ class Mailbox:
         self._lock_descriptor: int | None = None
         self._request: dict[str, Any] = {}
         self._version: tuple[int, int] | None = None
+        self._alarm_marked = False
 
     def is_helper(self) -> bool:
         """Whether a Python with a probe started this one, and gave it no rank of its own."""
@@ -92,6 +93,12 @@ class Mailbox:
             os.close(descriptor)
             raise
         self._lock_descriptor = descriptor
+
+    def mark_alarm(self) -> None:
+        """Leave an empty file to say that this process has set an alarm."""
+        if not self._alarm_marked:
+            self._alarm_marked = True
+            os.close(self._create(".alarm"))
 
     def open_stack_file(self, fatal_signals: bool) -> int:
         """Have faulthandler write stacks to a file, which needs neither the GIL nor ptrace."""

@@ -17,7 +17,8 @@ from time import monotonic, sleep
 from types import FrameType
 from typing import Any, Callable, TypeVar
 
-from . import details, ending, exceptions, files, frames, libc, origins, torch_api
+from . import alarms, awaited, details, ending, exceptions, files, frames, libc, origins, torch_api
+from .empty_loader import EmptyLoaderWatch
 from .graphs import Graphs
 from .identity import RankIdentity, environment
 from .mailbox import Mailbox
@@ -62,6 +63,7 @@ class Probe:
         self._main = get_ident()
         self._recorder = Recorder(self._graphs)
         self._sampler = TrainingThreadSampler()
+        self._empty_loader = EmptyLoaderWatch()
         self._identity = RankIdentity(self._main, self._forked, self._torchrun)
         self._stepping_threads: set[int] = set()
         self._devices: set[int] = set()
@@ -92,6 +94,7 @@ class Probe:
         self.find_spec("")
         sys.exit = ending.NotingExit(self._note_exit)
         origins.note_starts()
+        alarms.note_alarms(self._alarm_set)
         atexit.register(self._at_exit)
         origins.note_exit_handlers()
         # Runs before Python joins the script's threads, and in forked children, which skip atexit.
@@ -151,6 +154,11 @@ class Probe:
                         self._recorder.check_entries()
             finally:
                 self._lock.release()
+
+    def _alarm_set(self) -> None:
+        if self._forked:  # it may have no thread of ours, which could be asked
+            with contextlib.suppress(OSError):
+                self._mailbox.mark_alarm()
 
     def _note_exit(self, status: object) -> None:
         if get_ident() == self._main:
@@ -377,6 +385,9 @@ class Probe:
         stack, still_s = list(frames.walk(frame)), now - self._sampler.moved_at
         found: dict[str, Any] = {"environment": environment()}
         self._try(lambda: found.update(details.wait(stack, still_s)), None)
+        progress = self.steps + self.heartbeats
+        empty = self._try(lambda: self._empty_loader.sample(stack, progress), None)
+        found["awaited"] = empty or self._try(lambda: awaited.read(stack, still_s), None)
         if self._identity.distributed and still_s > 1:
             found["timeout_s"] = torch_api.group_timeout(None)
         if self._identity.distributed and detail >= DETAIL_OPS:

@@ -134,6 +134,33 @@ def _value(node: Any, scope: dict[str, Any]) -> Any:
     return _UNKNOWN
 
 
+def value_in(frame: FrameType, node: Any) -> Any:
+    """The value of a literal, a name or an attribute in the frame; None if it is not known."""
+    if isinstance(node, ast.Constant):
+        return node.value
+    if not isinstance(node, (ast.Name, ast.Attribute)):
+        return None
+    if any(isinstance(part, (ast.Subscript, ast.Call)) for part in ast.walk(node)):
+        return None
+    value = _value(node, {**frame.f_globals, **frames.scope(frame)})
+    return None if value is _UNKNOWN else value
+
+
+def syntax(frame: FrameType) -> Any:
+    """The syntax of what the frame is evaluating; before Python 3.11, of its whole line."""
+    line = files.line(frame.f_code.co_filename, frame.f_lineno).strip()
+    expression = frames.expression(frame)
+    attempts = [f"({expression})"] if expression else []
+    tree = next(filter(None, map(_parse, [*attempts, line, f"{line} pass"])), None)
+    return tree.body[0] if tree and tree.body else None
+
+
+def loop_conditions(frame: FrameType) -> list[Any]:
+    """The tests of the `while` loops around the frame's line, innermost first."""
+    around = _enclosing(frame, frame.f_lineno) or []
+    return [node.test for node, _ in reversed(around) if isinstance(node, ast.While)]
+
+
 def _receiver(frame: FrameType, expression: str | None, calls: tuple[str, ...]) -> Any:
     """The syntax of the object on which the frame makes one of these calls, if it does."""
     line = expression or files.line(frame.f_code.co_filename, frame.f_lineno).strip()

@@ -224,6 +224,25 @@ def rank_in_frames(frames: Iterable[FrameType]) -> dict[str, int | None]:
     return found
 
 
+def init_scope(frames: Iterable[FrameType]) -> dict[str, Any] | None:
+    """The variables of init_process_group, if the stack is in it."""
+    for frame in frames:
+        code = frame.f_code
+        if code.co_name == "init_process_group" and code.co_filename.endswith(_C10D_FILE):
+            return stacks.scope(frame)
+    return None
+
+
+def store_address(store: Any) -> dict[str, Any]:
+    """The host and port, or the path, behind a store of one of torch's own classes."""
+    while type(store) is _get(_NATIVE, "PrefixStore"):
+        store = getattr(store, "underlying_store", None)
+    if type(store) is _get(_NATIVE, "TCPStore"):
+        return {"host": stacks.text(store.host), "port": store.port}
+    path = getattr(store, "path", "") if type(store) is _get(_NATIVE, "FileStore") else ""
+    return {"path": stacks.text(path, 1000)}
+
+
 def _seconds(timeout: Any) -> float | None:
     return float(timeout.total_seconds()) if hasattr(timeout, "total_seconds") else None
 

@@ -53,6 +53,9 @@ def review(finding: Finding, ranks: Ranks) -> Verdict:
     unless = next(filter(None, objections), None)
     if unless is None:
         return verdict
+    if finding.otherwise:
+        plain = review(Finding(finding.otherwise, finding.waits), ranks)
+        return replace(plain, unless=plain.unless and unless, unseen=verdict.unseen)
     doubted = verdict.tier is Tier.DEADLOCK
     return replace(_doubt(finding, ranks) if doubted else verdict, unless=unless, doubted=doubted)
 

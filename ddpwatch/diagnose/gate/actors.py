@@ -2,6 +2,7 @@
 
 from ddpwatch import text
 from ddpwatch.diagnose import phases, threads, work
+from ddpwatch.diagnose.gate import own_children
 from ddpwatch.diagnose.hangs import Finding
 from ddpwatch.diagnose.waits import Ranks
 from ddpwatch.model import Phase, RankSample, State, Thread, Tier
@@ -21,18 +22,23 @@ def objection(finding: Finding, ranks: Ranks) -> str | None:
         # A holdout may be blocked on anything: that is what the verdict says. Every other rank
         # must be waiting for it, or the short limit does not apply.
         holdout = verdict.tier is Tier.SILENT or (verdict.tier is Tier.STUCK and rank.rank in named)
-        if rank.alive and (what := _could_act(rank, holdout)):
+        on_children = finding.on_children and rank.rank in named
+        if rank.alive and (what := _could_act(rank, holdout, on_children)):
             return f"rank {rank.rank} {what}"
     return None
 
 
-def _could_act(rank: RankSample, holdout: bool) -> str | None:
+def _could_act(rank: RankSample, holdout: bool, on_children: bool) -> str | None:
+    """`on_children` says that its training thread is proved to wait for its own children."""
     died = rank.raised_fatally
     if not died and (doing := work.doing(rank)):
         return f"is {doing}"
-    if what := could_continue(rank, holdout):
+    if what := own_children.could_end_wait(rank) if on_children else could_continue(rank, holdout):
         return what
+    helpers = rank.awaited.helpers if on_children and rank.awaited else ()
     for thread in () if died else threads.others(rank):
+        if thread.tid in helpers:
+            continue
         if thread.awaits_tasks:
             return "has a pool with unfinished tasks"
         if threads.may_wake(thread):

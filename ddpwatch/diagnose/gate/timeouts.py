@@ -22,6 +22,9 @@ def objection(finding: Finding, ranks: Ranks) -> str | None:
         for rank in wait.waiters
     }
     for rank in ranks.values():
+        limit_s = rank.call.timeout_s if rank.call else None
+        if rank.init and rank.init.catches and (limit_s or 0) < TORCH_TIMEOUT_S:
+            return f"rank {rank.rank} waits with a short timeout, which its script catches"
         for thread in rank.threads:
             if thread.catches and (rank.rank in short or thread.awaits_work or not thread.training):
                 return f"rank {rank.rank} waits with a short timeout, which its script catches"

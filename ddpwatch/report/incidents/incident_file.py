@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from ddpwatch import text
-from ddpwatch.model import SCHEMA, Frame, Incident, RankSample, Thread, decode, encode
+from ddpwatch.model import SCHEMA, Awaited, Frame, Incident, RankSample, Thread, decode, encode
 
 FILE, STACKS, PAGE = "incident.json", "stacks.txt", "report.html"
 MAX_BYTES = 256 << 20
@@ -29,13 +29,24 @@ def _threads(threads: tuple[Thread, ...]) -> tuple[Thread, ...]:
     )
 
 
+def _awaited(awaited: Awaited | None) -> Awaited | None:
+    return awaited and replace(
+        awaited, name=text.redact(awaited.name), mount=text.redact(awaited.mount)
+    )
+
+
 def scrub(rank: RankSample) -> RankSample:
-    """Mask secrets in source lines and exception messages, before a verdict can quote them."""
-    failure = rank.failure
+    """Mask secrets in source lines, messages, prompts and paths, before a verdict quotes them."""
+    failure, init = rank.failure, rank.init
     return replace(
         rank,
         threads=_threads(rank.threads),
-        children=tuple(replace(child, threads=_threads(child.threads)) for child in rank.children),
+        children=tuple(
+            replace(child, threads=_threads(child.threads), awaited=_awaited(child.awaited))
+            for child in rank.children
+        ),
+        awaited=_awaited(rank.awaited),
+        init=init and replace(init, host=text.redact(init.host), path=text.redact(init.path)),
         failure=failure
         and replace(
             failure,

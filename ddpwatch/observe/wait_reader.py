@@ -1,0 +1,154 @@
+"""Adds the kernel's view to what a blocked rank waits for, and follows it to other processes."""
+
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+
+from ddpwatch import background
+from ddpwatch.model import Awaited, Child, InitArgs, RankSample, State, Thread, WaitKind
+from ddpwatch.observe import descriptors, kernel_waits, stacks
+from ddpwatch.observe.heartbeats import ProcessId
+from ddpwatch.observe.procfs import LOCAL
+
+INTERVAL_S = 1.0
+MAX_AGE_S = 6.0
+MAX_CHILDREN = 300
+STACKS_A_READING = 8
+_ON_PATHS = (WaitKind.FILE, WaitKind.FILE_LOCK, WaitKind.NEW_FILE)
+_ON_PROCESSES = (
+    WaitKind.CHILD,
+    WaitKind.POOL,
+    WaitKind.EXECUTOR,
+    WaitKind.LOADER,
+    WaitKind.QUEUE,
+    WaitKind.PIPE,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class _Reading:
+    at: float
+    awaited: Awaited | None = None
+    init: InitArgs | None = None
+    children: tuple[Child, ...] = ()
+
+
+@dataclass(slots=True)
+class _Idleness:
+    mark: object
+    since: float
+    threads: tuple[Thread, ...] | None = None
+
+
+def combine(python: Awaited | None, kernel: Awaited | None) -> Awaited | None:
+    """The frames know what a wait is for; the kernel knows paths and peers that they may not."""
+    if kernel is None or (python is None and kernel.kind is WaitKind.LOCK):
+        return python  # native code waits on a lock for anything, a peer or a GPU included
+    if python is None or (python.kind is WaitKind.FILE and kernel.kind is not WaitKind.LOCK):
+        return kernel
+    return (
+        replace(python, name=python.name or kernel.name) if python.kind is kernel.kind else python
+    )
+
+
+class WaitReader:
+    """For one wait of one rank. The loop calls `add_to`, which never waits for a reading.
+
+    Readings are taken on another thread, since parts of /proc block while a process faults on a
+    dead mount. No second reading starts until the first has returned.
+    """
+
+    def __init__(self, pid: int, has_alarm: Callable[[ProcessId], bool]) -> None:
+        self._pid, self._has_alarm = pid, has_alarm
+        self._task: Future[_Reading] | None = None
+        self._asked_of: object = None  # the wait that the task reads
+        self._wait: object = None
+        self._next_at = 0.0
+        self._reading: _Reading | None = None
+        self._idle: dict[int, _Idleness] = {}  # used only by the task
+
+    def add_to(
+        self, now: float, sample: RankSample, family: Callable[[], tuple[list[int], list[int]]]
+    ) -> RankSample:
+        """`family` gives the rank's descendants, and all the job's other processes."""
+        thread = sample.training_thread
+        # A loader wakes every few seconds, and a file lock is polled, so stillness is no guide.
+        still = (sample.still_s or 0) >= INTERVAL_S
+        wait = sample.awaited or sample.init or (still and (thread.frames if thread else True))
+        if wait != self._wait:
+            self._wait, self._reading, self._next_at = wait, None, now + INTERVAL_S / 2
+        if self._task and self._task.done():
+            task, self._task = self._task, None
+            self._reading = task.result() if self._asked_of is self._wait else None
+        if wait and self._task is None and now >= self._next_at:
+            self._idle = self._idle if self._asked_of is self._wait else {}
+            self._asked_of, self._next_at, (own, others) = self._wait, now + INTERVAL_S, family()
+            self._task = background.start(lambda: self._read(sample, own, others))
+        reading = self._reading
+        if reading is None or now - reading.at > MAX_AGE_S:
+            return sample
+        return replace(
+            sample, awaited=reading.awaited, init=reading.init, children=reading.children
+        )
+
+    def _read(self, sample: RankSample, own: list[int], others: list[int]) -> _Reading:
+        pid, now, thread = self._pid, time.monotonic(), sample.training_thread
+        if sample.init:
+            return _Reading(now, init=kernel_waits.with_sockets(pid, sample.init))
+        kernel = kernel_waits.of_thread(pid, thread.tid if thread and thread.tid else pid)
+        awaited = combine(sample.awaited, kernel)
+        if awaited and awaited.kind is WaitKind.OPENMP:
+            stat = LOCAL.stat(pid)
+            awaited = awaited if stat and stat.forked else None
+        if awaited and awaited.kind in _ON_PATHS and awaited.name and not awaited.mount:
+            awaited = kernel_waits.with_mount(pid, awaited)
+        if awaited is None or awaited.kind not in _ON_PROCESSES:
+            return _Reading(now, awaited)
+        if awaited.kind in (WaitKind.QUEUE, WaitKind.PIPE):
+            awaited = _with_writers(awaited, kernel, own, others)
+        elif kernel and kernel.kind is WaitKind.CHILD and kernel.pids == awaited.pids:
+            awaited = replace(awaited, certain=awaited.certain or kernel.certain)
+        if len(own) > MAX_CHILDREN or not awaited.pids:
+            return _Reading(now, replace(awaited, certain=False))
+        return _Reading(now, awaited, children=self._children(awaited, own))
+
+    def _children(self, awaited: Awaited, own: Sequence[int]) -> tuple[Child, ...]:
+        children, before, self._idle = [], self._idle, {}
+        for pid in sorted({*own, *awaited.pids}):
+            stat = LOCAL.stat(pid)
+            if stat is None or not (pid in own or stat.parent == self._pid):
+                continue
+            (child, mark), now = kernel_waits.of_process(pid, stat), time.monotonic()
+            if mark is not None:
+                known = before.get(pid)
+                idle = self._idle[pid] = (
+                    known if known and known.mark == mark else _Idleness(mark, now)
+                )
+                alarm = child.alarm or self._has_alarm(ProcessId(stat.started, pid))
+                child = replace(child, still_s=round(now - idle.since, 3), alarm=alarm)
+            children.append(child)
+        self._take_stacks([child for child in children if child.pid in awaited.pids])
+        taken = {pid: idle.threads for pid, idle in self._idle.items() if idle.threads}
+        return tuple(replace(child, threads=taken.get(child.pid, ())) for child in children)
+
+    def _take_stacks(self, awaited: Sequence[Child]) -> None:
+        """Once all are idle, only their stacks tell a worker with no task from a blocked one."""
+        live = [child for child in awaited if child.state is not State.EXITED]
+        if all(child.still_s >= INTERVAL_S for child in live):
+            unread = [child.pid for child in live if self._idle[child.pid].threads is None]
+            for pid in unread[:STACKS_A_READING]:
+                python = LOCAL.is_python(pid)
+                self._idle[pid].threads = stacks.spy(pid, limit_s=2.0).threads if python else ()
+
+
+def _with_writers(
+    awaited: Awaited, kernel: Awaited | None, own: list[int], others: list[int]
+) -> Awaited:
+    """Any process that has a pipe open may write to it, though it is no child of the rank's."""
+    if kernel is None or kernel.kind is not WaitKind.PIPE:
+        return replace(awaited, certain=False)
+    sharers = descriptors.holders(kernel.name, own + others)
+    exited = [pid for pid in awaited.pids if (s := LOCAL.stat(pid)) and s.state is State.EXITED]
+    name = awaited.name if awaited.kind is WaitKind.QUEUE else ""
+    return replace(awaited, name=name, pids=tuple(sorted({*sharers, *exited})))

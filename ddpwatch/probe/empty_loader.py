@@ -1,0 +1,83 @@
+"""Notices a loop that starts a DataLoader again and again, and never gets a batch from it.
+
+`len(loader)` would run the script's code, so this goes by samples of the loader's iterators.
+"""
+
+from __future__ import annotations
+
+from types import FrameType
+from typing import Any
+
+from . import frames
+
+LOADER_FILE = "torch/utils/data/dataloader.py"
+MIN_PASSES = 6
+MIN_SHARE = 0.1  # of the samples, which must find the thread in the loader
+_MAP_STYLE = 0
+
+
+def iterator_fields(stack: list[FrameType]) -> dict[str, Any]:
+    """The attributes of the innermost DataLoader iterator that the stack is in."""
+    for frame in stack:
+        if frame.f_code.co_filename.endswith(LOADER_FILE):
+            fields = frames.fields(frames.scope(frame).get("self"))
+            if "_index_sampler" in fields:
+                return fields
+    return {}
+
+
+def _has_batch(stack: list[FrameType], fields: dict[str, Any]) -> bool:
+    def inside(file: str) -> bool:
+        paths = (f.f_code.co_filename for f in stack if f.f_code.co_name != "__init__")
+        return any(path.endswith(f"torch/utils/data/_utils/{file}") for path in paths)
+
+    # A map-style dataset is asked only for batches that exist.
+    asked = fields.get("_dataset_kind") == _MAP_STYLE and (
+        inside("fetch.py") or fields.get("_send_idx")
+    )
+    return bool(asked or fields.get("_num_yielded") or inside("collate.py"))
+
+
+def _settings(fields: dict[str, Any]) -> str:
+    batches = frames.fields(fields["_index_sampler"])
+    found = {
+        "batch_size": batches.get("batch_size"),
+        "drop_last": batches.get("drop_last"),
+        "samples on this rank": frames.fields(batches.get("sampler")).get("num_samples"),
+    }
+    return ", ".join(f"{name}={v}" for name, v in found.items() if type(v) in (int, bool))
+
+
+class EmptyLoaderWatch:
+    """Sampled only during a stall. Keeps none of the script's objects."""
+
+    def __init__(self) -> None:
+        self._reset(0)
+
+    def _reset(self, progress: int) -> None:
+        self._progress, self._samples, self._inside, self._passes = progress, 0, 0, 0
+        self._seed: int | None = None
+        self._yielded, self._settings = False, ""
+
+    def sample(self, stack: list[FrameType], progress: int) -> dict[str, Any] | None:
+        if progress != self._progress:
+            self._reset(progress)
+        if self._yielded:
+            return None
+        self._samples += 1
+        if fields := iterator_fields(stack):
+            self._inside += 1
+            self._yielded, self._settings = _has_batch(stack, fields), _settings(fields)
+            # Each iterator draws a seed, except one with persistent workers, which is reset.
+            seed = fields.get("_base_seed")
+            seed = seed if type(seed) is int else self._seed
+            resets = fields.get("_persistent_workers") and any(
+                frame.f_code.co_name == "_reset" and frames.scope(frame).get("first_iter") is False
+                for frame in stack
+            )
+            self._passes += seed != self._seed or bool(resets)
+            self._seed = seed
+        often = self._passes >= MIN_PASSES and self._inside >= MIN_SHARE * self._samples
+        if often and not self._yielded:
+            return {"kind": "empty loader", "name": self._settings}
+        return None
