@@ -43,6 +43,7 @@ COMMANDS = {
     ),
     "dump": Command("show the stacks of an unwatched job", "4242", "PID", "the pid of a rank"),
     "snooze": Command("pause the live run's clocks", "30m", "T", "one duration", ["--dir"]),
+    "save": Command("have the live run save a rescue", "--dir runs", options=["--dir"]),
     "doctor": Command("check this machine", "--stress 5m", json=True),
 }
 
@@ -66,7 +67,7 @@ class _Parser(argparse.ArgumentParser):
     ) -> tuple[argparse.Namespace, list[str]]:
         """Adds the options to `given`. `rest` in the result is as it was typed."""
         try:
-            parsed, unknown = self.parse_known_args(list(map(settings.with_value, words)))
+            parsed, unknown = self.parse_known_args(settings.for_argparse(words))
         except argparse.ArgumentError as error:
             flag = error.argument_name
             typed = next((word for word in words if word.startswith(f"{flag}=")), None)

@@ -34,6 +34,10 @@ class Settings:
     on_incident: str | None = field(default=None, repr=False)
     warm_restart: bool = False
     max_restarts: int = 0  # under `run`; torchrun has its own
+    restart_args: tuple[str, ...] = field(default=(), repr=False)
+    rescue: Path | None = None
+    rescue_every_s: float | None = None
+    rescue_cuda: bool = False
     store: Address | None = None
     token: str | None = field(default=None, repr=False)
 
@@ -101,13 +105,21 @@ def _webhook(text: str) -> str:
 
 
 def _command(text: str) -> str:
-    try:
-        shlex.split(text)
-    except ValueError:
-        raise ValueError("a quote or an escape is left open; close it") from None
+    _words(text)
     if _SHELL_OPERATOR.search(_QUOTED.sub("_", text)):
         raise ValueError("no shell runs it; for pipes and the like, write sh -c '... \"$1\"' sh")
     return _text(text)
+
+
+def _words(text: str) -> tuple[str, ...]:
+    try:
+        return tuple(shlex.split(text))
+    except ValueError:
+        raise ValueError("a quote or an escape is left open; close it") from None
+
+
+def _period(text: str) -> float:
+    return parse_duration(text, zero=True)
 
 
 def _address(text: str) -> Address:
@@ -148,7 +160,7 @@ def _choice(flag: str, choices: str, help: str) -> Option:
     return Option(flag, parse, choices, help)
 
 
-MAX_RESTARTS = "--max-restarts"
+MAX_RESTARTS, RESTART_ARGS = "--max-restarts", "--restart-args"
 OPTIONS = (
     Option("--dir", _folder, "DIR", "where runs are kept (./ddpwatch-runs)"),
     Option(MAX_RESTARTS, _count, "N", "how often to restart after a hang or a crash (0)"),
@@ -162,6 +174,10 @@ OPTIONS = (
     Option("--notify", _webhook, "URL", "post verdicts to a webhook, such as Slack's"),
     Option("--on-incident", _command, "COMMAND", "run this with each incident's folder appended"),
     Option("--warm-restart", _switch, "", "keep ranks ready, with torch imported"),
+    Option(RESTART_ARGS, _words, "WORDS", "add these to the script's arguments on each restart"),
+    Option("--rescue", _folder, "DIR", "save the last whole step there before a job is stopped"),
+    Option("--rescue-every", _period, "T", "and this often; 0 never (10m)"),
+    Option("--rescue-cuda", _switch, "", "allow rescues from a GPU, which none has yet run"),
     Option("--store", _address, "HOST:PORT", "where nodes meet (MASTER_ADDR, MASTER_PORT + 137)"),
 )
 
@@ -170,6 +186,14 @@ def with_value(word: str) -> str:
     """A switch may be given alone or as `--flag=0`. This turns the first form into the second."""
     alone = any(option.flag == word.replace("_", "-") and not option.metavar for option in OPTIONS)
     return f"{word}=1" if alone else word
+
+
+def for_argparse(words: Sequence[str]) -> list[str]:
+    """As many words. A space keeps the value of --restart-args from being taken for an option."""
+    return [
+        f" {word}" if before.replace("_", "-") == RESTART_ARGS else with_value(word)
+        for before, word in zip(["", *words], words, strict=False)
+    ]
 
 
 def add_value(given: dict[str, str], flag: str, value: str) -> None:
@@ -182,7 +206,7 @@ def take_option(words: Sequence[str], given: dict[str, str]) -> int:
     flag = flag.replace("_", "-")
     if flag == MAX_RESTARTS or all(option.flag != flag for option in OPTIONS):
         return 0
-    if not equals and (len(words) < 2 or words[1].startswith("--")):
+    if not equals and (len(words) < 2 or (words[1].startswith("--") and flag != RESTART_ARGS)):
         raise UsageError(f"{flag} needs a value; see `ddpwatch --help`")
     add_value(given, flag, value if equals else words[1])
     return 1 if equals else 2
@@ -198,7 +222,7 @@ def load(given: Mapping[str, str], environ: Mapping[str, str]) -> Settings:
         else:
             continue
         try:
-            values[option.key + "_s" * (option.parse is parse_duration)] = option.parse(text)
+            values[option.key + "_s" * (option.metavar == "T")] = option.parse(text)
         except ValueError as error:
             raise UsageError(f"{source}: {error}") from None
     # The token has no flag, since any user can read a command line.

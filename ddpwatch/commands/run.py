@@ -22,7 +22,9 @@ def main(arguments: Namespace, settings: Settings) -> int:
         RunContext(Mode.COMMAND, settings, words, signals) as context,
         probe_folder.guarded_folder() as probe,
     ):
-        job = command.CommandJob(words, settings.max_restarts, probe, signals)
+        job = command.CommandJob(
+            words, settings.max_restarts, probe, signals, settings.restart_args
+        )
         if settings.warm_restart:
             context.emit(
                 pool.unavailable("only under `ddpwatch torchrun` are the ranks ours to start")

@@ -19,6 +19,8 @@ def main(arguments: Namespace, settings: Settings) -> int:
     folder = folder_of(arguments)
     if settings.warm_restart:
         raise UsageError("--warm-restart needs `ddpwatch torchrun`: a sidecar starts no ranks")
+    if settings.restart_args:
+        raise UsageError("--restart-args needs `torchrun` or `run`: a sidecar starts no ranks")
     probe_dir = ProbeDir(folder)
     default = Settings().dir
     if settings.dir == default and not os.access(default if default.exists() else ".", os.W_OK):

@@ -28,7 +28,7 @@ def _under_way(heartbeats: Heartbeats) -> bool:
 
 
 def _watch(context: RunContext, job: "TorchrunJob", reaper: Reaper) -> int:
-    heartbeats = Heartbeats(job.probe)
+    heartbeats, job.restart_args = Heartbeats(job.probe), context.settings.restart_args
     with contextlib.ExitStack() as stack:
         if context.settings.warm_restart and (reason := pool.unusable(job.arguments)):
             context.emit(pool.unavailable(reason))

@@ -31,8 +31,14 @@ class CommandJob:
     rendezvous = None
 
     def __init__(
-        self, command: Sequence[str], max_restarts: int, probe: Path, signals: Signals
+        self,
+        command: Sequence[str],
+        max_restarts: int,
+        probe: Path,
+        signals: Signals,
+        restart_args: Sequence[str],
     ) -> None:
+        self._restart_args = list(restart_args)
         self.max_restarts = max_restarts
         self._command, self._probe = list(command), probe
         self._process: subprocess.Popen[bytes] | None = None
@@ -43,7 +49,10 @@ class CommandJob:
         try:
             # In a session of its own, it gets the terminal's signals once: from us.
             self._process = subprocess.Popen(
-                self._command, env=environment, start_new_session=True, close_fds=False
+                self._command + self._restart_args * (attempt > 0),
+                env=environment,
+                start_new_session=True,
+                close_fds=False,
             )
         except OSError as error:
             raise UsageError(f"{self._command[0]!r} can't be run: {error.strerror}") from None

@@ -38,6 +38,13 @@ from ddpwatch.model.ranks import (
     members_of,
     spans_of,
 )
+from ddpwatch.model.rescues import (
+    CheckpointUse,
+    RescueOutcome,
+    RescueReport,
+    RescueResult,
+    WorkAtRisk,
+)
 from ddpwatch.model.verdicts import (
     SCHEMA,
     Action,

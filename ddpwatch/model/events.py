@@ -38,6 +38,10 @@ class EventName(StrEnum):
     PROCESSES_LEFT = "processes_left", Level.INFO
     JOB_SUMMARY = "job_summary", Level.INFO
     JOB_FINISHED = "job_finished", Level.INFO
+    RESCUE_SAVED = "rescue_saved", Level.INFO
+    RESCUE_LOADED = "rescue_loaded", Level.INFO
+    RESCUE_FAILED = "rescue_failed", Level.WARNING
+    RESTART_FROM_SCRATCH = "restart_from_scratch", Level.WARNING
     STALL_DETECTED = "stall_detected", Level.WARNING
     STALL_CLEARED = "stall_cleared", Level.INFO
     HANG_DETECTED = "hang_detected", Level.ERROR

@@ -8,6 +8,7 @@ from ddpwatch.model.causes import Cause
 from ddpwatch.model.failures import Failure, Frame
 from ddpwatch.model.gpus import GpuSample
 from ddpwatch.model.ranks import Phase, RankSample
+from ddpwatch.model.rescues import WorkAtRisk
 
 SCHEMA = 1
 
@@ -157,6 +158,7 @@ class Incident:
     trimmed: int = 0  # how many ranks lost detail, to keep the file within its size
     blocks: dict[str, tuple[Block, ...]] = field(default_factory=dict)
     forecast: str | None = None
+    at_risk: WorkAtRisk | None = None
 
     @property
     def snapshot(self) -> Snapshot:

@@ -16,10 +16,12 @@ from ddpwatch.background import write_atomically
 from ddpwatch.model import (
     Awaited,
     Call,
+    CheckpointUse,
     DetailLevel,
     Failure,
     Group,
     InitArgs,
+    RescueReport,
     Thread,
     decode,
     encode,
@@ -87,6 +89,11 @@ class Heartbeat:
     failure: Failure | None = None
     position: str | None = None
     ended_s: float | None = None
+    saves: tuple[CheckpointUse, ...] = ()
+    loads: tuple[CheckpointUse, ...] = ()
+    restored: bool = False  # its optimizer had taken steps before this process's first
+    about_to_save: bool = False  # for the first time since a restart
+    rescue: RescueReport | None = None
     exit_code: int | None = None
     error: str | None = None
 
@@ -153,6 +160,10 @@ class Heartbeats:
         self._written: tuple[bytes, int, int] | None = None
         self.proc = procfs.LOCAL  # the /proc of the probes' PID namespace
         self.trouble: str | None = None  # what has kept a rank from being read
+
+    @property
+    def reports(self) -> Path:
+        return self._beats
 
     def install(self) -> None:
         """Make the folder ready to stand on PYTHONPATH, with no trace of an earlier attempt."""

@@ -27,3 +27,7 @@ def heartbeat() -> None:
 def pause(change: int) -> None:
     if _probe:
         _probe.pause(change)
+
+
+def resume(step: int, objects: dict[str, object]) -> int:
+    return _probe.resume(step, objects) if _probe else step

@@ -89,7 +89,7 @@ def _measure_with_deadline(path: str) -> dict[str, Any]:
 
     with contextlib.suppress(RuntimeError):  # at the limit of threads, or late in Python's exit
         start_new_thread(measure, ())
-        done.acquire(timeout=files.WAIT_S)
+        done.acquire(timeout=files.READ_TIMEOUT_S)
     return dict(facts)
 
 

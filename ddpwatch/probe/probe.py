@@ -15,9 +15,10 @@ import threading
 from _thread import RLock, get_ident, get_native_id, start_new_thread
 from time import monotonic, sleep
 from types import FrameType
-from typing import Any, Callable, TypeVar
+from typing import TYPE_CHECKING, Any, Callable, TypeVar
 
 from . import alarms, awaited, details, ending, exceptions, files, frames, libc, origins, torch_api
+from .checkpoints import CheckpointLog
 from .empty_loader import EmptyLoaderWatch
 from .graphs import Graphs
 from .identity import RankIdentity, environment
@@ -25,7 +26,11 @@ from .mailbox import Mailbox
 from .recorder import Recorder
 from .thread_sampler import TrainingThreadSampler
 
+if TYPE_CHECKING:
+    from .rescue.rescuer import Rescuer
+
 FORMAT = 1
+WATCHDOG_REPLY_S = 2.0
 RANK_PERIOD_S, OTHER_PERIOD_S = 0.25, 0.5
 FEW_RANKS = 4
 REANNOUNCE_S = 5.0
@@ -45,10 +50,13 @@ class Probe:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._graphs, self._compiled = Graphs(), torch_api.CompiledSteps()
+        self._checkpoints = CheckpointLog(lambda: self.steps + self.heartbeats, self._before_save)
+        self._rescuer: Rescuer | None = None
         self._pending_hooks: list[Callable[[], bool]] = [
             lambda: torch_api.hook_optimizers(self._stepped, self._compiled),
             lambda: torch_api.hook_worlds(self._world_begins),
             lambda: self._graphs.install(self.heartbeat),
+            self._checkpoints.hook,
         ]
         self._owns_faulthandler = not faulthandler.is_enabled()
         self._stack_fd: int | None = None
@@ -81,6 +89,8 @@ class Probe:
         self._started = self._is_rank = self._finalizing = self._compiled.taken = False
         self._period_s = OTHER_PERIOD_S
         self._error: str | None = None
+        self.has_compiled_steps = self._restored = self._warned = False
+        self._checkpoints.saves.clear()
 
     # Hooks, which run in the script's threads
 
@@ -140,8 +150,47 @@ class Probe:
             if self.steps < 8:
                 found = self._try(lambda: torch_api.optimizer_devices(optimizer), self._devices)
                 self._devices = self._devices | found
+            if self.steps == 1:
+                self._restored = self._try(lambda: torch_api.steps_of(optimizer), 0) > 1
             if self.steps == 2:
                 self._try(self._check_recorders, None)
+            if self._mailbox.request().get("rescue", {}).get("dir_given"):
+                self._try(self._start_rescuer, None)
+        if self._rescuer:
+            self._rescuer.after_step(optimizer)
+
+    def _start_rescuer(self) -> Rescuer:
+        if self._rescuer is None:
+            from .rescue.rescuer import Rescuer
+
+            settings = self._mailbox.request().get("rescue", {})
+            self._rescuer = Rescuer(self, settings, os.path.join(self._folder, "rescue"))
+        return self._rescuer
+
+    def resume(self, step: int, objects: dict[str, Any]) -> int:
+        self._start()
+        self._await_request(lambda request: "rescue" in request)  # a sidecar may be starting
+        return self._start_rescuer().resume(step, objects)
+
+    def _await_request(self, wanted: Callable[[dict[str, Any]], bool]) -> None:
+        deadline = monotonic() + WATCHDOG_REPLY_S
+        while not wanted(self._mailbox.request()) and monotonic() < deadline:
+            sleep(0.02)
+
+    def _before_save(self, path: str) -> None:
+        """After a restart, lets the watchdog warn before the last attempt's checkpoint is lost."""
+        at_risk = self._mailbox.request().get("at_risk")
+        if at_risk and not self._warned and (self.steps or path in at_risk):
+            self._warned = True
+            self.report_now()
+            self._await_request(lambda request: not request.get("at_risk"))
+
+    def report_now(self) -> None:
+        self._try(self._send_heartbeat, None)
+
+    @property
+    def captures_graph(self) -> bool:
+        return self._graphs.capturing
 
     def _check_recorders(self) -> None:
         """Run in a step, since a short job may destroy its groups before our thread sees them."""
@@ -164,10 +213,16 @@ class Probe:
         if get_ident() == self._main:
             self._try(self._identity.refresh, None)
             self._try(lambda: self._ending.note_exit(status, self.steps + self.heartbeats), None)
+            if status and (rescuer := self._rescuer):
+                self._try(lambda: rescuer.note_failure(sys.exc_info()[1]), None)
 
     def _script_ended(self) -> None:
         if self._is_rank or not self._forked or self._may_train():
-            self._try(self._send_heartbeat, None)
+            self.report_now()
+        if (rescuer := self._rescuer) and (
+            self._ending.failed or self._finalizing or self._main in self._stepping_threads
+        ):
+            self._try(lambda: rescuer.at_exit(self._ending.failed), None)
 
     def _at_exit(self) -> None:
         self._ended_at = self._ended_at or monotonic()
@@ -179,6 +234,9 @@ class Probe:
     def _after_fork(self) -> None:
         with contextlib.suppress(Exception):
             self._forked = True
+            if self._rescuer:
+                self._rescuer.disown()
+                self._rescuer = None
             self._reset()
             if self._stack_fd is not None:  # a child's crash is not its parent's
                 self._mailbox.disown(self._stack_fd)
@@ -240,8 +298,12 @@ class Probe:
             self._stack_fd = self._mailbox.open_stack_file(self._owns_faulthandler)
         self._identity.refresh()
         if self._compiled.taken:  # at least one, inside a compiled graph
-            self._compiled.taken = False
+            self._compiled.taken, self.has_compiled_steps = False, True
             self.steps += 1
+        if torch_api.imported():
+            self._checkpoints.hook()  # for a library that was the last to be imported
+        if self._rescuer:
+            self._rescuer.poll(request.get("rescue", {}), self._mailbox.name)
         # Announce repeatedly to a sidecar: it may start late, and the shared folder may be wiped.
         interval = monotonic() // REANNOUNCE_S if self._mailbox.has_sidecar else 0
         identity = (self._identity.describe(), self.steps + self.heartbeats > 0, interval)
@@ -342,6 +404,11 @@ class Probe:
             "paused": self._pauses > 0,
             "still_s": now - self._sampler.moved_at,
             "distributed": distributed,
+            "saves": list(self._checkpoints.saves),
+            "loads": self._checkpoints.loads,
+            "restored": self._restored,
+            "about_to_save": self._warned,
+            "rescue": self._rescuer.describe() if self._rescuer else None,
         }
         if detail:
             report.update(details.threads(current, training, recorder, report["still_s"]))

@@ -91,6 +91,36 @@ def hook_optimizers(hook: Callable[[Any], None], compiled: CompiledSteps) -> boo
     return True
 
 
+def hook_updates(hook: Callable[[Any, Any, Any], Any]) -> None:
+    """Call `hook` before each optimizer step that is not being compiled."""
+    torch = sys.modules["torch"]
+    eager = _get("torch._compile", "_disable_dynamo")(lambda *arguments: hook(*arguments))
+
+    def pre_hook(optimizer: Any, args: Any, kwargs: Any) -> Any:
+        return None if torch.compiler.is_dynamo_compiling() else eager(optimizer, args, kwargs)
+
+    hide_from_dynamo(pre_hook)
+    _get("torch.optim.optimizer", "register_optimizer_step_pre_hook")(pre_hook)
+
+
+def has_compiled() -> bool:
+    return bool(_get("torch._dynamo.convert_frame", "FRAME_COUNTER"))
+
+
+def steps_under_way(frame: FrameType) -> int:
+    """How many calls of an optimizer's step the stack is in."""
+    codes = (each.f_code for each in stacks.walk(frame))
+    return sum(
+        c.co_name == "wrapper" and c.co_filename.endswith("optim/optimizer.py") for c in codes
+    )
+
+
+def steps_of(optimizer: Any) -> int:
+    """The optimizer's own count, which a checkpoint restores. 0 if it keeps none on the CPU."""
+    count = next((state.get("step", 0) for state in optimizer.state.values()), 0)
+    return int(count) if getattr(count, "is_cpu", True) else 0
+
+
 def graph_class() -> Any:
     return _get("torch.cuda.graphs", "CUDAGraph")
 

@@ -18,6 +18,7 @@ from ddpwatch.model import (
     Thread,
     Verdict,
     Where,
+    WorkAtRisk,
 )
 
 MAX_SITES = 6
@@ -110,8 +111,18 @@ def whole_is_elsewhere(incident: Incident) -> str | None:
     return None if incident.leader is None else f"{note} {incident.leader}"
 
 
+def work_at_risk(work: WorkAtRisk) -> str:
+    amount = f"{text.count(work.steps, 'step')} ({text.duration(work.training_s)})"
+    unless = "; a rescue keeps them if it can" * (work.rescuable and work.steps > 0)
+    if work.checkpoint is None:
+        return f"{amount}, and no checkpoint has been seen{unless}"
+    path, age = text.redact(short_path(work.checkpoint)), text.duration(work.age_s or 0)
+    return f"{amount} since the last checkpoint, {path}, {age} ago{unless}"
+
+
 def incident_lines(incident: Incident, evidence: str) -> list[str]:
-    rows = [("action", incident.outcome or str(incident.action))]
+    rows = [("at risk", work_at_risk(incident.at_risk))] if incident.at_risk else []
+    rows.append(("action", incident.outcome or str(incident.action)))
     rows += [("next", incident.forecast)] if incident.forecast else []
     rows.append(("evidence", evidence))
     if elsewhere := whole_is_elsewhere(incident):

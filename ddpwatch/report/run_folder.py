@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import itertools
+import json
 import os
 import secrets
 import socket
@@ -15,6 +16,7 @@ from ddpwatch.background import write_atomically
 from ddpwatch.model import UsageError
 
 LOCK, SNOOZE, STATUS_REQUEST, STATUS = ".live", ".snooze", ".look", "status.json"
+SAVE_REQUEST, SAVE_REPLY = ".save", ".saved"
 REQUEST_POLL_S, CLOSE_TIMEOUT_S = 0.3, 1.0
 
 
@@ -31,7 +33,7 @@ def _new_folder(parent: Path) -> str:
 
 class RunFolder:
     """The folder of one run: private to the user, and locked until `close`. Its own thread takes
-    the request files of `status`, `top` and `snooze`, so a dead mount never blocks the loop."""
+    the request files of `status`, `top`, `snooze` and `save`, so no dead mount blocks the loop."""
 
     def __init__(self, parent: Path) -> None:
         try:
@@ -45,12 +47,21 @@ class RunFolder:
             ) from None
         self.status_requested = threading.Event()
         self._snooze_until = 0.0
+        self._save_wanted = False
+        self._save_reply: bytes | None = None
         self._closed = threading.Event()
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
 
     def snooze_left_s(self) -> float:
         return self._snooze_until - time.monotonic()
+
+    def take_save_request(self) -> bool:
+        wanted, self._save_wanted = self._save_wanted, False
+        return wanted
+
+    def answer_save(self, saved: bool, message: str) -> None:
+        self._save_reply = json.dumps([saved, message]).encode()
 
     def publish_status(self, data: bytes) -> None:
         """May block, or raise OSError."""
@@ -77,7 +88,7 @@ class RunFolder:
         while not self._closed.wait(REQUEST_POLL_S):
             with contextlib.suppress(OSError, ValueError):
                 self._take_requests()
-        for name in (LOCK, STATUS_REQUEST, SNOOZE):
+        for name in (LOCK, STATUS_REQUEST, SNOOZE, SAVE_REQUEST, SAVE_REPLY):
             with contextlib.suppress(OSError):
                 (self.path / name).unlink()
         with contextlib.suppress(OSError):
@@ -92,6 +103,12 @@ class RunFolder:
         if STATUS_REQUEST in names:
             self.status_requested.set()
             (self.path / STATUS_REQUEST).unlink()
+        if reply := self._save_reply:
+            self._save_reply = None
+            write_atomically(self.path / SAVE_REPLY, [reply])
+        if SAVE_REQUEST in names:
+            (self.path / SAVE_REQUEST).unlink()
+            self._save_wanted = True
         if SNOOZE in names:
             request = (self.path / SNOOZE).read_bytes()
             # Removed first: a request that stayed would start the snooze again for ever.

@@ -43,7 +43,12 @@ def _copy_sampler(folder: Path) -> None:
 def install(folder: Path) -> None:
     """Each file is replaced whole, so a running trainer is not disturbed. Raises OSError."""
     folder.mkdir(parents=True, exist_ok=True)
-    packages = [Path(PACKAGE), Path(GPU_PACKAGE), Path(GPU_PACKAGE, "sampler")]
+    packages = [
+        Path(PACKAGE),
+        Path(PACKAGE, "rescue"),
+        Path(GPU_PACKAGE),
+        Path(GPU_PACKAGE, "sampler"),
+    ]
     for package in (folder / name for name in packages):
         if package.is_symlink():
             package.unlink()

@@ -10,7 +10,7 @@ from ddpwatch import text
 from ddpwatch.jobs.job import Job, LaunchError
 from ddpwatch.jobs.reaper import Reaper
 from ddpwatch.jobs.signals import Signals
-from ddpwatch.model import Event, EventName, RunIdentity
+from ddpwatch.model import Event, EventName, RunIdentity, WorkAtRisk
 from ddpwatch.observe.heartbeats import Heartbeats
 from ddpwatch.report.events.log import EventLog
 from ddpwatch.report.hooks.dispatch import Hooks
@@ -50,6 +50,7 @@ class RunContext:
         # Ranks that have ever reported, by pid, since one may be renumbered as it joins a group.
         self.watched_ranks: dict[int | None, int] = {}
         self.longest_stall_s = 0.0
+        self.at_risk: WorkAtRisk | None = None
         with contextlib.ExitStack() as self._stack:
             self.folder = self._stack.enter_context(contextlib.closing(RunFolder(settings.dir)))
             self.identity = RunIdentity(self.folder.id, text.unicode(socket.gethostname()))

@@ -16,6 +16,7 @@ from ddpwatch.watchdog.multinode.monitor import ClusterMonitor
 from ddpwatch.watchdog.multinode.session import ClusterSession
 from ddpwatch.watchdog.node import Node
 from ddpwatch.watchdog.one_node import OneNode
+from ddpwatch.watchdog.rescues import Rescues
 
 TICK_S = 0.25
 FEW_RANKS = 4
@@ -26,8 +27,14 @@ class Monitor:
     Conclusion, whose evidence is already saved, and run.py carries that out."""
 
     def __init__(
-        self, context: RunContext, node: Node, session: ClusterSession, restarts: Restarts
+        self,
+        context: RunContext,
+        node: Node,
+        session: ClusterSession,
+        restarts: Restarts,
+        rescues: Rescues,
     ) -> None:
+        self._rescues = rescues
         self._context, self.node, self._session, self._restarts = context, node, session, restarts
         self._view: OneNode | ClusterMonitor = OneNode(context, node)
         self._fallback = ExitCodeFallback(context, session)
@@ -68,6 +75,8 @@ class Monitor:
     def _observe_ranks(self, outcome: Outcome) -> JobView:
         node = self.node
         node.update(outcome)
+        with contained(self._context.events):
+            self._rescues.update(node)
         alone = isinstance(self._view, OneNode)
         if alone and (client := self._session.discover(node.observer.beats(), node.ranks)):
             self._view = ClusterMonitor(self._context, node, self._session, client)

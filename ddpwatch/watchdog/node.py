@@ -155,7 +155,13 @@ class Node:
         with contained(self._events):  # the decision stands, and has spent its restart
             variables = next((b.environment for b in self.observer.beats() if b.environment), {})
             self._context.reporter.report(
-                found.name, found.verdict, found.snapshot, decision, variables, found.leader
+                found.name,
+                found.verdict,
+                found.snapshot,
+                decision,
+                variables,
+                found.leader,
+                self._context.at_risk,
             )
 
     def show(self, verdict: Verdict | None, pause: str | None) -> None:

@@ -11,6 +11,7 @@ from ddpwatch.jobs.job import LaunchError
 from ddpwatch.jobs.signals import Interrupted
 from ddpwatch.model import (
     Action,
+    Cause,
     Decision,
     End,
     Event,
@@ -18,7 +19,9 @@ from ddpwatch.model import (
     Exit,
     FinishEvent,
     Level,
+    Tier,
     UsageError,
+    Verdict,
 )
 from ddpwatch.watchdog.context import RunContext, Target
 from ddpwatch.watchdog.errors import contained
@@ -27,6 +30,7 @@ from ddpwatch.watchdog.monitor import Monitor
 from ddpwatch.watchdog.multinode.restart import RestartCoordinator
 from ddpwatch.watchdog.multinode.session import ClusterSession
 from ddpwatch.watchdog.node import Node
+from ddpwatch.watchdog.rescues import Rescues
 from ddpwatch.watchdog.shutdown import Shutdown
 
 LEFTOVERS_S = 0.5  # for what outlives the ranks of a job that was told to stop
@@ -45,6 +49,7 @@ class Watchdog:
         )
         self._session = ClusterSession(context, target.job.rendezvous, self._restarts)
         self._coordinator = RestartCoordinator(context, self._session)
+        self._rescues = Rescues(context, target)
         context.on_close(self._coordinator.leave)
 
     def run(self) -> int:
@@ -80,13 +85,16 @@ class Watchdog:
             raise Interrupted
         self._install_probe()
         context.reporter.end_stall()
+        self._rescues.begin_attempt()
         self._session.join()
         self._job.start(self._identity.attempt)
         where = f"events and evidence go to {context.folder.shown}/"
         context.emit(
             Event(EventName.JOB_STARTED, f"watching attempt {self._identity.attempt}; {where}")
         )
-        monitor = Monitor(context, Node(context, self._target), self._session, self._restarts)
+        monitor = Monitor(
+            context, Node(context, self._target), self._session, self._restarts, self._rescues
+        )
         while True:
             conclusion, concluded_at = self._watch(monitor), time.monotonic()
             shutdown = Shutdown(context, monitor.node, self._session)
@@ -149,6 +157,9 @@ class Watchdog:
     def _stands(self, conclusion: Conclusion, monitor: Monitor, shutdown: Shutdown) -> bool:
         """Waits for what must be saved, and withdraws the verdict if the job moves meanwhile."""
         stands, decision = True, conclusion.decision or Decision(Action.KILL)
+        with contained(self._events):  # first, since a peer's death may spoil a GPU's state
+            verdict = self._context.reporter.verdict or Verdict(Tier.CRASH, Cause.EXIT_CODE)
+            self._rescues.save_now(monitor.node, verdict, self._session.keep_up)
         with contained(self._events):
             shutdown.await_writes()
         with contained(self._events):
@@ -156,6 +167,7 @@ class Watchdog:
         if not stands:
             self._restarts.withdraw(decision)
             monitor.withdraw()
+            self._rescues.go_on()
             with contained(self._events):
                 self._context.reporter.withdraw()
         return stands
@@ -175,6 +187,8 @@ class Watchdog:
                 pids = text.ranges(self._target.reaper.parents())
                 message = f"the job succeeded and left pid {pids} running"
                 self._context.emit(Event(EventName.PROCESSES_LEFT, message))
+        with contained(self._events):
+            self._rescues.succeeded()
         coordinator = self._coordinator
         for step in (
             self._job.release,
@@ -197,6 +211,10 @@ class Watchdog:
         self._context.emit(Event(EventName.JOB_STOPPING, message))
         with contained(self._events):
             self._session.announce_stop()
+        with contained(self._events):
+            # A rank that holds SIGTERM back saves its very last step, which is later than ours.
+            if hung or number != signal.SIGTERM or not self._rescues.will_save_on_sigterm(node):
+                self._rescues.save_now(node, None, self._session.keep_up)
         if not self._signals.delivered:
             shutdown.warn_of_cut_writes(number)
             node.poll()
@@ -213,6 +231,9 @@ class Watchdog:
             self._stop(shutdown, LEFTOVERS_S)
         else:
             shutdown.kill()
+        with contained(self._events):
+            node.observe()
+            self._rescues.update(node)
         return 128 + number
 
     def _agree_on_restart(self, unfit: str | None, code: int) -> int | None:

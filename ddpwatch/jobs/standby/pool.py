@@ -8,7 +8,7 @@ import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -65,8 +65,11 @@ class Standbys:
         self._next_poll = 0.0
 
     @contextlib.contextmanager
-    def taking_over(self, *, last: bool) -> Iterator[None]:
-        """While torch starts an attempt's ranks, give it standbys in place of new processes."""
+    def taking_over(self, added: Sequence[str], *, last: bool) -> Iterator[None]:
+        """While torch starts an attempt's ranks, give it standbys in place of new processes.
+
+        The next attempt's ranks will have the arguments `added`.
+        """
         from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
 
         before, self._ranks = self._ranks, []
@@ -77,14 +80,14 @@ class Standbys:
             if hooked:
                 env = {**env, "PYTHONPATH": f"{self._folder}{os.pathsep}{env['PYTHONPATH']}"}
             files = {1: handler._stdout, 2: handler._stderr}
-            spec = RankLaunchSpec(args, env, {n: f.fileno() for n, f in files.items() if f})
+            spec = RankLaunchSpec(tuple(args), env, {n: f.fileno() for n, f in files.items() if f})
             standby = None
             if before:
                 rank = before.pop(0)
                 reasons.append(self._promote(rank, spec))
                 standby = None if reasons[-1] else rank.standby
             process = standby.process if standby else start_cold(handler, args, env)
-            self._ranks.append(_LocalRank(spec, process.pid))
+            self._ranks.append(_LocalRank(replace(spec, command=(*args, *added)), process.pid))
             return process
 
         SubprocessHandler._popen = popen

@@ -98,6 +98,8 @@ class TorchrunJob:
         self._agent, self._signals = agent, signals
         self.arguments, self.probe = arguments, probe
         self.standbys: Standbys | None = None
+        self.restart_args: tuple[str, ...] = ()
+        self._args = tuple(agent.get_worker_group().spec.args)
         self._group = agent.get_worker_group()
         self._workers: list[Worker] = []  # as last polled
         self._error_files: Mapping[int, str] = {}
@@ -125,7 +127,13 @@ class TorchrunJob:
         self._agent._remaining_restarts = self.max_restarts - attempt
         # With several nodes no attempt is surely the last: some restarts are not counted.
         last = self.rendezvous.one_node and attempt >= self.max_restarts
-        warm = self.standbys.taking_over(last=last) if self.standbys else contextlib.nullcontext()
+        self._group.spec.args = self._args + self.restart_args * (attempt > 0)
+        added = self.restart_args * (attempt == 0)
+        warm = (
+            self.standbys.taking_over(added, last=last)
+            if self.standbys
+            else contextlib.nullcontext()
+        )
         try:
             with _environment(rank_variables(os.environ, self.probe, attempt)), warm:
                 pids = self._agent._start_workers(self._group)

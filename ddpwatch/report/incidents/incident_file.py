@@ -53,6 +53,7 @@ def scrub(rank: RankSample) -> RankSample:
             message=text.redact(failure.message),
             frames=_frames(failure.frames),
             causes=tuple(map(text.redact, failure.causes)),
+            file=failure.file and replace(failure.file, path=text.redact(failure.file.path)),
         ),
     )
 

@@ -16,6 +16,7 @@ from ddpwatch.model import (
     Snapshot,
     Verdict,
     VerdictEvent,
+    WorkAtRisk,
 )
 from ddpwatch.report import console
 from ddpwatch.report.events.log import EventLog
@@ -63,6 +64,7 @@ class Reporter:
         decision: Decision,
         environment: Mapping[str, str],
         leader: str | None = None,
+        at_risk: WorkAtRisk | None = None,
     ) -> None:
         """With `leader`, the verdict is that node's, and `snapshot` is this node's part."""
         self._number += self._incident is None
@@ -89,6 +91,7 @@ class Reporter:
             excerpts=excerpts.capture(verdict, live_pid),
             blocks=snapshot.blocks,
             forecast=decision.forecast,
+            at_risk=at_risk,
         )
         failure = self._saver.save(self._number, self._incident)
         folder = self._run.path / Archive.name(self._number)

@@ -12,6 +12,7 @@ class Goodput:
         self._training_s = self._lost_s = self._paused_s = 0.0
         self._pending_s = self._pending_paused_s = 0.0
         self._paused = self._losing = self._ever_moved = False
+        self.redone_s = 0.0  # counted as training when it was done, and lost since
         self.under_way = False  # this attempt has made progress
 
     def _advance(self, now: float) -> None:
@@ -56,11 +57,16 @@ class Goodput:
         duration_s = self._last - self._started
         # A step under way counts in the share, but not in training_s, which must never fall.
         provisional_s = self._pending_s if self.under_way and not self._losing else 0.0
-        share = (self._training_s + provisional_s) / duration_s if duration_s else 0.0
+        share = (
+            max(0.0, self._training_s + provisional_s - self.redone_s) / duration_s
+            if duration_s
+            else 0.0
+        )
         return Totals(
             round(duration_s, 3),
             round(self._training_s, 3),
-            round(self._lost_s + (self._pending_s if self._losing else 0.0), 3),
+            round(self._lost_s + self.redone_s + (self._pending_s if self._losing else 0.0), 3),
             round(self._paused_s + self._pending_paused_s, 3),
             round(share, 3) if self._ever_moved else None,
+            redone_s=round(self.redone_s, 3),
         )

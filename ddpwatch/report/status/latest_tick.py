@@ -3,7 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Collection, Iterator
 
-from ddpwatch.model import EventName, RankSample, Snapshot, Tier, Verdict
+from ddpwatch.model import EventName, RankSample, Snapshot, Tier, Verdict, WorkAtRisk
 from ddpwatch.report.status.schema import GpuStatus, RankStatus, Role, VerdictStatus
 
 STEP_TIME_POINTS = 16
@@ -18,6 +18,7 @@ class LatestTick:
         self.snapshot = Snapshot(())
         self.at: float | None = None
         self.pause: str | None = None
+        self.at_risk: WorkAtRisk | None = None
         self._verdict: Verdict | None = None
         self._count, self._moved = 0, False
         self._paces: dict[int, deque[tuple[float, int]]] = {}  # by rank: times and step counts

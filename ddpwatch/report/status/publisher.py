@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from datetime import datetime, timezone
 
 from ddpwatch import text
-from ddpwatch.model import Event, EventName, Snapshot, Tier, Verdict
+from ddpwatch.model import Event, EventName, Snapshot, Tier, Verdict, WorkAtRisk
 from ddpwatch.report.events.log import EventLog
 from ddpwatch.report.run_folder import RunFolder
 from ddpwatch.report.status import summary
@@ -51,6 +51,10 @@ class StatusPublisher:
                 history.goodput.pause(now, pause is not None)
                 if moved:
                     history.progress(now, latest.steps)
+
+    def show_work(self, at_risk: WorkAtRisk | None, redone_s: float) -> None:
+        with self._lock:
+            self._latest.at_risk, self._history.goodput.redone_s = at_risk, redone_s
 
     def summarize(self) -> None:
         """Logs the closing summary, if the run had trouble. Call just before `job_finished`."""
@@ -95,6 +99,7 @@ class StatusPublisher:
                 tuple(latest.gpus(history.alarms)),
                 history.attempts(now),
                 tuple(history.events),
+                latest.at_risk if history.watching else None,
             )
 
     def _state(self, verdict: VerdictStatus | None, pause: str | None) -> RunState:

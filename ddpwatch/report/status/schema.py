@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import msgspec
 
 from ddpwatch import text
-from ddpwatch.model import StrEnum, Verdict
+from ddpwatch.model import StrEnum, Verdict, WorkAtRisk
 
 STATUS_SCHEMA = 1
 
@@ -119,6 +119,7 @@ class Totals:
     hangs: int = 0
     crashes: int = 0
     stragglers: int = 0
+    redone_s: float = 0.0  # training that a restart did again; `lost_s` includes it
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,6 +141,7 @@ class RunStatus:
     gpus: tuple[GpuStatus, ...] = ()
     attempts: tuple[AttemptStatus, ...] = ()
     events: tuple[RecentEvent, ...] = ()
+    at_risk: WorkAtRisk | None = None
 
 
 def as_json(status: RunStatus, **more: object) -> str:

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from ddpwatch import text
 from ddpwatch.model import EventName, Phase, State
-from ddpwatch.report.console import short_path
+from ddpwatch.report.console import short_path, work_at_risk
 from ddpwatch.report.status import history, summary
 from ddpwatch.report.status.schema import GpuStatus, RankStatus, Role, RunState, RunStatus
 
@@ -61,6 +61,8 @@ def _heading(status: RunStatus, live: bool, silent: bool) -> Iterator[Text]:
     yield _line("").append(badge).append(_line(f" {detail}" if detail else ""))
     yield _line(f"run {status.run_id} on {status.node}, attempt {status.attempt}")
     yield _line(summary.time_spent(status.totals))
+    if status.at_risk:
+        yield _line(f"at risk: {work_at_risk(status.at_risk)}")
 
 
 def _wrapped(words: str, style: str, console: Console, most: int) -> list[Text]:

@@ -15,6 +15,8 @@ def time_spent(totals: Totals) -> str:
         f"{text.duration(totals.lost_s)} lost" if totals.lost_s else "no time lost",
         f"no progress seen in {whole}" if share is None else f"training {share:.0%} of {whole}",
     ]
+    if totals.redone_s >= 1:
+        parts[0] += f", {text.duration(totals.redone_s)} of it in steps done again"
     if totals.paused_s >= 1:
         parts.append(f"paused for {text.duration(totals.paused_s)}")
     return "; ".join(parts)
@@ -36,7 +38,8 @@ def of(history: RunHistory, now: float) -> tuple[Event, list[str]] | None:
         "causes": causes,
         "duration_s": totals.duration_s,
         "lost_s": totals.lost_s,
-        "training_s": totals.training_s,
+        "redone_s": totals.redone_s,
+        "training_s": round(max(0.0, totals.training_s - totals.redone_s), 3),
         "paused_s": totals.paused_s,
         "training_share": totals.training_share,
     }

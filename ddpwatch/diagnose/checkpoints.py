@@ -1,0 +1,100 @@
+"""What a run has saved, how much work is at risk, and what each restart does again."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from ddpwatch import text
+from ddpwatch.model import CheckpointUse, Event, EventName, WorkAtRisk
+
+CLOCK_SKEW_S = 2.0  # between this machine and a file server
+MAX_SAVES = 64
+
+
+@dataclass
+class _AttemptWork:
+    progress: int = 0
+    first: tuple[float, int] | None = None  # when progress was first seen, and how much
+    last_at: float = 0.0
+    saves: list[CheckpointUse] = field(default_factory=list)  # oldest first
+
+    def time_of(self, steps: int) -> float:
+        began, then = self.first or (0.0, self.progress)
+        return steps * (self.last_at - began) / max(1, self.progress - then) if self.first else 0.0
+
+
+class CheckpointHistory:
+    """Told of one node's ranks, with times on the wall clock. It outlives each attempt."""
+
+    def __init__(self) -> None:
+        self._now, self._before = _AttemptWork(), _AttemptWork()
+        self._earlier: list[CheckpointUse] = []  # the saves of all earlier attempts
+        self._began: float | None = None
+        self.unresolved = False  # it is not yet known whether this attempt has resumed
+        self.redone_s = 0.0
+
+    def begin_attempt(self, now: float) -> None:
+        self._began = self._began or now
+        if self._now.progress:  # one that never trained has lost nothing, and changes nothing
+            self._earlier = [*self._earlier, *self._now.saves][-MAX_SAVES:]
+            self._before, self.unresolved = self._now, True
+        self._now = _AttemptWork()
+
+    @property
+    def paths_at_risk(self) -> list[str]:
+        return [save.path for save in self._earlier[-8:]] if self.unresolved else []
+
+    def update(self, now: float, progress: int, saves: Iterable[CheckpointUse]) -> None:
+        work = self._now
+        if progress > work.progress:
+            work.progress, work.last_at, work.first = progress, now, work.first or (now, progress)
+        # What is saved before any step, such as a dataset's cache, is no checkpoint.
+        if new := [save for save in saves if save.progress and save not in work.saves]:
+            work.saves = sorted([*work.saves, *new], key=lambda save: save.at)[-MAX_SAVES:]
+
+    def at_risk(self, now: float, *, rescuable: bool = False) -> WorkAtRisk | None:
+        work = self._now
+        last = next(reversed(work.saves or self._earlier), None)
+        steps = max(0, work.progress - (work.saves[-1].progress if work.saves else 0))
+        if not work.progress:
+            return None
+        age_s = round(max(0.0, now - last.at), 3) if last else None
+        return WorkAtRisk(
+            steps, round(work.time_of(steps), 3), last.path if last else None, age_s, rescuable
+        )
+
+    def resolve(self, loads: Iterable[CheckpointUse], *, restored: bool) -> Event | None:
+        """Call it once an attempt trains. `restored` means that its optimizer has resumed."""
+        self.unresolved, before = False, self._before
+        # A script may rename its file after saving it, so any that is new enough counts.
+        since = (self._earlier[0].at if self._earlier else self._began or 0) - CLOCK_SKEW_S
+        saved = {save.path for save in self._earlier}
+        own = [load for load in loads if load.path in saved or load.at >= since]
+        kept = [
+            save.progress
+            for save in before.saves
+            if any(load.path == save.path for load in own)
+            or (
+                not saved & {load.path for load in own}
+                and any(save.at <= load.at + CLOCK_SKEW_S for load in own)
+            )
+            or (restored and not own)
+        ]
+        unknown = not before.saves and (own or restored) and not self._earlier
+        steps = 0 if unknown else max(0, before.progress - max(kept, default=0))
+        self.redone_s += before.time_of(steps)
+        if own or restored:
+            return None
+        path = self._earlier[-1].path if self._earlier else None
+        again = f"{text.count(steps, 'step')} will be done again"
+        message = (
+            f"this attempt has not loaded {path}, which the last one saved: {again}, and it may be"
+            " overwritten. If the script resumes by a flag, give that in --restart-args"
+            if path
+            else f"this attempt starts from scratch, and {again}: no checkpoint was seen. Add"
+            " ddpwatch.resume() to the script, or save and load checkpoints"
+        )
+        return Event(EventName.RESTART_FROM_SCRATCH, text.redact(message), {"path": path})
+
+    def resolve_by_rescue(self, steps_lost: int) -> None:
+        self.unresolved = False
+        self.redone_s += self._before.time_of(min(max(0, steps_lost), self._before.progress))

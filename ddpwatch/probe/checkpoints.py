@@ -1,0 +1,89 @@
+"""Notices the checkpoints that the script saves and loads.
+
+It wraps private functions that return before any data moves, so the public ones stay as they are.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import os
+import sys
+import time
+from typing import Any, Callable
+
+from . import frames
+
+MAX_KEPT = 8
+_DCP = "torch.distributed.checkpoint.filesystem"
+_OURS = (".distcp", "rescue.pt")  # parts of a distributed checkpoint, and our own file
+
+
+def _path(target: Any) -> str | None:
+    if isinstance(target, (str, os.PathLike)):
+        return os.path.abspath(os.fsdecode(target))
+    name = getattr(target, "name", None) or getattr(target, "path", None)
+    if isinstance(name, str):
+        return os.path.abspath(name)
+    for frame in frames.walk(sys._getframe()):
+        if frame.f_code.co_name == "_atomic_save":  # Lightning's, which saves into memory first
+            return str(frames.scope(frame).get("filepath"))
+    return None
+
+
+class CheckpointLog:
+    """`progress` counts the steps so far. `before_save` may hold a save back for a moment."""
+
+    def __init__(self, progress: Callable[[], int], before_save: Callable[[str], None]) -> None:
+        self._progress, self._before_save = progress, before_save
+        self.saves: collections.deque[dict[str, Any]] = collections.deque(maxlen=MAX_KEPT)
+        self.loads: list[dict[str, Any]] = []  # the newest files
+        self._unhooked: list[tuple[str, str, Callable[..., None]]] = [
+            ("torch.serialization", "_open_zipfile_writer", lambda f, *_: self._saving(f)),
+            ("torch.serialization", "_open_file_like", self._opening),
+            ("safetensors.torch", "serialize_file", lambda _, f, *__: self._saving(f)),
+            ("safetensors.torch", "safe_open", lambda f, *_: self._loading(f)),
+            (_DCP, "_FileSystemWriter.prepare_local_plan", lambda w, *_: self._saving(w.path)),
+            (_DCP, "FileSystemReader.read_metadata", lambda r, *_: self._loading(r.path)),
+        ]
+
+    def hook(self) -> bool:
+        """Wraps the functions whose modules have been imported by now. True once all are."""
+        due, self._unhooked = self._unhooked, []  # so that no other thread wraps one again
+        self._unhooked += [entry for entry in due if not _wrap(*entry)]
+        return not self._unhooked
+
+    def _opening(self, target: Any, mode: str) -> None:
+        (self._saving if "w" in mode else self._loading)(target)
+
+    def _saving(self, target: Any) -> None:
+        if (path := _path(target)) and not path.endswith(_OURS):
+            self._before_save(path)
+            self.saves.append(
+                {"path": frames.text(path, 1000), "at": time.time(), "progress": self._progress()}
+            )
+
+    def _loading(self, target: Any) -> None:
+        if (path := _path(target)) and not path.endswith(_OURS) and ".rescue.pt." not in path:
+            entry = {"path": frames.text(path, 1000), "at": os.stat(path).st_mtime}
+            others = [load for load in self.loads if load["path"] != entry["path"]]
+            self.loads = sorted([*others, entry], key=lambda load: load["at"])[-MAX_KEPT:]
+
+
+def _wrap(module: str, name: str, note: Callable[..., None]) -> bool:
+    owner: Any = sys.modules.get(module)
+    *classes, name = name.split(".")
+    for each in classes:
+        owner = getattr(owner, "__dict__", {}).get(each)
+    if (function := getattr(owner, "__dict__", {}).get(name)) is None:
+        return False
+
+    @functools.wraps(function, updated=())
+    def wrapper(*arguments: Any, **keywords: Any) -> Any:
+        with contextlib.suppress(Exception):
+            note(*arguments)
+        return function(*arguments, **keywords)
+
+    setattr(owner, name, wrapper)
+    return True

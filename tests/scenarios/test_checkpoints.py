@@ -1,0 +1,159 @@
+"""The script's own checkpoints: what is at risk, a restart that ignores them, and --restart-args."""
+
+import re
+
+import pytest
+
+from tests.support.harness import ROOT, wait_for
+
+pytestmark = pytest.mark.long
+
+OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "CUDA_VISIBLE_DEVICES": ""}
+# As nanoGPT does, it resumes only by a flag. Each attempt saves in another way.
+BY_FLAG = """
+    import glob, os, sys, time, ddpwatch, torch
+    import safetensors.torch
+    import torch.distributed.checkpoint as dcp
+    attempt, state = ddpwatch.attempt(), {"step": torch.tensor(0)}
+    optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters())
+    torch.save(state, "cache.pt") if attempt == 0 else torch.load("cache.pt")
+
+    def save():
+        if attempt == 0:
+            torch.save(state, "ckpt.tmp"), os.replace("ckpt.tmp", "ckpt.pt")
+        elif attempt == 1:
+            safetensors.torch.save_file(state, "ckpt.safetensors")
+        else:
+            dcp.save(state, checkpoint_id="ckpt")
+
+    if sys.argv[1:] == ["--resume", "the last one"]:
+        if attempt == 1:
+            state = torch.load("ckpt.pt")
+        elif attempt == 2:
+            state = safetensors.torch.load_file("ckpt.safetensors")
+        else:
+            dcp.load(state, checkpoint_id="ckpt")
+    print("from", int(state["step"]), flush=True)
+    time.sleep(2.5 * (attempt == 0))  # so that the cache is clearly older than any checkpoint
+    for step in range(30 if attempt < int(os.environ["FAULTS"]) else 1):
+        optimizer.step()
+        state["step"] += 1
+        if step == 9 or os.environ.get("AT_ONCE") == str(attempt):
+            save()
+            print("told", "restart_from" in open(glob.glob("*/*/events.jsonl")[0]).read())
+        time.sleep(0.05)
+    assert attempt == int(os.environ["FAULTS"]), attempt
+"""
+
+
+def test_a_restart_that_loads_nothing_is_told_before_it_overwrites(launch):
+    script = BY_FLAG.replace("if attempt == 0:", "if attempt < 2:")
+    run = launch.run(script, "--max-restarts=1", env={"FAULTS": 1, "AT_ONCE": 1}).finish(0)
+    (event,) = run.events("restart_from_scratch")
+    assert (event["attempt"], event["path"]) == (1, str(launch.folder / "ckpt.tmp"))
+    assert (
+        "30 steps will be done again" in event["message"] and "--restart-args" in event["message"]
+    )
+    assert run.stdout.split() == ["from", "0", "told", "False", "from", "0", "told", "True"]
+    assert re.search(r"at risk +20 steps .* since the last checkpoint, ckpt", run.stderr)
+    (summary,) = run.events("job_summary")
+    assert 1 < summary["redone_s"] < summary["lost_s"]
+
+
+@pytest.mark.parametrize("command", ["run", "torchrun"])
+def test_restart_args_resume_it_from_each_kind_of_checkpoint(launch, command):
+    flags = ["--max-restarts=3", "--restart-args", "--resume 'the last one'"]
+    if command == "run":
+        run = launch.run(BY_FLAG, *flags, env={"FAULTS": 3})
+    else:
+        run = launch.torchrun(BY_FLAG, *flags, ranks=1, env={"FAULTS": 1})
+    starts = re.findall(r"from (\d+)", run.finish(0).stdout)
+    assert starts == ["0", "10", "20", "30"][: 4 if command == "run" else 2]
+    assert not run.events("restart_from_scratch")
+    assert run.events("job_summary")[0]["redone_s"] > 0.5
+
+
+def test_warm_ranks_get_the_restart_args_once(launch):
+    script = """
+        import sys, os, time, ddpwatch, torch
+        print(sys.argv[1:], flush=True)
+        while ddpwatch.attempt() < 2 and not os.path.exists(f"fail-{ddpwatch.attempt()}"):
+            ddpwatch.heartbeat(), time.sleep(0.05)
+        assert ddpwatch.attempt() == 2, ddpwatch.attempt()
+    """
+    flags = "--max-restarts=2", "--warm-restart", "--restart-args", "--resume"
+    run = launch.torchrun(script, *flags, ranks=1)
+    for attempt in range(2):
+        wait_for(lambda attempt=attempt: len(run.events("standby_ready")) > attempt)
+        (launch.folder / f"fail-{attempt}").touch()
+    assert run.finish(0).stdout.split() == ["[]", "['--resume']", "['--resume']"]
+    assert len(run.events("warm_restart")) == 2
+
+
+def recipe(name):
+    """The code under that heading of the manual."""
+    page = (ROOT / "docs/rescue.md").read_text()
+    return re.search(rf"### {name}\n.*?```python\n(.*?)```", page, re.S)[1]
+
+
+# Every batch is the same, since a rescue does not restore the loader's position.
+COMMON = """
+import os, ddpwatch, torch
+torch.manual_seed(0)
+taken = []
+def fault(step):
+    taken.append(step)
+    if (ddpwatch.attempt(), step, os.environ["RANK"], os.environ["FAULT"]) == (0, 5, "1", "1"):
+        torch.distributed.barrier()
+"""
+TRAINER = """
+from transformers import Trainer, TrainingArguments
+class Net(torch.nn.Linear):
+    def forward(self, x, labels=None):
+        fault(trainer.state.global_step)
+        return {"loss": super().forward(x).pow(2).mean()}
+args = TrainingArguments("run", use_cpu=True, ddp_backend="gloo", max_steps=9, learning_rate=0.1,
+                         save_strategy="no", report_to="none", disable_tqdm=True)
+net, rows = Net(8, 1), [{"x": torch.ones(8), "labels": torch.zeros(1)}] * 400
+trainer = Trainer(net, args, train_dataset=rows, callbacks=[Rescue()])
+trainer.train()
+os.write(1, f"took {len(taken)}, weights {net.weight.double().sum().item()!r}\\n".encode())
+torch.distributed.destroy_process_group()
+"""
+LIGHTNING = """
+class Net(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(8, 1)
+    def training_step(self, x, _):
+        fault(self.global_step)
+        return self.layer(x).pow(2).mean()
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.parameters(), lr=0.1)
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+net = Net()
+lightning.Trainer(
+    accelerator="cpu", devices=2, strategy="ddp", max_steps=9, logger=False, callbacks=[Rescue()],
+    enable_checkpointing=False, enable_progress_bar=False,
+).fit(net, torch.utils.data.DataLoader(torch.ones(400, 8), batch_size=4))
+os.write(1, f"took {len(taken)}, weights {net.layer.weight.double().sum().item()!r}\\n".encode())
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "script"),
+    [("Trainer", TRAINER), ("Lightning", LIGHTNING)],
+    ids=["Trainer", "Lightning"],
+)
+def test_the_recipe_ends_with_the_weights_of_an_undisturbed_run(launch, name, script):
+    results = []
+    for fault in (0, 1):
+        source, variables = COMMON + recipe(name) + script, {**OFFLINE, "FAULT": fault}
+        run = (
+            launch.within(str(fault)).torchrun(source, "--max-restarts=1", env=variables).finish(0)
+        )
+        results.append(set(re.findall(r"took (\d+), weights (.*)", run.stdout)))
+        assert not run.events("rescue_failed")
+    ((_, weights),) = results[0]
+    assert results == [{("9", weights)}, {("4", weights)}]

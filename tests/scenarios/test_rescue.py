@@ -1,0 +1,258 @@
+"""A job that keeps no checkpoint loses no work, and a rescue is never a wrong one."""
+
+import re
+import shutil
+import signal
+import sys
+from collections import Counter
+
+import pytest
+
+from tests.support.harness import DDPWATCH, ROOT, wait_for
+from tests.support.pods import Pod
+from tests.support.rescued import SCRIPT, rescued, undisturbed
+
+pytestmark = pytest.mark.long
+
+KEEP = "--rescue=kept"
+SAMPLE = ROOT / "tests/promises/rescue-v1/rescue.pt"
+
+
+def steps_done_again(*runs):
+    said = "".join(run.stdout for run in runs)
+    return sum(n - 1 for n in Counter(re.findall(r"rank 0 step (\d+)", said)).values())
+
+
+def finished_alike(run, ranks, local=None):
+    assert run.finish(0).stdout.count(undisturbed(ranks)[1]) == (local or ranks)
+    assert not run.events("watchdog_error") + run.events("probe_error")
+    assert not run.events("restart_from_scratch")
+    assert not list(run.folder.rglob("*rescue.pt*"))
+
+
+def steps(run, name):
+    return [event["step"] for event in run.events(name)]
+
+
+def with_code(code):
+    return SCRIPT.replace("# INSERT", code)
+
+
+def test_each_kind_of_fault_costs_no_step(launch):
+    faults = "deadlock:1@5 kill:0@10 raise:1@15 between:2@20"
+    run = launch.torchrun(SCRIPT, "--max-restarts=4", ranks=3, env={"FAULTS": faults})
+    finished_alike(run, 3)
+    assert steps(run, "rescue_loaded") == [5, 10, 15, 21]
+    assert set(steps(run, "rescue_saved")) == {5, 10, 15, 21}
+    assert steps_done_again(run) == 0
+    assert run.events("job_summary")[0]["redone_s"] < 0.5
+
+
+def test_an_unchanged_script_leaves_its_last_whole_step(launch):
+    variables = {"FAULTS": "deadlock:1@25", "UNCHANGED": "1"}
+    run = launch.torchrun(SCRIPT, KEEP, ranks=3, env=variables).finish(124)
+    assert rescued(launch.folder / "kept/rescue.pt", 3) == 25
+    assert steps(run, "rescue_saved") == [25]
+    assert re.search(r"at risk +25 steps .*no checkpoint", run.stderr)
+
+
+@pytest.mark.parametrize("everyone", [False, True], ids=["the launcher", "every process"])
+def test_a_preempted_job_goes_on_where_it_was(launch, everyone):
+    first = launch.torchrun(SCRIPT, KEEP, env={"STEP_S": 0.2})
+    first.await_output("rank 0 step 9")
+    first.signal_all(signal.SIGTERM) if everyone else first.process.terminate()
+    first.finish(143)
+    step = rescued(launch.folder / "kept/rescue.pt", 2, buffers=False)
+    assert step == max(steps(first, "rescue_saved")) >= 10
+    second = launch.torchrun(SCRIPT, KEEP)
+    finished_alike(second, 2)
+    assert steps_done_again(first, second) <= 1
+
+
+def test_nodes_need_no_shared_disk(loopback):
+    flags = ["--max-restarts=2", KEEP]
+    faults = {"FAULTS": "kill:0@8 deadlock:0@16"}
+    runs = [
+        loopback.start(
+            n, *DDPWATCH, "torchrun", *flags, *loopback.static(n, 2), script=SCRIPT, env=faults
+        )
+        for n in range(2)
+    ]
+    for run in runs:
+        finished_alike(run, 2, local=1)
+        assert steps(run, "rescue_loaded") == [8, 16]
+    assert steps(runs[0], "rescue_saved") == [16]
+
+
+def test_a_sidecar_has_its_trainer_save_and_resume(launch):
+    pod = Pod(launch)
+    sidecar = pod.sidecar("--hang-timeout=3")
+    script = launch.script(SCRIPT)
+    pod.trainer(sys.executable, script, env={"FAULTS": "forward:0@12"}).process.wait(180)
+    sidecar.await_event("job_finished")
+    second = pod.trainer(sys.executable, script)
+    assert second.finish(0).stdout.startswith("rank 0 step 12\n")
+    assert undisturbed(1)[1] in second.stdout
+    wait_for(lambda: len(sidecar.events("job_finished")) == 2)
+    assert not list(pod.volume.rglob("rescue.pt"))
+
+
+def test_it_saves_on_request_and_on_a_period_and_leaves_training_alone(launch):
+    variables = {"FAULTS": "wait:0@20", "STEP_S": 0.1}
+    run = launch.run(SCRIPT, KEEP, "--rescue-every=0.5", env=variables)
+    run.await_output("step 19")
+    path = launch.folder / "kept/rescue.pt"
+    assert 0 < min(wait_for(lambda: steps(run, "rescue_saved"))) < 20
+    assert launch.ddpwatch("save").finish(0).stdout == f"step 20 is in {path}\n"
+    assert rescued(path, 1) == 20
+    assert "since the last checkpoint, kept/rescue.pt" in launch.ddpwatch("status").finish(0).stdout
+    run.type("\n")
+    finished_alike(run, 1)
+
+
+def test_save_says_why_it_cannot(launch):
+    run = launch.run("import ddpwatch; ddpwatch.heartbeat(); print('up', flush=True); input()")
+    run.await_output("up")
+    assert "neither --rescue nor ddpwatch.resume()" in launch.ddpwatch("save").finish(1).stderr
+
+
+HALF_UPDATE = """
+adam = sys.modules["torch.optim.adam"]
+whole = adam.adam
+def half(parameters, *others, **options):
+    if due("update"):
+        parameters[0].data.add_(1)
+        raise MemoryError
+    whole(parameters, *others, **options)
+adam.adam = half
+"""
+
+
+def test_no_wrong_state_replaces_a_sound_one(launch):
+    faults = "raise:0@5 update:0@8 unscheduled:0@9 nan:0@10"
+    run = launch.run(with_code(HALF_UPDATE), KEEP, "--max-restarts=3", env={"FAULTS": faults})
+    run.finish(1)
+    assert rescued(launch.folder / "kept/rescue.pt", 1) == 5
+    reasons = " ".join(event["reason"] for event in run.events("rescue_failed"))
+    assert re.search("middle of step 9.*`schedule` may not have been.*is not finite", reasons)
+
+
+def test_another_jobs_rescue_and_a_damaged_one_are_kept_and_not_loaded(launch):
+    path = launch.folder / "kept/rescue.pt"
+    launch.run(SCRIPT, KEEP, env={"FAULTS": "raise:0@5"}).finish(1)
+    sound = path.read_bytes()
+    other = launch.run(
+        SCRIPT.replace("lr=0.01", "lr=0.02"), KEEP, "--max-restarts=1", env={"FAULTS": "raise:0@9"}
+    )
+    assert other.finish(0).stdout.count("step 0\n") == 2
+    assert "another job's" in other.stderr
+    assert path.read_bytes() == sound
+
+    path.write_bytes(sound[:-200])
+    assert "is damaged" in launch.run(SCRIPT, KEEP).finish(2).stderr
+    weight = undisturbed(1)[0][5]["model"]["0.weight"].numpy().tobytes()
+    path.write_bytes(decayed := sound.replace(weight, weight[::-1]))
+    refused = launch.run(SCRIPT, KEEP).finish(1)
+    assert "a checksum is wrong" in refused.stderr
+    assert (refused.stdout, path.read_bytes()) == ("", decayed)
+
+
+def test_the_sample_of_format_1_is_resumed_from(launch):
+    shutil.copytree(SAMPLE.parent, launch.folder / "kept")
+    run = launch.run(SCRIPT, KEEP).finish(0)
+    assert run.stdout.startswith("rank 0 step 12\n")
+    assert float(run.stdout.split()[-1]) == pytest.approx(
+        float(undisturbed(1)[1].split()[1]), abs=0.01
+    )
+
+
+SHARDED = """
+    import ddpwatch, os, torch, torch.distributed as dist
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+    dist.init_process_group("gloo")
+    model, kind = torch.nn.Linear(8, 8), ddpwatch.attempt()
+    if kind == 0:
+        fully_shard(model)
+    if kind == 1:
+        model = torch.nn.parallel.DistributedDataParallel(model)
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)
+    else:  # the last is a layer that each rank has a slice of, with collectives of its own
+        optimizer = torch.optim.Adam(model.parameters())
+    for step in range(4 + kind):
+        model(torch.ones(8)).sum().backward()
+        optimizer.step()
+    dist.barrier()
+    raise ValueError
+"""
+
+
+def test_a_shard_is_never_passed_off_as_the_whole(launch):
+    run = launch.torchrun(SHARDED, KEEP, "--max-restarts=2").finish(1)
+    reasons = {event["attempt"]: event["reason"] for event in run.events("rescue_failed")}
+    assert re.search("FSDP.*ZeRO.*tensor or pipeline", " ".join(reasons.values()))
+    assert not list((launch.folder / "kept").iterdir())
+
+
+GUEST = """
+    import copy, gc, pickle, signal, warnings, weakref, torch, ddpwatch
+    warnings.simplefilter("error", UserWarning)
+    net = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8))
+    model = torch.compile(net, backend="eager", fullgraph=True)
+    optimizer = torch.optim.Adam(net.parameters())
+    start = ddpwatch.resume(0, model=model, optimizer=optimizer)
+    for step in range(start, 9):
+        loss = model(torch.ones(2, 8)).sum()
+        assert (ddpwatch.attempt(), step) != (0, 5)
+        loss.backward()
+        optimizer.step()
+    assert (start, net[1].num_batches_tracked) == (5, 9)
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
+    assert b"ddpwatch" not in pickle.dumps(copy.deepcopy(net))
+    freed = weakref.ref(net[0].weight)
+    del net, model, optimizer, loss
+    torch._dynamo.reset()
+    gc.collect()
+    assert freed() is None
+"""
+
+
+def test_a_compiled_model_is_rescued_and_the_script_sees_no_change(launch):
+    launch.run(GUEST, "--max-restarts=1").finish(0)
+
+
+# Each attempt is given a new seed. One rank dies after a random time, or inside a random function.
+AT_RANDOM = """
+import random, shutil
+draw = random.Random(int(os.environ["SEED"]) + ddpwatch.attempt())
+if RANK == 0 and os.path.exists("kept/rescue.pt"):
+    shutil.copy("kept/rescue.pt", f"left-by-{ddpwatch.attempt()}.pt")
+places = [None, "_single_tensor_adam", "persistent_id", None, "check_finite", "step"]
+target = places[ddpwatch.attempt()]
+saving = target in ("persistent_id", "check_finite")  # which only rank 0 is asked to do
+calls, victim = draw.randrange(2, 12), 0 if saving else draw.randrange(2)
+
+def trace(frame, event, _):
+    global calls
+    if frame.f_code.co_name == target and (calls := calls - 1) < 0:
+        return lambda *_: die() if draw.random() < 0.1 else frame.f_trace
+
+if RANK == victim and target:
+    sys.settrace(trace)
+    saver = sys.modules["_ddpwatch_probe.rescue.saver"].Save
+    saver.write = (lambda write: lambda self: sys.settrace(trace) or write(self))(saver.write)
+    calls = 0 if target == "check_finite" else calls
+elif RANK == victim:
+    threading.Timer(draw.uniform(0.1, 1.0), die).start()
+"""
+
+
+def test_ranks_that_die_at_random_moments_leave_a_true_rescue_or_none(launch):
+    variables = {"SEED": 7, "STEPS": 400, "STEP_S": 0.02}
+    flags = KEEP, "--rescue-every=0.3", "--max-restarts=5", "--warm-restart"
+    run = launch.torchrun(with_code(AT_RANDOM), *flags, env=variables).finish(1)
+    left = [*sorted(launch.folder.glob("left-by-*.pt")), launch.folder / "kept/rescue.pt"]
+    claimed = [rescued(path, 2, 400, buffers=False) for path in left]
+    assert len(run.events("rank_crashed")) == 6
+    assert claimed == sorted(claimed) and len(set(claimed)) >= 5
