@@ -57,6 +57,7 @@ soak: .venv/installed
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks.peers
+	$(BIN)/python -m benchmarks.fault_cost
 	$(BIN)/python benchmarks/cluster.py
 
 # Installs nothing: it uses the Python that already has your CUDA build of torch.

@@ -16,7 +16,7 @@ import psutil
 
 from .launchers import Launcher
 
-ROOT = Path(__file__).parents[2]
+ROOT, WORKLOAD = Path(__file__).parents[2], Path(__file__).with_name("workload.py")
 PATIENCE_S = 180
 MB = 1e6
 
@@ -34,7 +34,15 @@ class Stage:
 
 
 class Trial:
-    def __init__(self, stage: Stage, launcher: Launcher, attempts: list, ranks: int = 2) -> None:
+    def __init__(
+        self,
+        stage: Stage,
+        launcher: Launcher,
+        attempts: list,
+        ranks: int = 2,
+        script: Path = WORKLOAD,
+        **more: object,
+    ) -> None:
         self.folder = Path(tempfile.mkdtemp(dir=stage.folder))
         self._name, self._size = launcher.name, ranks
         self.ranks: dict[int, psutil.Process] = {}
@@ -46,7 +54,7 @@ class Trial:
             *launcher.command,
             *(f"--nproc-per-node={ranks}", "--max-restarts=1", "--local-addr=127.0.0.1"),
             *("--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}"),
-            *(str(Path(__file__).with_name("workload.py")), json.dumps(plan)),
+            *(str(script), json.dumps(plan | more)),
         ]
         # An installed package has its bytecode, so a checkout gets to keep its own.
         dropped = ("DDPWATCH_", "PET_", "PYTHONDONTWRITEBYTECODE")
@@ -95,12 +103,13 @@ class Trial:
         errors = (self.folder / "stderr").read_text(errors="replace")
         return Failed(f"under {self._name}, {what}:\n{errors[-3000:]}")
 
-    def reach(self, name: str) -> dict:
+    def reach(self, name: str | int | None) -> dict:
+        """The next mark of that name, or of any."""
         with contextlib.suppress(queue.Empty):
             while mark := self._marks.get(timeout=PATIENCE_S):
                 if "pid" in mark:
                     self.ranks[mark["rank"]] = psutil.Process(mark["pid"])
-                if mark["mark"] == name:
+                if name in (None, mark["mark"]):
                     return mark
         raise self._failed(f"the job never reached {name!r}")
 

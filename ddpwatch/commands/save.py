@@ -11,7 +11,7 @@ from ddpwatch.report import run_finder
 from ddpwatch.report.run_folder import SAVE_REPLY, SAVE_REQUEST
 from ddpwatch.settings import Settings
 
-REPLY_TIMEOUT_S = 150.0
+REPLY_TIMEOUT_S = 90.0
 
 
 def main(_arguments: Namespace, settings: Settings) -> int:

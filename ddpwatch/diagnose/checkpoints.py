@@ -48,8 +48,9 @@ class CheckpointHistory:
         if progress > work.progress:
             work.progress, work.last_at, work.first = progress, now, work.first or (now, progress)
         # What is saved before any step, such as a dataset's cache, is no checkpoint.
-        if new := [save for save in saves if save.progress and save not in work.saves]:
-            work.saves = sorted([*work.saves, *new], key=lambda save: save.at)[-MAX_SAVES:]
+        if new := {save.at: save for save in saves if save.progress and save not in work.saves}:
+            known = {save.at: save for save in work.saves} | new  # a renamed one has its old time
+            work.saves = [known[at] for at in sorted(known)[-MAX_SAVES:]]
 
     def at_risk(self, now: float, *, rescuable: bool = False) -> WorkAtRisk | None:
         work = self._now
@@ -58,9 +59,8 @@ class CheckpointHistory:
         if not work.progress:
             return None
         age_s = round(max(0.0, now - last.at), 3) if last else None
-        return WorkAtRisk(
-            steps, round(work.time_of(steps), 3), last.path if last else None, age_s, rescuable
-        )
+        path = text.redact(last.path) if last else None
+        return WorkAtRisk(steps, round(work.time_of(steps), 3), path, age_s, rescuable)
 
     def resolve(self, loads: Iterable[CheckpointUse], *, restored: bool) -> Event | None:
         """Call it once an attempt trains. `restored` means that its optimizer has resumed."""
@@ -84,7 +84,7 @@ class CheckpointHistory:
         self.redone_s += before.time_of(steps)
         if own or restored:
             return None
-        path = self._earlier[-1].path if self._earlier else None
+        path = text.redact(self._earlier[-1].path) if self._earlier else None
         again = f"{text.count(steps, 'step')} will be done again"
         message = (
             f"this attempt has not loaded {path}, which the last one saved: {again}, and it may be"
@@ -93,7 +93,7 @@ class CheckpointHistory:
             else f"this attempt starts from scratch, and {again}: no checkpoint was seen. Add"
             " ddpwatch.resume() to the script, or save and load checkpoints"
         )
-        return Event(EventName.RESTART_FROM_SCRATCH, text.redact(message), {"path": path})
+        return Event(EventName.RESTART_FROM_SCRATCH, message, {"path": path})
 
     def resolve_by_rescue(self, steps_lost: int) -> None:
         self.unresolved = False

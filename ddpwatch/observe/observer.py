@@ -206,13 +206,14 @@ def _from_beat(sample: RankSample, beat: Heartbeat, now: float) -> RankSample:
     age = max(0.0, now - beat.at)
     fresh = age < FRESH_HEARTBEAT_S and sample.state not in (State.STOPPED, State.EXITED)
     detailed = fresh and beat.look > 0
+    pause = "saving a rescue" if beat.rescue and beat.rescue.busy else "in ddpwatch.pause()"
     return RankSample(
         sample.rank,
         sample.state,
         pid=sample.pid,
         reporting=True,
         fresh=fresh,
-        paused=f"rank {sample.rank} is in ddpwatch.pause()" if beat.paused else None,
+        paused=f"rank {sample.rank} is {pause}" if beat.paused else None,
         distributed=beat.distributed,
         timeout_s=beat.timeout_s,
         cuda=beat.cuda,

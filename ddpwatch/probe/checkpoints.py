@@ -8,14 +8,16 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import itertools
 import os
+import re
 import sys
 import time
 from typing import Any, Callable
 
 from . import frames
 
-MAX_KEPT = 8
+MAX_KEPT, MAX_LISTED = 8, 2000
 _DCP = "torch.distributed.checkpoint.filesystem"
 _OURS = (".distcp", "rescue.pt")  # parts of a distributed checkpoint, and our own file
 
@@ -38,6 +40,7 @@ class CheckpointLog:
     def __init__(self, progress: Callable[[], int], before_save: Callable[[str], None]) -> None:
         self._progress, self._before_save = progress, before_save
         self.saves: collections.deque[dict[str, Any]] = collections.deque(maxlen=MAX_KEPT)
+        self.unsettled = False  # the last save may yet be renamed
         self.loads: list[dict[str, Any]] = []  # the newest files
         self._unhooked: list[tuple[str, str, Callable[..., None]]] = [
             ("torch.serialization", "_open_zipfile_writer", lambda f, *_: self._saving(f)),
@@ -60,9 +63,33 @@ class CheckpointLog:
     def _saving(self, target: Any) -> None:
         if (path := _path(target)) and not path.endswith(_OURS):
             self._before_save(path)
+            self.unsettled = True
             self.saves.append(
                 {"path": frames.text(path, 1000), "at": time.time(), "progress": self._progress()}
             )
+
+    def follow_rename(self) -> None:
+        """After a save. A script may write under one name, and then give the file its real one."""
+        self.unsettled, save = False, self.saves[-1]
+        path, rest = save["path"], ""
+        while not os.path.lexists(path):  # it may be a folder above the file that was renamed
+            folder = os.path.dirname(path)
+            if os.path.isdir(folder):
+                with os.scandir(folder) as entries:
+                    changed = [
+                        (e.stat().st_ctime, e.path) for e in itertools.islice(entries, MAX_LISTED)
+                    ]
+                stem = re.sub(r"^\W*(te?mp)?\W*|\..*", "", os.path.basename(path))
+                new = [
+                    (stem in os.path.basename(p), at, p)
+                    for at, p in changed
+                    if at >= save["at"] - 1
+                ]
+                save["path"] = frames.text(max(new)[2] + rest, 1000) if new else save["path"]
+                return
+            path, rest = folder, f"/{os.path.basename(path)}{rest}"
+            if not os.path.isabs(path):  # a URL
+                return
 
     def _loading(self, target: Any) -> None:
         if (path := _path(target)) and not path.endswith(_OURS) and ".rescue.pt." not in path:
@@ -85,5 +112,16 @@ def _wrap(module: str, name: str, note: Callable[..., None]) -> bool:
             note(*arguments)
         return function(*arguments, **keywords)
 
-    setattr(owner, name, wrapper)
+    replacement: Any = wrapper
+    if isinstance(function, type):  # it must still do for isinstance and in annotations
+        original: type = function
+
+        class Forwarding(type):
+            __call__ = staticmethod(wrapper)
+
+            def __instancecheck__(cls, instance: object) -> bool:
+                return isinstance(instance, original)
+
+        replacement = Forwarding(name, (), {})
+    setattr(owner, name, replacement)
     return True

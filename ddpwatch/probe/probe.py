@@ -156,6 +156,9 @@ class Probe:
                 self._try(self._check_recorders, None)
             if self._mailbox.request().get("rescue", {}).get("dir_given"):
                 self._try(self._start_rescuer, None)
+        if self._checkpoints.unsettled:
+            with contextlib.suppress(OSError, IndexError):
+                self._checkpoints.follow_rename()
         if self._rescuer:
             self._rescuer.after_step(optimizer)
 

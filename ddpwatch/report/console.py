@@ -116,7 +116,7 @@ def work_at_risk(work: WorkAtRisk) -> str:
     unless = "; a rescue keeps them if it can" * (work.rescuable and work.steps > 0)
     if work.checkpoint is None:
         return f"{amount}, and no checkpoint has been seen{unless}"
-    path, age = text.redact(short_path(work.checkpoint)), text.duration(work.age_s or 0)
+    path, age = short_path(work.checkpoint), text.duration(work.age_s or 0)
     return f"{amount} since the last checkpoint, {path}, {age} ago{unless}"
 
 

@@ -26,11 +26,12 @@ from ddpwatch.model import (
 )
 from ddpwatch.observe.heartbeats import ProcessId
 from ddpwatch.watchdog.context import Mode, RunContext, Target
+from ddpwatch.watchdog.errors import contained
 from ddpwatch.watchdog.node import Node
 
 FILE = "rescue.pt"
 PERIOD_S, MAX_COST = 600.0, 0.008
-FAULT_LIMIT_S, SIGNAL_LIMIT_S = 120.0, 20.0  # a scheduler may kill 30 s after its signal
+FAULT_LIMIT_S, SIGNAL_LIMIT_S = 60.0, 20.0  # a scheduler may kill 30 s after its signal
 START_LIMIT_S = 2.0  # for a rank to take a request up
 MAX_RANKS_ASKED = 3
 DISK_TIMEOUT_S = 10.0
@@ -271,6 +272,12 @@ class Rescues:
     def will_save_on_sigterm(self, node: Node) -> bool:
         reports = self._reports(node).values()
         return bool(reports) and all(report.holds_sigterm for _, report in reports)
+
+    def read_last_reports(self, node: Node) -> None:
+        """Of ranks that saved on SIGTERM, and have gone."""
+        with contained(self._context.events):
+            node.observe()
+            self.update(node)
 
     def go_on(self) -> None:
         """The verdict was withdrawn."""

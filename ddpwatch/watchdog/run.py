@@ -122,6 +122,7 @@ class Watchdog:
                     Event(EventName.JOB_RESTARTING, message, level_override=Level.INFO)
                 )
                 survivors = self._stop(shutdown, self._job.signal_grace_s, in_full=True)
+                self._rescues.read_last_reports(monitor.node)
                 return self._agree_on_restart(_SURVIVOR if survivors else None, Exit.FAILED)
         self._job.note_ending(self._context.reporter.verdict)
         survivors = self._stop(shutdown, self._job.signal_grace_s)
@@ -231,9 +232,7 @@ class Watchdog:
             self._stop(shutdown, LEFTOVERS_S)
         else:
             shutdown.kill()
-        with contained(self._events):
-            node.observe()
-            self._rescues.update(node)
+        self._rescues.read_last_reports(node)
         return 128 + number
 
     def _agree_on_restart(self, unfit: str | None, code: int) -> int | None:

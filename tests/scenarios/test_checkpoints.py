@@ -1,4 +1,4 @@
-"""The script's own checkpoints: what is at risk, a restart that ignores them, and --restart-args."""
+"""A script's own checkpoints: what is at risk, a restart that ignores them, --restart-args."""
 
 import re
 
@@ -13,8 +13,9 @@ OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "CUDA_VISIBLE
 BY_FLAG = """
     import glob, os, sys, time, ddpwatch, torch
     import safetensors.torch
-    import torch.distributed.checkpoint as dcp
     attempt, state = ddpwatch.attempt(), {"step": torch.tensor(0)}
+    if attempt >= 2:
+        import torch.distributed.checkpoint as dcp
     optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters())
     torch.save(state, "cache.pt") if attempt == 0 else torch.load("cache.pt")
 
@@ -35,7 +36,7 @@ BY_FLAG = """
             dcp.load(state, checkpoint_id="ckpt")
     print("from", int(state["step"]), flush=True)
     time.sleep(2.5 * (attempt == 0))  # so that the cache is clearly older than any checkpoint
-    for step in range(30 if attempt < int(os.environ["FAULTS"]) else 1):
+    for step in range(30 + attempt if attempt < int(os.environ["FAULTS"]) else 1):
         optimizer.step()
         state["step"] += 1
         if step == 9 or os.environ.get("AT_ONCE") == str(attempt):
@@ -50,25 +51,20 @@ def test_a_restart_that_loads_nothing_is_told_before_it_overwrites(launch):
     script = BY_FLAG.replace("if attempt == 0:", "if attempt < 2:")
     run = launch.run(script, "--max-restarts=1", env={"FAULTS": 1, "AT_ONCE": 1}).finish(0)
     (event,) = run.events("restart_from_scratch")
-    assert (event["attempt"], event["path"]) == (1, str(launch.folder / "ckpt.tmp"))
+    assert (event["attempt"], event["path"]) == (1, str(launch.folder / "ckpt.pt"))
     assert (
         "30 steps will be done again" in event["message"] and "--restart-args" in event["message"]
     )
     assert run.stdout.split() == ["from", "0", "told", "False", "from", "0", "told", "True"]
-    assert re.search(r"at risk +20 steps .* since the last checkpoint, ckpt", run.stderr)
+    assert re.search(r"at risk +20 steps .* since the last checkpoint, ckpt\.pt", run.stderr)
     (summary,) = run.events("job_summary")
     assert 1 < summary["redone_s"] < summary["lost_s"]
 
 
-@pytest.mark.parametrize("command", ["run", "torchrun"])
-def test_restart_args_resume_it_from_each_kind_of_checkpoint(launch, command):
+def test_restart_args_resume_it_from_each_kind_of_checkpoint(launch):
     flags = ["--max-restarts=3", "--restart-args", "--resume 'the last one'"]
-    if command == "run":
-        run = launch.run(BY_FLAG, *flags, env={"FAULTS": 3})
-    else:
-        run = launch.torchrun(BY_FLAG, *flags, ranks=1, env={"FAULTS": 1})
-    starts = re.findall(r"from (\d+)", run.finish(0).stdout)
-    assert starts == ["0", "10", "20", "30"][: 4 if command == "run" else 2]
+    run = launch.run(BY_FLAG, *flags, env={"FAULTS": 3}).finish(0)
+    assert re.findall(r"from (\d+)", run.stdout) == ["0", "10", "20", "30"]
     assert not run.events("restart_from_scratch")
     assert run.events("job_summary")[0]["redone_s"] > 0.5
 

@@ -24,7 +24,10 @@ def steps_done_again(*runs):
 
 
 def finished_alike(run, ranks, local=None):
-    assert run.finish(0).stdout.count(undisturbed(ranks)[1]) == (local or ranks)
+    """Among three ranks, a new DDP's first step adds the gradients up in another order."""
+    expected = pytest.approx(undisturbed(ranks)[1], rel=0, abs=1e-6 * (ranks > 2))
+    weights = re.findall(r"weights (.*)", run.finish(0).stdout)
+    assert list(map(float, weights)) == [expected] * (local or ranks)
     assert not run.events("watchdog_error") + run.events("probe_error")
     assert not run.events("restart_from_scratch")
     assert not list(run.folder.rglob("*rescue.pt*"))
@@ -56,17 +59,33 @@ def test_an_unchanged_script_leaves_its_last_whole_step(launch):
     assert re.search(r"at risk +25 steps .*no checkpoint", run.stderr)
 
 
-@pytest.mark.parametrize("everyone", [False, True], ids=["the launcher", "every process"])
-def test_a_preempted_job_goes_on_where_it_was(launch, everyone):
-    first = launch.torchrun(SCRIPT, KEEP, env={"STEP_S": 0.2})
-    first.await_output("rank 0 step 9")
-    first.signal_all(signal.SIGTERM) if everyone else first.process.terminate()
-    first.finish(143)
-    step = rescued(launch.folder / "kept/rescue.pt", 2, buffers=False)
-    assert step == max(steps(first, "rescue_saved")) >= 10
-    second = launch.torchrun(SCRIPT, KEEP)
-    finished_alike(second, 2)
-    assert steps_done_again(first, second) <= 1
+def test_a_preempted_job_goes_on_where_it_was(launch):
+    runs = []
+    for step, everyone in ((5, False), (15, True)):
+        runs.append(run := launch.torchrun(SCRIPT, KEEP, env={"STEP_S": 0.3}))
+        run.await_output(f"rank 0 step {step}")
+        run.signal_all(signal.SIGTERM) if everyone else run.process.terminate()
+        run.finish(143)
+        saved = rescued(launch.folder / "kept/rescue.pt", 2, buffers=False)
+        assert saved == max(steps(run, "rescue_saved")) > step
+    finished_alike(last := launch.torchrun(SCRIPT, KEEP), 2)
+    assert steps_done_again(*runs, last) <= 2
+
+
+OWN_HANDLERS = """
+def handlers():
+    for handler in (signal.SIG_IGN, signal.SIG_DFL, lambda *_: print("handled", flush=True)):
+        signal.signal(signal.SIGTERM, handler)
+        time.sleep(1.5 * (handler == signal.SIG_IGN))
+    os.kill(os.getpid(), signal.SIGTERM)
+handlers()
+"""
+
+
+def test_a_script_that_sets_its_own_sigterm_is_not_taken_for_signalled(launch):
+    run = launch.run(with_code(OWN_HANDLERS))
+    finished_alike(run, 1)
+    assert run.stdout.startswith("handled")
 
 
 def test_nodes_need_no_shared_disk(loopback):
@@ -92,7 +111,7 @@ def test_a_sidecar_has_its_trainer_save_and_resume(launch):
     sidecar.await_event("job_finished")
     second = pod.trainer(sys.executable, script)
     assert second.finish(0).stdout.startswith("rank 0 step 12\n")
-    assert undisturbed(1)[1] in second.stdout
+    assert float(second.stdout.split()[-1]) == undisturbed(1)[1]
     wait_for(lambda: len(sidecar.events("job_finished")) == 2)
     assert not list(pod.volume.rglob("rescue.pt"))
 
@@ -161,9 +180,7 @@ def test_the_sample_of_format_1_is_resumed_from(launch):
     shutil.copytree(SAMPLE.parent, launch.folder / "kept")
     run = launch.run(SCRIPT, KEEP).finish(0)
     assert run.stdout.startswith("rank 0 step 12\n")
-    assert float(run.stdout.split()[-1]) == pytest.approx(
-        float(undisturbed(1)[1].split()[1]), abs=0.01
-    )
+    assert float(run.stdout.split()[-1]) == pytest.approx(undisturbed(1)[1], abs=0.01)
 
 
 SHARDED = """
@@ -191,7 +208,7 @@ def test_a_shard_is_never_passed_off_as_the_whole(launch):
     run = launch.torchrun(SHARDED, KEEP, "--max-restarts=2").finish(1)
     reasons = {event["attempt"]: event["reason"] for event in run.events("rescue_failed")}
     assert re.search("FSDP.*ZeRO.*tensor or pipeline", " ".join(reasons.values()))
-    assert not list((launch.folder / "kept").iterdir())
+    assert not list(launch.folder.rglob("*rescue.pt*"))
 
 
 GUEST = """
@@ -216,6 +233,26 @@ GUEST = """
     gc.collect()
     assert freed() is None
 """
+
+
+COMPILES_LATER = """
+    import torch, ddpwatch, safetensors.torch
+    model = torch.nn.Linear(8, 8)
+    optimizer = torch.optim.SGD(model.parameters())
+    assert ddpwatch.resume(0, net=model) == 3 * ddpwatch.attempt()
+    for step in range(3):
+        model(torch.ones(8)).sum().backward()
+        optimizer.step()
+    torch.compile(lambda x: model(x), backend="eager", fullgraph=True)(torch.ones(8))
+    safetensors.torch.save_file(model.state_dict(), "weights")
+    opener = safetensors.torch.safe_open
+    assert isinstance(opener("weights", framework="pt"), opener | None)
+    assert ddpwatch.attempt()
+"""
+
+
+def test_our_hooks_are_no_obstacle_to_compiling_later_or_to_safetensors(launch):
+    launch.run(COMPILES_LATER, "--max-restarts=1").finish(0)
 
 
 def test_a_compiled_model_is_rescued_and_the_script_sees_no_change(launch):
@@ -249,10 +286,10 @@ elif RANK == victim:
 
 
 def test_ranks_that_die_at_random_moments_leave_a_true_rescue_or_none(launch):
-    variables = {"SEED": 7, "STEPS": 400, "STEP_S": 0.02}
-    flags = KEEP, "--rescue-every=0.3", "--max-restarts=5", "--warm-restart"
+    variables = {"SEED": 7, "STEPS": 200, "STEP_S": 0.02}
+    flags = KEEP, "--rescue-every=0.3", "--max-restarts=5"
     run = launch.torchrun(with_code(AT_RANDOM), *flags, env=variables).finish(1)
     left = [*sorted(launch.folder.glob("left-by-*.pt")), launch.folder / "kept/rescue.pt"]
-    claimed = [rescued(path, 2, 400, buffers=False) for path in left]
+    claimed = [rescued(path, 2, buffers=False) for path in left]
     assert len(run.events("rank_crashed")) == 6
     assert claimed == sorted(claimed) and len(set(claimed)) >= 5

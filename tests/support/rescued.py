@@ -64,29 +64,29 @@ main()
 
 
 @functools.cache
-def undisturbed(ranks, steps=30):
-    """The state after each number of steps, and the last line that is printed. Without ddpwatch."""
+def undisturbed(ranks):
+    """The state after each number of steps, and the weights after 30. Without ddpwatch."""
     launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
+    variables = {"RECORD": "1", "STEP_S": "0", "STEPS": "200", "OMP_NUM_THREADS": "1"}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "train.py").write_text(SCRIPT)
-        variables = {"RECORD": "1", "STEP_S": "0", "STEPS": str(steps), "OMP_NUM_THREADS": "1"}
-        said = subprocess.check_output(
+        subprocess.run(
             [sys.executable, *launcher * (ranks > 1), "train.py"],
             cwd=folder,
             env={**os.environ, **variables, "GLOO_SOCKET_IFNAME": "lo"},
-            text=True,
+            check=True,
         )
-        states = [torch.load(f"{folder}/{n}.pt", weights_only=True) for n in range(steps)]
-    return states, said.splitlines()[-1]
+        states = [torch.load(f"{folder}/{n}.pt", weights_only=True) for n in range(200)]
+    return states, states[30]["model"]["0.weight"].double().sum().item()
 
 
-def rescued(path, ranks, steps=30, *, buffers=True):
+def rescued(path, ranks, *, buffers=True):
     """The step of the rescue at `path`, which must be exactly the undisturbed run's."""
     rescue = torch.load(path, weights_only=True)
     assert rescue.pop("format") == 1
     step = rescue.pop("step")
     for name, state in rescue.items():
-        expected = undisturbed(ranks, steps)[0][step][name]
+        expected = undisturbed(ranks)[0][step][name]
         if name == "model" and not buffers:  # each rank has running statistics of its own
             state, expected = (
                 {k: v for k, v in s.items() if "running" not in k} for s in (state, expected)

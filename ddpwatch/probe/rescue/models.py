@@ -43,6 +43,12 @@ def unwrap(module: Any) -> Any:
     return module
 
 
+def model_in(objects: dict[str, Any]) -> Any:
+    """None unless the object named `model` is an nn.Module. Any other is kept like the rest."""
+    model = objects.get("model")
+    return model if isinstance(model, torch().nn.Module) else None
+
+
 def unwrap_optimizer(optimizer: Any) -> Any:
     """Lightning's and accelerate's wrappers pass each step on to the real optimizer."""
     inner = vars(optimizer).get("optimizer") or vars(optimizer).get("_optimizer")
@@ -82,6 +88,22 @@ class Survey:
                 " ddpwatch.resume()"
             )
         return max(map(unwrap, owners), key=lambda module: len(list(module.parameters())))
+
+    def optimizer_of(self, objects: dict[str, Any]) -> Any:
+        """For a script that names none, since steps are counted by the optimizer."""
+        modules = (o for o in objects.values() if isinstance(o, torch().nn.Module))
+        named = {id(parameter) for module in modules for parameter in module.parameters()}
+        built = (o for o in self._everything if "param_groups" in vars(o))
+        found = [o for o in built if named & set(map(id, _trained(o)))]
+        if len(found) != 1 or "optimizer" in objects:
+            raise RescueError(
+                "steps are counted by a torch optimizer; give it to ddpwatch.resume()"
+            )
+        return found[0]
+
+    @property
+    def has_compiled_module(self) -> bool:
+        return any("_orig_mod" in module._modules for module in self.modules)
 
     def check_not_sharded(self, optimizer: Any) -> None:
         for thing in (*self._everything, *_trained(optimizer)):

@@ -15,9 +15,9 @@ import time
 import zipfile
 from typing import Any, Iterator
 
-from .models import RescueError, torch
+from .models import RescueError, model_in, torch
 
-FORMAT, NAME = 1, "rescue.pt"
+FORMAT, NAME, LOCK = 1, "rescue.pt", ".lock"
 MAX_CHECKED_NUMEL = 1 << 22  # at a time, to bound the memory that the check takes
 _PER_RANK_ARGUMENTS = ("--local_rank", "--local-rank")
 
@@ -35,7 +35,7 @@ def job_digest(objects: dict[str, Any], restart_args: list[str], alone: bool) ->
         if isinstance(thing, torch().optim.Optimizer):
             numbers = {k: v for k, v in thing.defaults.items() if isinstance(v, (float, tuple))}
             facts.append((name, type(thing).__name__, sorted(numbers.items())))
-        elif name == "model":
+        elif thing is model_in(objects):
             facts.append([tuple(parameter.shape) for parameter in thing.parameters()])
     return hashlib.sha256(repr(facts).encode(errors="replace")).hexdigest()[:24]
 
@@ -81,6 +81,14 @@ def check_finite(state: dict[str, Any], learnt: tuple[str, ...]) -> None:
                 raise RescueError(f"{path} is not finite at step {state['step']}")
 
 
+def _lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:  # where a file system has no locks, the rename is still atomic
+        return not isinstance(error, BlockingIOError)
+    return True
+
+
 class RescueFile:
     def __init__(self, folder: str, job: str) -> None:
         self._folder, self._job = folder, job
@@ -118,23 +126,15 @@ class RescueFile:
             raise RescueError(damaged(self.path, f"a checksum is wrong, in {bad}"))
 
     @contextlib.contextmanager
-    def locked(self, limit_s: float) -> Iterator[None]:
-        """Ranks that fail together all come to save, and one at a time may."""
+    def locked(self, limit_s: float) -> Iterator[bool]:
+        """Ranks that fail together all come to save, one at a time. False if the time ran out."""
         os.makedirs(self._folder, mode=0o700, exist_ok=True)
-        descriptor, deadline = os.open(self._folder, os.O_RDONLY), time.monotonic() + limit_s
+        descriptor = os.open(os.path.join(self._folder, LOCK), os.O_RDWR | os.O_CREAT, 0o600)
         try:
-            while True:
-                try:
-                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    if time.monotonic() > deadline:
-                        raise RescueError("another rank is still writing its own") from None
-                    time.sleep(0.02)
-                    continue
-                except OSError:
-                    pass  # this file system has no locks, and the rename is still atomic
-                break
-            yield
+            deadline = time.monotonic() + limit_s
+            while not (taken := _lock(descriptor)) and time.monotonic() < deadline:
+                time.sleep(0.02)
+            yield taken
         finally:
             with contextlib.suppress(OSError):
                 fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked worker may have a copy

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from _thread import get_ident
+from _thread import get_ident, start_new_thread
 from time import monotonic
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Callable
@@ -34,7 +34,8 @@ class Rescuer:
         self._saver = RankSaver(probe.report_now)
         self._state: TrainingState | None = None
         self._file = RescueFile(self._folder, "")
-        self._named = False
+        self._terminating = False
+        self._named = self._compiles = self._was_ending = False
         self._refusal: str | None = None
         self._replaced: set[int] = set()  # optimizers that another has followed
         self._thread, self._rank, self._world, self._depth = get_ident(), 0, 1, 0
@@ -86,9 +87,7 @@ class Rescuer:
 
     def _stand_down(self) -> None:
         self._forward_hooks.pop(_HOOK_KEY, None)
-        if sigterm.has_come():
-            sigterm.deliver()
-        sigterm.release()
+        sigterm.deliver()
 
     # Starting
 
@@ -105,7 +104,9 @@ class Rescuer:
         modules = [o for o in objects.values() if isinstance(o, torch().nn.Module)]
         optimizers = [o for o in objects.values() if isinstance(o, torch().optim.Optimizer)]
         if not optimizers:
-            raise RescueError("steps are counted by the optimizer; give it to ddpwatch.resume()")
+            optimizers = [objects.setdefault("optimizer", survey.optimizer_of(objects))]
+        self._compiles = survey.has_compiled_module
+        self._identify(objects)
         survey.check_not_sharded(optimizers[0])
         if self._world > 1:
             survey.check_replicated(modules, optimizers, self._world)
@@ -136,7 +137,6 @@ class Rescuer:
             for name, thing in given.items()
         }
         self._named, self._refusal, self._state = True, None, None
-        self._identify(objects)
         cuda = self._guarded(self._check)(objects, models.Survey())
         if self._refusal:
             return step
@@ -185,7 +185,6 @@ class Rescuer:
         survey = models.Survey()
         survey.check_not_sharded(optimizer)
         objects = {"model": survey.model_of(optimizer), "optimizer": optimizer}
-        self._identify(objects)
         cuda = self._check(objects, survey)
         done = max(self._steps, torch_api.steps_of(optimizer))
         self._find_own(objects)
@@ -216,12 +215,8 @@ class Rescuer:
         return (args[0], with_update_after, *args[2:]), kwargs
 
     def _begin_update(self) -> None:
-        if self._saver.busy and not self._saver.wait(1.0):
-            self._probe.pause(+1)
-            try:
-                self._saver.wait(self._hold_limit_s)  # a save that is later will find it changed
-            finally:
-                self._probe.pause(-1)
+        if self._saver.busy:
+            self._await_save(self._hold_limit_s)  # one that is later finds the state changed
         if self._state:
             self._state.begin_update()
 
@@ -240,8 +235,9 @@ class Rescuer:
         if state is None or not (name := state.name_of(optimizer)):
             raise RescueError("an optimizer takes steps that was not given to ddpwatch.resume()")
         state.end_update(name)
+        self._failure = None  # the script caught that sys.exit
         # On no module, so that pickles and copies of the model stay as they are.
-        if not torch_api.has_compiled():
+        if not self._compiles and not torch_api.has_compiled():
             self._forward_hooks[_HOOK_KEY] = self._before_forward
 
     def _before_forward(self, module: Any, _inputs: Any) -> None:
@@ -260,8 +256,8 @@ class Rescuer:
         self._forward_hooks.pop(_HOOK_KEY, None)
         state.note_boundary()
         if sigterm.has_come():
-            self._save_and_wait([])
-            sigterm.deliver()
+            state.await_gpu()
+            self._save_and_end([])
         elif self._request:
             state.await_gpu()
             self._serve([])
@@ -281,10 +277,25 @@ class Rescuer:
         ):
             self._request = None
 
+    def _await_save(self, limit_s: float = SAVE_TIMEOUT_S) -> bool:
+        """A long wait stops the watchdog's clocks, or it would look like a hang."""
+        if self._saver.wait(1.0):
+            return True
+        self._probe.pause(+1)
+        try:
+            return self._saver.wait(max(0.0, limit_s - 1.0))
+        finally:
+            self._probe.pause(-1)
+
     def _save_and_wait(self, stack: list[FrameType]) -> None:
-        if self._saver.wait() and self._state:
+        if self._await_save() and self._state:
             self._saver.start(Save(self._state, self._file, self._rank, stack))
-            self._saver.wait()
+            self._await_save()
+
+    def _save_and_end(self, stack: list[FrameType]) -> None:
+        self._terminating = True
+        self._save_and_wait(stack)
+        sigterm.deliver()
 
     def poll(self, settings: dict[str, Any], own_name: str) -> None:
         self._settings, state, now = settings, self._state, monotonic()
@@ -303,20 +314,21 @@ class Rescuer:
         if state is None:
             self._saver.answered, self._request = self._taken, None
             return
-        if sigterm.has_come():
+        if settings.get("ending"):  # the watchdog asks for its own rescue, and then signals
+            sigterm.deliver()
+        elif sigterm.has_come() and not self._terminating:
             self._signalled_at = self._signalled_at or now
-        elif settings.get("ending"):  # the watchdog is about to signal, and has had its rescue
-            sigterm.release()
-        else:
+        elif self._was_ending:  # its verdict was withdrawn
             sigterm.hold()
+        self._was_ending = bool(settings.get("ending"))
         ready = state.is_at_boundary
         if self._request and (
             ready or (now - self._request[2] >= BOUNDARY_WAIT_S and not self._request[1])
         ):
             self._serve(self._training_stack())
         if self._signalled_at and now - self._signalled_at >= BOUNDARY_WAIT_S:
-            self._save_and_wait(self._training_stack())
-            sigterm.deliver()
+            self._signalled_at = None
+            start_new_thread(self._save_and_end, (self._training_stack(),))
 
     def _training_stack(self) -> list[FrameType]:
         return self._failure or list(frames.walk(frames.current().get(self._thread)))
@@ -329,11 +341,12 @@ class Rescuer:
 
     def at_exit(self, failed: bool) -> None:
         """A rank whose peer has died exits too soon for the watchdog to ask it."""
-        if failed or sigterm.has_come() or self._settings.get("stopping"):
+        wanted = failed or sigterm.has_come() or self._settings.get("stopping")
+        # Once NCCL has given up on a collective, a queued update may run on bad gradients.
+        if wanted and self._state and not (failed and self._saver.stream and self._world > 1):
             self.note_failure(getattr(sys, "last_value", None))
-            # Once NCCL has given up on a collective, a queued update may run on bad gradients.
-            if not (failed and self._saver.stream and self._world > 1):
-                self._save_and_wait(self._failure or [])
-        self._saver.wait()
+            self._save_and_wait(self._failure or [])
+        elif self._state:
+            self._await_save()  # a thread that is inside torch at exit would abort the process
         self._state = self._failure = None
         self._stand_down()

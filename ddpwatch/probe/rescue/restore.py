@@ -16,7 +16,7 @@ def _mismatch(state: dict[str, Any], objects: dict[str, Any]) -> str | None:
     for name, thing in objects.items():
         if name not in state:
             return f"it has no `{name}`"
-        if name == "model":
+        if thing is models.model_in(objects):
             live = thing.state_dict()
             keys = models.plain_keys(thing, list(live))
             shapes = [
@@ -97,7 +97,7 @@ def agree(
 
 def apply(state: dict[str, Any], objects: dict[str, Any]) -> None:
     for name, thing in objects.items():
-        if name == "model":
+        if thing is models.model_in(objects):
             live = thing.state_dict()  # which carries the modules' versions
             for key, plain in zip(list(live), models.plain_keys(thing, list(live))):
                 live[key] = state[name][plain]

@@ -16,7 +16,7 @@ from .models import RescueError, torch
 from .rescue_file import RescueFile
 from .state import Boundary, TrainingState
 
-SAVE_TIMEOUT_S = 120.0
+SAVE_TIMEOUT_S = 60.0
 
 
 class RankSaver:
@@ -98,7 +98,11 @@ class Save:
         stack, self._stack = self._stack, []
         boundary = state.last_whole_step(stack)
         state.check_unchanged(boundary)
-        with file.locked(0 if self._fresh_s else SAVE_TIMEOUT_S):
+        with file.locked(0 if self._fresh_s else SAVE_TIMEOUT_S) as locked:
+            if not locked and self._fresh_s:
+                return "kept", boundary.step
+            if not locked:
+                raise RescueError("another rank is still writing its own")
             if (better := self._better(boundary)) is not None:
                 return "kept", better
             contents = {

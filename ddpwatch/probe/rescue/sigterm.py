@@ -1,8 +1,8 @@
-"""Holds back the first SIGTERM of a script that has no handler, so that its rank can save first.
+"""Holds SIGTERM back in a script that has no handler for it, so that its rank can save first.
 
 A Python handler would not run while the main thread is blocked, and the script would see it. So
-the handler is a C function that does nothing, and is set to fire once. The kernel then puts the
-default back but keeps the flags, which shows that the signal came.
+the handler is libc's `sigignore`. That absorbs any repeats, as from both a scheduler and the
+launcher, and the changed disposition shows that the signal came.
 """
 
 from __future__ import annotations
@@ -11,9 +11,11 @@ import ctypes
 import os
 import signal
 
-_SA_RESTART, _SA_RESETHAND = 0x10000000, 0x80000000
+_DEFAULT, _IGNORED = None, 1
+_SA_RESTART = 0x10000000
 _libc = ctypes.PyDLL(None)
-_DO_NOTHING = ctypes.cast(_libc.getpid, ctypes.c_void_p).value
+_SIGIGNORE = ctypes.cast(getattr(_libc, "sigignore", 0), ctypes.c_void_p).value
+_holding = False
 
 
 class _SignalAction(ctypes.Structure):
@@ -31,31 +33,41 @@ def _current() -> _SignalAction:
     return action
 
 
-def _set(handler: int | None, flags: int) -> None:
-    action = _SignalAction(handler=handler, flags=flags)
+def _set(handler: int | None) -> None:
+    action = _SignalAction(handler=handler, flags=_SA_RESTART)
     _libc.sigaction(int(signal.SIGTERM), ctypes.byref(action), None)
 
 
 def is_held() -> bool:
-    return bool(_current().handler == _DO_NOTHING)
+    return _holding and _current().handler == _SIGIGNORE
 
 
 def hold() -> None:
-    if _current().handler is None and not has_come():
-        _set(_DO_NOTHING, _SA_RESTART | _SA_RESETHAND)
-
-
-def release() -> None:
-    if is_held() or has_come():
-        _set(None, 0)
+    """Once only: a script that sets a handler later has the last word."""
+    global _holding
+    if not _holding and _SIGIGNORE and _current().handler is _DEFAULT:
+        _holding = True
+        _set(_SIGIGNORE)
 
 
 def has_come() -> bool:
-    action = _current()
-    return action.handler is None and bool(action.flags & _SA_RESETHAND)
+    """Python's table shows if the script itself has asked to ignore it; `signal()` sets a flag."""
+    if not _holding or (action := _current()).handler != _IGNORED:
+        return False
+    return signal.getsignal(signal.SIGTERM) == signal.SIG_DFL and not action.flags & _SA_RESTART
+
+
+def release() -> bool:
+    """Returns whether a signal had been held back."""
+    global _holding
+    came = has_come()
+    if came or is_held():
+        _set(_DEFAULT)
+    _holding = False
+    return came
 
 
 def deliver() -> None:
-    """Ends the process as the signal would have."""
-    _set(None, 0)
-    os.kill(os.getpid(), signal.SIGTERM)
+    """Stops holding, and if the signal came, ends the process as that would have."""
+    if release():
+        os.kill(os.getpid(), signal.SIGTERM)

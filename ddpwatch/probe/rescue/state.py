@@ -49,11 +49,14 @@ class TrainingState:
         self.step = self.first_step = step
         self._cuda, self._objects = cuda, {name: _reference(o) for name, o in objects.items()}
         self._optimizers = [n for n, o in objects.items() if isinstance(o, torch().optim.Optimizer)]
-        self._others = [name for name in objects if name not in ("model", *self._optimizers)]
+        model = models.model_in(objects)
+        self._others = [
+            n for n, o in objects.items() if o is not model and n not in self._optimizers
+        ]
         self._updates = dict.fromkeys(self._optimizers, 0)
         modules = [o for o in objects.values() if isinstance(o, torch().nn.Module)]
         self.layers = {id(m) for each in modules for m in each.modules() if m._parameters}
-        model = objects.get("model", torch().nn.Module())
+        model = torch().nn.Module() if model is None else model
         self._parameters = [weakref.ref(parameter) for parameter in model.parameters()]
         self._buffered = [(n, weakref.ref(m)) for n, m in model.named_modules() if m._buffers]
         self._on_free = weakref.ref(model, lambda _: self._boundaries.clear())
@@ -92,8 +95,9 @@ class TrainingState:
 
     def learnt(self) -> tuple[str, ...]:
         """The paths, in the rescue, of the model's parameters and the optimizers' state."""
-        model = self.objects().get("model", torch().nn.Module())
-        keys = models.plain_keys(model, [name for name, _ in model.named_parameters()])
+        keys: list[str] = []
+        if (model := models.model_in(self.objects())) is not None:
+            keys = models.plain_keys(model, [name for name, _ in model.named_parameters()])
         return (
             *(f"model.{key}." for key in keys),
             *(f"{name}.state." for name in self._optimizers),
@@ -179,7 +183,7 @@ class TrainingState:
         """Under torch.compile no hook sees the forward pass begin, but the stack shows it."""
         files = [(frame.f_code.co_filename, frame.f_code.co_name) for frame in stack]
         forward = any(name == "_call_impl" for _, name in files)
-        training = "model" in self._objects and self._objects["model"]().training
+        training = getattr(models.model_in(self.objects()), "training", False)
         return (forward and training) or any("/torch/autograd/" in file for file, _ in files)
 
     def _between_steps(self, pending: Boundary, stack: list[FrameType]) -> Boundary:
@@ -220,8 +224,7 @@ class TrainingState:
     def state_dicts(self, boundary: Boundary) -> dict[str, Any]:
         """Its large tensors are the live ones, so call `check_unchanged` once they are written."""
         found = {name: copy.value for name, copy in boundary.objects.items()}
-        if "model" in self._objects:
-            model = self._objects["model"]()
+        if (model := models.model_in(self.objects())) is not None:
             live = model.state_dict()
             values = [boundary.buffers.value.get(key, value) for key, value in live.items()]
             found["model"] = dict(zip(models.plain_keys(model, list(live)), values))
