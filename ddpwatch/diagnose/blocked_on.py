@@ -38,6 +38,11 @@ _WORDS = {
         " login, or pipe it in; or start the job with `< /dev/null`, so that a question fails at"
         " once.",
     ),
+    WaitKind.OUTPUT: (
+        "its output to be read",
+        "",
+        "the pipe that it prints to is full. Keep reading it, or send the output to a file.",
+    ),
     WaitKind.FILE: (
         "a file",
         ", {}",
@@ -120,6 +125,7 @@ _WORDS = {
 }
 # Their own advice is more to the point than a wait's.
 _KEEP_ADVICE = (Cause.COMPILE_BLOCKED, Cause.EXIT_BLOCKED)
+_POLLED = (WaitKind.FILE_LOCK, WaitKind.NEW_FILE)  # polling for these can pass for work
 _MAX_DEPTH = 4
 
 
@@ -180,14 +186,14 @@ def _follow(awaited: Awaited, rank: RankSample, depth: int) -> tuple[str, str]:
     if children.is_deadlocked(child) or (child.forked and children.in_openmp(child)):
         where, cure = deadlock(child)
         return f"{words} {where}", cure
+    if awaited.kind is WaitKind.CHILD and children.flushes_queue(child):
+        cure = "a process can't exit until what it has put is taken. Empty the queue, then join."
+        return f"{words} has finished, but waits for its queue to be emptied", cure
     if child.awaited is None or child.awaited.kind not in _WORDS:
         return f"{words} stands still{children.line(child)}", advice
     inner, cure = _follow(child.awaited, rank, depth + 1)
-    if awaited.kind is WaitKind.CHILD and child.awaited.kind is WaitKind.PIPE:
-        cure = (
-            "a child can't exit while its output is unread. Use communicate() in place of wait(),"
-            " and empty a queue before joining the process that fills it."
-        )
+    if awaited.kind is WaitKind.CHILD and child.awaited.kind is WaitKind.OUTPUT:
+        cure = "a child can't go on while its output is unread. Use communicate(), not wait()."
     return f"{words} waits{children.line(child)} for {inner}", cure
 
 
@@ -212,7 +218,9 @@ def explain(verdict: Verdict, ranks: Ranks) -> Verdict:
     waits = {n: wait for n in verdict.culprits if (wait := ranks[n].awaited)}
     if empty := [ranks[n] for n, wait in waits.items() if wait.kind is WaitKind.EMPTY_LOADER]:
         return _empty_loader(verdict, empty)
-    if not waits or verdict.tier is Tier.WORKING:
+    if verdict.tier is Tier.WORKING:
+        waits = {number: wait for number, wait in waits.items() if wait.kind in _POLLED}
+    if not waits:
         return verdict
     number, first = next(iter(waits.items()))
     words, advice = _follow(first, ranks[number], 0)

@@ -40,8 +40,9 @@ def _proof(rank: RankSample) -> tuple[Cause, str, str] | None:
     if wait.kind is WaitKind.POOL and live == awaited:
         lost = "a pool's task that no worker has any more: the worker that took it has died"
         return Cause.WORKER_LOST, lost, _LOST_TASK_ADVICE
-    if wait.kind is WaitKind.QUEUE and not live:
-        last = max(awaited, key=lambda child: bool(child.exit_code))
+    # A child that ended well may have nothing to do with the queue, which a library may fill.
+    last = max(awaited, key=lambda child: bool(child.exit_code))
+    if wait.kind is WaitKind.QUEUE and not live and last.exit_code:
         fate = f"its child (pid {last.pid}) {blocked_on.fate(last)}"
         lost = f"{what}, which nobody is left to fill: {fate}"
         return Cause.WORKER_LOST, lost, blocked_on.DEATH_ADVICE

@@ -30,6 +30,11 @@ def has_no_task(child: Child) -> bool:
     return in_loop and bool(inner) and inner[-1].function == "get"
 
 
+def flushes_queue(child: Child) -> bool:
+    """Whether it is exiting, and joins the thread that writes a multiprocessing queue's items."""
+    return any(frame.function == "_finalize_join" for frame in own_frames(child))
+
+
 def in_openmp(child: Child) -> bool:
     return child.awaited is not None and child.awaited.kind is WaitKind.OPENMP
 

@@ -81,7 +81,9 @@ def _mismatch(summary: str, advice: str, sides: Collection[Collection[int]]) -> 
 
 def _store(claim: InitArgs, rank: RankSample) -> object:
     """Equal only for processes that are certain to meet at one store."""
-    if claim.method not in ("env", "tcp", "file") or not (claim.port or claim.path):
+    known = claim.method in ("env", "tcp", "file") and (claim.port or claim.path)
+    # A world of one meets nobody, and a path in /proc or /dev may differ from process to process.
+    if not known or claim.size < 2 or claim.path.startswith(("/proc/", "/dev/fd/")):
         return rank.rank
     if claim.path or _is_loopback(claim.host):
         return claim.path, claim.port, rank.node, claim.namespaces
@@ -106,16 +108,23 @@ def _rank_advice(claims: Collection[InitArgs]) -> str:
 
 def _duplicates(ranks: Ranks, claims: Claims) -> Verdict | None:
     by_store: dict[tuple[object, int], list[int]] = defaultdict(list)
+    nodes: dict[int | None, dict[int, InitArgs]] = defaultdict(dict)
     # Ranks that are through the call may have made a world for each node, unless it is too large.
     late = {(c.port, c.path, c.size) for c in claims.values() if not c.method}
     whole = len(late) == 1 and all(c.size == len(ranks) for c in claims.values())
     for number, claim in sorted(claims.items()):
         store = _store(claim, ranks[number]) if claim.method or not whole else "late"
         by_store[store, claim.rank].append(number)
+        nodes[ranks[number].node][number] = claim
     twice = [side for side in by_store.values() if len(side) > 1]
-    if not twice:
+    # One name can mean another machine on each node.
+    if not twice or all(map(_is_complete, nodes.values())):
         return None
-    parts = [f"rank {claims[side[0]].rank} by {text.name_ranks(side)}" for side in twice]
+    parts = [
+        f"{text.name_ranks(side)} {'both' if len(side) == 2 else 'all'} claim rank"
+        f" {claims[side[0]].rank}"
+        for side in twice
+    ]
     summary = (
         f"the same rank was passed to init_process_group twice, at {_place(claims[twice[0][0]])}: "
         + "; ".join(parts[:_MAX_VALUES])
@@ -230,7 +239,8 @@ def _address(ranks: Ranks, claims: Claims) -> Verdict | None:
             " another node"
         )
         return replace(_mismatch(summary, advice, []), culprits=ordered(astray))
-    if any(claims[number].host != server.host for number in cut_off) and server.host:
+    pairs = ((claims[number].host, server.host) for number in cut_off)
+    if server.host and any(a != b and not (_is_loopback(a) and _is_loopback(b)) for a, b in pairs):
         return _mismatch(f"{name} differs: {_values(hosts)}", advice, hosts.values())
     if zero in cut_off and server.listening and not _is_loopback(server.host):
         summary = f"rank 0 serves port {server.port}, but even it can't reach {_place(server)}"

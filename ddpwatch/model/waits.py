@@ -7,6 +7,7 @@ from ddpwatch.model.base import StrEnum
 
 class WaitKind(StrEnum):
     STDIN = "stdin"
+    OUTPUT = "output"  # standard output or error is a pipe that is full
     FILE = "file"
     FIFO = "fifo"
     FILE_LOCK = "file lock"

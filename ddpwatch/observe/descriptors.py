@@ -15,7 +15,7 @@ from ddpwatch.observe.procfs import LOCAL, read_whole
 
 ESTABLISHED, CONNECTING, LISTENING = 1, 2, 10
 _ESCAPE = re.compile(r"\\([0-7]{3})")
-_LOCK = re.compile(r"^(\d+): +(-> +)?\w+ +\w+ +\w+ +(-?\d+) ", re.M)
+_HELD_LOCK = re.compile(r"^\d+: +\w+ +\w+ +\w+ +(\d+) ", re.M)
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,15 +80,14 @@ def unix_path(pid: int, inode: int) -> str:
     return next((row[7] for row in rows if len(row) == 8 and row[6] == str(inode)), "")
 
 
-def find_lock_holders(locks: str, waiter: int) -> tuple[int, ...]:
-    """In /proc/locks, a request that waits has the number of the lock that blocks it."""
-    rows = [(number, bool(arrow), int(pid)) for number, arrow, pid in _LOCK.findall(locks)]
-    wanted = {number for number, waits, pid in rows if waits and pid == waiter}
-    return tuple(sorted({pid for n, waits, pid in rows if n in wanted and not waits and pid > 0}))
+def lock_holders(path: str) -> tuple[int, ...]:
+    """The processes on this machine that hold a lock on the file, as far as we may see them."""
 
+    def holds(pid: int) -> bool:
+        own = (name for name in LOCAL.descriptors(pid) if link(pid, f"fd/{name}") == path)
+        return any("\nlock:" in read_whole(f"{pid}/fdinfo/{name}") for name in own)
 
-def lock_holders(waiter: int) -> tuple[int, ...]:
-    return find_lock_holders(read_whole("locks"), waiter)
+    return tuple(filter(holds, sorted(set(map(int, _HELD_LOCK.findall(read_whole("locks")))))))
 
 
 def holders(target: str, among: list[int]) -> tuple[int, ...]:

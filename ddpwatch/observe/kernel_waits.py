@@ -26,8 +26,10 @@ _ROUTINE_SIGNALS = {32, 33, STACK_SIGNAL} | {
 
 
 def with_mount(pid: int, awaited: Awaited) -> Awaited:
+    """For a wait on a path. A file lock gets its holders too."""
     path = os.path.normpath(os.path.join(descriptors.link(pid, "cwd"), awaited.name))
-    return replace(awaited, name=path, mount=descriptors.mount(pid, path))
+    holders = descriptors.lock_holders(path) if awaited.kind is WaitKind.FILE_LOCK else ()
+    return replace(awaited, name=path, mount=descriptors.mount(pid, path), pids=holders)
 
 
 def _file(pid: int, tid: int, path: str) -> Awaited:
@@ -53,12 +55,11 @@ def _descriptor(pid: int, tid: int, descriptor: int, call: Syscall) -> Awaited |
     if socket := _SOCKET.fullmatch(target):
         return _socket(pid, int(socket[1]), call)
     if target.startswith("pipe:"):
-        return Awaited(WaitKind.PIPE, target)
+        return Awaited(WaitKind.OUTPUT) if descriptor in (1, 2) else Awaited(WaitKind.PIPE, target)
     if not target.startswith("/") or target.startswith("/dev/") > target.startswith("/dev/shm/"):
         return None
     if call.locks_file:
-        lock = Awaited(WaitKind.FILE_LOCK, target, pids=descriptors.lock_holders(pid))
-        return with_mount(pid, lock)
+        return with_mount(pid, Awaited(WaitKind.FILE_LOCK, target))
     return _file(pid, tid, target)
 
 
@@ -96,7 +97,7 @@ def of_thread(pid: int, tid: int) -> Awaited | None:
 
 def with_sockets(pid: int, init: InitArgs) -> InitArgs:
     sockets = descriptors.tcp_sockets(pid) if init.port else None
-    if not sockets and (sockets is None or init.has_store):
+    if sockets is None:
         return init
     own = LOCAL.socket_inodes(pid)
     connected = (s for s in sockets if s.state == descriptors.ESTABLISHED and s.inode in own)

@@ -141,6 +141,9 @@ class Proc:
     def thread_stats(self, pid: int) -> Iterable[Stat]:
         return filter(None, (self.stat(pid, tid) for tid in self.thread_ids(pid)))
 
+    def descriptors(self, pid: int) -> list[str]:
+        return self._list(f"{pid}/fd")
+
     def open_targets(self, pid: int) -> list[str]:
         return self._links(f"{pid}/fd")
 

@@ -94,6 +94,7 @@ _LIBRARY_CALLS: list[tuple[str, tuple[str, ...], Callable[[_Scope], _Found]]] = 
     ("/getpass.py", ("unix_getpass", "fallback_getpass"), _named("stdin", "prompt")),
     ("/click/termui.py", ("prompt", "confirm"), _named("stdin", "text")),
     ("/filelock/_api.py", ("acquire",), _file_lock),
+    ("/filelock/_core/_acquire.py", ("_poll_until_acquired",), _file_lock),
     ("/torch/utils/file_baton.py", ("wait",), _file_lock),
     ("/socket.py", ("create_connection",), _connecting),
     ("/urllib3/util/connection.py", ("create_connection",), _connecting),
@@ -154,6 +155,13 @@ def _subject(node: Any) -> Any:
     return getattr(getattr(getattr(node, "value", None), "func", None), "value", None)
 
 
+def _name_of(file: Any) -> str:
+    """Each layer is checked, since the one below it may be of a class of the script's."""
+    file = file.buffer if type(file) is io.TextIOWrapper else file
+    file = file.raw if type(file) in (io.BufferedReader, io.BufferedWriter) else file
+    return _path(file.name) if type(file) is io.FileIO else ""
+
+
 def _in_builtin(frame: FrameType) -> _Found:
     """A call of native code, which has no frame of its own."""
     node = source.syntax(frame)
@@ -177,11 +185,13 @@ def _in_builtin(frame: FrameType) -> _Found:
         return {"kind": "connect", "name": _address(source.value_in(frame, first))}
     if method in _SOCKET_CALLS and (found := _socket("socket", value)):
         return found
-    if method in _READS and type(value) in (io.TextIOWrapper, io.BufferedReader, io.FileIO):
-        path = _path(value.name)
+    if called in ("open", "os.open"):
+        path = _path(source.value_in(frame, first))
     else:
-        path = _path(source.value_in(frame, first)) if called in ("open", "os.open") else ""
-    return {"kind": "file", "name": path} if path else None
+        path = _name_of(value) if method in _READS else ""
+    if path == "<stdin>":
+        return {"kind": "stdin"}
+    return {"kind": "file", "name": path} if path and not path.startswith("<") else None
 
 
 def _polled_file(frame: FrameType) -> _Found:

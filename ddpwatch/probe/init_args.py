@@ -39,7 +39,12 @@ def parse_method(url: str) -> tuple[dict[str, Any], dict[str, str]]:
 
 def _address(scope: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
     url, store = scope.get("init_method"), scope.get("store")
-    if type(url) is str:
+    found: dict[str, Any]
+    query: dict[str, str]
+    # These backends number the ranks themselves, and `_ranks` names a group of the caller's own.
+    if scope.get("backend") in ("mpi", "fake") or scope.get("_ranks") is not None:
+        found, query = {"method": "unknown"}, {}
+    elif type(url) is str:
         found, query = parse_method(url)
     else:
         found, query = {"method": "store", **torch_api.store_address(store)}, {}

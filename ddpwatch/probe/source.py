@@ -150,8 +150,12 @@ def syntax(frame: FrameType) -> Any:
     """The syntax of what the frame is evaluating; before Python 3.11, of its whole line."""
     line = files.line(frame.f_code.co_filename, frame.f_lineno).strip()
     expression = frames.expression(frame)
-    attempts = [f"({expression})"] if expression else []
-    tree = next(filter(None, map(_parse, [*attempts, line, f"{line} pass"])), None)
+    return _statement(*([f"({expression})"] if expression else []), line, f"{line} pass")
+
+
+@functools.lru_cache(maxsize=64)
+def _statement(*attempts: str) -> Any:
+    tree = next(filter(None, map(_parse, attempts)), None)
     return tree.body[0] if tree and tree.body else None
 
 

@@ -19,6 +19,8 @@ def _could_act(child: Child, awaited: bool) -> str | None:
 def could_end_wait(rank: RankSample) -> str | None:
     if rank.alarm:
         return "has an alarm set"
+    if any(thread.timer is not None for thread in rank.threads):  # even a library's may kill one
+        return "has a timer that may yet act"
     awaited = {child.pid for child in children.awaited(rank)}
     for child in rank.children:
         if what := _could_act(child, child.pid in awaited):
