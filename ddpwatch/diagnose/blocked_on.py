@@ -117,6 +117,11 @@ _WORDS = {
         "see that thread's stack. Tell it to stop before the join, or join with a timeout."
         + _PAUSE,
     ),
+    WaitKind.FUTURE: (
+        "a future's result",
+        "",
+        "see the stack of the thread that runs its task; wait with a timeout." + _PAUSE,
+    ),
     WaitKind.OPENMP: ("OpenMP's threads", "", OPENMP_ADVICE),
     WaitKind.CHILD: ("a child process", "", "see what the child is blocked on." + _PAUSE),
     WaitKind.POOL: ("a pool's worker", "", _ON_WORKER),

@@ -21,6 +21,7 @@ class WaitKind(StrEnum):
     QUEUE = "queue"
     FULL_QUEUE = "full queue"
     THREAD = "thread"
+    FUTURE = "future"
     OPENMP = "openmp"
     CHILD = "child"
     POOL = "pool"

@@ -77,7 +77,8 @@ def _awaited(pid: int, tid: int, call: Syscall) -> Awaited | None:
         return Awaited(WaitKind.LOCK) if call.is_untimed_futex else None
     if call.name == "wait4":
         child = call.signed(0)
-        return Awaited(WaitKind.CHILD, pids=(child,) if child > 0 else (), certain=child > 0)
+        listed = [child] if child > 0 else read_whole(f"{pid}/task/{tid}/children").split()
+        return Awaited(WaitKind.CHILD, pids=tuple(map(int, listed)), certain=child > 0)
     if call.name == "path":
         return _path(pid, tid, _CURRENT_FOLDER, call.arguments[0])
     if call.name == "at":

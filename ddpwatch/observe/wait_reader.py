@@ -47,6 +47,8 @@ def combine(python: Awaited | None, kernel: Awaited | None) -> Awaited | None:
         return python  # native code waits on a lock for anything, a peer or a GPU included
     if python is None or (python.kind is WaitKind.FILE and kernel.kind is not WaitKind.LOCK):
         return kernel
+    if python.kind is WaitKind.PIPE and kernel.kind is WaitKind.SOCKET and kernel.name:
+        return kernel  # one of multiprocessing's connections, to an address
     return (
         replace(python, name=python.name or kernel.name) if python.kind is kernel.kind else python
     )

@@ -80,9 +80,12 @@ def _connecting(scope: _Scope) -> _Found:
     return {"kind": "connect", "name": _address(scope.get("address"))}
 
 
-def _response(scope: _Scope) -> _Found:
-    address = _field(scope, "host"), _field(scope, "port")
-    return {"kind": "socket", "name": _address(address)}
+def _future(scope: _Scope) -> _Found:
+    return workers.executor(scope) or {"kind": "future"}
+
+
+def _pipe(_: _Scope) -> _Found:
+    return {"kind": "pipe", "pids": workers.children()}
 
 
 def _thread(scope: _Scope) -> _Found:
@@ -101,12 +104,12 @@ _LIBRARY_CALLS: list[tuple[str, tuple[str, ...], Callable[[_Scope], _Found]]] = 
     ("/socket.py", ("accept",), lambda scope: _socket("accept", scope.get("self"))),
     ("/socket.py", ("readinto",), lambda scope: _socket("socket", _field(scope, "_sock"))),
     ("/ssl.py", _SOCKET_CALLS, lambda scope: _socket("socket", scope.get("self"))),
-    ("/http/client.py", ("getresponse",), _response),
     ("/subprocess.py", ("wait", "communicate"), _subprocess),
     ("/multiprocessing/process.py", ("join",), workers.process),
     ("/multiprocessing/pool.py", ("get", "wait", "next", "join"), workers.pool),
-    ("/concurrent/futures/_base.py", ("result", "wait", "as_completed"), workers.executor),
+    ("/concurrent/futures/_base.py", ("result", "wait", "as_completed"), _future),
     ("/concurrent/futures/process.py", ("shutdown",), workers.executor),
+    ("/multiprocessing/connection.py", ("recv", "recv_bytes"), _pipe),
     ("/multiprocessing/queues.py", ("get",), workers.queue),
     ("/multiprocessing/queues.py", ("put", "join"), _plain("full queue")),
     ("/multiprocessing/synchronize.py", ("__enter__",), _plain("lock")),

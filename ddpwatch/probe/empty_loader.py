@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import collections
 from types import FrameType
 from typing import Any
 
@@ -55,7 +56,9 @@ class EmptyLoaderWatch:
         self._reset(0)
 
     def _reset(self, progress: int) -> None:
-        self._progress, self._samples, self._inside, self._passes = progress, 0, 0, 0
+        self._progress, self._samples, self._inside = progress, 0, 0
+        # By the dataset's id: a script may start many loaders once each, before it reads any.
+        self._passes: collections.Counter[int] = collections.Counter()
         self._seed: int | None = None
         self._yielded, self._settings = False, ""
 
@@ -75,9 +78,10 @@ class EmptyLoaderWatch:
                 frame.f_code.co_name == "_reset" and frames.scope(frame).get("first_iter") is False
                 for frame in stack
             )
-            self._passes += seed != self._seed or bool(resets)
+            self._passes[id(fields.get("_dataset"))] += seed != self._seed or bool(resets)
             self._seed = seed
-        often = self._passes >= MIN_PASSES and self._inside >= MIN_SHARE * self._samples
+        passes = max(self._passes.values(), default=0)
+        often = passes >= MIN_PASSES and self._inside >= MIN_SHARE * self._samples
         if often and not self._yielded:
             return {"kind": "empty loader", "name": self._settings}
         return None

@@ -98,10 +98,14 @@ def process(scope: dict[str, Any]) -> dict[str, Any]:
     return {"kind": "child", "pids": pids, "certain": bool(pids) and scope.get("timeout") is None}
 
 
+def children() -> list[int]:
+    """Those that multiprocessing has started, and not yet found to have exited."""
+    return _pids(getattr(sys.modules.get("multiprocessing.process"), "_children", ()))
+
+
 def queue(scope: dict[str, Any]) -> dict[str, Any]:
     """In `get` of a multiprocessing queue. The watchdog adds whoever else has its pipe open."""
-    module = frames.fields(getattr(sys.modules.get("multiprocessing.process"), "__dict__", {}))
-    pids = _pids(module.get("_children", ()))
+    pids = children()
     made_here = frames.fields(scope.get("self")).get("_opid") == os.getpid()
     certain = made_here and scope.get("timeout") is None and scope.get("block") is True
     return {"kind": "queue", "pids": pids, "certain": certain and 0 < len(pids) < MAX_PIDS}

@@ -12,7 +12,7 @@ import pytest
 from tests.support.jobs import blame, ended
 
 START = """\
-import concurrent.futures, fcntl, getpass, multiprocessing, os, queue, signal, socket
+import fcntl, getpass, multiprocessing, os, queue, signal, socket
 import subprocess, sys, threading, time
 import ddpwatch
 
@@ -44,6 +44,18 @@ WAITS = {
         """,
         r"a FIFO, /\S+/shard, on the mount /\S* \(\w+",
         "a plain file",
+    ),
+    "a file that does not open": (
+        """
+        signal.signal(signal.SIGIO, signal.SIG_IGN)
+        for name in ("remote", "local"):
+            open(name, "w").close()
+        leased = open("remote")  # the lease blocks a writer's open, as a dead server would
+        fcntl.fcntl(leased, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        open("local" if CURED else "remote", "a")
+        """,
+        r"a file, /\S+/remote, on the mount /",
+        "a local disk",
     ),
     "a file lock": (
         """
@@ -161,7 +173,7 @@ def script(body):
     return START + textwrap.dedent(body)
 
 
-@pytest.mark.parametrize("names", [list(WAITS)[:6], list(WAITS)[6:]], ids=["files", "others"])
+@pytest.mark.parametrize("names", [list(WAITS)[:7], list(WAITS)[7:]], ids=["files", "others"])
 def test_the_wait_is_named_and_the_advice_cures_it(launch, names):
     own = {name: launch.within(name.replace(" ", "-")) for name in names}
     # With no terminal, getpass reads standard input.

@@ -69,3 +69,13 @@ def test_a_rank_takes_its_number_back_from_a_child_that_trained_and_failed():
     parent, child = process(1, rank=0, world=2), process(2, 1, steps=5)
     child.died_at = 1.0
     assert rank_assignment.carry_over({0: child}, {0: parent}) == {0: parent}
+
+
+def test_two_that_claim_one_rank_at_one_store_are_both_ranks():
+    launched = [process(1 + n, rank=0, env_rank=1 - n, joining="29500") for n in range(2)]
+    assert pids(*launched) == {1: 1, 0: 2}
+    unlabelled = [process(1 + n, rank=min(n, 1), joining="29500") for n in range(3)]
+    assert pids(*unlabelled) == {0: 1, 1: 2, 2: 3}
+    assert not rank_assignment.claims(unlabelled)[1]
+    apart = [process(1 + n, rank=0, joining=f"2950{n}") for n in range(2)]
+    assert rank_assignment.claims(apart)[1]
