@@ -13,7 +13,7 @@ from ddpwatch.observe.heartbeats import Heartbeat, Heartbeats
 from ddpwatch.observe.process_table import ProcessTable
 from ddpwatch.observe.rank_assignment import Process
 from ddpwatch.observe.spy_cache import SpyCache
-from ddpwatch.observe.wait_reader import WaitReader
+from ddpwatch.observe.wait_reader import Family, WaitReader
 
 FRESH_HEARTBEAT_S = 1.5
 NATIVE_AFTER_S = 5.0
@@ -34,7 +34,7 @@ class Observer:
         self._meters: dict[int, ActivityMeter] = {}
         self._spies: dict[tuple[int, bool], SpyCache] = {}
         self._waits: dict[int, WaitReader] = {}
-        self._family: tuple[dict[int, list[int]], list[int]] = {}, []  # as of the last reading
+        self._family = Family({}, [])  # as of the last reading
         self._level, self._captures = DetailLevel.STATUS, 0
         self._detailed_since = self._next_reading = 0.0
         if stacks.py_spy() is None:
@@ -69,7 +69,7 @@ class Observer:
             beats[:1] = [replace(beats[0] if beats else Heartbeat(0), error=trouble)]
         return beats
 
-    def descendants(self) -> tuple[dict[int, list[int]], list[int]]:
+    def descendants(self) -> Family:
         """The descendants of each rank, by its pid; and the job's processes that are under none."""
         parents = self._job_pids()
         descendants: dict[int, list[int]] = {p.pid: [] for p in self.process_table.ranks.values()}
@@ -79,7 +79,7 @@ class Observer:
             while above in parents and above not in descendants:
                 above = parents[above]
             descendants.get(above, unowned).append(pid)
-        return descendants, unowned
+        return Family(descendants, unowned)
 
     def _read_meters(self, now: float) -> None:
         read_at = self._proc.read_at(now)
@@ -173,15 +173,10 @@ class Observer:
         return self._add_wait(now, replace(sample, threads=threads, activity=activity), pid)
 
     def _add_wait(self, now: float, sample: RankSample, pid: int) -> RankSample:
-        def family() -> tuple[list[int], list[int]]:
-            descendants, unowned = self._family
-            others = (p for rank, own in descendants.items() if rank != pid for p in (rank, *own))
-            return descendants.get(pid, []), [*others, *unowned]
-
         if not self._proc.local or (_in_distributed(sample) and not sample.init):
             return sample
         reader = self._waits.setdefault(pid, WaitReader(pid, self.heartbeats.has_alarm))
-        return reader.add_to(now, sample, family)
+        return reader.add_to(now, sample, self._family)
 
 
 def _in_distributed(sample: RankSample) -> bool:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ddpwatch import background
 from ddpwatch.model import Awaited, Child, InitArgs, RankSample, State, Thread, WaitKind
@@ -24,6 +25,15 @@ _ON_PROCESSES = (
     WaitKind.QUEUE,
     WaitKind.PIPE,
 )
+
+
+class Family(NamedTuple):
+    descendants: dict[int, list[int]]  # of each rank, by its pid
+    unowned: list[int]  # the job's processes that are under no rank
+
+    def besides(self, pid: int) -> list[int]:
+        owned = (each for rank, own in self.descendants.items() for each in (rank, *own))
+        return [each for each in (*owned, *self.unowned) if each != pid]
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,10 +80,7 @@ class WaitReader:
         self._reading: _Reading | None = None
         self._idle: dict[int, _Idleness] = {}  # used only by the task
 
-    def add_to(
-        self, now: float, sample: RankSample, family: Callable[[], tuple[list[int], list[int]]]
-    ) -> RankSample:
-        """`family` gives the rank's descendants, and all the job's other processes."""
+    def add_to(self, now: float, sample: RankSample, family: Family) -> RankSample:
         thread = sample.training_thread
         # A loader wakes every few seconds, and a file lock is polled, so stillness is no guide.
         still = (sample.still_s or 0) >= INTERVAL_S
@@ -85,8 +92,8 @@ class WaitReader:
             self._reading = task.result() if self._asked_of is self._wait else None
         if wait and self._task is None and now >= self._next_at:
             self._idle = self._idle if self._asked_of is self._wait else {}
-            self._asked_of, self._next_at, (own, others) = self._wait, now + INTERVAL_S, family()
-            self._task = background.start(lambda: self._read(sample, own, others))
+            self._asked_of, self._next_at = self._wait, now + INTERVAL_S
+            self._task = background.start(lambda: self._read(sample, family))
         reading = self._reading
         if reading is None or now - reading.at > MAX_AGE_S:
             return sample
@@ -94,7 +101,8 @@ class WaitReader:
             sample, awaited=reading.awaited, init=reading.init, children=reading.children
         )
 
-    def _read(self, sample: RankSample, own: list[int], others: list[int]) -> _Reading:
+    def _read(self, sample: RankSample, family: Family) -> _Reading:
+        own = family.descendants.get(self._pid, [])
         pid, now, thread = self._pid, time.monotonic(), sample.training_thread
         if sample.init:
             return _Reading(now, init=kernel_waits.with_sockets(pid, sample.init))
@@ -108,12 +116,15 @@ class WaitReader:
         if awaited is None or awaited.kind not in _ON_PROCESSES:
             return _Reading(now, awaited)
         if awaited.kind in (WaitKind.QUEUE, WaitKind.PIPE):
-            awaited = _with_writers(awaited, kernel, own, others)
+            awaited = _with_writers(awaited, kernel, family.besides(pid))
         elif kernel and kernel.kind is WaitKind.CHILD and kernel.pids == awaited.pids:
             awaited = replace(awaited, certain=awaited.certain or kernel.certain)
         if len(own) > MAX_CHILDREN or not awaited.pids:
             return _Reading(now, replace(awaited, certain=False))
-        return _Reading(now, awaited, children=self._children(awaited, own))
+        children = self._children(awaited, own)
+        if awaited.certain and not all(map(_is_idle, _orphans(pid, family.unowned))):
+            awaited = replace(awaited, certain=False)  # it may yet signal a child, or the rank
+        return _Reading(now, awaited, children=children)
 
     def _children(self, awaited: Awaited, own: Sequence[int]) -> tuple[Child, ...]:
         children, before, self._idle = [], self._idle, {}
@@ -144,13 +155,22 @@ class WaitReader:
                 self._idle[pid].threads = stacks.spy(pid, limit_s=2.0).threads if python else ()
 
 
-def _with_writers(
-    awaited: Awaited, kernel: Awaited | None, own: list[int], others: list[int]
-) -> Awaited:
+def _orphans(rank: int, unowned: list[int]) -> list[int]:
+    """The job's processes that are under neither a rank nor this rank's launcher."""
+    launchers = set(LOCAL.ancestors(rank)) & set(unowned)
+    return [pid for pid in unowned if launchers.isdisjoint([pid, *LOCAL.ancestors(pid)])]
+
+
+def _is_idle(pid: int) -> bool:
+    stat = LOCAL.stat(pid)
+    return stat is None or kernel_waits.of_process(pid, stat)[0].idle
+
+
+def _with_writers(awaited: Awaited, kernel: Awaited | None, others: list[int]) -> Awaited:
     """Any process that has a pipe open may write to it, though it is no child of the rank's."""
     if kernel is None or kernel.kind is not WaitKind.PIPE:
         return replace(awaited, certain=False)
-    sharers = descriptors.holders(kernel.name, own + others)
+    sharers = descriptors.holders(kernel.name, others)
     exited = [pid for pid in awaited.pids if (s := LOCAL.stat(pid)) and s.state is State.EXITED]
     name = awaited.name if awaited.kind is WaitKind.QUEUE else ""
     return replace(awaited, name=name, pids=tuple(sorted({*sharers, *exited})))

@@ -1,6 +1,8 @@
 """Waits for children that can never answer end on default settings. Their lookalikes do not."""
 
+import os
 import re
+import signal
 import sys
 import textwrap
 
@@ -100,12 +102,9 @@ HEALTHY = {
         subprocess.Popen(f"sleep {LATE_S}; kill {child.pid}", shell=True)
         child.join()
     """,
-    "a handler that releases the lock": """
-        def serve():
-            signal.signal(signal.SIGUSR1, lambda *_: LOCK.release())
-            task()
-        child = start(serve)
-        subprocess.run(f"(sleep {LATE_S}; kill -USR1 {child.pid}) &", shell=True)
+    "a daemon that ends the child": """
+        child = start()
+        subprocess.run(f"(sleep {LATE_S}; kill {child.pid}) &", shell=True)
         child.join()
     """,
     "a lock that another process releases": """
@@ -165,6 +164,22 @@ def test_a_wait_that_anything_could_end_is_left_alone(launch):
     for name, run in runs.items():
         assert run.process.wait(120) == 0, f"{name}: {run.stderr[-2000:]}"
         unharmed(run, ranks=1, pause_s=9)
+
+
+def test_a_child_that_waits_for_a_signal_from_outside_is_left_alone(launch):
+    body = """
+        def serve():
+            signal.signal(signal.SIGUSR1, lambda *_: LOCK.release())
+            print("serving as", os.getpid(), flush=True)
+            task()
+        start(serve).join()
+    """
+    run = launch.run(script(body))
+    pid = int(run.await_output(r"serving as (\d+)")[1])
+    run.await_event("stall_detected")
+    assert "may be woken by a signal" in run.verdict["unless"]
+    os.kill(pid, signal.SIGUSR1)
+    unharmed(run, ranks=1, pause_s=9)
 
 
 LOADER = """
