@@ -31,7 +31,6 @@ class Cause(StrEnum):
     DUPLICATE_RANK = "duplicate_rank"
     STARTUP_MISMATCH = "startup_mismatch"
     FORK_DEADLOCK = "fork_deadlock"
-    LOCK_DEADLOCK = "lock_deadlock"
     WORKER_LOST = "worker_lost"
     LOADER_EMPTY = "loader_empty"
     # Crashes, by how the process ended
