@@ -25,6 +25,7 @@ class Command:
     takes: str = "no argument"
     options: Collection[str] = ()  # shown in its help; it accepts all the others too
     json: bool = False
+    optional: bool = False  # whether the operand may be left out
 
 
 COMMANDS = {
@@ -33,13 +34,16 @@ COMMANDS = {
     "install-probe": Command("put the probe in DIR, for a sidecar", "/probe", "DIR", "one folder"),
     "sidecar": Command("watch a trainer with PYTHONPATH=DIR", "/probe", "DIR", "one folder", _ALL),
     "top": Command("follow the live run", "--dir runs", takes="only --dir DIR", options=["--dir"]),
-    "status": Command("show the live run", "--json", "", "--json and --dir DIR", ["--dir"], True),
+    "status": Command("show a run", "--json", "[RUN]", "one run", ["--dir"], True, optional=True),
+    "runs": Command("list past and live runs", "--json", options=["--dir"], json=True),
     "explain": Command(
         "diagnose saved evidence again, or list a folder's incidents",
         "ddpwatch-runs",
-        "INCIDENT",
-        "one incident's folder, its incident.json, or a --dir",
+        "[RUN|INCIDENT]",
+        "one run, one incident's folder, its incident.json, or a --dir",
+        ["--dir"],
         json=True,
+        optional=True,
     ),
     "dump": Command("show the stacks of an unwatched job", "4242", "PID", "the pid of a rank"),
     "snooze": Command("pause the live run's clocks", "30m", "T", "one duration", ["--dir"]),
@@ -125,7 +129,7 @@ def _operand(name: str, words: Sequence[str]) -> str:
     operands, wanted = [word for word in words if word != "--"], bool(command.operand)
     if len(operands) > wanted:
         raise UsageError(f"{name} takes {command.takes}, not {operands[-1]!r}; {see}")
-    if wanted and not any(operands):
+    if wanted and not any(operands) and (operands or not command.optional):
         raise UsageError(f"{name} takes {command.takes}, as in `ddpwatch {name} {command.example}`")
     return "".join(operands)
 

@@ -23,10 +23,12 @@ Address = tuple[str, int]
 @dataclass(frozen=True)
 class Settings:
     dir: Path = Path("ddpwatch-runs")
+    name: str | None = None
     on_hang: str = "restart"
     hang_timeout_s: float | None = None
     max_stall_s: float | None = None
     on_overheat: str = "warn"
+    check_weights: str = "warn"
     log_format: str = "auto"
     log_to: tuple[str, ...] = field(default=(), repr=False)
     metrics: Address | None = None
@@ -163,11 +165,13 @@ def _choice(flag: str, choices: str, help: str) -> Option:
 MAX_RESTARTS, RESTART_ARGS = "--max-restarts", "--restart-args"
 OPTIONS = (
     Option("--dir", _folder, "DIR", "where runs are kept (./ddpwatch-runs)"),
+    Option("--name", _text, "NAME", "what to call this run in `runs` and in notifications"),
     Option(MAX_RESTARTS, _count, "N", "how often to restart after a hang or a crash (0)"),
     _choice("--on-hang", "restart|kill|report", "what to do about a hang (restart)"),
     Option("--hang-timeout", parse_duration, "T", "end a job whose holdout stands still this long"),
     Option("--max-stall", parse_duration, "T", "end a job with no progress, even if it is busy"),
     _choice("--on-overheat", "warn|kill", "what to do about a GPU near shutdown (warn)"),
+    _choice("--check-weights", "off|warn|kill", "what to do about ruined weights (warn)"),
     _choice("--log-format", "auto|console|json", "of events on stderr (console on a terminal)"),
     Option("--log-to", _urls, "URL", "a tcp, syslog+tcp/udp or otlp+http(s) collector; repeatable"),
     Option("--metrics", _address, "HOST:PORT", "serve /metrics, /healthz and /status"),

@@ -20,7 +20,7 @@ CallPath = tuple[tuple[str, int], ...]  # files' names and lines, innermost firs
 
 
 @dataclass(frozen=True, slots=True)
-class Mismatch:
+class AbortedCollective:
     involved: list[int]
     culprits: set[int]  # none in a tie
     sides: int  # how many different calls were seen
@@ -71,7 +71,7 @@ def uses_gloo(ranks: Ranks, failed: Sequence[RankSample]) -> bool:
     return all(not rank.cuda and rank.idle_s < SUDDEN_S for rank in failed)
 
 
-def find(ranks: Ranks, failed: Sequence[RankSample]) -> Mismatch | None:
+def find(ranks: Ranks, failed: Sequence[RankSample]) -> AbortedCollective | None:
     """`failed` were aborted by a native thread, or raised an error that names a mismatch."""
     gloo, numbers = uses_gloo(ranks, failed), {rank.rank for rank in failed}
     waiters = list(filter(waits_in, ranks.values()))
@@ -84,11 +84,11 @@ def find(ranks: Ranks, failed: Sequence[RankSample]) -> Mismatch | None:
         # If a survivor shares that call, the mismatch may be there, and the minority only ahead.
         if one_way and not culprits & numbers and set(involved) - culprits - numbers:
             culprits = set()
-        return Mismatch(involved, culprits, len(sides))
+        return AbortedCollective(involved, culprits, len(sides))
     # In backward, other native threads run too, and DDP has already compared the sizes.
     explicit = all(waits_in(rank) is Phase.COLLECTIVE for rank in failed)
     known = all(rank.failure or rank.exit_code is not None for rank in failed)
     elsewhere = any(r.alive and r.ended_s is None and not waits_in(r) for r in ranks.values())
     if gloo and explicit and known and len(ranks) > 1 and not elsewhere:
-        return Mismatch(list(ranks), set(), 1)
+        return AbortedCollective(list(ranks), set(), 1)
     return None

@@ -4,6 +4,7 @@
 from ddpwatch.model.base import StrEnum, UsageError, decode, encode
 from ddpwatch.model.causes import Cause
 from ddpwatch.model.events import (
+    AlarmEvent,
     Event,
     EventName,
     FinishEvent,

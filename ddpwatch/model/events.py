@@ -50,6 +50,12 @@ class EventName(StrEnum):
     JOB_OVERHEATED = "job_overheated", Level.ERROR
     TIMEOUT_NEAR = "timeout_near", Level.WARNING
     STRAGGLER_DETECTED = "straggler_detected", Level.WARNING
+    REPLICAS_DIVERGED = "replicas_diverged", Level.ERROR
+    WEIGHTS_NOT_FINITE = "weights_not_finite", Level.ERROR
+    STEPS_SKIPPED = "steps_skipped", Level.ERROR
+    SLOWDOWN_DETECTED = "slowdown_detected", Level.WARNING
+    MEMORY_RUNNING_OUT = "memory_running_out", Level.WARNING
+    DISK_RUNNING_OUT = "disk_running_out", Level.WARNING
     GPU_HOT = "gpu_hot", Level.WARNING
     GPU_THROTTLING = "gpu_throttling", Level.WARNING
     GPU_FAULT = "gpu_fault", Level.ERROR
@@ -100,6 +106,11 @@ class Event:
 class VerdictEvent(Event):
     incident: Incident
     folder: Path
+
+
+@dataclass(frozen=True)
+class AlarmEvent(Event):
+    """A job that goes on is ruined or at risk. It is also notified, counted and kept in view."""
 
 
 @dataclass(frozen=True, kw_only=True)

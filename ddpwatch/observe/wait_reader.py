@@ -37,7 +37,7 @@ class Family(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class _Reading:
+class _WaitReading:
     at: float
     awaited: Awaited | None = None
     init: InitArgs | None = None
@@ -73,11 +73,11 @@ class WaitReader:
 
     def __init__(self, pid: int, has_alarm: Callable[[ProcessId], bool]) -> None:
         self._pid, self._has_alarm = pid, has_alarm
-        self._task: Future[_Reading] | None = None
+        self._task: Future[_WaitReading] | None = None
         self._asked_of: object = None  # the wait that the task reads
         self._wait: object = None
         self._next_at = 0.0
-        self._reading: _Reading | None = None
+        self._reading: _WaitReading | None = None
         self._idle: dict[int, _Idleness] = {}  # used only by the task
 
     def add_to(self, now: float, sample: RankSample, family: Family) -> RankSample:
@@ -101,11 +101,11 @@ class WaitReader:
             sample, awaited=reading.awaited, init=reading.init, children=reading.children
         )
 
-    def _read(self, sample: RankSample, family: Family) -> _Reading:
+    def _read(self, sample: RankSample, family: Family) -> _WaitReading:
         own = family.descendants.get(self._pid, [])
         pid, now, thread = self._pid, time.monotonic(), sample.training_thread
         if sample.init:
-            return _Reading(now, init=kernel_waits.with_sockets(pid, sample.init))
+            return _WaitReading(now, init=kernel_waits.with_sockets(pid, sample.init))
         kernel = kernel_waits.of_thread(pid, thread.tid if thread and thread.tid else pid)
         awaited = combine(sample.awaited, kernel)
         if awaited and awaited.kind is WaitKind.OPENMP:
@@ -114,17 +114,17 @@ class WaitReader:
         if awaited and awaited.kind in _ON_PATHS and awaited.name and not awaited.mount:
             awaited = kernel_waits.with_mount(pid, awaited)
         if awaited is None or awaited.kind not in _ON_PROCESSES:
-            return _Reading(now, awaited)
+            return _WaitReading(now, awaited)
         if awaited.kind in (WaitKind.QUEUE, WaitKind.PIPE):
             awaited = _with_writers(awaited, kernel, family.besides(pid))
         elif kernel and kernel.kind is WaitKind.CHILD and kernel.pids == awaited.pids:
             awaited = replace(awaited, certain=awaited.certain or kernel.certain)
         if len(own) > MAX_CHILDREN or not awaited.pids:
-            return _Reading(now, replace(awaited, certain=False))
+            return _WaitReading(now, replace(awaited, certain=False))
         children = self._children(awaited, own)
         if awaited.certain and not all(map(_is_idle, _orphans(pid, family.unowned))):
             awaited = replace(awaited, certain=False)  # it may yet signal a child, or the rank
-        return _Reading(now, awaited, children=children)
+        return _WaitReading(now, awaited, children=children)
 
     def _children(self, awaited: Awaited, own: Sequence[int]) -> tuple[Child, ...]:
         children, before, self._idle = [], self._idle, {}

@@ -94,7 +94,7 @@ def _measure_with_deadline(path: str) -> dict[str, Any]:
 
 
 def describe(errors: Iterable[BaseException], stack: Iterable[FrameType]) -> dict[str, Any] | None:
-    """For a chain of exceptions and their frames. Never raises, and waits WAIT_S at most."""
+    """For a chain of exceptions and their frames. Never raises, and has a deadline."""
     with contextlib.suppress(Exception):
         found = _find(errors, stack)
         if found:

@@ -48,7 +48,7 @@ def test_an_oserror_names_its_own_file():
 def test_a_dead_mount_does_not_hold_the_report_up(monkeypatch):
     answers = threading.Event()
     monkeypatch.setattr(failed_file, "_measure", lambda *_: answers.wait())
-    monkeypatch.setattr(files, "WAIT_S", 0.01)
+    monkeypatch.setattr(files, "READ_TIMEOUT_S", 0.01)
     try:
         file = file_of("/mnt/dead/last.pt")
     finally:
