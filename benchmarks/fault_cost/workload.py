@@ -28,6 +28,7 @@ store, rank, world = next(dist.rendezvous("env://"))
 store, timeout = dist.PrefixStore(f"attempt-{attempt}", store), timedelta(seconds=plan["timeout_s"])
 dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=timeout)
 
+torch.manual_seed(0)
 layers = [torch.nn.Linear(64, 64), torch.nn.BatchNorm1d(64), torch.nn.Linear(64, 1)]
 net = torch.nn.Sequential(*layers)
 # Frozen, so that the state is large and a step still takes what the plan says.

@@ -12,6 +12,7 @@ from ddpwatch.diagnose import (
     mismatch_advice,
     nodes,
     phases,
+    ruin,
 )
 from ddpwatch.diagnose.verdicts import ordered, with_sites
 from ddpwatch.diagnose.waits import Ranks
@@ -20,6 +21,8 @@ from ddpwatch.model import Cause, Phase, RankSample, Retry, Snapshot, State, Tie
 
 def diagnose(snapshot: Snapshot) -> Verdict | None:
     """None if there is nothing to say: every rank has exited, or none can be seen."""
+    if snapshot.ruin:
+        return ruin.verdict(snapshot.ruin)
     if not (snapshot.ranks or snapshot.failed or snapshot.overheating):
         return None  # as in every tick of a job that makes progress
     ranks = gate.admit({rank.rank: rank for rank in _with_phases(snapshot.ranks)})

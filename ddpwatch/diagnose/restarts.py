@@ -39,6 +39,8 @@ class Restarts:
         self._signatures.append(_signature(verdict, snapshot))
         repeats = self._signatures[-SAME_FAILURES:].count(self._signatures[-1])
         stays_damaged = self._checkpoint_stays_damaged(verdict, trained=steps >= STEPS_TO_TRUST)
+        if verdict.tier is Tier.RUINED:
+            return Decision(Action.KILL, "--check-weights is kill", Exit.RUINED)
         if verdict.cause == Cause.EXIT_HANG:
             return Decision(Action.KILL, "training had finished", Exit.HUNG_AT_EXIT)
         if reason := gpu_health.unfit(gpu_health.gpus_used(snapshot.ranks, snapshot.gpus)):

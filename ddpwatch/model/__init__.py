@@ -62,3 +62,4 @@ from ddpwatch.model.verdicts import (
     Where,
 )
 from ddpwatch.model.waits import Awaited, InitArgs, WaitKind
+from ddpwatch.model.weights import Fingerprint, Ruin, SharedReport, Unsynced, WeightReport

@@ -41,6 +41,9 @@ class Cause(StrEnum):
     LAUNCHER_FAILED = "launcher_failed"
     OOM_KILLED = "oom_killed"
     GPU_OVERHEATED = "gpu_overheated"
+    REPLICAS_DIVERGED = "replicas_diverged"
+    WEIGHTS_NOT_FINITE = "weights_not_finite"
+    STEPS_SKIPPED = "steps_skipped"
     # Crashes, by their error
     GPU_HARDWARE = "gpu_hardware"
     CUDA_VERSION = "cuda_version"

@@ -48,6 +48,7 @@ class EventName(StrEnum):
     VERDICT_WITHDRAWN = "verdict_withdrawn", Level.WARNING
     RANK_CRASHED = "rank_crashed", Level.ERROR
     JOB_OVERHEATED = "job_overheated", Level.ERROR
+    JOB_RUINED = "job_ruined", Level.ERROR
     TIMEOUT_NEAR = "timeout_near", Level.WARNING
     STRAGGLER_DETECTED = "straggler_detected", Level.WARNING
     REPLICAS_DIVERGED = "replicas_diverged", Level.ERROR

@@ -8,6 +8,7 @@ from ddpwatch.model.gpus import Throttle
 from ddpwatch.model.messages import DetailLevel, Effort, End, Outcome
 from ddpwatch.model.ranks import Spans
 from ddpwatch.model.verdicts import Action, Decision, Verdict
+from ddpwatch.model.weights import SharedReport
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +44,7 @@ class NodeSummary:
     stopping: bool = False  # the pause is because a node was signalled
     overheating: bool = False
     clash: bool = False  # two processes claim one rank
+    weights: tuple[SharedReport, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,6 +107,7 @@ class LeaderCommand:
     pause: str | None = None
     packed: PackedVerdict | None = None  # of the present stall
     broadcasts: tuple[Broadcast, ...] = ()
+    unsound: str | None = None  # why no rank may save a rescue
     all_saved: bool = False
     effort: Effort = Effort.NONE  # of the whole job, while it is being stopped
 

@@ -9,6 +9,7 @@ from ddpwatch.model.failures import Failure, Frame
 from ddpwatch.model.gpus import GpuSample
 from ddpwatch.model.ranks import Phase, RankSample
 from ddpwatch.model.rescues import WorkAtRisk
+from ddpwatch.model.weights import Ruin
 
 SCHEMA = 1
 
@@ -18,6 +19,7 @@ class Exit(IntEnum):
     FAILED = 1
     USAGE = 2
     HARDWARE = 75
+    RUINED = 122
     HUNG_AT_EXIT = 123
     HUNG = 124
 
@@ -29,6 +31,7 @@ class Tier(StrEnum):
     STUCK = "stuck"
     SILENT = "silent"
     CRASH = "crash"
+    RUINED = "ruined"
 
 
 class Action(StrEnum):
@@ -69,6 +72,7 @@ class Snapshot:
     cut_off: bool = False  # this node has lost the store, and so sight of every other
     # By `file:line`, outermost first, for the frames at and inside which the ranks' stacks part
     blocks: dict[str, tuple[Block, ...]] = field(default_factory=dict)
+    ruin: Ruin | None = None  # for which the job is to be ended
 
 
 @dataclass(frozen=True, slots=True)
@@ -159,6 +163,7 @@ class Incident:
     blocks: dict[str, tuple[Block, ...]] = field(default_factory=dict)
     forecast: str | None = None
     at_risk: WorkAtRisk | None = None
+    ruin: Ruin | None = None
 
     @property
     def snapshot(self) -> Snapshot:
@@ -170,4 +175,5 @@ class Incident:
             self.overheating,
             self.cut_off,
             self.blocks,
+            self.ruin,
         )

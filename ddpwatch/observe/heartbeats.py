@@ -23,6 +23,7 @@ from ddpwatch.model import (
     InitArgs,
     RescueReport,
     Thread,
+    WeightReport,
     decode,
     encode,
 )
@@ -94,6 +95,7 @@ class Heartbeat:
     restored: bool = False  # its optimizer had taken steps before this process's first
     about_to_save: bool = False  # for the first time since a restart
     rescue: RescueReport | None = None
+    weights: WeightReport | None = None
     exit_code: int | None = None
     error: str | None = None
 
@@ -132,6 +134,7 @@ def _validate(beat: Heartbeat) -> None:
     """Rejects impossible numbers, which could exhaust our memory or corrupt the ages we compute."""
     spans = [span for group in beat.groups or () for span in group.spans]
     spans += beat.call.spans if beat.call else ()
+    spans += [s for f in beat.weights.fingerprints for s in f.members] if beat.weights else ()
     ranks = [beat.rank, beat.world, beat.env_rank, beat.env_local_rank, beat.spawn_index]
     ranks += (beat.init.rank, beat.init.size) if beat.init else ()
     numbers = [*(n or 0 for n in ranks), *(n for span in spans for n in span)]

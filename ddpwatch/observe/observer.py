@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from ddpwatch.model import DetailLevel, GpuSample, RankSample, State, Worker
+from ddpwatch.model import DetailLevel, GpuSample, RankSample, State, WeightReport, Worker
 from ddpwatch.model.ranks import Activity, Thread, World
 from ddpwatch.observe import procfs, sockets, stacks
 from ddpwatch.observe.activity import ActivityMeter
@@ -68,6 +68,10 @@ class Observer:
         if trouble := self.heartbeats.trouble:
             beats[:1] = [replace(beats[0] if beats else Heartbeat(0), error=trouble)]
         return beats
+
+    def weight_reports(self) -> dict[int, WeightReport]:
+        ranks = self.process_table.ranks.items()
+        return {rank: p.beat.weights for rank, p in ranks if p.beat and p.beat.weights}
 
     def descendants(self) -> Family:
         """The descendants of each rank, by its pid; and the job's processes that are under none."""

@@ -6,8 +6,6 @@ It wraps private functions that return before any data moves, so the public ones
 from __future__ import annotations
 
 import collections
-import contextlib
-import functools
 import itertools
 import os
 import re
@@ -16,6 +14,7 @@ import time
 from typing import Any, Callable
 
 from . import frames
+from .wrapping import note_calls
 
 MAX_KEPT, MAX_LISTED = 8, 2000
 _DCP = "torch.distributed.checkpoint.filesystem"
@@ -54,7 +53,7 @@ class CheckpointLog:
     def hook(self) -> bool:
         """Wraps the functions whose modules have been imported by now. True once all are."""
         due, self._unhooked = self._unhooked, []  # so that no other thread wraps one again
-        self._unhooked += [entry for entry in due if not _wrap(*entry)]
+        self._unhooked += [entry for entry in due if not note_calls(*entry)]
         return not self._unhooked
 
     def _opening(self, target: Any, mode: str) -> None:
@@ -96,32 +95,3 @@ class CheckpointLog:
             entry = {"path": frames.text(path, 1000), "at": os.stat(path).st_mtime}
             others = [load for load in self.loads if load["path"] != entry["path"]]
             self.loads = sorted([*others, entry], key=lambda load: load["at"])[-MAX_KEPT:]
-
-
-def _wrap(module: str, name: str, note: Callable[..., None]) -> bool:
-    owner: Any = sys.modules.get(module)
-    *classes, name = name.split(".")
-    for each in classes:
-        owner = getattr(owner, "__dict__", {}).get(each)
-    if (function := getattr(owner, "__dict__", {}).get(name)) is None:
-        return False
-
-    @functools.wraps(function, updated=())
-    def wrapper(*arguments: Any, **keywords: Any) -> Any:
-        with contextlib.suppress(Exception):
-            note(*arguments)
-        return function(*arguments, **keywords)
-
-    replacement: Any = wrapper
-    if isinstance(function, type):  # it must still do for isinstance and in annotations
-        original: type = function
-
-        class Forwarding(type):
-            __call__ = staticmethod(wrapper)
-
-            def __instancecheck__(cls, instance: object) -> bool:
-                return isinstance(instance, original)
-
-        replacement = Forwarding(name, (), {})
-    setattr(owner, name, replacement)
-    return True

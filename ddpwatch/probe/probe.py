@@ -25,6 +25,7 @@ from .identity import RankIdentity, environment
 from .mailbox import Mailbox
 from .recorder import Recorder
 from .thread_sampler import TrainingThreadSampler
+from .weights.checks import WeightChecks
 
 if TYPE_CHECKING:
     from .rescue.rescuer import Rescuer
@@ -52,8 +53,13 @@ class Probe:
         self._graphs, self._compiled = Graphs(), torch_api.CompiledSteps()
         self._checkpoints = CheckpointLog(lambda: self.steps + self.heartbeats, self._before_save)
         self._rescuer: Rescuer | None = None
+        self._weights = WeightChecks(self)
         self._pending_hooks: list[Callable[[], bool]] = [
-            lambda: torch_api.hook_optimizers(self._stepped, self._compiled),
+            lambda: torch_api.hook_optimizers(
+                self._weights.before_step, self._stepped, self._compiled
+            ),
+            self._weights.hook_wrappers,
+            self._weights.hook_scalers,
             lambda: torch_api.hook_worlds(self._world_begins),
             lambda: self._graphs.install(self.heartbeat),
             self._checkpoints.hook,
@@ -91,6 +97,7 @@ class Probe:
         self._error: str | None = None
         self.has_compiled_steps = self._restored = self._warned = False
         self._checkpoints.saves.clear()
+        self._weights.reset()
 
     # Hooks, which run in the script's threads
 
@@ -141,7 +148,7 @@ class Probe:
         self._ending.handled = exceptions.mark(sys.exc_info()[1])
         self._start()
 
-    def _stepped(self, optimizer: Any) -> None:
+    def _stepped(self, optimizer: Any, _args: object, _kwargs: object) -> None:
         self.steps += 1
         self._ending.handled = exceptions.mark(sys.exc_info()[1])
         if self.steps < 8 or not self.steps & 63:
@@ -154,8 +161,11 @@ class Probe:
                 self._restored = self._try(lambda: torch_api.steps_of(optimizer), 0) > 1
             if self.steps == 2:
                 self._try(self._check_recorders, None)
-            if self._mailbox.request().get("rescue", {}).get("dir_given"):
+            request = self._mailbox.request()
+            self._try(lambda: self._weights.configure(request.get("weights")), None)
+            if request.get("rescue", {}).get("dir_given"):
                 self._try(self._start_rescuer, None)
+        self._weights.after_step(optimizer)
         if self._checkpoints.unsettled:
             with contextlib.suppress(OSError, IndexError):
                 self._checkpoints.follow_rename()
@@ -191,6 +201,10 @@ class Probe:
     def report_now(self) -> None:
         self._try(self._send_heartbeat, None)
 
+    def unsound(self) -> str | None:
+        """Why the watchdog takes this job's weights for ruined."""
+        return self._mailbox.request().get("unsound")
+
     @property
     def captures_graph(self) -> bool:
         return self._graphs.capturing
@@ -220,6 +234,8 @@ class Probe:
                 self._try(lambda: rescuer.note_failure(sys.exc_info()[1]), None)
 
     def _script_ended(self) -> None:
+        if self._main in self._stepping_threads and not self._finalizing:
+            self._weights.at_exit()
         if self._is_rank or not self._forked or self._may_train():
             self.report_now()
         if (rescuer := self._rescuer) and (
@@ -300,6 +316,7 @@ class Probe:
         if self._is_rank and self._stack_fd is None:
             self._stack_fd = self._mailbox.open_stack_file(self._owns_faulthandler)
         self._identity.refresh()
+        self._weights.configure(request.get("weights"))
         if self._compiled.taken:  # at least one, inside a compiled graph
             self._compiled.taken, self.has_compiled_steps = False, True
             self.steps += 1
@@ -411,6 +428,7 @@ class Probe:
             "loads": self._checkpoints.loads,
             "restored": self._restored,
             "about_to_save": self._warned,
+            "weights": self._weights.describe(self._ended_at is not None),
             "rescue": self._rescuer.describe() if self._rescuer else None,
         }
         if detail:
@@ -426,7 +444,7 @@ class Probe:
             report.update(ended_s=max(0.0, now - self._ended_at), environment=environment())
         report["waiting_s"] = recorder.waiting_s(now) if distributed else None
         report["unread"] = sorted(set(recorder.known.unread.values()))[:4]
-        report["error"] = self._error
+        report["error"] = self._error or self._weights.error
         return report
 
     def _note_in_flight(self, training: int) -> None:

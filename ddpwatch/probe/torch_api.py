@@ -28,6 +28,8 @@ _LAUNCHERS = (b"torchrun", b"torch.distributed.run", b"torch.distributed.launch"
 _C10D = "torch.distributed.distributed_c10d"
 _C10D_FILE, _SPAWN_FILE = "torch/distributed/distributed_c10d.py", "torch/multiprocessing/spawn.py"
 
+StepHook = Callable[[Any, Any, Any], Any]  # the optimizer, and its step's args and kwargs
+
 
 def _get(module: str, name: str) -> Any:
     """An attribute of a module that may be absent or half imported."""
@@ -65,42 +67,57 @@ class CompiledSteps:
     taken = False
 
 
-def hook_optimizers(hook: Callable[[Any], None], compiled: CompiledSteps) -> bool:
-    """Call `hook` after each optimizer step. False if torch is not yet that far imported."""
+def untraced(hook: Callable[..., Any], compiled: CompiledSteps | None = None) -> Callable[..., Any]:
+    """A function that calls `hook`, unseen by dynamo. In compiled code it only sets `compiled`."""
+    # Unlike torch.compiler.disable, this does not import dynamo until the first call. The lambda
+    # is there because torch sets attributes on what it wraps, which a method refuses.
+    disabled = _get("torch._compile", "_disable_dynamo")(lambda *arguments: hook(*arguments))
+    native = getattr(_get("torch._C", "_dynamo"), "eval_frame", None)
+    dynamo_is_on = getattr(native, "get_eval_frame_callback", lambda: True)
+    compiler, traceable = sys.modules["torch"].compiler, release() >= (2, 3)
+
+    def call(*arguments: Any) -> Any:
+        if traceable and compiler.is_dynamo_compiling():
+            if compiled is not None:
+                compiled.taken = True  # a call of `hook` would break the graph
+            return None
+        return hook(*arguments) if dynamo_is_on() is None else disabled(*arguments)
+
+    hide_from_dynamo(call)
+    return call
+
+
+def hook_optimizers(before: StepHook, after: StepHook, compiled: CompiledSteps) -> bool:
+    """Call these around each optimizer step. False if torch is not yet that far imported."""
     register = _get("torch.optim.optimizer", "register_optimizer_step_post_hook")
-    # Unlike torch.compiler.disable, this does not import dynamo until the first call.
-    disable = register and _get("torch._compile", "_disable_dynamo")
-    if not disable:
+    if not (register and _get("torch._compile", "_disable_dynamo") and _get("torch", "compiler")):
         return False
-    torch = sys.modules["torch"]
-
-    @disable  # type: ignore[untyped-decorator]
-    def count(optimizer: Any) -> None:
-        hook(optimizer)  # torch sets attributes on what it wraps, which a method refuses
-
-    def post_hook(optimizer: Any, _args: object, _kwargs: object) -> None:
-        if traceable and torch.compiler.is_dynamo_compiling():
-            compiled.taken = True  # a call of `count` would break the graph
-        else:
-            count(optimizer)
-
-    traceable = release() >= (2, 3)
-    hide_from_dynamo(post_hook)
-    register(post_hook)
+    hook_updates(before)
+    register(untraced(after, compiled))
     _enable_old_recorder()
     return True
 
 
-def hook_updates(hook: Callable[[Any, Any, Any], Any]) -> None:
+def hook_updates(hook: StepHook) -> None:
     """Call `hook` before each optimizer step that is not being compiled."""
-    torch = sys.modules["torch"]
-    eager = _get("torch._compile", "_disable_dynamo")(lambda *arguments: hook(*arguments))
+    _get("torch.optim.optimizer", "register_optimizer_step_pre_hook")(untraced(hook))
 
-    def pre_hook(optimizer: Any, args: Any, kwargs: Any) -> Any:
-        return None if torch.compiler.is_dynamo_compiling() else eager(optimizer, args, kwargs)
 
-    hide_from_dynamo(pre_hook)
-    _get("torch.optim.optimizer", "register_optimizer_step_pre_hook")(pre_hook)
+def hook_scalers(hook: Callable[[Any], None]) -> bool:
+    """Call `hook` as a GradScaler's update begins. False if torch has not defined that yet."""
+    scaler = _get("torch.amp.grad_scaler", "GradScaler")
+    if not (scaler and _get("torch._compile", "_disable_dynamo") and _get("torch", "compiler")):
+        return False
+    check, note = scaler._check_scale_growth_tracker, untraced(hook)
+
+    def check_with_hook(self: Any, funcname: str) -> Any:
+        if funcname == "update":
+            note(self)
+        return check(self, funcname)
+
+    hide_from_dynamo(check_with_hook)
+    scaler._check_scale_growth_tracker = check_with_hook
+    return True
 
 
 def has_compiled() -> bool:

@@ -1,9 +1,10 @@
 """The diagnose step: observes a stall closely, and confirms its verdict on full evidence."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Protocol
 
-from ddpwatch.diagnose import node_summary, policy
+from ddpwatch.diagnose import node_summary, policy, ruin
 from ddpwatch.diagnose.diagnosis import diagnose
 from ddpwatch.diagnose.gate import timeouts
 from ddpwatch.diagnose.policy import Due
@@ -16,6 +17,7 @@ from ddpwatch.model import (
     Event,
     EventName,
     Outcome,
+    Ruin,
     Snapshot,
     Tier,
     Verdict,
@@ -45,6 +47,8 @@ class RankSource(Protocol):
 
     def emit(self, event: Event) -> None: ...
 
+    def bar_rescues(self, why: str | None) -> None: ...
+
 
 class Detector:
     """Called once a tick. Every verdict that it returns was reached on evidence with all stacks."""
@@ -56,12 +60,17 @@ class Detector:
         self._stalled_at = 0.0
         self.verdict: Verdict | None = None  # on the present stall
         self.pause: str | None = None
+        self._ruins = ruin.RuinFinder()
 
     def diagnose(self) -> Conclusion | None:
         summaries = self._source.summaries()
         outcomes = {summary.outcome for summary in summaries}
+        ruined = self._check_weights(summaries, ended=Outcome.RUNNING not in outcomes)
         if Outcome.FAILED in outcomes:
             return self._diagnose_failure(EventName.RANK_CRASHED)
+        if ruined and self._settings.check_weights == "kill":
+            evidence = replace(self._source.evidence(SnapshotRequest(capture=True)), ruin=ruined)
+            return self._fault(Detection(EventName.JOB_RUINED, ruin.verdict(ruined), evidence))
         if outcomes == {Outcome.SUCCEEDED}:
             return Conclusion(End.SUCCEEDED)
         if Outcome.REGROUP in outcomes and Outcome.SUCCEEDED not in outcomes:
@@ -76,6 +85,14 @@ class Detector:
         readable = detail and not any(summary.clash for summary in summaries)
         snapshot = self._source.snapshot() if readable else Snapshot(())
         return self._diagnose_stall(snapshot, stalled=bool(detail)) if snapshot else None
+
+    def _check_weights(self, summaries: Sequence[NodeSummary], *, ended: bool) -> Ruin | None:
+        """Raises any new alarm. Returns a ruin that is certain enough to end the job for."""
+        reports = [report for each in summaries if not each.clash for report in each.weights]
+        for found in self._ruins.update(self._clock.time, reports, ended=ended):
+            self._source.emit(ruin.alarm(found))
+        self._source.bar_rescues(self._ruins.unsound)
+        return next((each for each in self._ruins.found.values() if each.certain), None)
 
     def postpone(self) -> None:
         self._stall.postpone(self._clock.time)

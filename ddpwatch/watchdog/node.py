@@ -6,12 +6,13 @@ import time
 from dataclasses import replace
 
 from ddpwatch import text
-from ddpwatch.diagnose import blind_spots, node_summary
+from ddpwatch.diagnose import blind_spots, node_summary, ruin
 from ddpwatch.diagnose.gate import grace
 from ddpwatch.diagnose.history import RankHistory
 from ddpwatch.diagnose.stall import Clock
 from ddpwatch.diagnose.stragglers import Stragglers
 from ddpwatch.model import (
+    AlarmEvent,
     Decision,
     DetailLevel,
     Event,
@@ -44,6 +45,7 @@ class Node:
         self._history, self._stragglers = RankHistory(), Stragglers()
         self._next_housekeeping, self._failed_polls = 0.0, 0
         self._overheating: tuple[int, ...] = ()
+        self._unsound: str | None = None
         self.workers: list[Worker] = []
         self.snapshot, self.summary = Snapshot(()), NodeSummary()
         self.stood_at: set[grace.Place] = set()  # where threads have been in the present stall
@@ -104,7 +106,15 @@ class Node:
             pause=f"snoozed for {text.duration(snooze_s)}" if snooze_s > 0 else summary.pause,
             overheating=bool(self._overheating),
             clash=self.observer.process_table.clash,
+            weights=ruin.share(self.observer.weight_reports()),
         )
+
+    def bar_rescues(self, why: str | None) -> None:
+        """Has the ranks refuse to save weights that may be ruined; with None, allows it again."""
+        if why != self._unsound:
+            self._unsound = why
+            with contained(self._events):
+                self.target.heartbeats.tell(unsound=why)
 
     def set_detail(self, detail: DetailLevel, pause: str | None) -> None:
         self._context.emit(self.clock.set_pause(pause))
@@ -147,6 +157,9 @@ class Node:
         )
 
     def emit(self, event: Event) -> None:
+        if event.name in ruin.ALARMS:  # another leader, or the next attempt, would find it again
+            self._events.once(AlarmEvent(event.name, event.message, event.fields))
+            return
         self._context.emit(event)
         if event.name is EventName.STALL_CLEARED:
             self._context.reporter.end_stall()

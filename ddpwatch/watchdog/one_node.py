@@ -46,3 +46,6 @@ class OneNode:
 
     def emit(self, event: Event) -> None:
         self._node.emit(event)
+
+    def bar_rescues(self, why: str | None) -> None:
+        self._node.bar_rescues(why)

@@ -32,6 +32,7 @@ from ddpwatch.watchdog.multinode.session import ClusterSession
 from ddpwatch.watchdog.node import Node
 from ddpwatch.watchdog.rescues import Rescues
 from ddpwatch.watchdog.shutdown import Shutdown
+from ddpwatch.watchdog.weights import ask_for_checks
 
 LEFTOVERS_S = 0.5  # for what outlives the ranks of a job that was told to stop
 _SURVIVOR = "a process survived SIGKILL"
@@ -86,6 +87,7 @@ class Watchdog:
         self._install_probe()
         context.reporter.end_stall()
         self._rescues.begin_attempt()
+        ask_for_checks(context.settings, self._target.heartbeats)
         self._session.join()
         self._job.start(self._identity.attempt)
         where = f"events and evidence go to {context.folder.shown}/"

@@ -31,7 +31,7 @@ class Rescuer:
     def __init__(self, probe: Probe, settings: dict[str, Any], default_folder: str) -> None:
         self._probe, self._settings = probe, settings
         self._folder = settings.get("dir") or default_folder
-        self._saver = RankSaver(probe.report_now)
+        self._saver = RankSaver(probe.report_now, probe.unsound)
         self._state: TrainingState | None = None
         self._file = RescueFile(self._folder, "")
         self._terminating = False

@@ -22,8 +22,8 @@ SAVE_TIMEOUT_S = 60.0
 class RankSaver:
     """One save at a time. `lock` is held throughout, and an update of the weights must take it."""
 
-    def __init__(self, changed: Callable[[], None]) -> None:
-        self._changed = changed
+    def __init__(self, changed: Callable[[], None], unsound: Callable[[], str | None]) -> None:
+        self._changed, self._unsound = changed, unsound
         self.lock = allocate_lock()
         self.outcomes: collections.deque[dict[str, Any]] = collections.deque(maxlen=8)
         self.answered = self._count = 0
@@ -62,6 +62,8 @@ class RankSaver:
             if save.state.step == save.state.first_step:
                 self.note("kept", path, save.state.step, "no step has been taken since the start")
                 return
+            if why := self._unsound():
+                raise RescueError(f"{why}; an earlier rescue is kept")
             with torch().cuda.stream(self.stream) if self.stream else contextlib.nullcontext():
                 kind, step = save.write()
             self.note(kind, path, step, took_s=time.monotonic() - began)

@@ -92,6 +92,7 @@ class Reporter:
             blocks=snapshot.blocks,
             forecast=decision.forecast,
             at_risk=at_risk,
+            ruin=snapshot.ruin,
         )
         failure = self._saver.save(self._number, self._incident)
         folder = self._run.path / Archive.name(self._number)

@@ -29,6 +29,7 @@ _ENDINGS = {
     EventName.HANG_DETECTED: "hung",
     EventName.RANK_CRASHED: "crashed",
     EventName.JOB_OVERHEATED: "overheated",
+    EventName.JOB_RUINED: "ruined",
 }
 _NEXT_STATE = {Action.RESTART: RunState.RESTARTING, Action.KILL: RunState.STOPPING}
 

@@ -105,6 +105,11 @@ class Leader:
         self._node.emit(event)
         self._broadcast(event=replace(event, message=text.shorten(event.message, 2000)))
 
+    def bar_rescues(self, why: str | None) -> None:
+        self._node.bar_rescues(why)
+        if why != self._command.unsound:
+            self._post(replace(self._command, unsound=why))
+
     def tell_followers(self, verdict: Verdict | None) -> None:
         """Once a tick: of the present stall, of lost nodes, and of stragglers."""
         slim = verdict and replace(verdict, where=verdict.where[:4], sites=(), exception=None)

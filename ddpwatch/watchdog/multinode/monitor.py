@@ -14,6 +14,7 @@ from ddpwatch.watchdog.job_view import Conclusion, Detection
 from ddpwatch.watchdog.multinode.leader import Leader
 from ddpwatch.watchdog.multinode.session import ClusterSession
 from ddpwatch.watchdog.node import Node
+from ddpwatch.watchdog.weights import ask_for_checks
 
 
 class ClusterMonitor:
@@ -26,6 +27,7 @@ class ClusterMonitor:
         self._leader: Leader | None = None  # while this node leads
         self._captured: Answer | None = None  # the evidence that the leader last asked for
         self._broadcasts_seen: set[int] = set()
+        ask_for_checks(context.settings, node.target.heartbeats, client.config.count)
         self._pause: str | None = None
         self.verdict: Verdict | None = None
 
@@ -120,6 +122,7 @@ class ClusterMonitor:
         self._leader, command = None, self._read_command()
         self.verdict = packing.expand(command.packed) if command.packed else None
         self._pause = command.pause or node.summary.pause
+        node.bar_rescues(command.unsound)
         # This node's own stall counts too, so that its clocks run while nobody leads.
         node.set_detail(max(command.detail, node_summary.detail([node.summary])), self._pause)
         request, answered = command.request, client.status.answered

@@ -1,0 +1,147 @@
+"""The hooks of the weight checks, and what they have found."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import gc
+import sys
+import weakref
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from .. import frames, torch_api
+from ..wrapping import note_calls
+from .replicas import Wrappers
+from .scaler import SkipCounter
+from .tracker import Tracker
+
+if TYPE_CHECKING:
+    from ..probe import Probe
+
+MAX_OPTIMIZERS = 8
+REPORTED_S = 5.0  # for how long a fingerprint is repeated in heartbeats
+
+
+class WeightChecks:
+    """The hooks run on the script's threads and never raise: after an error, the checks stop."""
+
+    def __init__(self, probe: Probe) -> None:
+        self._probe, self.wrappers = probe, Wrappers()
+        self.reset()
+
+    def reset(self) -> None:
+        self._on = self._cuda = False
+        self.interval_s = 1.0
+        self.error: str | None = None
+        self._trackers: dict[int, Tracker] = {}  # by the id of a live optimizer
+        self._retired: collections.deque[Tracker] = collections.deque(maxlen=MAX_OPTIMIZERS)
+        self._scalers: weakref.WeakKeyDictionary[Any, SkipCounter] = weakref.WeakKeyDictionary()
+        self._ordinals: collections.Counter[int] = collections.Counter()
+        self._skipped = 0
+
+    def configure(self, settings: dict[str, Any] | None) -> None:
+        self._on = settings is not None and self.error is None
+        if settings:
+            self._cuda, self.interval_s = bool(settings["cuda"]), float(settings["interval_s"])
+
+    def hook_wrappers(self) -> bool:
+        name = "DistributedDataParallel._build_debug_param_to_name_mapping"
+        return note_calls("torch.nn.parallel.distributed", name, self.wrappers.note)
+
+    def hook_scalers(self) -> bool:
+        return torch_api.hook_scalers(self._before_update)
+
+    # For trackers and counters
+
+    def captures_graph(self) -> bool:
+        return self._probe.captures_graph
+
+    def may_use_cuda(self) -> bool:
+        return self._cuda and not self.captures_graph()
+
+    def steps(self) -> int:
+        """Of all optimizers; -1 if some are compiled, and so not all counted."""
+        return -1 if self._probe.has_compiled_steps else self._probe.steps
+
+    def next_ordinal(self, signature: int) -> int:
+        """Tells apart the trials of one model that a process trains one after another."""
+        self._ordinals[signature] += 1
+        return self._ordinals[signature]
+
+    def name_of(self, parameter: Any) -> str | None:
+        """Its longest name in any module. This searches the heap, so it is only for a fault."""
+        kind = sys.modules["torch"].nn.Module
+        # Not isinstance, which would run the code of any proxy object.
+        modules = [
+            m for m in gc.get_objects() if issubclass(type(m), kind) and "_modules" in vars(m)
+        ]
+        children = {id(child) for module in modules for child in module._modules.values()}
+        roots = (module for module in modules if id(module) not in children)
+        names = [name for root in roots for name, p in root.named_parameters() if p is parameter]
+        wrappers = ("module", "_orig_mod", "_fsdp_wrapped_module")
+        parts = max(names, key=len, default="").split(".")
+        return frames.text(".".join(part for part in parts if part not in wrappers), 120) or None
+
+    # Hooks
+
+    def before_step(self, optimizer: Any, _args: object, _kwargs: object) -> None:
+        if tracker := self._trackers.get(id(optimizer)):
+            try:
+                tracker.before_step(optimizer)
+            except Exception as error:
+                self._give_up(error)
+
+    def after_step(self, optimizer: Any) -> None:
+        try:
+            if tracker := self._trackers.get(id(optimizer)) or self._adopt(optimizer):
+                tracker.after_step(optimizer)
+        except Exception as error:
+            self._give_up(error)
+
+    def _adopt(self, optimizer: Any) -> Tracker | None:
+        if not self._on or len(self._trackers) >= MAX_OPTIMIZERS:
+            return None
+        tracker = self._trackers[id(optimizer)] = Tracker(self, optimizer)
+        weakref.finalize(optimizer, self._retire, id(optimizer)).atexit = False
+        return tracker
+
+    def _retire(self, key: int) -> None:
+        if tracker := self._trackers.pop(key, None):
+            self._retired.append(tracker)
+
+    def _before_update(self, scaler: Any) -> None:
+        try:
+            if self._on:
+                if (counter := self._scalers.get(scaler)) is None:
+                    counter = self._scalers[scaler] = SkipCounter(self, scaler)
+                counter.before_update(scaler)
+                self._skipped = self._skipped or counter.ruinous
+        except Exception as error:
+            self._give_up(error)
+
+    def _give_up(self, error: Exception) -> None:
+        self._on, self._trackers = False, {}
+        self.error = frames.text(f"the weights are no longer checked: {error!r}")
+
+    def at_exit(self) -> None:
+        for tracker in list(self._trackers.values()):
+            if (optimizer := tracker.optimizer()) is not None:
+                with contextlib.suppress(Exception):  # its process group may be gone
+                    tracker.check_last(optimizer)
+
+    def describe(self, ended: bool) -> dict[str, Any] | None:
+        live = list(self._trackers.values())
+        trackers = [*list(self._retired), *live]
+        if not (trackers or self._skipped):
+            return None
+        for tracker in live:
+            tracker.keep_pace()
+        since = 0.0 if ended else monotonic() - REPORTED_S
+        # A script that has let go of an optimizer with NaN weights may have begun a sound trial.
+        found = (tracker.finite.describe(ended) for tracker in live or trackers[-1:])
+        return {
+            "fingerprints": [f for t in trackers for f in list(t.fingerprints) if f["at"] > since],
+            "not_finite": next(filter(None, found), None),
+            "skipped": self._skipped,
+        }
