@@ -130,6 +130,10 @@ def incident_lines(incident: Incident, evidence: str) -> list[str]:
     return verdict_lines(incident.verdict, *rows, ranks=incident.ranks)
 
 
+def alarm_lines(name: str, message: str) -> list[str]:
+    return [f"alarm: {text.printable(name)}", f"  {text.printable(text.redact(message))}"]
+
+
 def _frame_lines(frames: Sequence[Frame], indent: str) -> Iterator[str]:
     for frame in frames:
         yield f"{indent}{frame.file}:{frame.line} in {frame.function}"

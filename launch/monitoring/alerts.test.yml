@@ -147,3 +147,28 @@ tests:
             exp_annotations:
               summary: "ddpwatch on a has stopped watching"
               description: "Its own loop is stuck, so a hang would go unnoticed. Training may be unharmed."
+
+  - name: ruined weights alert for the rest of the run, and other alarms for an hour
+    interval: 1m
+    input_series:
+      - series: 'ddpwatch_alarms_total{instance="a", alarm="weights_not_finite"}'
+        values: 0 0 1x90
+      - series: 'ddpwatch_alarms_total{instance="a", alarm="disk_running_out"}'
+        values: 0 0 1x90
+    alert_rule_test:
+      - {alertname: DdpwatchJobRuined, eval_time: 1m, exp_alerts: []}
+      - alertname: DdpwatchJobRuined
+        eval_time: 80m
+        exp_alerts:
+          - exp_labels: {instance: a, alarm: weights_not_finite, severity: critical}
+            exp_annotations:
+              summary: "The job on a raised weights_not_finite"
+              description: "It goes on, but may learn nothing. `ddpwatch status` or /status gives the fix."
+      - alertname: DdpwatchJobAtRisk
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {instance: a, alarm: disk_running_out, severity: warning}
+            exp_annotations:
+              summary: "The job on a raised disk_running_out"
+              description: "`ddpwatch status` or /status gives the details."
+      - {alertname: DdpwatchJobAtRisk, eval_time: 80m, exp_alerts: []}

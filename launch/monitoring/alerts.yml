@@ -45,6 +45,22 @@ groups:
           summary: "The job on {{ $labels.instance }} lost over a quarter of the last hour"
           description: "That counts stalls, crashes and restarts, but not work redone since a checkpoint."
 
+      - alert: DdpwatchJobRuined
+        expr: ddpwatch_alarms_total{alarm=~"replicas_diverged|weights_not_finite|steps_skipped"} > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: "The job on {{ $labels.instance }} raised {{ $labels.alarm }}"
+          description: "It goes on, but may learn nothing. `ddpwatch status` or /status gives the fix."
+
+      - alert: DdpwatchJobAtRisk
+        expr: increase(ddpwatch_alarms_total{alarm=~"slowdown_detected|.*_running_out"}[1h]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "The job on {{ $labels.instance }} raised {{ $labels.alarm }}"
+          description: "`ddpwatch status` or /status gives the details."
+
       - alert: DdpwatchGpuHot
         expr: ddpwatch_gpu_alarm{alarm="gpu_hot"} == 1
         for: 1m

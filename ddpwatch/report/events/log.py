@@ -16,7 +16,8 @@ from structlog.processors import JSONRenderer, TimeStamper
 from structlog.typing import EventDict
 
 from ddpwatch import text, urls
-from ddpwatch.model import Event, EventName, RunIdentity, VerdictEvent
+from ddpwatch.model import AlarmEvent, Event, EventName, RunIdentity, VerdictEvent
+from ddpwatch.report import console
 from ddpwatch.report.events import collectors
 from ddpwatch.report.events.event_file import EventFile
 from ddpwatch.report.events.sink import Refused, Sink
@@ -90,7 +91,7 @@ class EventLog:
         self._folder = folder
         self._terminal = os.isatty(2)
         self._json = log_format == "json" or (log_format == "auto" and not self._terminal)
-        self._readable_verdicts = log_format != "json"
+        self._trouble_as_text = log_format != "json"
         self._warned: set[str] = set()
         self._own_errors = 0
         self._held: list[bytes] = []
@@ -121,11 +122,13 @@ class EventLog:
 
     def _for_stderr(self, event: Event, line: str, lines: Sequence[str]) -> Iterator[str]:
         """Each is one write. It starts a new line, since a rank may have left half of one."""
-        is_verdict = isinstance(event, VerdictEvent)
-        start = "\n" * (self.shares_stderr and (is_verdict or self._json or not self._terminal))
+        is_trouble = isinstance(event, (VerdictEvent, AlarmEvent))
+        start = "\n" * (self.shares_stderr and (is_trouble or self._json or not self._terminal))
         if self._json:
             yield f"{start}{line}\n"
-        if not self._json or (is_verdict and self._readable_verdicts):
+        if not self._json or (is_trouble and self._trouble_as_text):
+            if isinstance(event, AlarmEvent):
+                lines = lines or console.alarm_lines(event.name, event.message)
             body = "\n".join(lines or [text.printable(event.message)])
             yield f"{start}ddpwatch: {text.conceal(body)}\n"
 

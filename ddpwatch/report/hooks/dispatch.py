@@ -1,21 +1,25 @@
-"""Runs --notify and --on-incident off the loop's thread, once for each stage of an incident."""
+"""Runs --notify and --on-incident off the loop's thread."""
 
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
 from ddpwatch import text
 from ddpwatch.background import TaskQueue
-from ddpwatch.model import Event, EventName, Incident
+from ddpwatch.model import AlarmEvent, Event, EventName, Incident
 from ddpwatch.report.events.log import EventLog
 from ddpwatch.report.hooks.hook_command import HookCommand
 from ddpwatch.settings import Settings
 
 STOPPING_LIMIT_S = 5.0  # Kubernetes stops a sidecar the moment that it has ended the trainer
 MAX_PENDING = 50
+
+Subject = Path | str  # an incident's folder, or the name of what else a hook is run for
+Task = Callable[[], str | None]  # returns what went wrong, if anything
 
 
 class Hook(Protocol):
@@ -29,20 +33,20 @@ class Hook(Protocol):
 
 
 class _HookQueue:
-    """Runs one hook for one incident at a time, always with its latest version."""
+    """Runs one hook for one subject at a time, always with its latest version."""
 
     def __init__(self, hook: Hook, events: EventLog) -> None:
-        self._hook, self._events = hook, events
+        self.hook, self._events = hook, events
         self._tasks = TaskQueue()
         self._last_task: Future[None] | None = None
         self._lock = threading.Lock()
-        self._pending: dict[Path, Incident] = {}
-        self._running: Path | None = None
+        self._pending: dict[Subject, Task] = {}
+        self._running: Subject | None = None
         self._abandoned = self.exiting = False
 
-    def put(self, folder: Path, incident: Incident) -> None:
+    def put(self, subject: Subject, task: Task) -> None:
         with self._lock:
-            self._pending[folder] = incident
+            self._pending[subject] = task
             skipped = list(self._pending)[:-MAX_PENDING]
             for old in skipped:
                 del self._pending[old]
@@ -53,35 +57,36 @@ class _HookQueue:
     def close(self, began: float, stopping: Callable[[], bool]) -> None:
         """The pending runs share one time limit, plus a second in which to report a timeout."""
         while self._last_task and not self._last_task.done():
-            limit_s = STOPPING_LIMIT_S if stopping() else self._hook.limit_s + 1
+            limit_s = STOPPING_LIMIT_S if stopping() else self.hook.limit_s + 1
             if time.monotonic() > began + limit_s:
                 break
             wait([self._last_task], 0.05)
         with self._lock:
             self._abandoned = True
             left = [*filter(None, [self._running]), *self._pending]
-        self._hook.close()
-        for folder in dict.fromkeys(left):
-            self._failed(folder, "cut short, since ddpwatch is exiting")
+        self.hook.close()
+        for subject in dict.fromkeys(left):
+            self._failed(subject, "cut short, since ddpwatch is exiting")
 
     def _run_next(self) -> None:
         with self._lock:
             if self._abandoned or not self._pending:
                 return
             # At exit time is short, and the last incident is the one that ended the job.
-            self._running = folder = list(self._pending)[-1 if self.exiting else 0]
-            incident = self._pending.pop(folder)
+            self._running = subject = list(self._pending)[-1 if self.exiting else 0]
+            task = self._pending.pop(subject)
         try:
-            failure = self._hook.run(folder, incident)
+            failure = task()
         except Exception as error:
             failure = text.redact(repr(error))
         if failure and not self._abandoned:
-            self._failed(folder, failure)
+            self._failed(subject, failure)
         self._running = None
 
-    def _failed(self, folder: Path, failure: str) -> None:
-        message = f"{self._hook.flag} failed for {folder.name}: {failure}"
-        fields = {"hook": self._hook.flag.lstrip("-"), "incident": str(folder)}
+    def _failed(self, subject: Subject, failure: str) -> None:
+        message = f"{self.hook.flag} failed for {Path(subject).name}: {failure}"
+        incident = str(subject) if isinstance(subject, Path) else None
+        fields = {"hook": self.hook.flag.lstrip("-"), "incident": incident}
         self._events.emit(Event(EventName.HOOK_FAILED, message, fields))
 
 
@@ -93,14 +98,20 @@ class Hooks:
         self, settings: Settings, events: EventLog, stopping: Callable[[], bool] = lambda: False
     ) -> None:
         """`stopping` returns True once ddpwatch has been told to stop, which shortens `close`."""
-        hooks: list[Hook] = []
+        self._queues: list[_HookQueue] = []
         if settings.on_incident:
-            hooks.append(HookCommand(settings.on_incident))
+            self._queues.append(_HookQueue(HookCommand(settings.on_incident), events))
         if settings.notify:
             from ddpwatch.report.hooks.webhook import Webhook  # urllib and ssl are heavy
 
-            hooks.append(Webhook(settings.notify))
-        self._queues = [_HookQueue(hook, events) for hook in hooks]
+            webhook = Webhook(settings.notify)
+            self._queues.append(posts := _HookQueue(webhook, events))
+
+            def on_event(event: Event, _timestamp: str) -> None:
+                if isinstance(event, AlarmEvent):
+                    posts.put(str(event.name), partial(webhook.alarm, event, events.identity))
+
+            events.listeners.append(on_event)
         self._stopping = stopping
         self._last_stage: object = None
 
@@ -111,7 +122,7 @@ class Hooks:
         if stage != self._last_stage:
             self._last_stage = stage
             for queue in self._queues:
-                queue.put(folder, incident)
+                queue.put(folder, partial(queue.hook.run, folder, incident))
 
     def close(self) -> None:
         """Waits, for a bounded time, for the hooks that have yet to finish."""

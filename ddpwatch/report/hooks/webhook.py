@@ -1,4 +1,4 @@
-"""--notify: a verdict as JSON that Slack's incoming webhooks accept."""
+"""--notify: a verdict or an alarm as JSON that Slack's incoming webhooks accept."""
 
 import json
 import time
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ddpwatch import __version__, text, urls
 from ddpwatch.background import call_with_deadline
-from ddpwatch.model import Action, Incident
+from ddpwatch.model import Action, AlarmEvent, Incident, RunIdentity
 from ddpwatch.report import console
 from ddpwatch.report.events.sink import Refused, http_error, reason
 
@@ -40,6 +40,18 @@ def payload(folder: Path, incident: Incident) -> dict[str, object]:
     }
 
 
+def alarm_payload(alarm: AlarmEvent, run: RunIdentity) -> dict[str, object]:
+    block = text.printable(text.redact(alarm.message)).replace("```", "'''")
+    title = f"ddpwatch: {alarm.name} in run {run.run_id}, attempt {run.attempt}"
+    return {
+        "text": f"{title}\n```\n{block}\n```".translate(_ESCAPES),
+        "run_id": run.run_id,
+        "node": run.node,
+        "attempt": run.attempt,
+        "alarm": str(alarm.name),
+    }
+
+
 class _NoRedirect(urllib.request.HTTPRedirectHandler):
     """A redirect would turn the POST into a GET, and hand the password to another host."""
 
@@ -62,7 +74,15 @@ class Webhook:
         self._sent_at = {key: at for key, at in self._sent_at.items() if now - at < REPEAT_AFTER_S}
         if incident.leader or (incident.action is Action.REPORT and signature in self._sent_at):
             return None
-        body = json.dumps(payload(folder, incident)).encode()
+        return self._send(payload(folder, incident), signature)
+
+    def alarm(self, alarm: AlarmEvent, run: RunIdentity) -> str | None:
+        if time.monotonic() - self._sent_at.get(alarm.name, -REPEAT_AFTER_S) < REPEAT_AFTER_S:
+            return None
+        return self._send(alarm_payload(alarm, run), alarm.name)
+
+    def _send(self, content: dict[str, object], signature: object) -> str | None:
+        body, now = json.dumps(content).encode(), time.monotonic()
         # A socket's timeout bounds neither a name's look-up nor an answer that trickles in.
         failure = call_with_deadline(lambda: self._deliver(body, now), self.limit_s, "timed out")
         if failure:

@@ -7,6 +7,7 @@ from typing import Any
 from ddpwatch import text
 from ddpwatch.model import (
     Action,
+    AlarmEvent,
     Event,
     EventName,
     FinishEvent,
@@ -17,6 +18,7 @@ from ddpwatch.model import (
 )
 from ddpwatch.report.status.goodput import Goodput
 from ddpwatch.report.status.schema import (
+    AlarmStatus,
     AttemptStatus,
     RecentEvent,
     RunState,
@@ -25,6 +27,7 @@ from ddpwatch.report.status.schema import (
 )
 
 MAX_ATTEMPTS, MAX_EVENTS, MAX_CAUSES = 50, 20, 100
+MAX_ALARM_CHARACTERS = 1500
 _ENDINGS = {
     EventName.HANG_DETECTED: "hung",
     EventName.RANK_CRASHED: "crashed",
@@ -41,7 +44,8 @@ class RunHistory:
         self.goodput = Goodput(now)
         self.events: deque[RecentEvent] = deque(maxlen=MAX_EVENTS)
         self.causes: Counter[str] = Counter()  # incidents, by their last cause
-        self.alarms: set[tuple[int | None, str]] = set()  # by the GPU's index
+        self.alarms: dict[str, AlarmStatus] = {}  # by name; they are never cleared
+        self.gpu_alarms: set[tuple[int | None, str]] = set()  # by the GPU's index
         self.verdict: VerdictStatus | None = None  # reported, and not yet over
         self.state = RunState.STARTING  # never PAUSED, WORKING or STALLED, which come from ticks
         self.exit_code: int | None = None
@@ -76,19 +80,22 @@ class RunHistory:
 
     def record(self, now: float, event: Event, timestamp: str, attempt: int) -> None:
         self._counts[event.name] += 1
-        message = text.shorten(text.redact(text.unicode(event.message)), 500)
-        self.events.append(RecentEvent(timestamp, event.level, event.name, message))
+        name, message = event.name, text.redact(text.unicode(event.message))
+        self.events.append(RecentEvent(timestamp, event.level, name, text.shorten(message, 500)))
         match event:
             case VerdictEvent():
                 self._add_verdict(now, event)
+            case AlarmEvent():
+                message, count = text.shorten(message, MAX_ALARM_CHARACTERS), self._counts[name]
+                self.alarms[name] = AlarmStatus(timestamp, event.level, name, message, count)
             case FinishEvent():
                 self._finish(now, event.exit_code)
             case GpuEvent(cleared=EventName() as alarm):
-                self.alarms.discard((event.gpu_index, alarm))
+                self.gpu_alarms.discard((event.gpu_index, alarm))
             case GpuEvent(name=EventName.GPU_FAULT, level=Level.WARNING):
                 pass  # no GPU_RECOVERED follows a fault that is only a warning
             case GpuEvent():
-                self.alarms.add((event.gpu_index, event.name))
+                self.gpu_alarms.add((event.gpu_index, event.name))
             case Event(EventName.JOB_STARTED):
                 self._start(now, attempt)
             case Event(EventName.STALL_CLEARED):
@@ -158,7 +165,7 @@ class RunHistory:
         self._counted_cause = cause if has_room else "other"
         self.causes[self._counted_cause] += 1
         if action in _NEXT_STATE:
-            self._end(now, _ENDINGS[name], _NEXT_STATE[action])
+            self._end(now, _ENDINGS.get(name, "failed"), _NEXT_STATE[action])
         elif name in _ENDINGS:
             self.state = RunState.HUNG
 

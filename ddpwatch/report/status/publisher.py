@@ -96,10 +96,11 @@ class StatusPublisher:
                 verdict,
                 history.exit_code,
                 tuple(latest.ranks(verdict)),
-                tuple(latest.gpus(history.alarms)),
+                tuple(latest.gpus(history.gpu_alarms)),
                 history.attempts(now),
                 tuple(history.events),
                 latest.at_risk if history.watching else None,
+                tuple(history.alarms.values()),
             )
 
     def _state(self, verdict: VerdictStatus | None, pause: str | None) -> RunState:

@@ -109,6 +109,17 @@ class RecentEvent:
 
 
 @dataclass(frozen=True, slots=True)
+class AlarmStatus:
+    """The latest alarm of one name, and how many the run has had."""
+
+    timestamp: str
+    level: str
+    event: str
+    message: str
+    count: int = 1
+
+
+@dataclass(frozen=True, slots=True)
 class Totals:
     duration_s: float = 0.0
     training_s: float = 0.0
@@ -142,6 +153,7 @@ class RunStatus:
     attempts: tuple[AttemptStatus, ...] = ()
     events: tuple[RecentEvent, ...] = ()
     at_risk: WorkAtRisk | None = None
+    alarms: tuple[AlarmStatus, ...] = ()
 
 
 def as_json(status: RunStatus, **more: object) -> str:

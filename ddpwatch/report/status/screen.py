@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ddpwatch import text
-from ddpwatch.model import EventName, Phase, State
+from ddpwatch.model import EventName, Level, Phase, State
 from ddpwatch.report.console import short_path, work_at_risk
 from ddpwatch.report.status import history, summary
 from ddpwatch.report.status.schema import GpuStatus, RankStatus, Role, RunState, RunStatus
@@ -48,7 +48,7 @@ def _clock(timestamp: str) -> str:
 def _heading(status: RunStatus, live: bool, silent: bool) -> Iterator[Text]:
     state, style, detail = str(status.state), _STATES.get(status.state, _POOR), ""
     if status.state is RunState.FINISHED:
-        style = _BAD if status.exit_code else _GOOD
+        style = _BAD if status.exit_code else _POOR if status.alarms else _GOOD
         detail = "" if status.exit_code is None else f"exit code {status.exit_code}"
     elif not live or silent:
         state, style = "not answering" if live else "killed", _BAD
@@ -83,6 +83,19 @@ def _verdict(status: RunStatus, console: Console, height: int | None) -> Iterato
             yield _path("  at        ", f"{short_path(verdict.file)}:{verdict.line}", console)
         if verdict.incident:
             yield _path("  evidence  ", short_path(verdict.incident), console)
+
+
+def _alarms(status: RunStatus, console: Console, room: int | None) -> Iterator[Text]:
+    """Errors first. With less `room` than a line for each, they are only named."""
+    alarms = sorted(status.alarms, key=lambda alarm: alarm.level != Level.ERROR)
+    if alarms and room is not None and room < len(alarms):
+        names = ", ".join(alarm.event for alarm in alarms)
+        yield _line(f"{text.count(len(alarms), 'alarm')}: {names}", _BAD)
+        return
+    for alarm in alarms:
+        words = f"{alarm.event} at {_clock(alarm.timestamp)}: {alarm.message}"
+        most = len(words) if room is None else room // len(alarms)
+        yield from _wrapped(words, _LEVELS.get(alarm.level, _POOR), console, most)
 
 
 def _path(label: str, path: str, console: Console) -> Text:
@@ -188,6 +201,7 @@ def render(
     if height:
         top[1].append("; q quits", "dim")
     top += _verdict(status, console, height)
+    top += _alarms(status, console, height and (height - len(top) - 4) // 2)
     gpus = list(_other_gpus(status))
     attempts = list(_attempts(status, MAX_ATTEMPTS if height else len(status.attempts)))
     events = list(_events(status, MAX_EVENTS))

@@ -2,6 +2,7 @@
 
 from ddpwatch import text
 from ddpwatch.model import Event, EventName
+from ddpwatch.report import console
 from ddpwatch.report.status.history import RunHistory
 from ddpwatch.report.status.schema import Totals
 
@@ -24,7 +25,7 @@ def time_spent(totals: Totals) -> str:
 
 def of(history: RunHistory, now: float) -> tuple[Event, list[str]] | None:
     """The summary's event and its lines for a console. None for a run that had no trouble."""
-    if not history.causes and history.started < 2:
+    if not history.causes and not history.alarms and history.started < 2:
         return None
     ranked = history.causes.most_common()
     causes = [f"{times} × {cause}" for cause, times in ranked[:MAX_CAUSES_SHOWN]]
@@ -36,6 +37,7 @@ def of(history: RunHistory, now: float) -> tuple[Event, list[str]] | None:
         "attempts": history.started,
         "incidents": history.causes.total(),
         "causes": causes,
+        "alarms": list(history.alarms),
         "duration_s": totals.duration_s,
         "lost_s": totals.lost_s,
         "redone_s": totals.redone_s,
@@ -43,5 +45,9 @@ def of(history: RunHistory, now: float) -> tuple[Event, list[str]] | None:
         "paused_s": totals.paused_s,
         "training_share": totals.training_share,
     }
-    event = Event(EventName.JOB_SUMMARY, "; ".join([headline, *causes]), fields)
-    return event, [f"summary: {headline}", *(f"  {text.printable(cause)}" for cause in causes)]
+    lines = [text.printable(cause) for cause in causes]
+    for name, alarm in history.alarms.items():
+        lines += console.alarm_lines(name, alarm.message)
+    message = "; ".join([headline, *causes, *(f"alarm: {name}" for name in history.alarms)])
+    event = Event(EventName.JOB_SUMMARY, message, fields)
+    return event, [f"summary: {headline}", *(f"  {line}" for line in lines)]

@@ -10,6 +10,7 @@ from rich.console import Console
 
 from ddpwatch.report.status import screen
 from ddpwatch.report.status.schema import (
+    AlarmStatus,
     AttemptStatus,
     GpuStatus,
     RankStatus,
@@ -83,9 +84,12 @@ def test_an_old_status_does_not_pass_for_a_live_one():
 
 
 @settings(max_examples=40)
-@given(st.integers(0, 40), st.integers(20, 150), st.integers(14, 60))
-def test_it_fits_the_terminal(ranks, width, height):
-    shown = lines(status(map(rank, range(ranks)), gpus=(GpuStatus(0),)), width, height)
+@given(st.integers(0, 40), st.integers(20, 150), st.integers(14, 60), st.integers(0, 6))
+def test_it_fits_the_terminal(ranks, width, height, alarms):
+    raised = (AlarmStatus(NOW, "error", "nan", "words " * 100),) * alarms
+    whole = status(map(rank, range(ranks)), gpus=(GpuStatus(0),), alarms=raised)
+    shown = lines(whole, width, height)
+    assert ("nan" in "".join(shown)) == bool(alarms)
     assert len(shown) <= height
     assert max(map(len, shown)) <= width
 
