@@ -41,6 +41,8 @@ class Trial:
         attempts: list,
         ranks: int = 2,
         script: Path = WORKLOAD,
+        static: bool = False,
+        variables: dict[str, str] | None = None,
         **more: object,
     ) -> None:
         self.folder = Path(tempfile.mkdtemp(dir=stage.folder))
@@ -53,7 +55,8 @@ class Trial:
         command = [
             *launcher.command,
             *(f"--nproc-per-node={ranks}", "--max-restarts=1", "--local-addr=127.0.0.1"),
-            *("--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}"),
+            f"--rdzv-backend={'static' if static else 'c10d'}",
+            f"--rdzv-endpoint=127.0.0.1:{port}",
             *(str(script), json.dumps(plan | more)),
         ]
         # An installed package has its bytecode, so a checkout gets to keep its own.
@@ -65,6 +68,7 @@ class Trial:
             "OMP_NUM_THREADS": "1",
             "GLOO_SOCKET_IFNAME": "lo",
             "TORCHINDUCTOR_COMPILE_THREADS": "1",
+            **(variables or {}),
         }
         self.began = time.time()
         with (self.folder / "stderr").open("wb") as errors:
@@ -152,8 +156,11 @@ class Trial:
         pids = {rank.pid for rank in self.ranks.values()}
         return [p for p in self._processes() if p.pid not in pids and alive(p)]
 
-    def overhead(self) -> tuple[float, float]:
-        """The time, and the CPU seconds of all but the ranks' main and gloo threads."""
+    def overhead(self, only: str = "") -> tuple[float, float]:
+        """The time, and the CPU seconds of all but the ranks' main and gloo threads.
+
+        Of the ranks' threads, `only` counts just those of that name.
+        """
         used_s = 0.0
         for process in self._others():
             with contextlib.suppress(OSError):
@@ -161,7 +168,8 @@ class Trial:
         for rank in self.ranks.values():
             for task in Path(f"/proc/{rank.pid}/task").iterdir():
                 with contextlib.suppress(OSError):
-                    if int(task.name) != rank.pid and "gloo" not in (task / "comm").read_text():
+                    name = (task / "comm").read_text()
+                    if int(task.name) != rank.pid and "gloo" not in name and only in name:
                         used_s += int((task / "schedstat").read_text().split()[0]) / 1e9
         return time.monotonic(), used_s
 

@@ -7,6 +7,13 @@ from dataclasses import dataclass, field, replace
 from ddpwatch.diagnose import phases, work
 from ddpwatch.model import RankSample
 
+SAMPLE_S = 0.25  # how often a probe looks for progress
+MAX_DELAY_S = 2.5  # a longer one may include a pause, in which the clock stood still
+
+
+def _moment(now: float, ago_s: float | None) -> float:
+    return now - min(ago_s or 0.0, MAX_DELAY_S)
+
 
 @dataclass(slots=True)
 class _RankProgress:
@@ -43,18 +50,25 @@ class RankHistory:
         advanced = stepped or (rank.collectives or 0) != (last.collectives or 0)
         if rank.phase is not last.phase:
             record.phase_since = now
+        # The probe's own times, since a steady rank's report may be a second old.
+        stepped_at, progress_at = _moment(now, rank.stepped_s), _moment(now, rank.progress_s)
         if steps > 0:
-            if record.step_at is not None:
-                record.step_s = (now - record.step_at) / steps
-                record.longest_step_s = max(record.longest_step_s or 0, now - record.step_at)
-            record.step_at = now
-        if stepped:
-            record.stepped_at = now
+            if record.step_at is not None and stepped_at > record.step_at:
+                record.step_s = (stepped_at - record.step_at) / steps
+                record.longest_step_s = max(record.longest_step_s or 0, stepped_at - record.step_at)
+            record.step_at = stepped_at
         if advanced and record.under_way:
-            record.gaps.append(now - record.progress_at)
+            gap_s = max(0.0, progress_at - record.progress_at)
+            if last.steady:  # there may have been more progress in between than was reported
+                moves = steps + rank.heartbeats - last.heartbeats
+                moves = moves or (rank.collectives or 0) - (last.collectives or 0)
+                gap_s = max(min(gap_s, SAMPLE_S), gap_s / max(1, moves), last.idle_s)
+            record.gaps.append(gap_s)
+        if stepped:
+            record.stepped_at = stepped_at
         # Before training starts, imports are the only progress there is.
         if advanced or (not rank.steps and not rank.heartbeats and rank.modules > last.modules):
-            record.progress_at = now
+            record.progress_at = max(record.progress_at, progress_at) if advanced else now
             record.under_way = record.under_way or advanced
             # A background thread's collectives don't excuse a training thread that stands still.
             if stepped or not work.stands_still(rank):
@@ -64,12 +78,16 @@ class RankHistory:
         elif work.doing(rank):
             record.quiet_since = record.worked_at = now
 
+        idle_s = now - record.progress_at
+
         def age(moment: float | None) -> float | None:
             return None if moment is None else round(now - moment, 3)
 
         return replace(
             rank,
-            idle_s=round(now - record.progress_at, 3),
+            # What a steady rank has done since its report is not known, but it has not stalled.
+            idle_s=round(min(idle_s, rank.idle_s) if rank.steady else idle_s, 3),
+            progress_s=None,
             stepped_s=age(record.stepped_at),
             worked_s=age(record.worked_at),
             quiet_s=round(now - record.quiet_since, 3),

@@ -42,10 +42,21 @@ def pause(summaries: Sequence[NodeSummary]) -> str | None:
     return "the whole job is suspended" if live and all(p.stopped for p in live) else None
 
 
+def _limit_s(gap_s: float) -> float:
+    """How long without progress is worth a closer look."""
+    return min(4.0, max(0.75, min(2 * gap_s, gap_s + 0.6)))
+
+
+def usual_s(summary: NodeSummary) -> float:
+    """How long a rank may go without progress before it must say so. In steps of 0.2 s, since each
+    change costs every probe a reading; and 0 until the job's pace is known."""
+    return round((_limit_s(summary.gap_s) - 0.15) * 5) / 5 if summary.gap_s else 0.0
+
+
 def detail(summaries: Sequence[NodeSummary]) -> DetailLevel:
     live = [summary for summary in summaries if summary.live]
     gap_s = max((summary.gap_s for summary in summaries), default=0.0)
-    limit = min(4.0, max(0.75, min(2 * gap_s, gap_s + 0.6)))
+    limit = _limit_s(gap_s)
     waiting = any((summary.waiting_s or 0) >= limit for summary in live)
     blocked = any((summary.blocked_s or 0) >= limit for summary in live)
     if not live or not (waiting or blocked or all(summary.idle_s >= limit for summary in live)):

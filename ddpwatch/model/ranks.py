@@ -171,6 +171,7 @@ class RankSample:
     pid: int | None = None
     reporting: bool = False  # its probe has been heard from
     fresh: bool = False  # its last heartbeat is recent enough to be evidence
+    steady: bool = False  # it moves as usual, and so reports only once a second
     phase: Phase = Phase.UNKNOWN
     paused: str | None = None
     distributed: bool = False
@@ -197,6 +198,7 @@ class RankSample:
 
     # Ages on the watchdog's clock, which stands still during a pause
     idle_s: float = 0.0  # since progress
+    progress_s: float | None = None  # the same by the probe's clock, until RankHistory has used it
     stepped_s: float | None = None  # since an optimizer step or heartbeat()
     worked_s: float | None = None  # since it was seen to work, if it was in this stall
     quiet_s: float = 0.0  # for how long it has been seen not to work

@@ -43,6 +43,9 @@ class Heartbeat:
     """One report of one probe. RankSample says what most of the fields mean."""
 
     at: float  # on the machine's monotonic clock
+    steady: bool = False  # it moves as usual, so the next report may take a second
+    progress_at: float | None = None  # when the probe last saw a counter move
+    stepped_at: float | None = None  # of the last optimizer step or heartbeat()
     parent: int = 0
     job: str | None = None  # under a sidecar, the topmost Python process of its ancestry
     probe_tid: int = 0
@@ -181,9 +184,19 @@ class Heartbeats:
             copy_probe(self._folder)
         self.ask(DetailLevel.STATUS, [], 0, final=False)
 
-    def ask(self, level: DetailLevel, ranks: list[ProcessId], stacks: int, *, final: bool) -> None:
+    def ask(
+        self,
+        level: DetailLevel,
+        ranks: list[ProcessId],
+        stacks: int,
+        *,
+        final: bool,
+        usual_s: float = 0.0,
+    ) -> None:
+        """A rank reports only once a second for as long as it progresses every `usual_s`."""
+        names = [str(rank) for rank in ranks]
         try:
-            self.tell(look=level, ranks=[str(rank) for rank in ranks], stacks=stacks, final=final)
+            self.tell(look=level, ranks=names, stacks=stacks, final=final, usual_s=usual_s)
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
@@ -282,11 +295,15 @@ class Heartbeats:
         except (OSError, ValueError):
             return None
 
+    def has_alert(self, sender: ProcessId) -> bool:
+        """Whether a rank that was steady no longer is."""
+        return os.access(f"{self._beats}/{sender}.alert", os.F_OK)
+
     def has_alarm(self, sender: ProcessId) -> bool:
         """Whether a forked process has ever set an alarm, or may have failed to say so."""
         return os.path.lexists(f"{self._beats}/{sender}.alarm") or self.is_full()
 
     def forget(self, sender: ProcessId) -> None:
-        for suffix in ("beat", "stack", "tmp", "lock", "proc", "alarm"):
+        for suffix in ("beat", "stack", "tmp", "lock", "proc", "alarm", "alert"):
             with contextlib.suppress(OSError):
                 os.unlink(f"{self._beats}/{sender}.{suffix}")

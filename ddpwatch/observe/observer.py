@@ -15,7 +15,7 @@ from ddpwatch.observe.rank_assignment import Process
 from ddpwatch.observe.spy_cache import SpyCache
 from ddpwatch.observe.wait_reader import Family, WaitReader
 
-FRESH_HEARTBEAT_S = 1.5
+FRESH_HEARTBEAT_S, FRESH_STEADY_S = 1.5, 2.5
 NATIVE_AFTER_S = 5.0
 GPU_MEMORY_BUSY_PERCENT = 1  # on an H200, spin-waits read 0, and fp32 matmuls as little as 2
 
@@ -40,7 +40,9 @@ class Observer:
         if stacks.py_spy() is None:
             heartbeats.trouble = stacks.NOT_INSTALLED
 
-    def ask(self, level: DetailLevel, *, capture: bool = False, final: bool = False) -> int:
+    def ask(
+        self, level: DetailLevel, *, capture: bool = False, final: bool = False, usual_s: float = 0
+    ) -> int:
         """Tell the probes what to report. Returns the number of the latest capture."""
         if not self._level:
             self._meters, self._spies, self._waits = {}, {}, {}
@@ -48,7 +50,7 @@ class Observer:
         self._level = level
         self._captures += capture
         ranks = [process.identity for process in self.process_table.ranks.values()]
-        self.heartbeats.ask(level, ranks, self._captures, final=final)
+        self.heartbeats.ask(level, ranks, self._captures, final=final, usual_s=usual_s)
         return self._captures
 
     def sample(self, workers: Sequence[Worker], gpus: Sequence[GpuSample]) -> list[RankSample]:
@@ -61,6 +63,10 @@ class Observer:
             self._sample(now, rank, process, workers, gpus)
             for rank, process in sorted(self.process_table.ranks.items())
         ]
+
+    def has_alert(self) -> bool:
+        ranks = self.process_table.ranks.values()
+        return any(self.heartbeats.has_alert(process.identity) for process in ranks)
 
     def beats(self) -> list[Heartbeat]:
         """The ranks' latest reports. Trouble in reading them shows as the first one's error."""
@@ -201,9 +207,14 @@ def _with_gpu(activity: Activity, sample: RankSample, gpus: Sequence[GpuSample])
     return replace(activity, gpu_busy=busy, gpu_computing=_computing(sample, gpus))
 
 
+def _since(moment: float | None, now: float) -> float | None:
+    return None if moment is None else max(0.0, now - moment)
+
+
 def _from_beat(sample: RankSample, beat: Heartbeat, now: float) -> RankSample:
     age = max(0.0, now - beat.at)
-    fresh = age < FRESH_HEARTBEAT_S and sample.state not in (State.STOPPED, State.EXITED)
+    limit_s = FRESH_STEADY_S if beat.steady else FRESH_HEARTBEAT_S
+    fresh = age < limit_s and sample.state not in (State.STOPPED, State.EXITED)
     detailed = fresh and beat.look > 0
     pause = "saving a rescue" if beat.rescue and beat.rescue.busy else "in ddpwatch.pause()"
     return RankSample(
@@ -212,6 +223,10 @@ def _from_beat(sample: RankSample, beat: Heartbeat, now: float) -> RankSample:
         pid=sample.pid,
         reporting=True,
         fresh=fresh,
+        steady=fresh and beat.steady,
+        idle_s=_since(beat.progress_at, beat.at if fresh and beat.steady else now) or 0.0,
+        progress_s=_since(beat.progress_at, now),
+        stepped_s=_since(beat.stepped_at, now),
         paused=f"rank {sample.rank} is {pause}" if beat.paused else None,
         distributed=beat.distributed,
         timeout_s=beat.timeout_s,

@@ -15,6 +15,7 @@ CLAIMED_BYTE = 0x64647077  # no other program locks just this one
 STACK_SIGNAL = signal.SIGRTMIN + 7
 _RANK_VARS = (b"RANK=", b"LOCAL_RANK=")
 _SAFE_FLAGS = os.O_NOFOLLOW | os.O_NONBLOCK  # opening a FIFO would wait for its other end
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def _start_ticks(pid: int | str) -> int:
@@ -28,14 +29,14 @@ class Mailbox:
     """
 
     def __init__(self, folder: str) -> None:
-        self._folder = folder
+        self._folder, self._request_path = folder, os.path.join(folder, REQUEST)
         self.namespace = os.stat("/proc/self/ns/pid").st_ino
         self.name = f"{os.getpid()}-{_start_ticks('self')}"
         self.has_sidecar = os.path.lexists(os.path.join(os.path.dirname(folder), SIDECAR_LOCK))
         self._lock_descriptor: int | None = None
         self._request: dict[str, Any] = {}
         self._version: tuple[int, int] | None = None
-        self._alarm_marked = False
+        self._alarm_marked = self._alerted = self._was_steady = False
 
     def is_helper(self) -> bool:
         """Whether a Python with a probe started this one, and gave it no rank of its own."""
@@ -51,7 +52,7 @@ class Mailbox:
         return probed and theirs == {entry for entry in own if entry.startswith(_RANK_VARS)}
 
     def _create(self, suffix: str) -> int:
-        path = os.path.join(self._folder, self.name + suffix)
+        path = f"{self._folder}/{self.name}{suffix}"
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
         try:
             return os.open(path, flags, 0o660)
@@ -60,7 +61,7 @@ class Mailbox:
             return os.open(path, flags, 0o660)
 
     def request(self) -> dict[str, Any]:
-        path = os.path.join(self._folder, REQUEST)
+        path = self._request_path
         with contextlib.suppress(OSError, ValueError, TypeError, RecursionError):
             status = os.lstat(path)
             if (status.st_ino, status.st_mtime_ns) != self._version:
@@ -70,11 +71,13 @@ class Mailbox:
         return self._request
 
     def send(self, message: dict[str, Any], suffix: str = ".beat") -> None:
-        path = os.path.join(self._folder, self.name)
+        path = f"{self._folder}/{self.name}"
         if self.has_sidecar:
             self._hold_lock(path)
-        with open(self._create(".tmp"), "wb") as file:
-            file.write(json.dumps(message, separators=(",", ":")).encode())
+        data = _encode(message).encode()
+        with open(self._create(".tmp"), "wb", buffering=0) as file:
+            while data:
+                data = data[file.write(data) :]
         os.replace(path + ".tmp", path + suffix)
 
     def _hold_lock(self, path: str) -> None:
@@ -93,6 +96,17 @@ class Mailbox:
             os.close(descriptor)
             raise
         self._lock_descriptor = descriptor
+
+    def set_steady(self, steady: bool) -> None:
+        """An empty file tells the watchdog not to wait for its next tick, which may be far off."""
+        with contextlib.suppress(OSError):
+            if self._was_steady and not steady:
+                os.close(self._create(".alert"))
+                self._alerted = True
+            elif steady and self._alerted:
+                self._alerted = False
+                os.unlink(f"{self._folder}/{self.name}.alert")
+        self._was_steady = steady
 
     def mark_alarm(self) -> None:
         """Leave an empty file to say that this process has set an alarm."""

@@ -23,6 +23,7 @@ from .empty_loader import EmptyLoaderWatch
 from .graphs import Graphs
 from .identity import RankIdentity, environment
 from .mailbox import Mailbox
+from .pace import Pace
 from .recorder import Recorder
 from .thread_sampler import TrainingThreadSampler
 from .weights.checks import WeightChecks
@@ -77,6 +78,9 @@ class Probe:
         self._main = get_ident()
         self._recorder = Recorder(self._graphs)
         self._sampler = TrainingThreadSampler()
+        self._pace = Pace(monotonic())
+        self._stepped_at: float | None = None
+        self._served: dict[str, Any] = {}  # the last request that was acted on
         self._empty_loader = EmptyLoaderWatch()
         self._identity = RankIdentity(self._main, self._forked, self._torchrun)
         self._stepping_threads: set[int] = set()
@@ -145,11 +149,13 @@ class Probe:
 
     def heartbeat(self) -> None:
         self.heartbeats += 1
+        self._stepped_at = monotonic()
         self._ending.handled = exceptions.mark(sys.exc_info()[1])
         self._start()
 
     def _stepped(self, optimizer: Any, _args: object, _kwargs: object) -> None:
         self.steps += 1
+        self._stepped_at = monotonic()
         self._ending.handled = exceptions.mark(sys.exc_info()[1])
         if self.steps < 8 or not self.steps & 63:
             self._start()
@@ -306,9 +312,59 @@ class Probe:
 
     def _tick(self) -> None:
         request = self._mailbox.request()
-        self._allow_tracer(request)
         if self._mailbox.has_sidecar:
             self._serve_sidecar(request)
+        if self._compiled.taken:  # at least one, inside a compiled graph
+            self._compiled.taken, self.has_compiled_steps = False, True
+            self.steps += 1
+            self._stepped_at = monotonic()
+        if self._rescuer:
+            self._rescuer.poll(request.get("rescue", {}), self._mailbox.name)
+        if (
+            request is not self._served
+            or self._pace.is_due(monotonic())
+            or not self._moves(request)
+        ):
+            self._served = request
+            self._serve(request)
+
+    def _moves(self, request: dict[str, Any]) -> bool:
+        """Between two heartbeats: takes a sample, and says whether all is as usual."""
+        if not self._lock.acquire(False):
+            return True
+        try:
+            now, current = monotonic(), self._current_frames()
+            training = self._training_thread(current, False)
+            stepped = self._pace.has_stepped(self.steps + self.heartbeats)
+            poll = not stepped or self._sampler.may_wait(current.get(training), bool(self._gpus))
+            if self._finalizing:
+                return True
+            self._sample(now, current, training, poll=poll, exact=False)
+            waiting_s = self._recorder.waiting_s(now) if poll else None
+            return self._pace.is_usual(now, waiting_s, request.get("usual_s", 0))
+        finally:
+            self._lock.release()
+
+    def _current_frames(self) -> dict[int, FrameType]:
+        current = frames.current()
+        for ident in (self._own_ident, *files.testers):
+            current.pop(ident, None)
+        return current
+
+    def _sample(
+        self, now: float, current: dict[int, FrameType], training: int, *, poll: bool, exact: bool
+    ) -> None:
+        recorder = self._recorder
+        if poll and self._identity.distributed:
+            self._try(lambda: recorder.poll(now), None)
+        self._pace.note(now, self.steps + self.heartbeats, recorder.completed, polled=poll)
+        self._sampler.sample(now, current, training, exact)
+        pending = {backend for backend, _ in recorder.unfinished()} if poll else set()
+        cuda = torch_api.cuda_initialized() and not self._identity.inherited_group
+        self._sampler.count_waits(current.get(training), pending, cuda)
+
+    def _serve(self, request: dict[str, Any]) -> None:
+        self._allow_tracer(request)
         self._is_rank = self._mailbox.name in request.get("ranks", ())
         # Each heartbeat costs CPU, so on a node with many ranks they are rarer until a stall.
         slowdown = 1 if request.get("look") else max(1, len(request.get("ranks", ())) / FEW_RANKS)
@@ -317,16 +373,12 @@ class Probe:
             self._stack_fd = self._mailbox.open_stack_file(self._owns_faulthandler)
         self._identity.refresh()
         self._weights.configure(request.get("weights"))
-        if self._compiled.taken:  # at least one, inside a compiled graph
-            self._compiled.taken, self.has_compiled_steps = False, True
-            self.steps += 1
         if torch_api.imported():
             self._checkpoints.hook()  # for a library that was the last to be imported
-        if self._rescuer:
-            self._rescuer.poll(request.get("rescue", {}), self._mailbox.name)
         # Announce repeatedly to a sidecar: it may start late, and the shared folder may be wiped.
         interval = monotonic() // REANNOUNCE_S if self._mailbox.has_sidecar else 0
-        identity = (self._identity.describe(), self.steps + self.heartbeats > 0, interval)
+        described = None if self._is_rank else self._identity.describe()
+        identity = (described, self.steps + self.heartbeats > 0, interval)
         changed = identity != self._announced and (not self._forked or self._may_train())
         if self._is_rank or changed or request.get("stacks", 0) != self._stacks_sent:
             self._send_heartbeat()
@@ -374,6 +426,7 @@ class Probe:
             try:
                 if not self._finalizing or get_ident() != self._own_ident:
                     self._mailbox.send(self._compose(monotonic(), self._mailbox.request()))
+                    self._mailbox.set_steady(self._pace.steady)
             finally:
                 self._lock.release()
 
@@ -386,19 +439,17 @@ class Probe:
             detail = 0
             self._identity.refresh()
         recorder, distributed = self._recorder, self._identity.distributed
-        if distributed:
-            self._try(lambda: recorder.poll(now), None)
-        current = frames.current()
-        for ident in (self._own_ident, *files.testers):
-            current.pop(ident, None)
+        current = self._current_frames()
         shutting_down = self._finalizing or ending.shutting_down(current.get(self._main))
         training = self._training_thread(current, shutting_down)
         if shutting_down and training == self._main and self._ended_at is None:
             self._ended_at = now
         gpus_and_versions = self._gpus_and_versions()
-        self._sampler.sample(now, current, training, exact=detail > 0 and training == self._main)
-        pending = {backend for backend, _ in recorder.unfinished()}
-        self._sampler.count_waits(current.get(training), pending, gpus_and_versions["cuda"])
+        self._sample(now, current, training, poll=True, exact=detail > 0 and training == self._main)
+        waiting_s = recorder.waiting_s(now) if distributed else None
+        routine = self._is_rank and get_ident() == self._own_ident and self._ended_at is None
+        usual = self._pace.is_usual(now, waiting_s, request.get("usual_s", 0))
+        self._pace.sent(now, usual=usual and routine and not (detail or self._pauses))
         self._note_in_flight(training)
         self._sent += 1
         report = {
@@ -410,6 +461,9 @@ class Probe:
             "job": self._job,
             "probe_tid": self._own_tid,
             "at": now,
+            "steady": self._pace.steady,
+            "progress_at": self._pace.progress_at,
+            "stepped_at": self._stepped_at,
             "look": detail,
             "stacks": stacks,
             "steps": self.steps,
@@ -442,7 +496,7 @@ class Probe:
         if self._ended_at is not None:
             report.update(self._ending.describe(self.steps + self.heartbeats))
             report.update(ended_s=max(0.0, now - self._ended_at), environment=environment())
-        report["waiting_s"] = recorder.waiting_s(now) if distributed else None
+        report["waiting_s"] = waiting_s
         report["unread"] = sorted(set(recorder.known.unread.values()))[:4]
         report["error"] = self._error or self._weights.error
         return report

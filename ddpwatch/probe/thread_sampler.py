@@ -8,10 +8,16 @@ from types import FrameType
 from . import frames, libc
 
 _WAITS_IN = ("torch/distributed/", "torch/autograd/", "torch/nn/parallel/", "torch/futures/")
+_LOADER = "utils/data/dataloader.py"
+
+
+def _in_torch(frame: FrameType) -> bool:
+    file = frame.f_code.co_filename
+    return "torch/" in file and any(part in file for part in _WAITS_IN)
 
 
 class TrainingThreadSampler:
-    """Sampled once for each heartbeat, under the probe's lock. Keeps no frame alive."""
+    """Sampled four times a second, under the probe's lock. Keeps no frame alive."""
 
     def __init__(self) -> None:
         self._bytecode = libc.BytecodeDetector()
@@ -29,12 +35,17 @@ class TrainingThreadSampler:
         if (exact and self._bytecode.ran()) or fingerprint != self._fingerprint:
             self._fingerprint, self.moved_at = fingerprint, now
 
+    def may_wait(self, frame: FrameType | None, cuda: bool) -> bool:
+        """If not, `count_waits` has no need to know what is pending."""
+        return cuda or (frame is not None and _in_torch(frame))
+
     def count_waits(self, frame: FrameType | None, pending: set[str], cuda: bool) -> None:
         """`pending` holds the backends that have an unfinished operation."""
-        files = [f.f_code.co_filename for f in frames.walk(frame)]
         self.samples += 1
         # A GPU waits while the CPU runs ahead. On gloo the counters of an idle group can differ,
         # so the stack must agree.
-        in_torch = files and any(part in files[0] for part in _WAITS_IN)
-        self.wait_samples += bool((cuda and pending - {"gloo"}) or (pending and in_torch))
-        self.loader_samples += any(file.endswith("utils/data/dataloader.py") for file in files)
+        in_torch = pending and frame is not None and _in_torch(frame)
+        self.wait_samples += bool((cuda and pending - {"gloo"}) or in_torch)
+        while frame is not None and not frame.f_code.co_filename.endswith(_LOADER):
+            frame = frame.f_back
+        self.loader_samples += frame is not None

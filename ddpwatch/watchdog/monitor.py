@@ -1,6 +1,7 @@
 """The loop that watches one attempt: observe, diagnose, decide, act, report."""
 
 import signal
+import time
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -19,7 +20,8 @@ from ddpwatch.watchdog.one_node import OneNode
 from ddpwatch.watchdog.rescues import Rescues
 
 TICK_S = 0.25
-FEW_RANKS = 4
+# While every rank moves as usual. Other nodes wait for this one's ticks, so those are closer.
+STEADY_TICK_S, CLUSTER_TICK_S = 0.95, 0.45
 
 
 class Monitor:
@@ -41,17 +43,17 @@ class Monitor:
 
     def watch(self) -> Conclusion:
         """Ticks until the attempt is over."""
-        context, signals, skipped = self._context, self._context.signals, False
+        context, signals, ticked_at = self._context, self._context.signals, 0.0
         while not signals.stops:
             outcome = self.node.poll()
             if outcome is not Outcome.FAILED:
                 self.node.pass_signals_on()
             elif context.mode is not Mode.SIDECAR and signals.failure_obeys_warning():
                 break
-            skipped = not skipped and outcome is Outcome.RUNNING and self._may_skip_tick()
-            conclusion = None if skipped else self._tick_or_fall_back(outcome)
-            if conclusion and conclusion.end:
-                return conclusion
+            if outcome is not Outcome.RUNNING or self._is_tick_due(time.monotonic() - ticked_at):
+                ticked_at = time.monotonic()
+                if (conclusion := self._tick_or_fall_back(outcome)) and conclusion.end:
+                    return conclusion
             signals.sleep(TICK_S)
         return Conclusion(End.SIGNALLED)
 
@@ -110,12 +112,9 @@ class Monitor:
         self._context.publisher.failed_ticks += 1
         return self.tick(self._fallback.observe, outcome)
 
-    def _may_skip_tick(self) -> bool:
-        """The ranks of a full node report half as often, so every other tick would see no news."""
-        ranks = self.node.ranks
-        return len(ranks) > FEW_RANKS and all(
-            r.idle_s < 3 * TICK_S and not r.activity for r in ranks
-        )
+    def _is_tick_due(self, passed_s: float) -> bool:
+        period_s = STEADY_TICK_S if isinstance(self._view, OneNode) else CLUSTER_TICK_S
+        return passed_s >= period_s or not self.node.is_steady()
 
     @property
     def hung(self) -> bool:

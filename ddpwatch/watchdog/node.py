@@ -118,9 +118,15 @@ class Node:
 
     def set_detail(self, detail: DetailLevel, pause: str | None) -> None:
         self._context.emit(self.clock.set_pause(pause))
-        self.observer.ask(detail)
+        self.observer.ask(detail, usual_s=0 if pause else node_summary.usual_s(self.summary))
         if not detail:
             self.stood_at.clear()
+
+    def is_steady(self) -> bool:
+        """True if every rank moved as usual at the last tick, and none has said otherwise since."""
+        ranks = self.ranks
+        steady = bool(ranks) and all(rank.steady and not rank.activity for rank in ranks)
+        return steady and not self.observer.has_alert()
 
     def find_stragglers(self) -> None:
         for event in self._stragglers.update(self.clock.time, self.ranks, self.snapshot.gpus):

@@ -35,7 +35,7 @@ class LatestTick:
             if rank.steps and (not pace or rank.steps != pace[-1][1]):
                 if pace and rank.steps < pace[-1][1]:  # a new process now has this rank
                     pace.clear()
-                pace.append((now, rank.steps))
+                pace.append((now - (rank.stepped_s or 0), rank.steps))
         moved, self._count = self._moved or count > self._count, count
         # Some ranks, or a background thread, can move on while the job is stalled.
         self._moved = moved and verdict is not None and verdict.stalled_s >= 1

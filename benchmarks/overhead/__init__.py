@@ -1,0 +1,1 @@
+"""What watching costs a healthy job: `python -m benchmarks.overhead --help`."""
