@@ -25,6 +25,7 @@ class EventName(StrEnum):
         return member
 
     JOB_STARTED = "job_started", Level.INFO
+    SETTING_IGNORED = "setting_ignored", Level.WARNING
     JOB_PAUSED = "job_paused", Level.INFO
     JOB_RESUMED = "job_resumed", Level.INFO
     AWAITING_WRITE = "awaiting_write", Level.INFO
