@@ -112,9 +112,9 @@ def _start(stage: StressStage, folder: Path, settings: Settings) -> subprocess.P
         *("-m", "ddpwatch.doctor.workload", str(stage.seconds), str(folder / "progress.txt")),
         *map(str, stage.devices),
     ]
-    # In a training pod, these would join the test to the real job's rendezvous and alerts.
+    # These, or a ddpwatch.toml, would give the test a real job's rendezvous, alerts and rescue.
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("PET_", "DDPWATCH_"))}
-    environment.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    environment.update(DDPWATCH_CONFIG="off", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     with (folder / "output.txt").open("wb") as output:
         return subprocess.Popen(
             command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output

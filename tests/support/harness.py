@@ -71,6 +71,7 @@ class Run:
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("DDPWATCH_")}
         self.env = {
             **inherited,
+            "DDPWATCH_CONFIG": "off",
             "TEST_TOKEN": self.token,
             "TMPDIR": str(folder),
             "GLOO_SOCKET_IFNAME": "lo",

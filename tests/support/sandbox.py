@@ -42,6 +42,7 @@ class Sandbox:
             pytest.skip("needs root, with the right to make namespaces")
         self.folder, self._servers = Path(folder), []
         self.env = {k: v for k, v in os.environ.items() if not k.startswith("DDPWATCH_")}
+        self.env["DDPWATCH_CONFIG"] = "off"
         self.env.update({name: str(value) for name, value in (env or {}).items()})
         # It lives as long as our end of the pipe, so it outlasts a Ctrl+C but not this process.
         self._holder = subprocess.Popen(
