@@ -8,13 +8,23 @@ import signal
 import sys
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from types import ModuleType
 from typing import NoReturn
 
 from ddpwatch import __version__, settings, text
 from ddpwatch.model import Exit, UsageError
+from ddpwatch.settings import flags
+from ddpwatch.settings.durations import stray_unit
+from ddpwatch.settings.options import MAX_RESTARTS, PASS_EXIT_CODE, RESTART_ARGS
+from ddpwatch.settings.spelling import did_you_mean
 
 _ALL = [option.flag for option in settings.OPTIONS]
-_NOTE = "Each option is also a variable, such as DDPWATCH_HANG_TIMEOUT. T is 90, 90s, 5m or 1h30m."
+_NOTE = """\
+Each option is also a variable, such as DDPWATCH_HANG_TIMEOUT, and a key in ddpwatch.toml;
+`ddpwatch config` shows what is in force. T is 90s, 10min, 1h30m or 01:30:00. The value `off`
+takes back what a variable or a file has set, as in --notify=off.
+
+example: ddpwatch --hang-timeout 10min torchrun --nproc-per-node 8 train.py"""
 
 
 @dataclass(frozen=True)
@@ -26,13 +36,30 @@ class Command:
     options: Collection[str] = ()  # shown in its help; it accepts all the others too
     json: bool = False
     optional: bool = False  # whether the operand may be left out
+    unused: Collection[str] = ()  # options that mean nothing to it, though a file may set them
+    logs_events: bool = False
 
 
 COMMANDS = {
-    "torchrun": Command("watch a torchrun job", "--nproc-per-node 8 train.py"),
-    "run": Command("watch any launcher or script", "-- python train.py", options=_ALL),
+    "torchrun": Command(
+        "watch a torchrun job",
+        "--nproc-per-node 8 --max-restarts 3 --hang-timeout 10min train.py",
+        options=_ALL,
+        unused=[PASS_EXIT_CODE],
+    ),
+    "run": Command(
+        "watch any launcher or script", "-- python train.py", options=_ALL, logs_events=True
+    ),
     "install-probe": Command("put the probe in DIR, for a sidecar", "/probe", "DIR", "one folder"),
-    "sidecar": Command("watch a trainer with PYTHONPATH=DIR", "/probe", "DIR", "one folder", _ALL),
+    "sidecar": Command(
+        "watch a trainer with PYTHONPATH=DIR",
+        "/probe",
+        "DIR",
+        "one folder",
+        _ALL,
+        unused=[MAX_RESTARTS, PASS_EXIT_CODE, RESTART_ARGS, "--warm-restart"],
+        logs_events=True,
+    ),
     "top": Command("follow the live run", "--dir runs", takes="only --dir DIR", options=["--dir"]),
     "status": Command("show a run", "--json", "[RUN]", "one run", ["--dir"], True, optional=True),
     "runs": Command("list past and live runs", "--json", options=["--dir"], json=True),
@@ -48,6 +75,7 @@ COMMANDS = {
     "dump": Command("show the stacks of an unwatched job", "4242", "PID", "the pid of a rank"),
     "snooze": Command("pause the live run's clocks", "30m", "T", "one duration", ["--dir"]),
     "save": Command("have the live run save a rescue", "--dir runs", options=["--dir"]),
+    "config": Command("show each setting in force, and where it came from", "--json", json=True),
     "doctor": Command("check this machine", "--stress 5m", json=True),
 }
 
@@ -55,6 +83,10 @@ COMMANDS = {
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{text.shorten(message, 400)}; see `{self.prog} --help`")
+
+    @property
+    def flags(self) -> list[str]:
+        return [flag for action in self._actions for flag in action.option_strings]
 
     def add_options(self, shown: Collection[str]) -> None:
         """Their values are kept as text, for settings.load. torchrun's users also type `_`."""
@@ -71,14 +103,14 @@ class _Parser(argparse.ArgumentParser):
     ) -> tuple[argparse.Namespace, list[str]]:
         """Adds the options to `given`. `rest` in the result is as it was typed."""
         try:
-            parsed, unknown = self.parse_known_args(settings.for_argparse(words))
+            parsed, unknown = self.parse_known_args(flags.for_argparse(words))
         except argparse.ArgumentError as error:
             flag = error.argument_name
             typed = next((word for word in words if word.startswith(f"{flag}=")), None)
             self.error(f"{typed}: {flag} takes no value" if typed else f"{flag} needs a value")
         for flag in _ALL:
             for value in getattr(parsed, flag) or ():
-                settings.add_value(given, flag, value)
+                flags.add_value(given, flag, value)
         rest = words[len(words) - len(getattr(parsed, "rest", ())) :]
         parsed.rest = list(rest[1:] if rest[:1] == ["--"] else rest)
         return parsed, unknown
@@ -105,13 +137,15 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
         example = f"example: ddpwatch {name} {command.example}"
         parser = _Parser(
             f"ddpwatch {name}",
-            usage,
-            command.help,
+            argparse.SUPPRESS if name == "torchrun" else usage,  # it follows torch's own help
+            "ddpwatch's own options may stand among those:" if name == "torchrun" else command.help,
             example,
+            add_help=name != "torchrun",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
             exit_on_error=False,
         )
-        parser.add_options(command.options)
+        parser.add_options(set(command.options) - set(command.unused))
         if command.json:
             parser.add_argument("--json", action="store_true", help="print JSON")
         parsers[name] = parser
@@ -120,15 +154,20 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     return top, parsers
 
 
-def _operand(name: str, words: Sequence[str]) -> str:
+def _operand(name: str, words: Sequence[str], own_flags: Collection[str]) -> str:
     """Checked here, since argparse's own errors would quote an unknown option's value."""
     command, see = COMMANDS[name], f"see `ddpwatch {name} --help`"
     before = words[: words.index("--")] if "--" in words else words
     if flag := next((word for word in before if word.startswith("-")), None):
-        raise UsageError(f"{name} has no option {flag.partition('=')[0]}; {see}")
+        flag = text.shorten(flag.partition("=")[0], 60)
+        advice = flags.suggest(flag, own_flags) or see
+        raise UsageError(f"{name} has no option {flag}; {advice}")
     operands, wanted = [word for word in words if word != "--"], bool(command.operand)
+    if command.operand == "T" and any(map(stray_unit, operands)):
+        return " ".join(operands)  # as in `snooze 2 hours`
     if len(operands) > wanted:
-        raise UsageError(f"{name} takes {command.takes}, not {operands[-1]!r}; {see}")
+        advice = stray_unit(operands[-1]) or see
+        raise UsageError(f"{name} takes {command.takes}, not {operands[-1]!r}; {advice}")
     if wanted and not any(operands) and (operands or not command.optional):
         raise UsageError(f"{name} takes {command.takes}, as in `ddpwatch {name} {command.example}`")
     return "".join(operands)
@@ -139,29 +178,48 @@ def dispatch(argv: Sequence[str]) -> int:
     given: dict[str, str] = {}
     arguments, unknown = top.parse(argv, given)
     if unknown:
-        top.error(f"unknown option {unknown[0].partition('=')[0]}")
+        flag = text.shorten(unknown[0].partition("=")[0], 60)
+        advice = flags.suggest(flag, ["--help", "--version"]) or (
+            "a command's own options go after its name; see `ddpwatch --help`"
+        )
+        raise UsageError(f"unknown option {flag}; {advice}")
     if not arguments.rest:
         top.error("a command is needed, as in `ddpwatch torchrun train.py`")
     name, *words = arguments.rest
     if name not in COMMANDS:
-        raise UsageError(
-            f"unknown command {name!r}; to watch another program, write `ddpwatch run -- COMMAND`"
+        near = did_you_mean(name, COMMANDS)
+        advice = (
+            stray_unit(name)
+            or (f"{near} To" if near else "to")
+            + " watch another program, write `ddpwatch run -- COMMAND`"
         )
+        raise UsageError(f"unknown command {name!r}; {advice}")
     if not sys.platform.startswith("linux") and name != "explain":
         raise UsageError("ddpwatch reads /proc, so it runs on Linux only")
-    module = importlib.import_module(f"ddpwatch.commands.{name.replace('-', '_')}")
     if name == "torchrun":  # torch's own parser reads its words
-        return int(module.main(words, given))
+        return int(_module(name).main(words, given, parsers[name].format_help))
     arguments, unknown = parsers[name].parse(words, given)
-    arguments.operand = _operand(name, unknown)
-    return int(module.main(arguments, settings.load(given, os.environ)))
+    arguments.operand = _operand(name, unknown, parsers[name].flags)
+    loaded = settings.load(given, os.environ, COMMANDS[name].unused)
+    if not COMMANDS[name].logs_events:
+        for warning in loaded.warnings:
+            _say(f"warning: {warning}")
+    return int(_module(name).main(arguments, loaded))
+
+
+def _module(name: str) -> ModuleType:
+    return importlib.import_module(f"ddpwatch.commands.{name.replace('-', '_')}")
+
+
+def _say(message: str) -> None:
+    print(f"ddpwatch: {text.printable(text.redact(message))}", file=sys.stderr)
 
 
 def main() -> NoReturn:
     try:
         code = dispatch(sys.argv[1:])
     except UsageError as error:
-        print(f"ddpwatch: {text.printable(text.redact(str(error)))}", file=sys.stderr)
+        _say(str(error))
         code = Exit.USAGE
     except KeyboardInterrupt:
         code = 128 + signal.SIGINT

@@ -1,3 +1,4 @@
+import os
 import sys
 import textwrap
 from pathlib import Path
@@ -5,6 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from ddpwatch.settings import files
 from tests.support.harness import DDPWATCH, Run, free_port, release_ports
 from tests.support.nodes import Loopback, Namespaces
 
@@ -49,6 +51,17 @@ class Launcher:
 def _ports():
     yield
     release_ports()
+
+
+@pytest.fixture(autouse=True)
+def _own_settings_only():
+    """No test takes the settings of whoever runs it. `Run` sees to the processes it starts."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("DDPWATCH_")]:
+            patch.delenv(name)
+        patch.setenv(files.VARIABLE, "off")
+        patch.setattr(files, "_search", lambda environ: {})  # for a test's own `environ`
+        yield
 
 
 @pytest.fixture

@@ -3,6 +3,9 @@
 import contextlib
 import gc
 import os
+from argparse import Namespace
+from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ddpwatch import settings
@@ -11,8 +14,10 @@ from ddpwatch.jobs.reaper import Reaper
 from ddpwatch.jobs.signals import Signals
 from ddpwatch.jobs.standby import pool
 from ddpwatch.jobs.torchrun import command_line
-from ddpwatch.model import Exit
+from ddpwatch.model import Exit, UsageError
 from ddpwatch.observe.heartbeats import Heartbeats
+from ddpwatch.settings import Settings, flags
+from ddpwatch.settings.options import MAX_RESTARTS, PASS_EXIT_CODE
 from ddpwatch.watchdog.context import Mode, RunContext, Target
 from ddpwatch.watchdog.run import Watchdog
 
@@ -38,22 +43,32 @@ def _watch(context: RunContext, job: "TorchrunJob", reaper: Reaper) -> int:
         return Watchdog(context, Target(job, reaper, heartbeats)).run()
 
 
-def main(words: list[str], given: dict[str, str]) -> int:
-    if (restarts := given.pop(settings.MAX_RESTARTS, None)) is not None:
+def _load(given: dict[str, str], arguments: Namespace) -> Settings:
+    """Also settles `arguments.max_restarts`: torchrun's flag and variable win over ours."""
+    if arguments.max_restarts is not None:
+        given = {**given, MAX_RESTARTS: str(max(0, arguments.max_restarts))}
+    loaded = settings.load(given, os.environ)
+    if loaded.pass_exit_code and PASS_EXIT_CODE in given:
+        raise UsageError(f"{PASS_EXIT_CODE} needs `ddpwatch run`: each rank has its own exit code")
+    arguments.max_restarts = loaded.max_restarts
+    return replace(loaded, pass_exit_code=False)
+
+
+def main(words: list[str], given: dict[str, str], own_help: Callable[[], str]) -> int:
+    if (restarts := given.pop(MAX_RESTARTS, None)) is not None:
         words = [f"--max-restarts={restarts}", *words]
-    environ = {**os.environ, "DDPWATCH_MAX_RESTARTS": ""}  # torchrun's is PET_MAX_RESTARTS
-    settings.load(given, environ)  # a mistake here need not wait for torch's import
+    if not any(flags.find(word) or word in ("-h", "--help") for word in words):
+        settings.load(given, os.environ)  # a mistake here need not wait for torch's import
     gc.disable()  # torch's objects live for ever, so searching them only delays the ranks
     try:
-        arguments = command_line.parse(words, given)
+        arguments = command_line.parse(words, given, own_help)
         from ddpwatch.jobs.torchrun.job import launch
     finally:
         gc.freeze()
         gc.enable()
+    loaded = _load(given, arguments)
     signals, reaper = Signals(), Reaper()
-    context = RunContext(
-        Mode.TORCHRUN, settings.load(given, environ), ["torchrun", *words], signals
-    )
+    context = RunContext(Mode.TORCHRUN, loaded, ["torchrun", *words], signals)
     with context, probe_folder.guarded_folder() as probe:
         return launch(arguments, probe, signals, lambda job: _watch(context, job, reaper))
     return Exit.FAILED

@@ -11,14 +11,13 @@ from pathlib import Path
 from ddpwatch.jobs.job import rank_variables
 from ddpwatch.jobs.signals import Signals
 from ddpwatch.model import Outcome, UsageError, Verdict, Worker
+from ddpwatch.settings.durations import stray_unit
 
 
 def check(command: Sequence[str]) -> None:
     if not shutil.which(command[0]):
-        raise UsageError(
-            f"{command[0]!r} is not a program that can be run; give its path, or put `python`"
-            " before a script"
-        )
+        advice = stray_unit(command[0]) or "give its path, or put `python` before a script"
+        raise UsageError(f"{command[0]!r} is not a program that can be run; {advice}")
     is_python = len(command) > 1 and re.fullmatch(r"python[\d.]*", Path(command[0]).name)
     if is_python and not command[1].startswith("-") and not os.path.exists(command[1]):
         raise UsageError(f"the script {command[1]!r} does not exist; check the path")
@@ -42,10 +41,12 @@ class CommandJob:
         self.max_restarts = max_restarts
         self._command, self._probe = list(command), probe
         self._process: subprocess.Popen[bytes] | None = None
+        self._stopped_by_us = False
         signals.install(passed_on=[signal.SIGTSTP, signal.SIGWINCH])
 
     def start(self, attempt: int) -> None:
         environment = {**os.environ, **rank_variables(os.environ, self._probe, attempt)}
+        self._process, self._stopped_by_us = None, False
         try:
             # In a session of its own, it gets the terminal's signals once: from us.
             self._process = subprocess.Popen(
@@ -64,7 +65,13 @@ class CommandJob:
         return outcome, [Worker(self._process.pid, None, code)]
 
     def note_ending(self, verdict: Verdict | None) -> None:
-        """Only torchrun's callers expect more than an exit code."""
+        self._stopped_by_us = self.poll()[0] is Outcome.RUNNING
+
+    @property
+    def exit_code(self) -> int | None:
+        """The last attempt's, as a shell gives it. None if ddpwatch ended it for a fault."""
+        code = self._process.poll() if self._process and not self._stopped_by_us else None
+        return 128 - code if code and code < 0 else code
 
     def release(self) -> None:
         if self._process:

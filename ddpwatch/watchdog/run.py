@@ -7,6 +7,7 @@ import time
 from ddpwatch import text
 from ddpwatch.diagnose.restarts import Restarts
 from ddpwatch.jobs import reaper
+from ddpwatch.jobs.command import CommandJob
 from ddpwatch.jobs.job import LaunchError
 from ddpwatch.jobs.signals import Interrupted
 from ddpwatch.model import (
@@ -23,6 +24,7 @@ from ddpwatch.model import (
     UsageError,
     Verdict,
 )
+from ddpwatch.settings import display
 from ddpwatch.watchdog.context import RunContext, Target
 from ddpwatch.watchdog.errors import contained
 from ddpwatch.watchdog.job_view import Conclusion
@@ -51,6 +53,8 @@ class Watchdog:
         self._coordinator = RestartCoordinator(context, self._session)
         self._rescues = Rescues(context, target)
         context.on_close(self._coordinator.leave)
+        for warning in context.settings.warnings:
+            context.emit(Event(EventName.SETTING_IGNORED, warning))
 
     def run(self) -> int:
         context, started = self._context, time.monotonic()
@@ -66,10 +70,16 @@ class Watchdog:
             context.emit(Event(EventName.LAUNCH_FAILED, str(error)))
             code = Exit.FAILED
         context.publisher.summarize()
+        own_code = self._job.exit_code if isinstance(self._job, CommandJob) else None
+        if context.settings.pass_exit_code and own_code and code == Exit.FAILED:
+            code = own_code
         code, restarts = int(code), self._identity.attempt
         after = f", after {text.count(restarts, 'restart')}" if restarts else ""
+        if own_code not in (None, code):
+            after += f"; the command's own was {own_code}"
         fields = {
             "exit_code": code,
+            "command_exit_code": own_code,
             "duration_s": time.monotonic() - started,
             "watched_ranks": len(set(context.watched_ranks.values())),
             "longest_stall_s": context.longest_stall_s,
@@ -88,10 +98,8 @@ class Watchdog:
         self._rescues.begin_attempt()
         self._session.join()
         self._job.start(self._identity.attempt)
-        where = f"events and evidence go to {context.folder.shown}/"
-        context.emit(
-            Event(EventName.JOB_STARTED, f"watching attempt {self._identity.attempt}; {where}")
-        )
+        with contained(self._events):
+            self._announce_start()
         monitor = Monitor(
             context, Node(context, self._target), self._session, self._restarts, self._rescues
         )
@@ -100,6 +108,15 @@ class Watchdog:
             shutdown = Shutdown(context, monitor.node, self._session)
             if conclusion.end is not End.FAULT or self._stands(conclusion, monitor, shutdown):
                 return self._end_attempt(conclusion, concluded_at, monitor, shutdown)
+
+    def _announce_start(self) -> None:
+        context, attempt = self._context, self._identity.attempt
+        changed = display.changed(context.settings)
+        listed = [f"{k}={display.as_text(value)}" for k, value in changed.items() if k != "dir"]
+        using = f" with {', '.join(listed)}" if listed and not attempt else ""
+        where = f"events and evidence go to {context.folder.shown}/"
+        message = f"watching attempt {attempt}{using}; {where}"
+        context.emit(Event(EventName.JOB_STARTED, message, {"settings": changed}))
 
     def _watch(self, monitor: Monitor) -> Conclusion:
         return monitor.watch()

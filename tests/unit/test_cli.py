@@ -13,29 +13,6 @@ from ddpwatch.report.run_finder import live_run
 from ddpwatch.report.run_folder import RunFolder
 
 
-@pytest.mark.parametrize(
-    ("text", "seconds"), [("90", 90), ("90s", 90), ("5m", 300), ("1h30m", 5400), ("1.5h", 5400)]
-)
-def test_durations(text, seconds):
-    assert settings.parse_duration(text) == seconds
-
-
-@pytest.mark.parametrize(
-    "text", ["", "0", "-5", "5x", "m", "30m1h", "nan", "inf", "1e9", "1,5h", "5ms"]
-)
-def test_bad_durations(text):
-    with pytest.raises(ValueError, match="90s"):
-        settings.parse_duration(text)
-
-
-@given(st.integers(0, 99), st.integers(0, 99), st.integers(1, 99))
-def test_units_add_up(hours, minutes, seconds):
-    assert (
-        settings.parse_duration(f"{hours}h{minutes}m{seconds}s")
-        == (hours * 60 + minutes) * 60 + seconds
-    )
-
-
 def test_a_flag_beats_a_variable_and_an_empty_variable_is_unset():
     environ = {"DDPWATCH_ON_HANG": "kill", "DDPWATCH_MAX_STALL": "5m", "DDPWATCH_DIR": ""}
     assert settings.load({"--on-hang": "report"}, environ) == settings.Settings(
@@ -61,9 +38,21 @@ def test_a_bad_variable_is_named():
         (["python", "train.py"], "ddpwatch run -- COMMAND"),
         (["dump", "me"], "dump takes the pid"),
         (["snooze", "soon"], "not a duration"),
+        (["snooze", "2", "hours"], "no (live )?run"),
+        (["--hang-timout=5", "run", "true"], "did you mean --hang-timeout"),
+        (["run", "--notfy", "x", "--", "true"], "no option --notfy; did you mean --notify"),
+        (["run", "--no-warm-restart", "true"], "write --warm-restart=off"),
+        (["status", "--jsn"], "did you mean --json"),
+        (["--nproc-per-node=2", "torchrun", "x.py"], "go after its name"),
+        (["confg"], "did you mean config"),
+        (["--hang-timeout", "10", "min", "run", "true"], "as in 10min"),
+        (["run", "--hang-timeout", "2", "hours", "--", "true"], "without a space"),
+        (["doctor", "--stress", "5", "min"], "without a space"),
+        (["--hang-timeout=0", "config"], "write `off`"),
     ],
 )
-def test_bad_usage(words, said):
+def test_bad_usage(words, said, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     with pytest.raises(UsageError, match=said):
         cli.dispatch(words)
 

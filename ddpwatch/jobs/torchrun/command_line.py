@@ -4,12 +4,13 @@ import argparse
 import os
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from ddpwatch import text
 from ddpwatch.model import UsageError
-from ddpwatch.settings import take_option
+from ddpwatch.settings import flags
+from ddpwatch.settings.durations import stray_unit
 
 AGENT_SINCE = (2, 4)  # before it, torch's agent and rendezvous have other insides
 
@@ -23,7 +24,7 @@ def check_torch(version: str) -> None:
         )
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(own_help: Callable[[], str]) -> argparse.ArgumentParser:
     try:
         import torch
 
@@ -44,7 +45,12 @@ def _parser() -> argparse.ArgumentParser:
         raise UsageError(f"torchrun: {text.shorten(message, 400)}; see `ddpwatch torchrun --help`")
 
     parser.prog = "ddpwatch torchrun"
-    parser.epilog = "The options in `ddpwatch --help` may stand among these, before the script."
+    parser.usage = "%(prog)s [OPTIONS] SCRIPT [ARGS...]"
+    parser.description = "watch a torchrun job. It takes all of torchrun's own arguments:"
+    torch_help = parser.format_help
+    parser.format_help = lambda: f"{torch_help()}\n{own_help()}"  # type: ignore[method-assign]
+    if "PET_MAX_RESTARTS" not in os.environ:
+        parser.set_defaults(max_restarts=None)
     parser.error = fail  # type: ignore[method-assign]
     return parser
 
@@ -52,7 +58,7 @@ def _parser() -> argparse.ArgumentParser:
 def _takes_value(parser: argparse.ArgumentParser, word: str) -> bool:
     actions = {flag: action for action in parser._actions for flag in action.option_strings}
     flag, equals, _ = word.partition("=")
-    if not flag.startswith("--"):
+    if not flag.startswith("--") and not flags.find(f"-{flag}"):
         return flag in actions and not equals and actions[flag].nargs != 0
     matches = (
         [actions[flag]]
@@ -60,19 +66,24 @@ def _takes_value(parser: argparse.ArgumentParser, word: str) -> bool:
         else [a for f, a in actions.items() if f.startswith(flag)]
     )
     if not matches:
-        raise UsageError(
-            f"{flag} is an option of neither ddpwatch nor torchrun; see `ddpwatch --help`"
-        )
+        advice = flags.suggest(flag, actions) or "see `ddpwatch torchrun --help`"
+        flag = text.shorten(flag, 60)
+        raise UsageError(f"{flag} is an option of neither ddpwatch nor torchrun; {advice}")
     return not equals and matches[0].nargs != 0
 
 
-def parse(words: Sequence[str], given: dict[str, str]) -> argparse.Namespace:
-    """Adds our options to `given`. Nothing after the script is looked at."""
-    parser = _parser()
+def parse(
+    words: Sequence[str], given: dict[str, str], own_help: Callable[[], str]
+) -> argparse.Namespace:
+    """Adds our options to `given`. Nothing after the script is looked at.
+
+    `max_restarts` is None unless torchrun's flag or variable gives it.
+    """
+    parser = _parser(own_help)
     theirs: list[str] = []
     index = 0
     while index < len(words) and words[index].startswith("-") and words[index] not in ("-", "--"):
-        taken = take_option(words[index:], given)
+        taken = flags.take_option(words[index:], given)
         if not taken:
             taken = 1 + _takes_value(parser, words[index])
             theirs += words[index : index + taken]
@@ -88,5 +99,6 @@ def parse(words: Sequence[str], given: dict[str, str]) -> argparse.Namespace:
                 f"{script!r} is not a program that can be run; check the path and its mode"
             )
     elif not arguments.module and not os.path.exists(script):
-        raise UsageError(f"the script {script!r} does not exist; check the path")
+        advice = stray_unit(script) or "check the path"
+        raise UsageError(f"the script {script!r} does not exist; {advice}")
     return arguments

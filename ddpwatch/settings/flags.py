@@ -1,0 +1,51 @@
+"""Our options among a command line's words. Their values are kept as text, for `load`."""
+
+from collections.abc import Iterable, Sequence
+
+from ddpwatch.model import UsageError
+from ddpwatch.settings.options import MAX_RESTARTS, OPTIONS, RESTART_ARGS, Option
+from ddpwatch.settings.spelling import did_you_mean
+
+_BY_FLAG = {option.flag: option for option in OPTIONS}
+
+
+def find(word: str) -> Option | None:
+    """torchrun's users also type `_` for `-`."""
+    return _BY_FLAG.get(word.partition("=")[0].replace("_", "-"))
+
+
+def _with_value(word: str) -> str:
+    """A switch may be given alone or as `--flag=0`. This turns the first form into the second."""
+    option = find(word)
+    return f"{word}=1" if option and option.is_switch and "=" not in word else word
+
+
+def for_argparse(words: Sequence[str]) -> list[str]:
+    """As many words. A space keeps the value of --restart-args from being taken for an option."""
+    return [
+        f" {word}" if before.replace("_", "-") == RESTART_ARGS else _with_value(word)
+        for before, word in zip(["", *words], words, strict=False)
+    ]
+
+
+def add_value(given: dict[str, str], flag: str, value: str) -> None:
+    given[flag] = f"{given[flag]} {value}" if flag == "--log-to" and flag in given else value
+
+
+def take_option(words: Sequence[str], given: dict[str, str]) -> int:
+    """For torchrun's words: if they start with an option of ours, takes it. Returns how many."""
+    option = find(words[0])
+    if option is None or option.flag == MAX_RESTARTS:
+        return 0
+    flag, (_, equals, value) = option.flag, _with_value(words[0]).partition("=")
+    if not equals and (len(words) < 2 or (words[1].startswith("--") and flag != RESTART_ARGS)):
+        raise UsageError(f"{flag} needs a value; see `ddpwatch --help`")
+    add_value(given, flag, value if equals else words[1])
+    return 1 if equals else 2
+
+
+def suggest(flag: str, others: Iterable[str] = ()) -> str:
+    """What was meant by an unknown flag: one of ours, or of `others`. Nothing if none is near."""
+    if (negated := find(f"--{flag[5:]}")) and flag[:4] == "--no" and negated.may_be_off:
+        return f"write {negated.flag}=off"
+    return did_you_mean(flag, [*_BY_FLAG, *others])
