@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import importlib
+import io
 import os
 import signal
 import sys
@@ -105,6 +106,8 @@ class _Parser(argparse.ArgumentParser):
         try:
             parsed, unknown = self.parse_known_args(flags.for_argparse(words))
         except argparse.ArgumentError as error:
+            if lone := next((word for word in words if flags.find(f"-{word}")), None):
+                self.error(f"write -{lone.partition('=')[0]}, with two hyphens")
             flag = error.argument_name
             typed = next((word for word in words if word.startswith(f"{flag}=")), None)
             self.error(f"{typed}: {flag} takes no value" if typed else f"{flag} needs a value")
@@ -189,7 +192,7 @@ def dispatch(argv: Sequence[str]) -> int:
     if name not in COMMANDS:
         near = did_you_mean(name, COMMANDS)
         advice = (
-            stray_unit(name)
+            flags.stray_word(name)
             or (f"{near} To" if near else "to")
             + " watch another program, write `ddpwatch run -- COMMAND`"
         )
@@ -216,6 +219,8 @@ def _say(message: str) -> None:
 
 
 def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for text that the locale can't show
     try:
         code = dispatch(sys.argv[1:])
     except UsageError as error:

@@ -1,14 +1,16 @@
 """`ddpwatch config`: each setting in force, and where it came from."""
 
+import json
 import os
 from argparse import Namespace
 
 from ddpwatch import text
-from ddpwatch.model import Exit, encode
+from ddpwatch.model import Exit
 from ddpwatch.settings import Settings, display, files
 from ddpwatch.settings.options import BY_KEY
 
 MAX_COLUMN = 40  # a longer value pushes its own source aside, and no other
+_WHEN_UNSET = {"hang_timeout": "(depends on the verdict)", "rescue_every": "(10m or more)"}
 
 
 def _files_read(settings: Settings) -> str:
@@ -25,9 +27,10 @@ def main(arguments: Namespace, settings: Settings) -> int:
     values = {key: display.masked(option, settings) for key, option in BY_KEY.items()}
     sources = {key: text.unicode(settings.sources.get(key, "default")) for key in values}
     if arguments.json:
-        print(encode({k: {"value": values[k], "source": sources[k]} for k in values}).decode())
+        print(json.dumps({key: {"value": values[key], "source": sources[key]} for key in values}))
         return Exit.SUCCESS
     shown = {key: text.printable(display.as_text(value)) for key, value in values.items()}
+    shown |= {key: meaning for key, meaning in _WHEN_UNSET.items() if values[key] is None}
     keys_width, width = max(map(len, shown)), min(MAX_COLUMN, max(map(len, shown.values())))
     for key, value in shown.items():
         print(f"{key:{keys_width}}  {value:{width}}  {text.printable(sources[key])}")

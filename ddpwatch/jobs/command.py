@@ -11,12 +11,12 @@ from pathlib import Path
 from ddpwatch.jobs.job import rank_variables
 from ddpwatch.jobs.signals import Signals
 from ddpwatch.model import Outcome, UsageError, Verdict, Worker
-from ddpwatch.settings.durations import stray_unit
+from ddpwatch.settings.flags import stray_word
 
 
 def check(command: Sequence[str]) -> None:
     if not shutil.which(command[0]):
-        advice = stray_unit(command[0]) or "give its path, or put `python` before a script"
+        advice = stray_word(command[0]) or "give its path, or put `python` before a script"
         raise UsageError(f"{command[0]!r} is not a program that can be run; {advice}")
     is_python = len(command) > 1 and re.fullmatch(r"python[\d.]*", Path(command[0]).name)
     if is_python and not command[1].startswith("-") and not os.path.exists(command[1]):

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Sequence
 
 from ddpwatch.model import UsageError
-from ddpwatch.settings.options import MAX_RESTARTS, OPTIONS, RESTART_ARGS, Option
+from ddpwatch.settings.durations import stray_unit
+from ddpwatch.settings.options import MAX_RESTARTS, OPTIONS, RESTART_ARGS, TOKEN, Option
 from ddpwatch.settings.spelling import did_you_mean
 
 _BY_FLAG = {option.flag: option for option in OPTIONS}
@@ -48,4 +49,13 @@ def suggest(flag: str, others: Iterable[str] = ()) -> str:
     """What was meant by an unknown flag: one of ours, or of `others`. Nothing if none is near."""
     if (negated := find(f"--{flag[5:]}")) and flag[:4] == "--no" and negated.may_be_off:
         return f"write {negated.flag}=off"
+    if flag == TOKEN.flag:
+        return f"any user can read a command line, so set {TOKEN.variable}"
     return did_you_mean(flag, [*_BY_FLAG, *others])
+
+
+def stray_word(word: str) -> str:
+    """Advice, if what stands in the place of a program was meant as part of an option."""
+    if word.startswith(("\N{EN DASH}", "\N{EM DASH}")):
+        return "it starts with a typographic dash; type two hyphens (--) in its place"
+    return stray_unit(word)

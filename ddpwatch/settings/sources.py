@@ -1,5 +1,6 @@
 """Which value is in force: a flag's, else a variable's, else that of the nearest file."""
 
+import os
 import re
 import shlex
 import string
@@ -74,6 +75,10 @@ def _from_file(option: Option, file: SettingsFile, environ: Mapping[str, str]) -
     typed = file.texts[option.key].strip()
     if not typed:
         return option.default
+    try:
+        os.fsencode(typed if option.is_folder or option.is_list else "")
+    except UnicodeError:
+        raise ValueError("this locale has no such letters; set LC_ALL=C.UTF-8") from None
     if option.is_folder and "$" in typed:
         try:
             typed = string.Template(typed).substitute({k: v for k, v in environ.items() if v})

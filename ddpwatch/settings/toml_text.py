@@ -80,7 +80,7 @@ def _syntax_error(source: str, message: str) -> str:
     lines = source.rstrip().split("\n")
     place = re.search(r" \(at (?:line (\d+), column \d+|end of document)\)$", message)
     if not place:
-        return 'a value is too long or nested too deeply; write key = "value" on each line'
+        return 'a value is too long or nested too deeply; write option = "value" on each line'
     number = min(int(place[1] or len(lines)), len(lines))
     reason = text.shorten(message[: place.start()], 80)
     return f"line {number}: {_mistake(lines[number - 1], reason)}"
@@ -105,7 +105,7 @@ def _mistake(line: str, reason: str) -> str:
     assignment = _ASSIGNMENT.fullmatch(line[:1000])
     if not assignment or not (option := BY_KEY.get(plain(assignment[1]))):
         advice = did_you_mean(assignment[1], BY_KEY) if assignment else ""
-        return f'it is not TOML ({reason}); write key = "value"' + (advice and f"; {advice}")
+        return f'it is not TOML ({reason}); write option = "value"' + (advice and f"; {advice}")
     value = assignment[2].strip("\"',;")
     if option.is_switch:
         return f"it is not TOML; write {option.key} = true, or {option.key} = false"

@@ -44,6 +44,8 @@ def test_a_bad_variable_is_named():
         (["run", "--no-warm-restart", "true"], "write --warm-restart=off"),
         (["status", "--jsn"], "did you mean --json"),
         (["--nproc-per-node=2", "torchrun", "x.py"], "go after its name"),
+        (["run", "\N{EM DASH}hang-timeout", "5", "true"], "two hyphens"),
+        (["--token=x", "config"], "set DDPWATCH_TOKEN"),
         (["confg"], "did you mean config"),
         (["--hang-timeout", "10", "min", "run", "true"], "as in 10min"),
         (["run", "--hang-timeout", "2", "hours", "--", "true"], "without a space"),

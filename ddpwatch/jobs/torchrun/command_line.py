@@ -10,7 +10,6 @@ from typing import NoReturn
 from ddpwatch import text
 from ddpwatch.model import UsageError
 from ddpwatch.settings import flags
-from ddpwatch.settings.durations import stray_unit
 
 AGENT_SINCE = (2, 4)  # before it, torch's agent and rendezvous have other insides
 
@@ -99,6 +98,6 @@ def parse(
                 f"{script!r} is not a program that can be run; check the path and its mode"
             )
     elif not arguments.module and not os.path.exists(script):
-        advice = stray_unit(script) or "check the path"
+        advice = flags.stray_word(script) or "check the path"
         raise UsageError(f"the script {script!r} does not exist; {advice}")
     return arguments

@@ -79,7 +79,7 @@ def refusal():
         loaded()
     assert str(caught.value).startswith(f"{Path.cwd()}/ddpwatch.toml: ")
     assert "hunter2" not in str(caught.value)
-    return str(caught.value)
+    return text.redact(str(caught.value))  # as it is printed
 
 
 @pytest.mark.parametrize("folder", ["", "ddpwatch"])
@@ -150,7 +150,7 @@ def test_a_mistake_is_named_with_its_fix():
         f"notify = {HOOK}": 'write notify = "URL"',
         f'notify = "{HOOK}': 'write notify = "URL"',
         f"notify = ['{HOOK}']": "can't be a list",
-        HOOK: 'write key = "value"',
+        HOOK: 'write option = "value"',
         "name = 'a'\nname = 'b'": "line 2: this is set twice",
         "max-stall = 1\nmax_stall = 2": "max_stall is set twice",
         "[settings]\nname = 'a'": r"\[settings\] is not a table of ours",
