@@ -1,4 +1,5 @@
 import os
+import re
 import sys
 import textwrap
 from pathlib import Path
@@ -12,6 +13,8 @@ from tests.support.nodes import Loopback, Namespaces
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+WEIGHT_ALARM = re.compile(rb'"event":"(replicas_diverged|weights_not_finite|steps_skipped)"')
 
 
 class Launcher:
@@ -65,11 +68,15 @@ def _own_settings_only():
 
 
 @pytest.fixture
-def launch(tmp_path):
+def launch(tmp_path, request):
     launcher = Launcher(tmp_path)
     yield launcher
     for run in launcher.runs:
         run.close()
+    if not request.node.get_closest_marker("ruined"):
+        logs = (path for path in tmp_path.rglob("events*.jsonl") if path.is_file())
+        lines = (line for path in logs for line in path.read_bytes().splitlines())
+        assert [line for line in lines if WEIGHT_ALARM.search(line)] == []
 
 
 @pytest.fixture

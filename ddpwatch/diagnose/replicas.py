@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ddpwatch import text
 from ddpwatch.model import Cause, Fingerprint, Ruin, Spans, Unsynced, members_of, spans_of
@@ -35,6 +35,7 @@ class Series:
 
     def __init__(self) -> None:
         self._waiting: dict[int, Readings] = {}
+        self._names: dict[int, tuple[str, ...]] = {}  # by step; few nodes send them
         self._compared = self._rewritten = 0
         self._open: dict[str, _Difference] = {}  # the first sighting of each, since it was equal
         self._latest: _Difference | None = None
@@ -47,7 +48,9 @@ class Series:
     def add(self, ranks: Spans, fingerprint: Fingerprint) -> None:
         if fingerprint.step > self._compared:
             readings = self._waiting.setdefault(fingerprint.step, {})
-            readings.setdefault(fingerprint, set()).update(members_of(ranks))
+            if fingerprint.names:
+                self._names[fingerprint.step] = fingerprint.names
+            readings.setdefault(replace(fingerprint, names=()), set()).update(members_of(ranks))
 
     def compare(self, now: float) -> None:
         """A step is compared once all members have reported it, or else as it is forgotten."""
@@ -59,31 +62,31 @@ class Series:
             if heard >= members or len(steps) - position > MAX_WAITING_STEPS:
                 if heard > 1:
                     self._compared = step
-                    self._compare(now, readings, members)
+                    self._compare(now, readings, self._names.get(step, ()), members)
                 del self._waiting[step]
         self._waiting = {step: r for step, r in self._waiting.items() if step > self._compared}
+        self._names = {step: n for step, n in self._names.items() if step in self._waiting}
 
-    def _compare(self, now: float, readings: Readings, members: int) -> None:
+    def _compare(self, now: float, readings: Readings, names: tuple[str, ...], members: int) -> None:
         prints = list(readings)
-        named = max(prints, key=lambda each: len(each.names))
         rewritten = [each.rewritten for each in prints]
         # A rank that trained alone and then sent its weights is at another step than it seems.
         offset = len({each.sequence for each in prints}) > 1 and any(rewritten)
-        if offset or any(len(each.sums) != 8 * len(named.names) for each in prints):
+        if offset or any(len(each.sums) != 8 * len(names) for each in prints):
             return
         if min(rewritten) > self._rewritten:
             self._rewritten = min(rewritten)
             self._forgive()
         if len({each.sums for each in prints}) == 1:
-            if not self._open.keys().isdisjoint(named.names):
+            if not self._open.keys().isdisjoint(names):
                 self._forgive()
             return
         sums = [(ranks, array("f", each.sums)) for each, ranks in readings.items()]
-        tolerance = HALF_TOLERANCE if named.half else TOLERANCE
-        for position, name in enumerate(named.names):
+        tolerance = HALF_TOLERANCE if prints[0].half else TOLERANCE
+        for position, name in enumerate(names):
             pairs = [(ranks, both[2 * position], both[2 * position + 1]) for ranks, both in sums]
             if odd := _odd_ranks(pairs, tolerance, members):
-                self._latest = _Difference(name, odd, position in named.late, readings, now)
+                self._latest = _Difference(name, odd, position in prints[0].late, readings, now)
                 self._open.setdefault(name, self._latest)
             else:
                 self._open.pop(name, None)

@@ -67,8 +67,10 @@ class Signals:
                 self.delivered = True
         return bool(self.stops)
 
-    def sleep(self, seconds: float) -> None:
-        """Returns early on a signal."""
-        if select.select([self._reader], [], [], max(0.0, seconds))[0]:
+    def sleep(self, seconds: float, *others: int) -> bool:
+        """Returns early on a signal; or if one of the other descriptors is ready, and says so."""
+        ready = select.select([self._reader, *others], [], [], max(0.0, seconds))[0]
+        if self._reader in ready:
             with contextlib.suppress(BlockingIOError):
                 os.read(self._reader, 1024)
+        return any(descriptor in ready for descriptor in others)

@@ -28,6 +28,7 @@ from ddpwatch.model import (
     encode,
 )
 from ddpwatch.observe import procfs
+from ddpwatch.observe.alerts import Alerts
 
 PACKAGE, REQUEST = "_ddpwatch_probe", "request.json"
 MAX_BEAT_BYTES = 8 << 20
@@ -159,7 +160,9 @@ class Heartbeats:
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._beats = folder, folder / "beats"
+        self.alerts = Alerts()
         self._request: dict[str, object] = {
+            "alerts": self.alerts.name,
             "watcher": os.getpid(),
             "namespace": os.stat("/proc/self/ns/pid").st_ino,
         }
@@ -295,15 +298,11 @@ class Heartbeats:
         except (OSError, ValueError):
             return None
 
-    def has_alert(self, sender: ProcessId) -> bool:
-        """Whether a rank that was steady no longer is."""
-        return os.access(f"{self._beats}/{sender}.alert", os.F_OK)
-
     def has_alarm(self, sender: ProcessId) -> bool:
         """Whether a forked process has ever set an alarm, or may have failed to say so."""
         return os.path.lexists(f"{self._beats}/{sender}.alarm") or self.is_full()
 
     def forget(self, sender: ProcessId) -> None:
-        for suffix in ("beat", "stack", "tmp", "lock", "proc", "alarm", "alert"):
+        for suffix in ("beat", "stack", "tmp", "lock", "proc", "alarm"):
             with contextlib.suppress(OSError):
                 os.unlink(f"{self._beats}/{sender}.{suffix}")

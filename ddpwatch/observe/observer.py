@@ -64,10 +64,6 @@ class Observer:
             for rank, process in sorted(self.process_table.ranks.items())
         ]
 
-    def has_alert(self) -> bool:
-        ranks = self.process_table.ranks.values()
-        return any(self.heartbeats.has_alert(process.identity) for process in ranks)
-
     def beats(self) -> list[Heartbeat]:
         """The ranks' latest reports. Trouble in reading them shows as the first one's error."""
         beats = [process.beat for process in self.process_table.ranks.values() if process.beat]

@@ -36,7 +36,7 @@ class Mailbox:
         self._lock_descriptor: int | None = None
         self._request: dict[str, Any] = {}
         self._version: tuple[int, int] | None = None
-        self._alarm_marked = self._alerted = self._was_steady = False
+        self._alarm_marked = False
 
     def is_helper(self) -> bool:
         """Whether a Python with a probe started this one, and gave it no rank of its own."""
@@ -97,16 +97,14 @@ class Mailbox:
             raise
         self._lock_descriptor = descriptor
 
-    def set_steady(self, steady: bool) -> None:
-        """An empty file tells the watchdog not to wait for its next tick, which may be far off."""
-        with contextlib.suppress(OSError):
-            if self._was_steady and not steady:
-                os.close(self._create(".alert"))
-                self._alerted = True
-            elif steady and self._alerted:
-                self._alerted = False
-                os.unlink(f"{self._folder}/{self.name}.alert")
-        self._was_steady = steady
+    def alert(self) -> None:
+        """Wakes the watchdog, whose next tick may be a second away. See observe/alerts.py."""
+        import _socket  # not `socket`, which gevent patches
+
+        with contextlib.suppress(OSError, KeyError, TypeError):
+            address = "\0" + self._request["alerts"]
+            with contextlib.closing(_socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)) as sender:
+                sender.sendto(b"", _socket.MSG_DONTWAIT, address)
 
     def mark_alarm(self) -> None:
         """Leave an empty file to say that this process has set an alarm."""

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 STEADY_PERIOD_S = 0.9
-ALERT_S = 0.6  # an alert lasts at least this long, so that the watchdog sees it
+UNSTEADY_S = 0.6  # at least, so that the watchdog's next tick sees it
 
 
 class Pace:
     """Used under the probe's lock. The watchdog says how long a pause in progress is usual."""
 
     def __init__(self, now: float) -> None:
-        self.progress_at = self._alerted_at = self._sent_at = now
+        self.progress_at = self._unusual_at = self._sent_at = now
         self.steady = False  # as of the last heartbeat
         self._steps = 0
         self._collectives: int | None = None
@@ -34,5 +34,5 @@ class Pace:
     def sent(self, now: float, *, usual: bool) -> None:
         self._sent_at = now
         if not usual:
-            self._alerted_at = now
-        self.steady = now - self._alerted_at >= ALERT_S
+            self._unusual_at = now
+        self.steady = now - self._unusual_at >= UNSTEADY_S

@@ -358,7 +358,10 @@ class Probe:
         if poll and self._identity.distributed:
             self._try(lambda: recorder.poll(now), None)
         self._pace.note(now, self.steps + self.heartbeats, recorder.completed, polled=poll)
-        self._sampler.sample(now, current, training, exact)
+        if poll:
+            self._sampler.sample(now, current, training, exact)
+        else:  # it has taken a step
+            self._sampler.moved_at = now
         pending = {backend for backend, _ in recorder.unfinished()} if poll else set()
         cuda = torch_api.cuda_initialized() and not self._identity.inherited_group
         self._sampler.count_waits(current.get(training), pending, cuda)
@@ -425,8 +428,10 @@ class Probe:
         if self._lock.acquire(timeout=2):
             try:
                 if not self._finalizing or get_ident() != self._own_ident:
+                    was_steady = self._pace.steady
                     self._mailbox.send(self._compose(monotonic(), self._mailbox.request()))
-                    self._mailbox.set_steady(self._pace.steady)
+                    if was_steady and not self._pace.steady:
+                        self._mailbox.alert()
             finally:
                 self._lock.release()
 

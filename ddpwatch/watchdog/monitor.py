@@ -1,7 +1,6 @@
 """The loop that watches one attempt: observe, diagnose, decide, act, report."""
 
 import signal
-import time
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -21,7 +20,7 @@ from ddpwatch.watchdog.rescues import Rescues
 
 TICK_S = 0.25
 # While every rank moves as usual. Other nodes wait for this one's ticks, so those are closer.
-STEADY_TICK_S, CLUSTER_TICK_S = 0.95, 0.45
+STEADY_TICK_S, CLUSTER_TICK_S = 1.0, 0.5
 
 
 class Monitor:
@@ -43,18 +42,16 @@ class Monitor:
 
     def watch(self) -> Conclusion:
         """Ticks until the attempt is over."""
-        context, signals, ticked_at = self._context, self._context.signals, 0.0
+        context, signals, alerted = self._context, self._context.signals, False
         while not signals.stops:
             outcome = self.node.poll()
             if outcome is not Outcome.FAILED:
                 self.node.pass_signals_on()
             elif context.mode is not Mode.SIDECAR and signals.failure_obeys_warning():
                 break
-            if outcome is not Outcome.RUNNING or self._is_tick_due(time.monotonic() - ticked_at):
-                ticked_at = time.monotonic()
-                if (conclusion := self._tick_or_fall_back(outcome)) and conclusion.end:
-                    return conclusion
-            signals.sleep(TICK_S)
+            if (conclusion := self._tick_or_fall_back(outcome)) and conclusion.end:
+                return conclusion
+            alerted = self._sleep(long=self.node.steady and not alerted)
         return Conclusion(End.SIGNALLED)
 
     def tick(self, observe: Callable[[Outcome], JobView], outcome: Outcome) -> Conclusion | None:
@@ -112,9 +109,16 @@ class Monitor:
         self._context.publisher.failed_ticks += 1
         return self.tick(self._fallback.observe, outcome)
 
-    def _is_tick_due(self, passed_s: float) -> bool:
+    def _sleep(self, *, long: bool) -> bool:
+        """Returns whether a probe's alert has cut it short."""
+        alerts, signals = self.node.target.heartbeats.alerts, self._context.signals
+        if not long or self._context.publisher.failed_ticks:
+            signals.sleep(TICK_S)
+            return False
         period_s = STEADY_TICK_S if isinstance(self._view, OneNode) else CLUSTER_TICK_S
-        return passed_s >= period_s or not self.node.is_steady()
+        if alerted := signals.sleep(period_s, alerts.socket.fileno()):
+            alerts.clear()
+        return alerted
 
     @property
     def hung(self) -> bool:

@@ -122,11 +122,10 @@ class Node:
         if not detail:
             self.stood_at.clear()
 
-    def is_steady(self) -> bool:
-        """True if every rank moved as usual at the last tick, and none has said otherwise since."""
-        ranks = self.ranks
-        steady = bool(ranks) and all(rank.steady and not rank.activity for rank in ranks)
-        return steady and not self.observer.has_alert()
+    @property
+    def steady(self) -> bool:
+        """True if every rank moves as usual, and will send an alert when it no longer does."""
+        return bool(self.ranks) and all(rank.steady and not rank.activity for rank in self.ranks)
 
     def find_stragglers(self) -> None:
         for event in self._stragglers.update(self.clock.time, self.ranks, self.snapshot.gpus):

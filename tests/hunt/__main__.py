@@ -13,6 +13,10 @@ from tests.hunt import generate, model, render, runner
 from tests.hunt.program import PAUSES, flat
 from tests.support import nccl
 
+ALARMS = (
+    *("replicas_diverged", "weights_not_finite", "steps_skipped"),
+    *("slowdown_detected", "memory_running_out", "disk_running_out"),
+)
 ENDINGS = ("hang_detected", "rank_crashed")
 
 
@@ -41,7 +45,7 @@ def _wrong_name(program, result):
 
 def failure(program, result):
     """What ddpwatch did wrong, if anything. The words before the colon are its kind."""
-    for event in result.named("watchdog_error", "probe_error"):
+    for event in result.named("watchdog_error", "probe_error", *ALARMS):
         return f"own error: {event['message']}"
     return (_wrong_name if program.fault else _harm)(program, result)
 

@@ -9,7 +9,7 @@ from ddpwatch.diagnose import ruin
 from ddpwatch.model import WeightReport, decode, members_of
 from tests.support.harness import ROOT
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.long, pytest.mark.ruined]
 
 ALARMS = ("replicas_diverged", "weights_not_finite", "steps_skipped")
 # The cause, its ranks, and what the message must say.
@@ -25,6 +25,8 @@ RUINED = {
     "nan": ("weights_not_finite", [0, 1, 2], r"`0\.weight` .* at step 21\."),
     "nan_from_the_checkpoint": ("weights_not_finite", [0, 1, 2], r"`0\.weight` .* at step 1\."),
     "nan_in_a_shard": ("weights_not_finite", [0, 1, 2], r"`0\.weight` .* at step 5\."),
+    "bypass_on_a_gpu": ("replicas_diverged", [0, 1, 2], r"not model\.module"),
+    "nan_on_a_gpu": ("weights_not_finite", [0, 1, 2], r"`0\.weight` .* at step \d+\."),
     "skips": ("steps_skipped", [], r"26 steps in a row"),
     "skips_inside_a_fused_optimizer": ("steps_skipped", [], r"26 steps in a row"),
 }
@@ -54,7 +56,9 @@ def test_each_ruin_is_named_with_its_cause_and_no_lookalike_is(launch):
         else:
             cause, ranks, words = RUINED[name]
             right = [s[:2] for s in seen] == [(cause, ranks)] and re.search(words, seen[0][2])
-            right = right and found[0].certain == (name != "always_no_sync")
+            right = right and found[0].certain == (
+                name not in ("always_no_sync", "bypass_on_a_gpu")
+            )
         if not right or any(case["error"] for case in cases):
             wrong[name] = seen, cases[0]["error"]
     assert not wrong

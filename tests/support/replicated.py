@@ -268,6 +268,56 @@ def nan_in_a_shard():
     train(model, steps=9, before=lambda step: step == 4 and model[0].weight.grad.mul_(NAN))
 
 
+class OnGpu(nn.Parameter):
+    is_cpu, is_cuda = False, True
+
+
+class Late:
+    """A CUDA event that the GPU reaches some steps later."""
+
+    def __init__(self):
+        self.queries = 0
+
+    def query(self):
+        self.queries += 1
+        return self.queries > 3
+
+
+def on_a_stand_in_gpu(allowed):
+    reader = sys.modules["_ddpwatch_probe.weights.cuda"]
+    reader.DeviceReader._allocate = lambda _: torch.empty(reader.BUFFER_BYTES, dtype=torch.uint8)
+    reader.DeviceReader._record = lambda *_: Late()
+    checks.configure({"cuda": allowed, "interval_s": 1})
+    checks.configure = lambda _: None  # the watchdog's own setting is off
+    model = DDP(net())
+    for parameter in model.parameters():
+        parameter.__class__ = OnGpu
+    return model
+
+
+@case
+def ok_on_a_gpu():
+    train(on_a_stand_in_gpu(True), steps=72)
+
+
+@case
+def ok_a_gpu_is_left_alone_by_default():
+    model = on_a_stand_in_gpu(False)
+    train(model.module)
+
+
+@case
+def bypass_on_a_gpu():
+    model = on_a_stand_in_gpu(True)
+    train(model.module)
+
+
+@case
+def nan_on_a_gpu():
+    model = on_a_stand_in_gpu(True)
+    train(model, before=lambda step: step == 20 and [p.grad.fill_(NAN) for p in model.parameters()])
+
+
 def scaled(overflows, steps=80, fused=False, **options):
     model = net()
     optimizer = torch.optim.Adam(model.parameters(), fused=fused)
@@ -306,6 +356,7 @@ with open(f"reports-{rank}.jsonl", "w") as file:
         torch.manual_seed(rank)
         reports.clear()
         checks.reset()
+        vars(checks).pop("configure", None)
         checks.configure({"cuda": False, "interval_s": 1})
         each()
         print(

@@ -19,9 +19,9 @@ spec:
       # A hardware fault is not the job's: replace the pod for free.
       - action: Ignore
         onExitCodes: {containerName: trainer, operator: In, values: [75]}
-      # Bad usage would recur. After 123 training has finished, and must not run again.
+      # Bad usage would recur, and so would ruin (122). After 123 training has finished, and must not run again.
       - action: FailJob
-        onExitCodes: {containerName: trainer, operator: In, values: [2, 123]}
+        onExitCodes: {containerName: trainer, operator: In, values: [2, 122, 123]}
       # A crash or a hang. Not FailJob, since this is also how a preempted pod's peers end.
       - action: Count
         onExitCodes: {containerName: trainer, operator: In, values: [1, 124]}
