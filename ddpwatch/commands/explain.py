@@ -1,4 +1,4 @@
-"""`ddpwatch explain INCIDENT`: the diagnosis again, from saved evidence."""
+"""`ddpwatch explain [RUN|INCIDENT]`: how a run ended, and its evidence diagnosed again."""
 
 import io
 import json
@@ -15,12 +15,15 @@ import msgspec
 from ddpwatch import text
 from ddpwatch.diagnose.diagnosis import diagnose
 from ddpwatch.model import Exit, Incident, UsageError, Verdict, decode, encode
-from ddpwatch.report import console
+from ddpwatch.report import console, run_account, run_finder, run_records
 from ddpwatch.report.incidents import incident_file
+from ddpwatch.report.run_records import RunRecord
+from ddpwatch.report.status.history import describe
 from ddpwatch.settings import Settings
 
 MAX_DEPTH = 4
 MAX_FOLDERS = 20_000
+MAX_EARLIER = 8  # incidents that are listed before a run's last
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,19 +36,63 @@ class _Saved:
     timestamp: str = ""
 
 
-def main(arguments: Namespace, _settings: Settings) -> int:
+def main(arguments: Namespace, settings: Settings) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may be ASCII
-    path, as_json = Path(arguments.operand), arguments.json
+    word, as_json = arguments.operand, arguments.json
+    if not word:
+        _explain_run(run_records.find(settings.dir, ""), as_json)
+        return Exit.SUCCESS
+    try:
+        _explain_path(Path(word), as_json)
+    except UsageError as as_path:
+        # A run is often named after its script or its output folder, which hold no incident.
+        try:
+            record = run_records.find(settings.dir, word)
+        except UsageError as as_name:
+            is_path = os.path.lexists(word) or os.sep in word or word.endswith(".json")
+            raise as_path if is_path else as_name from None
+        _explain_run(record, as_json)
+    return Exit.SUCCESS
+
+
+def _explain_path(path: Path, as_json: bool) -> None:
     if path.name in (incident_file.STACKS, incident_file.PAGE) and _has_incident(path.parent):
         path = path.parent
     if _has_incident(path):
         _explain(path / incident_file.FILE, as_json)
+    elif os.path.exists(path / run_finder.EVENTS):
+        _explain_run(run_records.read(path), as_json)
     elif os.path.isdir(path):
         _list(path, as_json)
     else:
         _explain(path, as_json)
-    return Exit.SUCCESS
+
+
+def _explain_run(record: RunRecord, as_json: bool) -> None:
+    """How it ended, its earlier incidents in brief, and the last in full."""
+    folders = [folder for folder, files in _folders(record.folder) if incident_file.FILE in files]
+    if as_json:
+        _print_json([_entry(folder)[0] for folder in folders])
+        return
+    _print([*run_account.lines(record), ""])
+    if not folders:
+        verdict = record.verdict
+        _print([f"no incident is saved of {describe(verdict)}" if verdict else "no incidents"])
+        return
+    *earlier, last = folders
+    if len(earlier) > MAX_EARLIER:
+        left_out = text.count(len(earlier) - MAX_EARLIER, "incident")
+        _print([f"{left_out} left out after the first; --json lists all"])
+        del earlier[1 : 1 - MAX_EARLIER]
+    if earlier:
+        _print([*(line for folder in earlier for line in _entry(folder)[1]), "", "the last:"])
+    try:
+        _explain(last / incident_file.FILE, as_json=False)
+    except UsageError as error:
+        _print([str(error)])
+    else:
+        _print([f"{last / incident_file.STACKS} has every stack and exception in full"])
 
 
 def _has_incident(folder: Path) -> bool:

@@ -1,13 +1,14 @@
-"""`ddpwatch status [--json]`: how the live run is doing, once."""
+"""`ddpwatch status [RUN] [--json]`: how a run is doing, once."""
 
 import io
 import sys
 from argparse import Namespace
+from pathlib import Path
 
 from rich.console import Console
 
-from ddpwatch.model import Exit
-from ddpwatch.report import run_finder
+from ddpwatch.model import Exit, UsageError
+from ddpwatch.report import run_finder, run_records
 from ddpwatch.report.status import screen
 from ddpwatch.report.status.schema import RunStatus, as_json
 from ddpwatch.settings import Settings
@@ -26,11 +27,30 @@ def show(follower: run_finder.Follower, status: RunStatus, console: Console) -> 
     console.print(screen.render(status, console, live=follower.live, silent=follower.silent))
 
 
-def main(arguments: Namespace, settings: Settings) -> int:
-    follower = run_finder.Follower(run_finder.live_run(settings.dir, or_named=True))
+def report(run: Path, *, in_json: bool) -> int:
+    follower = run_finder.Follower(run)
     status = follower.first()
-    if arguments.json:
+    if in_json:
         sys.stdout.write(as_json(status, live=follower.live, stale=follower.silent))
     else:
         show(follower, status, terminal())
     return Exit.FAILED if follower.silent else Exit.SUCCESS
+
+
+def main(arguments: Namespace, settings: Settings) -> int:
+    if word := arguments.operand:
+        is_folder = run_finder.is_run(Path(word))
+        run = Path(word) if is_folder else run_records.find(settings.dir, word).folder
+        return report(run, in_json=arguments.json)
+    try:
+        run = run_finder.live_run(settings.dir, or_named=True)
+    except run_finder.OnlyEndedRuns:
+        latest = run_records.find(settings.dir, "")
+        report(latest.folder, in_json=arguments.json)
+        sys.stdout.flush()
+        # Scripts wait for a job with `while ddpwatch status`, so this must not succeed.
+        raise UsageError(
+            f"no live run in {str(settings.dir)!r}, so this is the latest ({latest.ending});"
+            f" {run_records.suggest('runs', settings.dir)} lists all"
+        ) from None
+    return report(run, in_json=arguments.json)

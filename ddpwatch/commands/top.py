@@ -55,9 +55,10 @@ def main(arguments: Namespace, settings: Settings) -> int:
     for variable in ("COLUMNS", "LINES"):  # which would hide a resize
         os.environ.pop(variable, None)
     console = once.terminal()
+    run = run_finder.live_run(settings.dir, or_named=True)
     if not sys.stdout.isatty() or console.is_dumb_terminal:
-        return once.main(Namespace(json=False), settings)
-    follower = run_finder.Follower(run_finder.live_run(settings.dir, or_named=True))
+        return once.report(run, in_json=False)
+    follower = run_finder.Follower(run)
     status = follower.first()
     signals: list[int] = []
     for number in _LEAVING:

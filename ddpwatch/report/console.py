@@ -76,6 +76,11 @@ def _site(site: Site, verdict: Verdict) -> str:
     return f"{line}  ({where.phase})" if where else line
 
 
+def aligned(rows: Sequence[tuple[str, str]]) -> list[str]:
+    width = max(len(label) for label, _ in rows)
+    return [f"  {label:{width}}  {value}" for label, value in rows]
+
+
 def verdict_lines(
     verdict: Verdict, *rows: tuple[str, str], ranks: Sequence[RankSample] = ()
 ) -> list[str]:
@@ -98,11 +103,7 @@ def verdict_lines(
             table.append((field, value))
     table.append(("likely", advice(verdict)))
     table = [*((label, text.shorten(value, MAX_CHARACTERS)) for label, value in table), *rows]
-    width = max(len(label) for label, _ in table)
-    lines = [
-        f"{verdict.tier}: {text.shorten(verdict.summary, MAX_CHARACTERS)}",
-        *(f"  {label:{width}}  {value}" for label, value in table),
-    ]
+    lines = [f"{verdict.tier}: {text.shorten(verdict.summary, MAX_CHARACTERS)}", *aligned(table)]
     return [text.printable(line) for line in lines]
 
 

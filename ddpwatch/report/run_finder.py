@@ -1,31 +1,39 @@
-"""Run folders, from another process: finding the live one, and sending it requests."""
+"""Run folders, from another process: finding them, and the live one, and sending it requests."""
 
 import contextlib
 import fcntl
+import math
 import os
 import shlex
-import socket
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from ddpwatch import text
 from ddpwatch.background import write_atomically
 from ddpwatch.model import UsageError, decode
 from ddpwatch.report.incidents.incident_file import SchemaHeader
-from ddpwatch.report.run_folder import LOCK, SNOOZE, STATUS, STATUS_REQUEST
+from ddpwatch.report.run_folder import LOCK, SNOOZE, STATUS, STATUS_REQUEST, this_machine
 from ddpwatch.report.status.schema import STATUS_SCHEMA, RunState, RunStatus
 
+EVENTS = "events.jsonl"
 MAX_BYTES = 16 << 20
-MAX_NAMED, MAX_DEPTH, MAX_FOLDERS = 8, 3, 20_000
+MAX_NAMED, MAX_DEPTH, MAX_FOLDERS = 8, 3, 100_000
 LIVE_IF_WRITTEN_S = 120.0
 STATUS_TIMEOUT_S = 3.0
 
 
+def read_file(path: Path, most: int = MAX_BYTES) -> bytes:
+    """Its first `most` bytes. A pipe or a device in its place gives none, and blocks nothing."""
+    with open(
+        path, "rb", 0, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)
+    ) as file:
+        return file.read(min(most, os.fstat(file.fileno()).st_size)) or b""
+
+
 def read_status(run: Path) -> RunStatus:
     """Raises OSError or ValueError."""
-    with (run / STATUS).open("rb") as file:
-        data = file.read(MAX_BYTES)
+    data = read_file(run / STATUS)
     if (schema := decode(data, SchemaHeader).schema) > STATUS_SCHEMA:
         raise ValueError(f"it has schema {schema}; upgrade ddpwatch to read it")
     return decode(data, RunStatus)
@@ -46,42 +54,81 @@ def is_live(run: Path) -> bool:
                 return True
             except OSError:
                 return _written_lately(run)  # there are no locks here
-            elsewhere = os.fsdecode(lock.read(256)) not in ("", socket.gethostname())
-            return elsewhere and _written_lately(run)
+            host, _, boot_id = lock.read(512).partition(b"\n")
+            our_host, our_boot_id = this_machine()
+            here = host in (b"", our_host) or (boot_id and boot_id == our_boot_id)
+            return not here and _written_lately(run)  # another host's lock may not show here
     except OSError:
         return False
 
 
+def has_lock_file(run: Path) -> bool:
+    """A run removes it as it ends."""
+    return os.path.exists(run / LOCK)
+
+
+def unwritten_s(run: Path) -> float:
+    """The age of the run's last write. Not the folder's, which a reader's request renews."""
+    ages_s = [math.inf]
+    for name in (LOCK, STATUS):
+        with contextlib.suppress(OSError):
+            ages_s.append(abs(time.time() - (run / name).stat().st_mtime))
+    return min(ages_s)
+
+
 def _written_lately(run: Path) -> bool:
-    return abs(time.time() - run.stat().st_mtime) < LIVE_IF_WRITTEN_S
+    return unwritten_s(run) < LIVE_IF_WRITTEN_S
 
 
-def _is_run(folder: Path) -> bool:
-    return any(os.path.exists(folder / name) for name in (LOCK, STATUS, "events.jsonl"))
+def is_run(folder: Path) -> bool:
+    return any(os.path.exists(f"{folder}/{name}") for name in (EVENTS, LOCK, STATUS))
 
 
 def _subfolders(folders: Iterable[Path]) -> Iterator[Path]:
     for folder in folders:
         with contextlib.suppress(OSError), os.scandir(folder) as entries:
-            yield from sorted(Path(entry) for entry in entries if os.path.isdir(entry))
+            names = sorted(entry.name for entry in entries if os.path.isdir(entry))
+            yield from (folder / name for name in names)
 
 
-def _search(parent: Path) -> tuple[list[Path], list[Path]]:
-    """The runs below `parent`, oldest first; and the folders that this user can't look into."""
-    runs, unreadable, level = [], [], [parent]
+def _levels(parent: Path, unreadable: list[Path]) -> Iterator[list[Path]]:
+    """The runs at each depth below `parent`. Adds the folders that this user can't look into."""
+    level = [parent]
     for _ in range(MAX_DEPTH):
-        found = list(_subfolders(level))
-        level = []
+        found, runs, level = _subfolders(level), [], []
         for folder in found:
             if not os.access(folder, os.R_OK | os.X_OK):
                 unreadable.append(folder)
-            elif _is_run(folder):
+            elif is_run(folder):
                 runs.append(folder)
             elif len(level) < MAX_FOLDERS:
                 level.append(folder)
-        if runs:
-            break
-    return sorted(runs, key=lambda run: run.name), unreadable
+            else:
+                raise UsageError(
+                    f"{str(parent)!r} holds over {MAX_FOLDERS} folders that are no runs; give the"
+                    " job's own --dir"
+                )
+        yield runs
+
+
+def all_runs(parent: Path) -> tuple[list[Path], list[Path]]:
+    """The runs below `parent`, or else `parent` if it is one; and the unreadable folders."""
+    unreadable: list[Path] = []
+    runs = [run for level in _levels(parent, unreadable) for run in level]
+    return runs or [parent] * is_run(parent), unreadable
+
+
+def about_unreadable(folders: Sequence[Path]) -> str:
+    return f"{text.count(len(folders), 'folder')} can't be read; run this as the job's user"
+
+
+def why_no_runs(parent: Path, unreadable: Sequence[Path]) -> str:
+    if unreadable:
+        return about_unreadable(unreadable)
+    if os.path.isdir(parent) and not os.access(parent, os.R_OK | os.X_OK):
+        return "it can't be read; run this as the job's user"
+    found = "it has no runs" if os.path.isdir(parent) else "there is no such folder"
+    return f"{found}; run this where the job was started, or give the job's own --dir"
 
 
 def _describe(run: Path) -> str:
@@ -94,40 +141,47 @@ def _describe(run: Path) -> str:
         how = "finished" if status.exit_code is None else f"exit code {status.exit_code}"
     else:
         how = f"{status.state} on {status.node}{ranks}" if is_live(run) else "killed"
-    return f"{run.name} ({how})"
+    title = f"{text.shorten(status.job.title, 40)}: " if status.job.title else ""
+    return f"{run.name} ({title}{how})"
+
+
+class OnlyEndedRuns(UsageError):
+    """There are runs, but no live one."""
 
 
 def live_run(parent: Path, *, or_named: bool = False) -> Path:
     """The one live run in `parent`, or `parent` itself, which with `or_named` may have ended."""
     if is_live(parent):
         return parent
-    runs, unreadable = _search(parent)
-    live = [run for run in runs if is_live(run)]
-    if len(live) == 1:
-        return live[0]
-    if live:
-        names = [_describe(run) for run in live[:MAX_NAMED]]
-        names += [f"{len(live) - MAX_NAMED} more"] * (len(live) > MAX_NAMED)
-        raise UsageError(
-            f"{len(live)} live runs: {', '.join(names)}; choose one, as with"
-            f" --dir {shlex.quote(str(live[0]))}"
-        )
+    runs: list[Path] = []
+    unreadable: list[Path] = []
+    for level in _levels(parent, unreadable):
+        live = [run for run in level if is_live(run)]
+        if len(live) == 1:
+            return live[0]
+        if live:
+            names = [_describe(run) for run in live[:MAX_NAMED]]
+            names += [f"{len(live) - MAX_NAMED} more"] * (len(live) > MAX_NAMED)
+            raise UsageError(
+                f"{len(live)} live runs: {', '.join(names)}; choose one, as with"
+                f" --dir {shlex.quote(str(live[0]))}"
+            )
+        runs += level
     if or_named and not runs and os.path.exists(parent / STATUS):
         return parent
-    advice = "give the job's own --dir"
+    no_live_run = f"no live run in {str(parent)!r}"
     if runs:
-        found = f"it has {text.count(len(runs), 'ended run')}, the latest {_describe(runs[-1])}"
-        advice += f", or see that one with `ddpwatch status --dir {shlex.quote(str(runs[-1]))}`"
-    elif not os.path.isdir(parent):
-        found = "there is no such folder"
-    elif not os.access(parent, os.R_OK | os.X_OK):
-        found, advice = "it can't be read", "run this as the job's user"
-    else:
-        found = "that run has ended" if _is_run(parent) else "it has no runs"
-    if unreadable:
-        folders = text.count(len(unreadable), "folder")
-        advice += f". {folders} can't be read; run this as the job's user"
-    raise UsageError(f"no live run in {str(parent)!r}: {found}; {advice}")
+        latest = max(runs, key=lambda run: run.name)
+        raise OnlyEndedRuns(
+            f"{no_live_run}: it has {text.count(len(runs), 'ended run')}, the latest"
+            f" {_describe(latest)}; give the job's own --dir, or see that one with"
+            f" `ddpwatch status --dir {shlex.quote(str(latest))}`"
+            + f". {about_unreadable(unreadable)}"
+            * bool(unreadable)
+        )
+    if is_run(parent):
+        raise UsageError(f"{no_live_run}: that run has ended; give the job's own --dir")
+    raise UsageError(f"{no_live_run}: {why_no_runs(parent, unreadable)}")
 
 
 class Follower:

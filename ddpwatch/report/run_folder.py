@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import itertools
 import json
 import os
@@ -18,6 +19,15 @@ from ddpwatch.model import UsageError
 LOCK, SNOOZE, STATUS_REQUEST, STATUS = ".live", ".snooze", ".look", "status.json"
 SAVE_REQUEST, SAVE_REPLY = ".save", ".saved"
 REQUEST_POLL_S, CLOSE_TIMEOUT_S = 0.3, 1.0
+
+
+@functools.cache
+def this_machine() -> tuple[bytes, bytes]:
+    """Its name, and its kernel's boot id, which containers of other names share with it."""
+    boot_id = b""
+    with contextlib.suppress(OSError):
+        boot_id = Path("/proc/sys/kernel/random/boot_id").read_bytes().strip()
+    return os.fsencode(socket.gethostname()), boot_id
 
 
 def _new_folder(parent: Path) -> str:
@@ -65,6 +75,8 @@ class RunFolder:
 
     def publish_status(self, data: bytes) -> None:
         """May block, or raise OSError."""
+        with contextlib.suppress(OSError):  # a sign of life for other hosts, even on a full disk
+            os.utime(self.path / LOCK)
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         write_atomically(self.path / STATUS, [data])
 
@@ -81,7 +93,7 @@ class RunFolder:
         with contextlib.suppress(OSError):  # some cluster file systems have no locks
             fcntl.flock(lock, fcntl.LOCK_EX)
         with contextlib.suppress(OSError):  # for readers on other hosts, which may not see locks
-            os.write(lock, os.fsencode(socket.gethostname()))
+            os.write(lock, b"\n".join(this_machine()))
         return lock
 
     def _listen(self) -> None:

@@ -1,6 +1,7 @@
 """What lasts for a whole run."""
 
 import contextlib
+import os
 import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from ddpwatch.jobs.reaper import Reaper
 from ddpwatch.jobs.signals import Signals
 from ddpwatch.model import Event, EventName, RunIdentity, WorkAtRisk
 from ddpwatch.observe.heartbeats import Heartbeats
+from ddpwatch.report import job_label
 from ddpwatch.report.events.log import EventLog
 from ddpwatch.report.hooks.dispatch import Hooks
 from ddpwatch.report.incidents.reporter import Reporter
@@ -56,9 +58,11 @@ class RunContext:
             self.identity = RunIdentity(self.folder.id, text.unicode(socket.gethostname()))
             self.events = events = EventLog(self.folder.path, self.identity, settings)
             self._stack.callback(events.close)
-            self.publisher = StatusPublisher(self.folder, events, settings)
+            job = job_label.of_this_job(settings.name, command, os.environ)
+            self.publisher = StatusPublisher(self.folder, events, settings, job)
             self.on_close(self.publisher.close)
-            hooks = Hooks(settings, events, lambda: bool(signals.stops))
+            status, sidecar = self.publisher.status, mode is Mode.SIDECAR
+            hooks = Hooks(settings, events, status, lambda: bool(signals.stops), sidecar=sidecar)
             self.on_close(hooks.close)
             self.reporter = Reporter(self.folder, events, command, hooks.incident_saved)
             self.on_close(self.reporter.close)

@@ -5,6 +5,7 @@ import types
 from dataclasses import replace
 
 from ddpwatch.model import EventName, FinishEvent, RankSample, Snapshot, State, Tier, Verdict
+from ddpwatch.report.job_label import JobLabel
 from ddpwatch.report.run_folder import RunFolder
 from ddpwatch.report.status import publisher
 from ddpwatch.settings import Settings
@@ -20,11 +21,12 @@ class Stage:
         self.now, self.steps = 1000.0, 0
         monkeypatch.setattr(publisher, "time", types.SimpleNamespace(monotonic=lambda: self.now))
         settings = Settings(dir=folder, **settings)
+        job = JobLabel(settings.name, ("python", "train.py"))
         self.run = stack.enter_context(contextlib.closing(RunFolder(folder)))
         self.events = event_log(self.run.path, settings, self.run.id)
         stack.callback(self.events.close)
         self.heard = listen(self.events)
-        self.publisher = publisher.StatusPublisher(self.run, self.events, settings)
+        self.publisher = publisher.StatusPublisher(self.run, self.events, settings, job)
         stack.callback(self.publisher.close)
 
     def named(self, name):

@@ -10,6 +10,7 @@ from ddpwatch.model import (
     AlarmEvent,
     Event,
     EventName,
+    Exit,
     FinishEvent,
     GpuEvent,
     Level,
@@ -28,7 +29,7 @@ from ddpwatch.report.status.schema import (
 
 MAX_ATTEMPTS, MAX_EVENTS, MAX_CAUSES = 50, 20, 100
 MAX_ALARM_CHARACTERS = 1500
-_ENDINGS = {
+OUTCOMES: dict[str, str] = {  # of an attempt, by the event that ends it
     EventName.HANG_DETECTED: "hung",
     EventName.RANK_CRASHED: "crashed",
     EventName.JOB_OVERHEATED: "overheated",
@@ -47,8 +48,10 @@ class RunHistory:
         self.alarms: dict[str, AlarmStatus] = {}  # by name; they are never cleared
         self.gpu_alarms: set[tuple[int | None, str]] = set()  # by the GPU's index
         self.verdict: VerdictStatus | None = None  # reported, and not yet over
+        self.last_verdict: VerdictStatus | None = None  # that meant trouble
         self.state = RunState.STARTING  # never PAUSED, WORKING or STALLED, which come from ticks
         self.exit_code: int | None = None
+        self.command_exit_code: int | None = None
         self.started = 0  # attempts
         self._attempts: deque[AttemptStatus] = deque(maxlen=MAX_ATTEMPTS)
         self._began: float | None = None  # while the last attempt runs
@@ -90,6 +93,7 @@ class RunHistory:
                 self.alarms[name] = AlarmStatus(timestamp, event.level, name, message, count)
             case FinishEvent():
                 self._finish(now, event.exit_code)
+                self.command_exit_code = event.fields.get("command_exit_code")
             case GpuEvent(cleared=EventName() as alarm):
                 self.gpu_alarms.discard((event.gpu_index, alarm))
             case GpuEvent(name=EventName.GPU_FAULT, level=Level.WARNING):
@@ -106,6 +110,8 @@ class RunHistory:
                 self._clear_verdict()
             case Event(EventName.JOB_RESTARTING):
                 self._end(now, "restarted", RunState.RESTARTING)
+            case Event(EventName.LAUNCH_FAILED) if not self._sidecar:
+                self.exit_code = int(Exit.FAILED)  # no `job_finished` may follow
             case Event(EventName.SIDECAR_STARTED):
                 self._sidecar, self.state = True, RunState.WAITING
             case Event(EventName.JOB_STOPPING | EventName.RESTART_CANCELLED):
@@ -157,6 +163,7 @@ class RunHistory:
         self.verdict = verdict = VerdictStatus.of(event.incident.verdict, str(event.folder))
         if name is EventName.STALL_DETECTED and verdict.tier == Tier.WORKING:
             return  # an evaluation or a checkpoint is no trouble
+        self.last_verdict = verdict
         self.goodput.lose()
         if self._counted_cause:
             self.causes -= Counter([self._counted_cause])
@@ -165,8 +172,8 @@ class RunHistory:
         self._counted_cause = cause if has_room else "other"
         self.causes[self._counted_cause] += 1
         if action in _NEXT_STATE:
-            self._end(now, _ENDINGS.get(name, "failed"), _NEXT_STATE[action])
-        elif name in _ENDINGS:
+            self._end(now, OUTCOMES.get(name, "failed"), _NEXT_STATE[action])
+        elif name in OUTCOMES:
             self.state = RunState.HUNG
 
 

@@ -8,20 +8,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from ddpwatch import __version__
 from ddpwatch.model import EventName, State, Tier
-from ddpwatch.report.status.schema import GpuStatus, RankStatus, RunState, RunStatus
+from ddpwatch.report.status.schema import ALARMS, GpuStatus, RankStatus, RunState, RunStatus
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 MAX_READING_AGE_S = 30.0  # no tick runs between attempts, and old readings would seem new
 MAX_CULPRITS = 64
-# Their counters start at 0, since Prometheus sees no increase in a series that starts at 1.
-ALARMS = (
-    EventName.REPLICAS_DIVERGED,
-    EventName.WEIGHTS_NOT_FINITE,
-    EventName.STEPS_SKIPPED,
-    EventName.SLOWDOWN_DETECTED,
-    EventName.MEMORY_RUNNING_OUT,
-    EventName.DISK_RUNNING_OUT,
-)
 GPU_ALARMS = (
     EventName.GPU_HOT,
     EventName.GPU_THROTTLING,
@@ -77,6 +68,7 @@ def _run(status: RunStatus, healthy: bool) -> Iterator[Metric]:
         ("lost_seconds_total", "Time lost to stalls, crashes and restarts.", totals.lost_s),
     ):
         yield _family(name, meaning, [({}, value)])
+    # Each starts at 0, since Prometheus sees no increase in a series that starts at 1.
     counts = dict.fromkeys(map(str, ALARMS), 0) | {a.event: a.count for a in status.alarms}
     alarms = [({"alarm": name}, count) for name, count in counts.items()]
     yield _family("alarms_total", "Alarms about a job that goes on, by event.", alarms)

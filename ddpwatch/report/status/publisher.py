@@ -5,11 +5,13 @@ import os
 import threading
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import datetime, timezone
 
 from ddpwatch import text
 from ddpwatch.model import Event, EventName, Snapshot, Tier, Verdict, WorkAtRisk
 from ddpwatch.report.events.log import EventLog
+from ddpwatch.report.job_label import JobLabel
 from ddpwatch.report.run_folder import RunFolder
 from ddpwatch.report.status import summary
 from ddpwatch.report.status.history import RunHistory
@@ -25,8 +27,8 @@ class StatusPublisher:
     """Create it on the loop's thread, whose health /healthz reports. The loop calls `show`, which
     does no I/O and never raises. Other threads write status.json and serve HTTP."""
 
-    def __init__(self, run: RunFolder, events: EventLog, settings: Settings) -> None:
-        self._run, self._events = run, events
+    def __init__(self, run: RunFolder, events: EventLog, settings: Settings, job: JobLabel) -> None:
+        self._run, self._events, self._job = run, events, job
         self._lock = threading.Lock()  # never held over I/O, nor while an event is emitted
         self._history, self._latest = RunHistory(time.monotonic()), LatestTick()
         self._closing = False
@@ -36,9 +38,10 @@ class StatusPublisher:
             from ddpwatch.report.status.server import MetricsServer  # few runs need its libraries
 
             self._server = MetricsServer(
-                settings.metrics, self.status, lambda: self._latest.at, lambda: self.failed_ticks
+                settings.metrics, self._served, lambda: self._latest.at, lambda: self.failed_ticks
             )
         events.listeners.append(self._on_event)
+        run.status_requested.set()  # so that `runs` knows the job, however soon it is killed
         self._writer = threading.Thread(target=self._publish, daemon=True)
         self._writer.start()
 
@@ -101,7 +104,14 @@ class StatusPublisher:
                 tuple(history.events),
                 latest.at_risk if history.watching else None,
                 tuple(history.alarms.values()),
+                history.last_verdict,
+                self._job,
+                history.command_exit_code,
             )
+
+    def _served(self) -> RunStatus:
+        """The port has no password, and a command may hold a secret that looks like none."""
+        return replace(self.status(), job=replace(self._job, command=None))
 
     def _state(self, verdict: VerdictStatus | None, pause: str | None) -> RunState:
         state = self._history.state

@@ -1,14 +1,23 @@
 """A run's status: what `status --json`, `/status` and status.json hold."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 
 from ddpwatch import text
-from ddpwatch.model import StrEnum, Verdict, WorkAtRisk
+from ddpwatch.model import EventName, StrEnum, Verdict, WorkAtRisk
+from ddpwatch.report.job_label import JobLabel
 
 STATUS_SCHEMA = 1
+ALARMS = (
+    EventName.REPLICAS_DIVERGED,
+    EventName.WEIGHTS_NOT_FINITE,
+    EventName.STEPS_SKIPPED,
+    EventName.SLOWDOWN_DETECTED,
+    EventName.MEMORY_RUNNING_OUT,
+    EventName.DISK_RUNNING_OUT,
+)
 
 
 class RunState(StrEnum):
@@ -154,6 +163,9 @@ class RunStatus:
     events: tuple[RecentEvent, ...] = ()
     at_risk: WorkAtRisk | None = None
     alarms: tuple[AlarmStatus, ...] = ()
+    last_verdict: VerdictStatus | None = None  # that meant trouble, though it may be over
+    job: JobLabel = field(default_factory=JobLabel)
+    command_exit_code: int | None = None
 
 
 def as_json(status: RunStatus, **more: object) -> str:

@@ -59,7 +59,8 @@ def _heading(status: RunStatus, live: bool, silent: bool) -> Iterator[Text]:
         detail = f"no progress for {_time(status.stalled_s)}"
     badge = _line(f" {state.upper()} ", f"{style} bold reverse")
     yield _line("").append(badge).append(_line(f" {detail}" if detail else ""))
-    yield _line(f"run {status.run_id} on {status.node}, attempt {status.attempt}")
+    name = f" ({text.shorten(status.job.title, 40)})" if status.job.title else ""
+    yield _line(f"run {status.run_id}{name} on {status.node}, attempt {status.attempt}")
     yield _line(summary.time_spent(status.totals))
     if status.at_risk:
         yield _line(f"at risk: {work_at_risk(status.at_risk)}")

@@ -80,7 +80,7 @@ def test_a_run_without_incidents_is_no_error_but_another_folder_is(explain, tmp_
     with pytest.raises(UsageError, match="no incident or run"):
         explain(tmp_path)
     shutil.copy(SAMPLE_RUN / "events.jsonl", tmp_path)
-    assert explain(tmp_path).out.startswith("no incidents")
+    assert "no incident is saved of deadlock" in explain(tmp_path).out
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -137,7 +137,7 @@ def test_refusals_name_the_file_and_the_cause(explain, tmp_path, make, words):
         explain(tmp_path / "x.json")
 
 
-@pytest.mark.parametrize("words", [(), ("",), (SAMPLE, SAMPLE), (SAMPLE, "--jsn")])
+@pytest.mark.parametrize("words", [("",), (SAMPLE, SAMPLE), (SAMPLE, "--jsn")])
 def test_bad_arguments(explain, words):
     with pytest.raises(UsageError, match=r"^explain"):
         explain(*words)

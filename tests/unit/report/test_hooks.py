@@ -14,14 +14,20 @@ from ddpwatch import text
 from ddpwatch.model import SCHEMA, Action, Incident, Tier, UsageError, Verdict
 from ddpwatch.report.hooks import dispatch, webhook
 from ddpwatch.report.hooks.hook_command import HookCommand
+from ddpwatch.report.hooks.notices import Notice
+from ddpwatch.report.hooks.payload import payload
+from ddpwatch.report.job_label import JobLabel
+from ddpwatch.report.status.schema import RunState, RunStatus
 from ddpwatch.settings import Settings
 from tests.support import servers
 from tests.support.events import event_log
 from tests.support.harness import wait_for
+from tests.support.status import staged
 
 VERDICT = Verdict(Tier.SILENT, "sleep", (1,), summary="rank 1 sleeps")
 STALL = Incident(SCHEMA, 0, Action.REPORT, VERDICT, (), run_id="r", node="n", outcome="none yet")
 KILL = replace(STALL, action=Action.KILL, outcome="stopped 2 ranks")
+STATUS = RunStatus(1, "r", "n", 9, "", RunState.FINISHED, exit_code=124)
 
 
 @pytest.fixture
@@ -36,7 +42,7 @@ def start(tmp_path, monkeypatch):
             settings, failures = Settings(**options), []
             events = stack.enter_context(contextlib.closing(event_log(tmp_path, settings)))
             events.listeners.append(lambda event, _: failures.append(event.message))
-            return dispatch.Hooks(settings, events, stopping), failures
+            return dispatch.Hooks(settings, events, lambda: STATUS, stopping), failures
 
         yield start
 
@@ -56,10 +62,11 @@ def shell(script):
 def test_job_text_stays_inside_slacks_code_block(pieces):
     said = "".join(pieces)
     incident = replace(KILL, verdict=replace(VERDICT, summary=said, advice=said, gpu=said))
-    body = webhook.payload(Path("incident-1"), incident)
-    assert not set("<>") & set(json.dumps(body))
-    title, block, rest = body["text"].split("```")
-    assert (title, rest) == ("ddpwatch: silent in run r, attempt 0\n", "")
+    job = JobLabel(said, (said,), said, said, said, said)
+    message = payload(Notice(incident, Path("incident-1")), replace(STATUS, job=job))["text"]
+    assert not set("<>") & set(message)
+    title, block, rest = message.split("```")
+    assert (title.split("`")[::2], rest) == (["ddpwatch: ", ": silent (run r, attempt 0)\n"], "")
     assert "stopped 2 ranks" in block
 
 
@@ -103,7 +110,7 @@ def test_a_webhooks_answers(start, statuses, posts, said):
         failures = tell(start(notify=f"http://ann:hunter2@{server.address}/T0/B0?k=v"))
     assert [post.path for post in server.posts] == ["/T0/B0?k=v"] * posts
     assert server.posts[0].headers["Authorization"] == "Basic YW5uOmh1bnRlcjI="
-    failure = f"--notify failed for incident-1: http://{server.address} ({said})"
+    failure = f"--notify failed for the ending: http://{server.address} ({said})"
     assert failures == ([failure] if said else [])
 
 
@@ -111,9 +118,22 @@ def test_a_webhook_that_never_answers_is_given_up(start, monkeypatch):
     monkeypatch.setattr(webhook.Webhook, "limit_s", 0.1)
     with contextlib.closing(servers.Http(None)) as server:
         both, failures = start(notify=f"http://{server.address}")
-        both.incident_saved(Path("incident-1"), KILL)
+        both.incident_saved(Path("incident-1"), STALL)
         assert "timed out" in wait_for(lambda: failures)[0]
         both.close()
+
+
+def test_a_recovery_is_posted_while_the_job_goes_on(tmp_path, monkeypatch):
+    monkeypatch.setattr(dispatch, "FOLLOW_UP_S", 0.01)
+    with contextlib.closing(servers.Http()) as server, staged(tmp_path, monkeypatch) as stage:
+        settings = Settings(notify=f"http://{server.address}")
+        hooks = dispatch.Hooks(settings, stage.events, stage.publisher.status, lambda: False)
+        stage.start()
+        hooks.incident_saved(Path("incident-1"), STALL)
+        wait_for(lambda: server.posts)
+        stage.train(40)
+        assert wait_for(lambda: server.posts[1:])[0].json["outcome"] == "recovered"
+        hooks.close()
 
 
 def test_the_command_gets_the_folder_as_one_word_and_no_probe_or_token(start, monkeypatch):

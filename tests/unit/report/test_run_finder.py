@@ -65,10 +65,9 @@ def test_nothing_there(tmp_path, name, found):
         cli.dispatch(["status", f"--dir={tmp_path / name}"])
 
 
-@pytest.mark.parametrize("command", ["top", "status"])
-def test_a_stray_argument(command):
+def test_a_stray_argument():
     with pytest.raises(UsageError, match=r"--dir DIR, not 'x'"):
-        cli.dispatch([command, "x"])
+        cli.dispatch(["top", "x"])
 
 
 @pytest.mark.parametrize(
@@ -103,7 +102,8 @@ def test_where_locks_tell_nothing_a_run_is_live_while_it_writes(ended, monkeypat
 
     monkeypatch.setattr(fcntl, "flock", no_locks)
     assert run_finder.is_live(ended)
-    os.utime(ended, (0, 0))
+    for path in ended.iterdir():
+        os.utime(path, (0, 0))
     assert not run_finder.is_live(ended)
 
 

@@ -1,0 +1,81 @@
+"""A notice as JSON that Slack's incoming webhooks accept."""
+
+from collections.abc import Iterator
+
+from ddpwatch import text
+from ddpwatch.report import console
+from ddpwatch.report.hooks.notices import Notice, Sequel
+from ddpwatch.report.status import history, summary
+from ddpwatch.report.status.endings import launch_failure
+from ddpwatch.report.status.schema import RunStatus
+
+MAX_RANKS = 256
+# Slack reads mentions and links only between < and >.
+_ESCAPES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
+
+
+def _news(notice: Notice, status: RunStatus) -> str:
+    code = "" if status.exit_code is None else f" with exit code {status.exit_code}"
+    match notice:
+        case Notice(sequel=Sequel.RECOVERED):
+            return "recovered, and is training again"
+        case Notice(sequel=Sequel.FINISHED):
+            recovered = "recovered and " * bool(status.last_verdict and not status.exit_code)
+            alarms = f", but had {text.count(len(status.alarms), 'alarm')}" * bool(status.alarms)
+            return f"{recovered}finished{code}{alarms}"
+        case Notice(sequel=Sequel.STOPPED):
+            return f"stopped by a signal{code}"
+        case Notice(sequel=Sequel.GAVE_UP):
+            return f"gave up{code}"
+    if notice.incident:
+        return str(notice.incident.verdict.tier)
+    return str(notice.alarm.name) if notice.alarm else ""
+
+
+def _details(notice: Notice, status: RunStatus) -> Iterator[str]:
+    if incident := notice.incident:
+        lines = console.incident_lines(incident, f"{incident.node}:{notice.folder}/")
+        yield from (text.shorten(text.conceal(line), 400) for line in lines)
+    elif notice.alarm:
+        yield from console.alarm_lines(notice.alarm.name, notice.alarm.message)
+    elif status.last_verdict:
+        yield f"last verdict: {history.describe(status.last_verdict)}"
+    if notice.sequel:
+        yield from filter(None, [launch_failure(status)])
+        yield from (f"alarm: {alarm.event}" for alarm in status.alarms)
+        yield f"{text.count(status.attempt + 1, 'attempt')}; {summary.time_spent(status.totals)}"
+    if notice.untold:
+        yield f"not posted: {text.count(notice.untold, 'more verdict')}; see `ddpwatch explain`"
+    rows = [*status.job.rows(), ("node", status.node)]
+    yield ""
+    yield from console.aligned([(label, text.shorten(value, 300)) for label, value in rows])
+
+
+def payload(notice: Notice, status: RunStatus) -> dict[str, object]:
+    """In `text`, what comes from the job is escaped, and stands between backticks."""
+    job, incident = status.job, notice.incident
+    attempt = incident.attempt if incident else status.attempt
+    name = text.printable(text.shorten(job.title or job.command_line or "the job", 80))
+    title = "ddpwatch: `{}`: {}".format(name.replace("`", "'"), _news(notice, status))
+    block = "\n".join(map(text.printable, _details(notice, status))).replace("```", "'''")
+    message = f"{title} (run {status.run_id}, attempt {attempt})\n```\n{block}\n```"
+    return {
+        "text": message.translate(_ESCAPES),
+        "run_id": status.run_id,
+        "node": status.node,
+        "attempt": attempt,
+        "name": job.name,
+        "user": job.user,
+        "command": job.command,
+        "job_id": job.job_id,
+        "job_name": job.job_name,
+        "action": incident and incident.action,
+        "tier": incident and incident.verdict.tier,
+        "cause": incident and incident.verdict.cause,
+        "culprits": incident.verdict.culprits[:MAX_RANKS] if incident else (),
+        "suspects": incident.verdict.suspects[:MAX_RANKS] if incident else (),
+        "incident": notice.folder and text.unicode(str(notice.folder)),
+        "alarm": notice.alarm and notice.alarm.name,
+        "outcome": notice.sequel,
+        "exit_code": status.exit_code if notice.sequel else None,
+    }

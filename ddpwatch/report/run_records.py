@@ -1,0 +1,154 @@
+"""Past and live runs, as `runs`, `explain` and `status` find them. A damaged one hides no other."""
+
+import contextlib
+import difflib
+import itertools
+import re
+import shlex
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta, timezone
+from pathlib import Path
+
+from ddpwatch import text
+from ddpwatch.model import EventName, UsageError, decode
+from ddpwatch.report import run_finder
+from ddpwatch.report.incidents import incident_file
+from ddpwatch.report.incidents.archive import Archive
+from ddpwatch.report.job_label import JobLabel
+from ddpwatch.report.run_folder import STATUS
+from ddpwatch.report.status import from_events, history
+from ddpwatch.report.status.endings import RunEnding, ending_of, launch_failure
+from ddpwatch.report.status.schema import RunState, RunStatus, VerdictStatus
+from ddpwatch.settings import Settings
+
+NOT_ANSWERING = "not_answering"
+SILENT_S = 60.0  # a live run writes its status every 10 s
+MAX_INCIDENT_BYTES = 4 << 20  # that are read only for the command of an old run
+_RUN_ID = re.compile(r"(\d{4})(\d\d)(\d\d)-(\d\d)(\d\d)(\d\d)-[0-9a-f]+", re.ASCII)
+_TO_THE_SECOND = slice(len("20260102-030405"))
+
+
+@dataclass(frozen=True, slots=True)
+class RunRecord:
+    folder: Path
+    run_id: str
+    ending: str  # a RunEnding; of a live run, its state or NOT_ANSWERING
+    live: bool
+    status: RunStatus | None
+    error: str | None  # why status.json can't be read; `status` is then what the events tell
+
+    @property
+    def job(self) -> JobLabel:
+        return self.status.job if self.status else JobLabel()
+
+    @property
+    def started(self) -> str | None:
+        found = _RUN_ID.fullmatch(self.run_id)
+        return found and "{}-{}-{}T{}:{}:{}Z".format(*found.groups())
+
+    @property
+    def verdict(self) -> VerdictStatus | None:
+        """The latest that meant trouble. An old run has it only among its attempts."""
+        if not self.status:
+            return None
+        ended = (attempt.verdict for attempt in reversed(self.status.attempts))
+        return self.status.last_verdict or next(filter(None, ended), None)
+
+    @property
+    def causes(self) -> list[tuple[str, str]]:
+        """Each as a name and in words, that which ended the run first."""
+        if not self.status:
+            return []
+        found = [(alarm.event, alarm.event) for alarm in self.status.alarms]
+        if verdict := self.verdict:
+            found.insert(0, (verdict.cause, history.describe(verdict)))
+        if failure := launch_failure(self.status):
+            found.insert(0, (str(EventName.LAUNCH_FAILED), failure))
+        return found
+
+    def goes_by(self, word: str) -> bool:
+        return word in (self.job.name, self.job.job_id, self.job.job_name)
+
+
+@dataclass(frozen=True, slots=True)
+class _OldCommand:
+    command: tuple[str, ...] | None = None
+
+
+def _with_command(run: Path, status: RunStatus) -> RunStatus:
+    """The first release saved the command only with an incident."""
+    if status.job.command is None:
+        with contextlib.suppress(OSError, ValueError):
+            path = run / Archive.name(1) / incident_file.FILE
+            command = decode(run_finder.read_file(path, MAX_INCIDENT_BYTES), _OldCommand).command
+            return replace(status, job=JobLabel(command=command))
+    return status
+
+
+def read(run: Path) -> RunRecord:
+    live = run_finder.is_live(run)  # before the read: a run unlocks after its last write
+    status, error = None, None
+    try:
+        status = run_finder.read_status(run)
+    except (OSError, ValueError) as problem:
+        reason = problem.strerror if isinstance(problem, OSError) else problem
+        error = text.shorten(f"can't read {STATUS}: {reason}", 200)
+        with contextlib.suppress(OSError):
+            status = from_events.status_of(run_finder.read_file(run / run_finder.EVENTS))
+    ending: str = RunEnding.KILLED if status or run_finder.has_lock_file(run) else RunEnding.UNKNOWN
+    if status and status.state is RunState.FINISHED:
+        ending, live = ending_of(status), False
+    elif live and run_finder.unwritten_s(run) > SILENT_S:
+        ending = NOT_ANSWERING
+    elif live:
+        ending = status.state if status else RunState.STARTING
+    # A folder that was renamed still knows its id.
+    run_id = status.run_id if status and not _RUN_ID.fullmatch(run.name) else run.name
+    status = status and _with_command(run, status)
+    return RunRecord(run, text.unicode(run_id), str(ending), live, status, error)
+
+
+def _began(record: RunRecord) -> datetime:
+    """Finer than the id, which has whole seconds."""
+    with contextlib.suppress(ValueError, OverflowError):
+        if status := record.status:
+            written = datetime.fromisoformat(status.timestamp.replace("Z", "+00:00"))
+            return written.astimezone(timezone.utc) - timedelta(seconds=status.totals.duration_s)
+    return datetime.min.replace(tzinfo=timezone.utc)
+
+
+def _second(run: Path) -> str:
+    run_id = run.name if _RUN_ID.fullmatch(run.name) else read(run).run_id
+    return run_id[_TO_THE_SECOND] if _RUN_ID.fullmatch(run_id) else ""
+
+
+def newest_first(runs: Iterable[Path]) -> Iterator[RunRecord]:
+    """Reads no more of them than are taken."""
+    ordered = sorted(((_second(run), run) for run in runs), key=lambda pair: pair[0], reverse=True)
+    for _, together in itertools.groupby(ordered, key=lambda pair: pair[0]):
+        yield from sorted((read(run) for _, run in together), key=_began, reverse=True)
+
+
+def suggest(words: str, parent: Path) -> str:
+    """A command that reads the same runs."""
+    where = "" if parent == Settings().dir else f" --dir {shlex.quote(str(parent))}"
+    return f"`ddpwatch {words}{where}`"
+
+
+def find(parent: Path, word: str) -> RunRecord:
+    """The run with that id, or else the latest of that name or job. With no word, the latest."""
+    runs, unreadable = run_finder.all_runs(parent)
+    if exact := [run for run in runs if run.name == word]:
+        return read(exact[0])
+    known: set[str | None] = set()
+    for record in newest_first(runs):
+        if not word or word == record.run_id or record.goes_by(word):
+            return record
+        known |= {record.run_id, record.job.title}
+    if not runs:
+        found = run_finder.why_no_runs(parent, unreadable)
+        raise UsageError(f"no run {f'{word!r} ' * bool(word)}in {str(parent)!r}: {found}")
+    close = difflib.get_close_matches(word, filter(None, known), 1)
+    advice = f"did you mean {close[0]!r}?" if close else f"{suggest('runs', parent)} lists them"
+    raise UsageError(f"no run in {str(parent)!r} has the name or id {word!r}; {advice}")
