@@ -22,8 +22,8 @@ _TOLD = {
 }
 _SIGNALS = {128 + number: number.name for number in signal.Signals}
 _MEANINGS: dict[str, str] = {
-    RunEnding.KILLED: "ddpwatch was killed outright, or its machine was lost. The scheduler's record"
-    " (`sacct`, `kubectl describe pod`) or `dmesg` may show a time limit or a lack of memory",
+    RunEnding.KILLED: "ddpwatch was killed outright, or its machine was lost. Look for a time"
+    " limit or a lack of memory in `sacct`, `kubectl describe pod` or `dmesg`",
     RunEnding.HUNG_AT_EXIT: "training finished, but a rank hung while exiting",
     RunEnding.HARDWARE: "a hardware fault: try another node, and run `ddpwatch doctor` on this one",
     NOT_ANSWERING: "ddpwatch is suspended, its disk is full, or its machine was lost just now",

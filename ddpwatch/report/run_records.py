@@ -24,6 +24,7 @@ from ddpwatch.settings import Settings
 
 NOT_ANSWERING = "not_answering"
 SILENT_S = 60.0  # a live run writes its status every 10 s
+NODES_START_WITHIN = timedelta(minutes=1)
 MAX_INCIDENT_BYTES = 4 << 20  # that are read only for the command of an old run
 _RUN_ID = re.compile(r"(\d{4})(\d\d)(\d\d)-(\d\d)(\d\d)(\d\d)-[0-9a-f]+", re.ASCII)
 _TO_THE_SECOND = slice(len("20260102-030405"))
@@ -130,6 +131,18 @@ def newest_first(runs: Iterable[Path]) -> Iterator[RunRecord]:
         yield from sorted((read(run) for _, run in together), key=_began, reverse=True)
 
 
+def _most_telling(latest: RunRecord, earlier: Iterable[RunRecord]) -> RunRecord:
+    """Each node of a job has its own run, and an alarm may be in only one of them."""
+    job, began = (latest.job.name, latest.job.job_id), _began(latest)
+    if not latest.status or not any(job):
+        return latest
+    by_node = {latest.status.node: latest}
+    for record in itertools.takewhile(lambda r: began - _began(r) < NODES_START_WITHIN, earlier):
+        if record.status and (record.job.name, record.job.job_id) == job:
+            by_node.setdefault(record.status.node, record)
+    return max(by_node.values(), key=lambda record: len(record.causes))
+
+
 def suggest(words: str, parent: Path) -> str:
     """A command that reads the same runs."""
     where = "" if parent == Settings().dir else f" --dir {shlex.quote(str(parent))}"
@@ -142,9 +155,11 @@ def find(parent: Path, word: str) -> RunRecord:
     if exact := [run for run in runs if run.name == word]:
         return read(exact[0])
     known: set[str | None] = set()
-    for record in newest_first(runs):
-        if not word or word == record.run_id or record.goes_by(word):
+    for record in (records := newest_first(runs)):
+        if word == record.run_id:
             return record
+        if not word or record.goes_by(word):
+            return _most_telling(record, records)
         known |= {record.run_id, record.job.title}
     if not runs:
         found = run_finder.why_no_runs(parent, unreadable)

@@ -237,4 +237,4 @@ def test_a_sidecar_with_no_trainer_is_healthy_and_waiting(launch):
     assert "WAITING" in launch.ddpwatch("status", f"--dir={pod.folder}").finish(0).stdout
     sidecar.process.terminate()
     sidecar.finish(128 + signal.SIGTERM)
-    assert "(finished)" in launch.ddpwatch("status", f"--dir={pod.folder}").finish(2).stderr
+    assert "FINISHED" in launch.ddpwatch("status", f"--dir={pod.folder}").finish(2).stdout

@@ -108,6 +108,14 @@ def test_a_name_gives_its_latest_run_and_no_name_the_latest_of_all(store, say, c
     assert json.loads(capsys.readouterr().out)["run_id"] == last.name
 
 
+def test_of_a_jobs_nodes_the_one_with_the_alarm_is_explained(store, say):
+    leader = store("a", events=[NAN]) / "status.json"
+    store("a")
+    assert NAN.message not in say("explain", "a")  # on one node, it is an earlier job
+    leader.write_text(leader.read_text().replace('"node": "host"', '"node": "leader"'))
+    assert NAN.message in say("explain", "a")
+
+
 @pytest.mark.parametrize("command", ["explain", "status"])
 def test_a_wrong_name_is_answered_with_the_nearest(store, command):
     with pytest.raises(UsageError, match=r"no run 'baselin' in .*no such folder"):
