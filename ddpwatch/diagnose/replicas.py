@@ -67,7 +67,9 @@ class Series:
         self._waiting = {step: r for step, r in self._waiting.items() if step > self._compared}
         self._names = {step: n for step, n in self._names.items() if step in self._waiting}
 
-    def _compare(self, now: float, readings: Readings, names: tuple[str, ...], members: int) -> None:
+    def _compare(
+        self, now: float, readings: Readings, names: tuple[str, ...], members: int
+    ) -> None:
         prints = list(readings)
         rewritten = [each.rewritten for each in prints]
         # A rank that trained alone and then sent its weights is at another step than it seems.

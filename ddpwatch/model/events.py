@@ -114,6 +114,8 @@ class VerdictEvent(Event):
 class AlarmEvent(Event):
     """A job that goes on is ruined or at risk. It is also notified, counted and kept in view."""
 
+    relayed: bool = False  # another node raised it, and has notified
+
 
 @dataclass(frozen=True, kw_only=True)
 class GpuEvent(Event):

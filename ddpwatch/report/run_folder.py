@@ -18,7 +18,8 @@ from ddpwatch.model import UsageError
 
 LOCK, SNOOZE, STATUS_REQUEST, STATUS = ".live", ".snooze", ".look", "status.json"
 SAVE_REQUEST, SAVE_REPLY = ".save", ".saved"
-REQUEST_POLL_S, CLOSE_TIMEOUT_S = 0.3, 1.0
+REQUEST_POLL_S, IDLE_POLL_S, CLOSE_TIMEOUT_S = 0.3, 1.0, 1.0
+ATTENDED_S = 60.0  # after a request, more are likely
 
 
 @functools.cache
@@ -60,6 +61,7 @@ class RunFolder:
         self._save_wanted = False
         self._save_reply: bytes | None = None
         self._closed = threading.Event()
+        self._attended_until = time.monotonic() + 5 * IDLE_POLL_S
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
 
@@ -97,7 +99,9 @@ class RunFolder:
         return lock
 
     def _listen(self) -> None:
-        while not self._closed.wait(REQUEST_POLL_S):
+        while not self._closed.wait(
+            REQUEST_POLL_S if time.monotonic() < self._attended_until else IDLE_POLL_S
+        ):
             with contextlib.suppress(OSError, ValueError):
                 self._take_requests()
         for name in (LOCK, STATUS_REQUEST, SNOOZE, SAVE_REQUEST, SAVE_REPLY):
@@ -109,6 +113,8 @@ class RunFolder:
 
     def _take_requests(self) -> None:
         names = os.listdir(self.path)
+        if not {STATUS_REQUEST, SAVE_REQUEST, SNOOZE}.isdisjoint(names):
+            self._attended_until = time.monotonic() + ATTENDED_S
         if LOCK not in names:  # the folder was deleted, and has been made again
             old, self._lock = self._lock, self._take_lock()
             os.close(old)

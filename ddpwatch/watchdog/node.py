@@ -163,7 +163,8 @@ class Node:
 
     def emit(self, event: Event) -> None:
         if event.name in ruin.ALARMS:  # another leader, or the next attempt, would find it again
-            self._events.once(AlarmEvent(event.name, event.message, event.fields))
+            relayed = not isinstance(event, AlarmEvent)  # the store keeps no subclass
+            self._events.once(AlarmEvent(event.name, event.message, event.fields, relayed=relayed))
             return
         self._context.emit(event)
         if event.name is EventName.STALL_CLEARED:

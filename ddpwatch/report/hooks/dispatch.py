@@ -120,7 +120,7 @@ class _PostQueue(_HookQueue):
             self.put("the ending", partial(self._webhook.follow_up, exiting=True))
 
     def _on_event(self, event: Event, _timestamp: str) -> None:
-        if isinstance(event, AlarmEvent):
+        if isinstance(event, AlarmEvent) and not event.relayed:
             self.put(str(event.name), partial(self._webhook.alarm, event))
 
     def _follow(self) -> None:

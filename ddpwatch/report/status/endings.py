@@ -20,7 +20,7 @@ class RunEnding(StrEnum):
 _BY_EXIT_CODE: dict[int | None, RunEnding] = {
     Exit.SUCCESS: RunEnding.FINISHED,
     Exit.HARDWARE: RunEnding.HARDWARE,
-    122: RunEnding.RUINED,
+    Exit.RUINED: RunEnding.RUINED,
     Exit.HUNG_AT_EXIT: RunEnding.HUNG_AT_EXIT,
     Exit.HUNG: RunEnding.HUNG,
 }
