@@ -1,7 +1,9 @@
 """Which step a rescue would be of, on real tensors and optimizers in this process."""
 
 import contextlib
+import gc
 import types
+import weakref
 
 import pytest
 import torch
@@ -155,3 +157,31 @@ def test_only_what_is_learnt_must_be_free_of_infinities(key, value, sound):
         else pytest.raises(RescueError, match=f"model.{key} is not")
     ):
         rescue_file.check_finite(state, ("model.w.",))
+
+
+def test_buffers_that_are_replaced_or_resized_are_rescued_as_they_were():
+    loop = Loop()
+    layer = loop.model[1]
+    changes = [
+        lambda: layer.register_buffer("seen", torch.arange(3.0)),
+        lambda: layer.seen.resize_(5).fill_(2),
+        lambda: setattr(layer, "seen", torch.ones(2, 2)),
+        lambda: setattr(layer.running_mean, "data", torch.randn(200)),
+    ]
+    for change in changes:
+        change()
+        loop.train(1)
+        expected = plain(loop.model.state_dict())
+        loop.forward()
+        layer.seen.add_(1)
+        assert plain(loop.rescue()[1]["model"]) == expected
+
+
+def test_parameters_can_still_be_swapped_and_are_freed_with_the_model():
+    loop = Loop()
+    loop.train(2)
+    torch.utils.swap_tensors(loop.model[0].bias, torch.nn.Parameter(torch.ones(200)))
+    weight, mean = weakref.ref(loop.model[0].weight), weakref.ref(loop.model[1].running_mean)
+    del loop.model, loop.optimizer
+    gc.collect()
+    assert weight() is None and mean() is None

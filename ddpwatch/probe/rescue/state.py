@@ -14,6 +14,7 @@ from typing import Any, Callable
 
 from .. import frames
 from . import models
+from .buffers import BufferCopier, BufferCopy
 from .copies import StateCopy
 from .cuda import QueuedStep, finished_on_gpu
 from .models import RescueError, torch
@@ -31,7 +32,7 @@ def _reference(thing: Any) -> Callable[[], Any]:
 class Boundary:
     """The small part of the state after `step` steps."""
 
-    def __init__(self, step: int, buffers: StateCopy, versions: int) -> None:
+    def __init__(self, step: int, buffers: BufferCopy, versions: int) -> None:
         self.step, self.buffers, self.versions = step, buffers, versions
         self.objects: dict[str, StateCopy] = {}
         self.groups: dict[str, list[dict[str, Any]]] = {}  # each optimizer's hyperparameters
@@ -57,9 +58,10 @@ class TrainingState:
         modules = [o for o in objects.values() if isinstance(o, torch().nn.Module)]
         self.layers = {id(m) for each in modules for m in each.modules() if m._parameters}
         model = torch().nn.Module() if model is None else model
-        self._parameters = [weakref.ref(parameter) for parameter in model.parameters()]
-        self._buffered = [(n, weakref.ref(m)) for n, m in model.named_modules() if m._buffers]
-        self._on_free = weakref.ref(model, lambda _: self._boundaries.clear())
+        # Not weak references to the parameters, which would make torch refuse to swap them.
+        self._parameters = [module._parameters for module in model.modules() if module._parameters]
+        self._buffers = BufferCopier(model)
+        self._on_free = weakref.ref(model, self._let_go)
         self._boundaries: collections.deque[Boundary] = collections.deque(
             maxlen=MAX_QUEUED_STEPS if cuda else 1
         )
@@ -67,6 +69,11 @@ class TrainingState:
         self.pinned: list[Any] = []
         self.updating = False
         self._next: Boundary | None = self._after_update()
+
+    def _let_go(self, _model: object) -> None:
+        self._boundaries.clear()
+        self._buffers.clear()
+        self._parameters = []
 
     @property
     def alive(self) -> bool:
@@ -88,7 +95,7 @@ class TrainingState:
 
     @property
     def has_buffers(self) -> bool:
-        return bool(self._buffered)
+        return bool(self._buffers)
 
     def objects(self) -> dict[str, Any]:
         return {name: reference() for name, reference in self._objects.items()}
@@ -111,18 +118,13 @@ class TrainingState:
 
     def _versions(self) -> int:
         """Changes with any in-place write to a parameter, except one through `.data`."""
-        return sum([p._version for reference in self._parameters if (p := reference()) is not None])
+        return sum(
+            [p._version for each in self._parameters for p in each.values() if p is not None]
+        )
 
     def _after_update(self) -> Boundary:
         """Buffers are copied now, since the next forward pass changes them."""
-        buffers = {
-            f"{path}.{name}".lstrip("."): buffer
-            for path, reference in self._buffered
-            if (module := reference()) is not None
-            for name, buffer in module._buffers.items()
-            if buffer is not None and name not in module._non_persistent_buffers_set
-        }
-        return Boundary(self.step, StateCopy(buffers), self._versions())
+        return Boundary(self.step, self._buffers.copy(), self._versions())
 
     def _fill(self, boundary: Boundary) -> Boundary:
         for name in self._others:
@@ -216,9 +218,8 @@ class TrainingState:
             boundary.queued.check_not_overwritten()
         latest = boundary.step == self.step and not self.updating
         weights = boundary.versions == self._versions() if latest else bool(boundary.queued)
-        if not weights or not all(
-            c.is_intact() for c in (boundary.buffers, *boundary.objects.values())
-        ):
+        copies = all(copy.is_intact() for copy in boundary.objects.values())
+        if not (weights and copies and boundary.buffers.is_intact()):
             raise RescueError(f"the state has been changed in place since step {boundary.step}")
 
     def state_dicts(self, boundary: Boundary) -> dict[str, Any]:
@@ -226,7 +227,8 @@ class TrainingState:
         found = {name: copy.value for name, copy in boundary.objects.items()}
         if (model := models.model_in(self.objects())) is not None:
             live = model.state_dict()
-            values = [boundary.buffers.value.get(key, value) for key, value in live.items()]
+            buffers = boundary.buffers.by_key()
+            values = [buffers.get(key, value) for key, value in live.items()]
             found["model"] = dict(zip(models.plain_keys(model, list(live)), values))
         for name in self._optimizers:
             saved = found[name] = self._objects[name]().state_dict()
