@@ -14,7 +14,7 @@ from pathlib import Path
 from ddpwatch import attempt
 from ddpwatch.model import DetailLevel, UsageError, decode
 from ddpwatch.observe import procfs
-from ddpwatch.observe.heartbeats import PACKAGE, REQUEST, Heartbeats, ProcessId, copy_probe
+from ddpwatch.observe.heartbeats import REQUEST, Heartbeats, ProcessId, copy_probe
 
 SIDECAR_LOCK, CLAIMED_BYTE = "sidecar.lock", 0x64647077  # must match the probe's constants
 GPU_PACKAGE = "_ddpwatch_gpus"
@@ -43,30 +43,24 @@ def _copy_sampler(folder: Path) -> None:
 def install(folder: Path) -> None:
     """Each file is replaced whole, so a running trainer is not disturbed. Raises OSError."""
     folder.mkdir(parents=True, exist_ok=True)
-    packages = [
-        Path(PACKAGE),
-        Path(PACKAGE, "rescue"),
-        Path(GPU_PACKAGE),
-        Path(GPU_PACKAGE, "sampler"),
-    ]
-    for package in (folder / name for name in packages):
-        if package.is_symlink():
-            package.unlink()
-        package.mkdir(exist_ok=True)
-        package.chmod(0o755)
     _make_heartbeat_folder(folder)
     with tempfile.TemporaryDirectory(prefix=".install-", dir=folder) as scratch:
         draft = Path(scratch)
         copy_probe(draft)
         _copy_sampler(draft / GPU_PACKAGE)
-        files = sorted(file for name in packages for file in (draft / name).glob("*.py"))
+        files = sorted(draft.glob("*/**/*.py"))
+        for package in sorted({folder / file.parent.relative_to(draft) for file in files}):
+            if package.is_symlink():
+                package.unlink()
+            package.mkdir(exist_ok=True)
+            package.chmod(0o755)
+            shutil.rmtree(package / "__pycache__", ignore_errors=True)
         if not (folder / SIDECAR_LOCK).is_file():  # a running sidecar holds it
             (draft / SIDECAR_LOCK).touch()
             files.append(draft / SIDECAR_LOCK)
         for file in (*files, draft / "sitecustomize.py"):
             file.chmod(0o644)
             file.replace(folder / file.relative_to(draft))
-    shutil.rmtree(folder / PACKAGE / "__pycache__", ignore_errors=True)
 
 
 @dataclass(frozen=True, slots=True)
