@@ -1,9 +1,10 @@
 """Finds the line at which a step has gained time, from stacks sampled before and after."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
+from statistics import fmean
 from typing import NamedTuple
 
 from ddpwatch.diagnose import phases
@@ -14,6 +15,9 @@ _WAITS_IN = ("/torch/distributed/", "/torch/autograd/", "/torch/nn/parallel/", "
 MIN_Z = 2.0
 MIN_SHARE = 0.25  # of the time gained
 WAITS_ALIKE = 0.4  # ranks whose waiting differs by less, as a share of the time gained
+PARTS, MIN_LOCKED_STEP_S = 5, 0.22
+
+Place = tuple[str, int]
 
 
 class StackSample(NamedTuple):
@@ -24,15 +28,17 @@ class StackSample(NamedTuple):
     innermost: Frame
     loader: bool
     waiting: float  # by the probe's own count, the share of time since the last sample
+    age_s: float  # since the last step
 
 
-def take(rank: int, frames: Sequence[Frame], waiting: float) -> StackSample:
+def take(rank: int, frames: Sequence[Frame], waiting: float, age_s: float) -> StackSample:
     loader = False
     for frame in frames:
         if phases.is_users(frame.file):
-            return StackSample(rank, frame, frames[0], loader, waiting)
+            return StackSample(rank, frame, frames[0], loader, waiting, age_s)
         loader = loader or frame.file.endswith("/torch/utils/data/dataloader.py")
-    return StackSample(rank, phases.users_frame(frames) or frames[0], frames[0], loader, waiting)
+    frame = phases.users_frame(frames) or frames[0]
+    return StackSample(rank, frame, frames[0], loader, waiting, age_s)
 
 
 @lru_cache(maxsize=256)
@@ -46,38 +52,65 @@ def _waiting(samples: Sequence[StackSample]) -> float:
     return (counted or sum(_may_wait_in(s.innermost.file) for s in samples)) / len(samples)
 
 
-def _place(sample: StackSample) -> tuple[str, int]:
+def _place(sample: StackSample) -> Place:
     return sample.frame.file, sample.frame.line
 
 
+def _shares(samples: Sequence[StackSample], step_s: float) -> tuple[Counter[Place], bool]:
+    """Each line's part of the samples, and whether these cover the whole step.
+
+    If even steps keep time with the heartbeat, most samples fall in one part of the step. So
+    each part gets the same weight.
+    """
+    parts: defaultdict[int, list[Place]] = defaultdict(list)
+    even = step_s > MIN_LOCKED_STEP_S and fmean(s.age_s < 1.05 * step_s for s in samples) > 0.95
+    for sample in samples:
+        parts[min(PARTS - 1, int(sample.age_s / step_s * PARTS)) * even].append(_place(sample))
+    shares: Counter[Place] = Counter()
+    for places in parts.values():
+        shares.update({p: n * len(samples) // len(places) for p, n in Counter(places).items()})
+    return shares, not even or sum(len(places) > 1 for places in parts.values()) == PARTS
+
+
 def find(
-    before: Sequence[StackSample], after: Sequence[StackSample], before_s: float, after_s: float
+    before: Sequence[StackSample],
+    after: Sequence[StackSample],
+    before_s: float,
+    after_s: float,
+    *,
+    patient: bool,
 ) -> SlowLine:
-    """Only the ranks that wait least count, since the others lose their time to those."""
+    """Only the ranks that wait least count, since the others lose their time to those.
+
+    With `patient`, a line is named only if the samples cover the whole step.
+    """
     by_rank: dict[int, list[StackSample]] = {}
     for sample in after:
         by_rank.setdefault(sample.rank, []).append(sample)
     waiting = {rank: _waiting(samples) for rank, samples in by_rank.items()}
     least, gained_s = min(waiting.values(), default=0.0), after_s - before_s
     ranks = sorted(r for r in waiting if waiting[r] <= least + WAITS_ALIKE * gained_s / after_s)
-    old = Counter(_place(sample) for sample in before if sample.rank in ranks)
-    new = Counter(_place(sample) for rank in ranks for sample in by_rank[rank])
-    if not old or not new or gained_s <= 0:
-        return SlowLine(None, 0.0, tuple(ranks), least)
+    unknown = SlowLine(None, 0.0, tuple(ranks), least)
+    before, after = ([s for s in part if s.rank in ranks] for part in (before, after))
+    if not before or not after or gained_s <= 0:
+        return unknown
+    (old, _), (new, covered) = _shares(before, before_s), _shares(after, after_s)
+    if patient and not covered:
+        return unknown
 
-    def added_s(place: tuple[str, int], z: float = 0.0) -> float:
+    def added_s(place: Place, z: float = 0.0) -> float:
         """Less `z` standard errors."""
         was, now = old[place] / old.total(), new[place] / new.total()
         error = math.sqrt(
-            before_s**2 * max(was * (1 - was), 1 / old.total()) / old.total()
-            + after_s**2 * now * (1 - now) / new.total()
+            before_s**2 * max(was * (1 - was), 1 / len(before)) / len(before)
+            + after_s**2 * now * (1 - now) / len(after)
         )
         return now * after_s - was * before_s - z * error
 
     place = max(new, key=lambda place: added_s(place, MIN_Z))
     if added_s(place, MIN_Z) <= 0 or added_s(place) < MIN_SHARE * gained_s:
-        return SlowLine(None, 0.0, tuple(ranks), least)
-    there = [s for rank in ranks for s in by_rank[rank] if _place(s) == place]
+        return unknown
+    there = [s for s in after if _place(s) == place]
     inside, count = Counter(
         s.innermost.function if s.innermost != s.frame else None for s in there
     ).most_common(1)[0]

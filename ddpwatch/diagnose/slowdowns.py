@@ -55,7 +55,7 @@ def _judge(run: SlowRun, cpu: CpuUse, steps: range, rounds: int, gpu: str | None
         [stack for interval in part for stacks in interval.samples for stack in stacks]
         for part in (run.before, run.after)
     )
-    line = slow_lines.find(old, new, before_s, after_s)
+    line = slow_lines.find(old, new, before_s, after_s, patient=rounds < MAX_ROUNDS)
     measured = [interval.step_s for interval in run.after if interval.last_step > steps.start]
     low_s = quantiles(measured, n=4, method="inclusive")[0] if len(measured) > 1 else 0.0
     own_s = low_s - (cpu.denied_s + SHARED_CPU_LOSS * cpu.running_s) / len(steps)
@@ -97,7 +97,7 @@ def _time(seconds: float) -> str:
 
 def _advice(slowdown: Slowdown) -> str:
     if slowdown.gpu:
-        return f"{text.shorten(slowdown.gpu, 120)}: check its cooling and power"
+        return f"Meanwhile {text.shorten(slowdown.gpu, 120)}: check its cooling and power"
     if slowdown.line.loader:
         return "Data arrives too slowly: check the storage, or raise num_workers"
     if slowdown.line.waiting > 0.5:

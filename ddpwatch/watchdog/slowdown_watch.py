@@ -51,9 +51,10 @@ class SlowdownWatch:
             old = self._sampled.get(rank, beat)
             if beat.samples > old.samples:
                 waiting = (beat.wait_samples - old.wait_samples) / (beat.samples - old.samples)
+                age_s = max(0.0, beat.at - (beat.stepped_at or 0.0))
                 for thread in beat.threads:
                     if thread.training and thread.frames:
-                        stacks.append(slow_lines.take(rank, thread.frames, waiting))
+                        stacks.append(slow_lines.take(rank, thread.frames, waiting, age_s))
         self._sampled, times = beats, self._finder.times
         if paused:
             times.skip()
