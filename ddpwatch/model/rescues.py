@@ -10,6 +10,7 @@ class CheckpointUse:
     path: str
     at: float  # on the wall clock: when it was saved, or a loaded file's time of change
     progress: int = 0  # the attempt's steps and heartbeats by then
+    renamed: bool = False  # it was written under another name
 
 
 class RescueResult(StrEnum):

@@ -65,6 +65,9 @@ class Heartbeat:
     env_local_rank: int | None = None
     store_port: int | None = None
     steps: int = 0
+    stepped_at: float | None = None  # on the clock of `at`; compiled steps don't set it
+    last_step_s: float = 0.0
+    loop: int = 0  # changes when another training loop takes the steps
     heartbeats: int = 0
     collectives: int | None = None
     last_collective: int | None = None

@@ -85,6 +85,7 @@ class CheckpointLog:
                     for at, p in changed
                     if at >= save["at"] - 1
                 ]
+                save["renamed"] = bool(new)
                 save["path"] = frames.text(max(new)[2] + rest, 1000) if new else save["path"]
                 return
             path, rest = folder, f"/{os.path.basename(path)}{rest}"

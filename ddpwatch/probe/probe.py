@@ -24,6 +24,7 @@ from .graphs import Graphs
 from .identity import RankIdentity, environment
 from .mailbox import Mailbox
 from .recorder import Recorder
+from .step_timer import StepTimer
 from .thread_sampler import TrainingThreadSampler
 
 if TYPE_CHECKING:
@@ -71,6 +72,7 @@ class Probe:
         self._main = get_ident()
         self._recorder = Recorder(self._graphs)
         self._sampler = TrainingThreadSampler()
+        self._step_timer = StepTimer()
         self._empty_loader = EmptyLoaderWatch()
         self._identity = RankIdentity(self._main, self._forked, self._torchrun)
         self._stepping_threads: set[int] = set()
@@ -143,6 +145,7 @@ class Probe:
 
     def _stepped(self, optimizer: Any) -> None:
         self.steps += 1
+        self._step_timer.note(optimizer)
         self._ending.handled = exceptions.mark(sys.exc_info()[1])
         if self.steps < 8 or not self.steps & 63:
             self._start()
@@ -396,6 +399,9 @@ class Probe:
             "look": detail,
             "stacks": stacks,
             "steps": self.steps,
+            "stepped_at": self._step_timer.stepped_at,
+            "last_step_s": self._step_timer.last_step_s,
+            "loop": self._step_timer.loop,
             "heartbeats": self.heartbeats,
             "collectives": recorder.completed,
             "last_collective": recorder.latest,
