@@ -7,6 +7,7 @@ from ddpwatch.model.events import Event, EventName
 from ddpwatch.model.gpus import Throttle
 from ddpwatch.model.messages import DetailLevel, Effort, End, Outcome
 from ddpwatch.model.ranks import Spans
+from ddpwatch.model.trends import Slowdown
 from ddpwatch.model.verdicts import Action, Decision, Verdict
 
 
@@ -134,6 +135,7 @@ class NodeStatus:
     world: int | None = None
     summary: NodeSummary = NodeSummary()
     counts: tuple[StragglerCounts, ...] = ()
+    slowdown: Slowdown | None = None
     answered: int | None = None  # the request that its details answer
     veto: Decision | None = None  # why it can't restart
     command: LeaderCommand | None = None  # the leader's

@@ -17,6 +17,7 @@ from ddpwatch.watchdog.multinode.session import ClusterSession
 from ddpwatch.watchdog.node import Node
 from ddpwatch.watchdog.one_node import OneNode
 from ddpwatch.watchdog.rescues import Rescues
+from ddpwatch.watchdog.trends import Trends
 
 TICK_S = 0.25
 FEW_RANKS = 4
@@ -34,7 +35,7 @@ class Monitor:
         restarts: Restarts,
         rescues: Rescues,
     ) -> None:
-        self._rescues = rescues
+        self._rescues, self._trends = rescues, Trends(context, session)
         self._context, self.node, self._session, self._restarts = context, node, session, restarts
         self._view: OneNode | ClusterMonitor = OneNode(context, node)
         self._fallback = ExitCodeFallback(context, session)
@@ -77,6 +78,8 @@ class Monitor:
         node.update(outcome)
         with contained(self._context.events):
             self._rescues.update(node)
+        with contained(self._context.events):
+            self._trends.update(node)
         alone = isinstance(self._view, OneNode)
         if alone and (client := self._session.discover(node.observer.beats(), node.ranks)):
             self._view = ClusterMonitor(self._context, node, self._session, client)
