@@ -46,7 +46,7 @@ class Heartbeat:
     at: float  # on the machine's monotonic clock
     steady: bool = False  # it moves as usual, so the next report may take a second
     progress_at: float | None = None  # when the probe last saw a counter move
-    stepped_at: float | None = None  # of the last optimizer step or heartbeat()
+    counted_at: float | None = None  # when `steps` or `heartbeats` last went up
     parent: int = 0
     job: str | None = None  # under a sidecar, the topmost Python process of its ancestry
     probe_tid: int = 0
@@ -70,6 +70,9 @@ class Heartbeat:
     env_local_rank: int | None = None
     store_port: int | None = None
     steps: int = 0
+    stepped_at: float | None = None  # on the clock of `at`; compiled steps don't set it
+    last_step_s: float = 0.0
+    loop: int = 0  # changes when another training loop takes the steps
     heartbeats: int = 0
     collectives: int | None = None
     last_collective: int | None = None

@@ -222,7 +222,7 @@ def _from_beat(sample: RankSample, beat: Heartbeat, now: float) -> RankSample:
         steady=fresh and beat.steady,
         idle_s=_since(beat.progress_at, beat.at if fresh and beat.steady else now) or 0.0,
         progress_s=_since(beat.progress_at, now),
-        stepped_s=_since(beat.stepped_at, now),
+        stepped_s=_since(beat.counted_at, now),
         paused=f"rank {sample.rank} is {pause}" if beat.paused else None,
         distributed=beat.distributed,
         timeout_s=beat.timeout_s,

@@ -25,6 +25,7 @@ from .identity import RankIdentity, environment
 from .mailbox import Mailbox
 from .pace import Pace
 from .recorder import Recorder
+from .step_timer import StepTimer
 from .thread_sampler import TrainingThreadSampler
 from .weights.checks import WeightChecks
 
@@ -79,8 +80,9 @@ class Probe:
         self._recorder = Recorder(self._graphs)
         self._sampler = TrainingThreadSampler()
         self._pace = Pace(monotonic())
-        self._stepped_at: float | None = None
+        self._counted_at: float | None = None
         self._served: dict[str, Any] = {}  # the last request that was acted on
+        self._step_timer = StepTimer()
         self._empty_loader = EmptyLoaderWatch()
         self._identity = RankIdentity(self._main, self._forked, self._torchrun)
         self._stepping_threads: set[int] = set()
@@ -149,13 +151,14 @@ class Probe:
 
     def heartbeat(self) -> None:
         self.heartbeats += 1
-        self._stepped_at = monotonic()
+        self._counted_at = monotonic()
         self._ending.handled = exceptions.mark(sys.exc_info()[1])
         self._start()
 
     def _stepped(self, optimizer: Any, _args: object, _kwargs: object) -> None:
         self.steps += 1
-        self._stepped_at = monotonic()
+        self._counted_at = monotonic()
+        self._step_timer.note(optimizer)
         self._ending.handled = exceptions.mark(sys.exc_info()[1])
         if self.steps < 8 or not self.steps & 63:
             self._start()
@@ -317,7 +320,7 @@ class Probe:
         if self._compiled.taken:  # at least one, inside a compiled graph
             self._compiled.taken, self.has_compiled_steps = False, True
             self.steps += 1
-            self._stepped_at = monotonic()
+            self._counted_at = monotonic()
         if self._rescuer:
             self._rescuer.poll(request.get("rescue", {}), self._mailbox.name)
         if (
@@ -468,10 +471,13 @@ class Probe:
             "at": now,
             "steady": self._pace.steady,
             "progress_at": self._pace.progress_at,
-            "stepped_at": self._stepped_at,
+            "counted_at": self._counted_at,
             "look": detail,
             "stacks": stacks,
             "steps": self.steps,
+            "stepped_at": self._step_timer.stepped_at,
+            "last_step_s": self._step_timer.last_step_s,
+            "loop": self._step_timer.loop,
             "heartbeats": self.heartbeats,
             "collectives": recorder.completed,
             "last_collective": recorder.latest,
