@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-__all__ = ["attempt", "heartbeat", "pause", "resume"]
+__all__ = ["attempt", "heartbeat", "pause", "resume", "watch"]
 __version__ = "0.1.0"
 
 _PROBE = "_ddpwatch_probe"
@@ -58,3 +58,14 @@ def resume(step: int, **objects: object) -> int:
     if not hasattr(probe, "resume") or "torch" not in sys.modules or probe is None:
         return step
     return int(probe.resume(operator.index(step), objects))
+
+
+def watch() -> None:
+    """Starts a watcher for this process, where no launcher can be put in front, as in a notebook.
+
+    It reports the line of a stall, and ends nothing. A second call does nothing more, and nor does
+    one under the watchdog. Where it can't work, it warns.
+    """
+    from ddpwatch.watcher import start
+
+    start.once(_PROBE)

@@ -18,6 +18,7 @@ class _RankProgress:
     step_at: float | None = None
     worked_at: float | None = None
     under_way: bool = False
+    was_idle: bool = False
     gaps: deque[float] = field(default_factory=lambda: deque(maxlen=64))
     step_s: float | None = None
     longest_step_s: float | None = None
@@ -34,6 +35,13 @@ class RankHistory:
             r.pid: self._records.get(r.pid) or _RankProgress(r, now, now, now) for r in ranks
         }
         return tuple(self._update(now, rank, self._records[rank.pid]) for rank in ranks)
+
+    def start_afresh(self, now: float) -> None:
+        """The job is idle. The time until its next progress is no stall so far, and no step."""
+        for record in self._records.values():
+            record.progress_at = record.quiet_since = record.phase_since = now
+            record.step_at = record.worked_at = None
+            record.under_way, record.was_idle = False, True
 
     def _update(self, now: float, rank: RankSample, record: _RankProgress) -> RankSample:
         rank = replace(rank, phase=phases.phase(rank))
@@ -53,7 +61,9 @@ class RankHistory:
         if advanced and record.under_way:
             record.gaps.append(now - record.progress_at)
         # Before training starts, imports are the only progress there is.
-        if advanced or (not rank.steps and not rank.heartbeats and rank.modules > last.modules):
+        record.was_idle = record.was_idle and not stepped
+        starting = record.was_idle or not (rank.steps or rank.heartbeats)
+        if advanced or (starting and rank.modules > last.modules):
             record.progress_at = now
             record.under_way = record.under_way or advanced
             # A background thread's collectives don't excuse a training thread that stands still.
@@ -77,4 +87,5 @@ class RankHistory:
             gap_s=sorted(record.gaps)[len(record.gaps) * 3 // 4] if record.gaps else None,
             step_s=record.step_s,
             longest_step_s=record.longest_step_s,
+            was_idle=record.was_idle,
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ddpwatch.diagnose import work
+from ddpwatch.diagnose import idle, work
 from ddpwatch.diagnose.holdouts import WORKING_S
 from ddpwatch.model import DetailLevel, Phase, RankSample, State
 from ddpwatch.model.nodes import NodeSummary
@@ -32,6 +32,8 @@ def take(ranks: Sequence[RankSample]) -> NodeSummary:
         ),
         stopped=all(rank.state is State.STOPPED for rank in live),
         pause=next(filter(None, map(_pause, live)), None),
+        idle=next(filter(None, map(idle.of, live)), None),
+        awaits_work=all(idle.of(rank) or idle.follows(rank) for rank in live),
     )
 
 
@@ -39,7 +41,8 @@ def pause(summaries: Sequence[NodeSummary]) -> str | None:
     if reason := next((summary.pause for summary in summaries if summary.pause), None):
         return reason
     live = [summary for summary in summaries if summary.live]
-    return "the whole job is suspended" if live and all(p.stopped for p in live) else None
+    suspended = live and all(summary.stopped for summary in live)
+    return "the whole job is suspended" if suspended else idle.pause(summaries)
 
 
 def detail(summaries: Sequence[NodeSummary]) -> DetailLevel:
@@ -48,7 +51,9 @@ def detail(summaries: Sequence[NodeSummary]) -> DetailLevel:
     limit = min(4.0, max(0.75, min(2 * gap_s, gap_s + 0.6)))
     waiting = any((summary.waiting_s or 0) >= limit for summary in live)
     blocked = any((summary.blocked_s or 0) >= limit for summary in live)
-    if not live or not (waiting or blocked or all(summary.idle_s >= limit for summary in live)):
+    # Only a detailed report says that a rank is idle.
+    still = idle.pause(summaries) or all(summary.idle_s >= limit for summary in live)
+    if not live or not (waiting or blocked or still):
         return DetailLevel.STATUS
     # Entries cost the GIL for tens of milliseconds, and matter only if somebody waits.
     return (

@@ -10,7 +10,8 @@ from ddpwatch.model import Failure, Frame, Phase, RankSample, Thread, Where
 
 _INSTALLED = re.compile(r"/(site|dist)-packages/")
 _LIBRARY = re.compile(
-    r"^<(?!string>|stdin>)|/lib(64)?/python3[.\d]*t?/(?!(site|dist)-packages/)|/torchinductor_|/bin/\w*(torchrun|accelerate)$"
+    r"^<(?!string>|stdin\b|console>|i?python-input-|pyshell#)"
+    r"|/lib(64)?/python3[.\d]*t?/(?!(site|dist)-packages/)|/torchinductor_|/bin/\w*(torchrun|accelerate)$"
     r"|/torch/(nn|autograd|optim|utils|distributed|cuda|multiprocessing|_\w+)[/.]"
 )
 _FRAMEWORK = re.compile(

@@ -112,7 +112,8 @@ def due(verdict: Verdict, ranks: Sequence[RankSample], settings: Settings, held_
     report_s = max(REPORT_S, 5 * usual_gap_s(ranks))
     if verdict.tier is not Tier.WORKING:
         return Due.REPORT if min(verdict.quiet_s, verdict.stalled_s) >= report_s else Due.NOTHING
-    starting = not any(rank.steps or rank.heartbeats for rank in ranks) and not verdict.waiting
-    if starting and verdict.cause != Cause.LOADER_EMPTY:
+    # A cell or a request that has yet to take a step may be loading data, as a script does first.
+    starting = all(rank.was_idle or not (rank.steps or rank.heartbeats) for rank in ranks)
+    if starting and not verdict.waiting and verdict.cause != Cause.LOADER_EMPTY:
         report_s = max(report_s, STARTUP_REPORT_S)
     return Due.REPORT if verdict.stalled_s >= report_s else Due.NOTHING

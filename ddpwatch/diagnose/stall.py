@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ddpwatch import text
-from ddpwatch.diagnose import policy
+from ddpwatch.diagnose import idle, policy
 from ddpwatch.diagnose.policy import Due
 from ddpwatch.diagnose.verdicts import place
 from ddpwatch.model import Event, EventName, RankSample, Tier, Verdict
@@ -20,13 +20,20 @@ class Clock:
         self._last = now
         self._pause: str | None = None
 
+    @property
+    def idle(self) -> bool:
+        """Whether it stands still because the job waits for work."""
+        return self._pause in idle.PAUSES.values()
+
     def advance(self, now: float) -> None:
         if self._pause is None:
             self.time += min(now - self._last, LONGEST_TICK_S)
         self._last = now
 
     def set_pause(self, reason: str | None) -> Event | None:
-        before, self._pause = self._pause, reason
+        before = None if self.idle else self._pause
+        self._pause = reason
+        reason = None if self.idle else reason
         if reason and not before:
             return Event(EventName.JOB_PAUSED, f"paused: {reason}; the clocks stand still")
         return Event(EventName.JOB_RESUMED, "the pause is over") if before and not reason else None

@@ -8,6 +8,7 @@ from ddpwatch.model.gpus import Throttle
 from ddpwatch.model.messages import DetailLevel, Effort, End, Outcome
 from ddpwatch.model.ranks import Spans
 from ddpwatch.model.verdicts import Action, Decision, Verdict
+from ddpwatch.model.waits import Idle
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +44,8 @@ class NodeSummary:
     stopping: bool = False  # the pause is because a node was signalled
     overheating: bool = False
     clash: bool = False  # two processes claim one rank
+    idle: Idle | None = None  # of some live rank
+    awaits_work: bool = False  # every live rank is idle, or waits for another to pass work on
 
 
 @dataclass(frozen=True, slots=True)

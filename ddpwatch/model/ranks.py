@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ddpwatch.model.base import StrEnum
 from ddpwatch.model.failures import Failure, Frame
-from ddpwatch.model.waits import Awaited, InitArgs
+from ddpwatch.model.waits import Awaited, Idle, InitArgs
 
 
 class State(StrEnum):
@@ -51,6 +51,7 @@ class Thread:
     awaits_process: bool = False  # it waits on a lock or a queue that another process can release
     started_by_script: bool = False
     catches: bool = False  # a group has a short timeout, and this thread would survive it
+    idle: Idle | None = None  # it waits for work, and no other thread of its process is at any
 
 
 @dataclass(frozen=True, slots=True)
@@ -206,6 +207,7 @@ class RankSample:
     gap_s: float | None = None  # usual time between signs of progress
     step_s: float | None = None
     longest_step_s: float | None = None
+    was_idle: bool = False  # the job has been idle since this rank's last step
 
     # The end
     ended_s: float | None = None  # since the script ended or the process died

@@ -30,6 +30,13 @@ class WaitKind(StrEnum):
     EMPTY_LOADER = "empty loader"
 
 
+class Idle(StrEnum):
+    """What a process with nothing to do waits for."""
+
+    USER = "user"
+    REQUEST = "request"
+
+
 @dataclass(frozen=True, slots=True)
 class Awaited:
     kind: WaitKind

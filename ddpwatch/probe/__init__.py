@@ -9,12 +9,15 @@ import os
 
 from .probe import Probe
 
+ONLY_WATCHED = "only-watched"  # a file beside the probe, if `ddpwatch.watch()` put it there
 _probe: Probe | None = None
+_may_rescue = True
 
 
 def start(folder: str) -> None:
-    global _probe
+    global _probe, _may_rescue
     if os.path.isdir(folder):
+        _may_rescue = not os.path.exists(os.path.join(os.path.dirname(folder), ONLY_WATCHED))
         _probe = Probe(folder)
         _probe.install()
 
@@ -30,4 +33,10 @@ def pause(change: int) -> None:
 
 
 def resume(step: int, objects: dict[str, object]) -> int:
-    return _probe.resume(step, objects) if _probe else step
+    return _probe.resume(step, objects) if _probe and _may_rescue else step
+
+
+def relay_to_stderr(descriptor: int) -> None:
+    from . import stderr_relay
+
+    stderr_relay.start(descriptor)

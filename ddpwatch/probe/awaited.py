@@ -39,6 +39,12 @@ def _address(value: object) -> str:
     return _words(value)
 
 
+def descriptor(value: object) -> int:
+    """Of a socket; -1 for anything else."""
+    native = getattr(sys.modules.get("_socket"), "socket", None)
+    return int(native.fileno(value)) if native and issubclass(type(value), native) else -1
+
+
 def _socket(kind: str, value: object) -> _Found:
     native = getattr(sys.modules.get("_socket"), "socket", None)
     if native is None or not issubclass(type(value), native):
@@ -47,7 +53,7 @@ def _socket(kind: str, value: object) -> _Found:
         address = (native.getsockname if kind == "accept" else native.getpeername)(value)
     except OSError:
         address = ""
-    return {"kind": kind, "name": _address(address)}
+    return {"kind": kind, "name": _address(address), "descriptor": descriptor(value)}
 
 
 def _named(kind: str, name: str) -> Callable[[_Scope], _Found]:
@@ -84,8 +90,10 @@ def _future(scope: _Scope) -> _Found:
     return workers.executor(scope) or {"kind": "future"}
 
 
-def _pipe(_: _Scope) -> _Found:
-    return {"kind": "pipe", "pids": workers.children()}
+def _pipe(scope: _Scope) -> _Found:
+    handle = _field(scope, "_handle")
+    number = handle if type(handle) is int else -1
+    return {"kind": "pipe", "pids": workers.children(), "descriptor": number}
 
 
 def _thread(scope: _Scope) -> _Found:

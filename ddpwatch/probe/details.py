@@ -14,7 +14,7 @@ DEFAULT_TIMEOUT_S = 600  # torch's shortest default; a script that sets less may
 
 
 def threads(
-    current: dict[int, FrameType], training: int, recorder: Recorder, still_s: float
+    current: dict[int, FrameType], training: int, recorder: Recorder, still_s: float, idle: str
 ) -> dict[str, Any]:
     known, idents = frames.python_threads(), frames.distinct(current, training)
     timeouts = [group.timeout_s for group in recorder.known.by_name.values() if group.timeout_s]
@@ -32,7 +32,11 @@ def threads(
             waits = thread["awaits_work"] or "/torch/distributed/" in frame.f_code.co_filename
             if short_timeout and (waits or ident == training):
                 thread["catches"] = source.catches_timeout(frames.walk(frame))
+        if idle and ident == training:
+            thread["idle"] = idle
         described.append(thread)
+    if idle and training not in current:  # at Python's own prompt
+        described.insert(0, {"name": "MainThread", "training": True, "idle": idle})
     return {"threads": described, "threads_cut": len(idents) > frames.MAX_THREADS}
 
 

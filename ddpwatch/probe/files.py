@@ -9,8 +9,9 @@ from _thread import allocate_lock, get_ident, start_new_thread
 READ_TIMEOUT_S = 0.2
 MAX_BLOCKED = 8
 guarded_thread = 0  # the probe's thread; the script's own threads read files directly
-testers: set[int] = set()  # our threads that test a file, which reports leave out
+testers: set[int] = set()  # our other threads, which reports leave out
 _readable: dict[str, bool] = {}
+_loaded: set[str] = set()  # the files that we have put in linecache
 
 
 def _is_readable(file: str) -> bool:
@@ -35,8 +36,16 @@ def _is_readable(file: str) -> bool:
 
 
 def lines(file: str) -> list[str]:
-    safe = file in linecache.cache or get_ident() != guarded_thread or _is_readable(file)
-    return linecache.getlines(file) if safe else []
+    if file not in linecache.cache:
+        if get_ident() == guarded_thread and not _is_readable(file):
+            return []
+        _loaded.add(file)
+    return linecache.getlines(file)
+
+
+def forget() -> None:
+    while _loaded:
+        linecache.cache.pop(_loaded.pop(), None)
 
 
 def line(file: str, number: int) -> str:

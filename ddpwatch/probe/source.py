@@ -7,7 +7,7 @@ import functools
 import os
 import re
 import warnings
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any, Iterable
 
 from . import files, frames, torch_api
@@ -21,6 +21,9 @@ _CLEANUP_CALL = re.compile(
     r"|barrier|time$|rank|is_|empty_cache|collect$"
 )
 _RETURNS_WORK = re.compile(r"i(send|recv)$")
+_RESTING_CALL = re.compile(rf"sleep|wait|pause|join|stop|Event|range|{_CLEANUP_CALL.pattern}")
+_TRAINING_CALL = re.compile(r"^(backward|zero_grad|fit)$|(^|_)train")
+_COUNTS_TRAINING = re.compile(r"step|epoch|loader", re.I)
 _UNKNOWN = object()
 
 
@@ -36,6 +39,12 @@ def _parse(source: str) -> ast.Module | None:
 def _tree(file: str) -> ast.Module | None:
     source = "".join(files.lines(file))
     return _parse(source) if source else None
+
+
+def forget() -> None:
+    """At a prompt, the user may edit a file and run it again in this process."""
+    _tree.cache_clear()
+    files.forget()
 
 
 def _enclosing(frame: FrameType, line: int) -> list[tuple[Any, list[Any]]] | None:
@@ -90,9 +99,13 @@ def catches_timeout(stack: Iterable[FrameType]) -> bool:
     return False
 
 
+def is_own(frame: FrameType) -> bool:
+    """The script's, or that of an installed package other than torch."""
+    return not _is_ours_or_standard(frame.f_code.co_filename)
+
+
 def is_scripts(frame: FrameType) -> bool:
-    file = frame.f_code.co_filename
-    return not _is_ours_or_standard(file) and "-packages/" not in file
+    return is_own(frame) and "-packages/" not in frame.f_code.co_filename
 
 
 def in_loop(places: Iterable[tuple[FrameType, int]]) -> bool:
@@ -105,17 +118,70 @@ def in_loop(places: Iterable[tuple[FrameType, int]]) -> bool:
     )
 
 
+def _later(frame: FrameType) -> list[Any]:
+    """The statements that follow the frame's line, in each block around it."""
+    line = frame.f_lineno
+    return [s for _, block in _enclosing(frame, line) or () for s in block if s.lineno > line]
+
+
 def has_more_to_do(stack: Iterable[FrameType]) -> bool:
     """Whether the script's own code loops, or goes on to call more than logging and cleanup."""
     places = [(frame, frame.f_lineno) for frame in stack if is_scripts(frame)]
-    later = [
-        statement
-        for frame, line in places
-        for _, block in _enclosing(frame, line) or ()
-        for statement in block
-        if statement.lineno > line
-    ]
+    later = [statement for frame, _ in places for statement in _later(frame)]
     return in_loop(places) or not all(map(_CLEANUP_CALL.search, _called(later)))
+
+
+def _around(frame: FrameType) -> list[Any]:
+    """The loops and conditions that lead to the frame's line, or start on it. Innermost first."""
+    line = frame.f_lineno
+    enclosing = _enclosing(frame, line) or []
+    own = [s for _, block in enclosing[-1:] for s in block if s.lineno <= line <= s.end_lineno]
+    nodes = [*(node for node, _ in enclosing), *own]
+    return [node for node in reversed(nodes) if isinstance(node, (ast.For, ast.While, ast.If))]
+
+
+def _names(*nodes: Any) -> set[str]:
+    parts = (part for node in nodes for part in ast.walk(node))
+    return {getattr(part, "id", None) or getattr(part, "attr", "") for part in parts} - {""}
+
+
+def recurs(stack: Iterable[FrameType]) -> bool:
+    """Whether each pass of some loop comes to this line, and the loop counts no training steps."""
+    tested: set[str] = set()
+    found = False
+    for node in (node for frame in stack if is_own(frame) for node in _around(frame)):
+        counted = _names(node.target) if isinstance(node, ast.For) else set()
+        header = counted | _names(node.iter if counted else node.test)
+        if "batch" in counted or any(map(_COUNTS_TRAINING.search, header)):
+            return False
+        if isinstance(node, ast.If):
+            tested |= header
+        elif not found:
+            counted |= _names(*(n.target for n in ast.walk(node) if isinstance(n, ast.AugAssign)))
+            found = tested.isdisjoint(counted)
+    return found
+
+
+def _calls_ahead(frame: FrameType) -> list[str]:
+    loops = [node for node in _around(frame) if not isinstance(node, ast.If)]
+    return _called([*loops, *_later(frame)])
+
+
+def trains(stack: Iterable[FrameType]) -> bool:
+    """Whether the script's loops around this line train, or the code that follows it does."""
+    for frame in filter(is_scripts, stack):
+        for name in _calls_ahead(frame):
+            function = frame.f_globals.get(name)
+            inner = function.__code__.co_names if type(function) is FunctionType else ()
+            if _TRAINING_CALL.search(name) or "backward" in inner:
+                return True
+    return False
+
+
+def only_rests(stack: Iterable[FrameType]) -> bool:
+    """Whether all that is left for the script to do is to wait, log and tidy up."""
+    calls = (name for frame in filter(is_scripts, stack) for name in _calls_ahead(frame))
+    return all(map(_RESTING_CALL.search, calls))
 
 
 def _value(node: Any, scope: dict[str, Any]) -> Any:

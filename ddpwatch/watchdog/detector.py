@@ -72,6 +72,8 @@ class Detector:
         self._source.set_detail(detail, self.pause)
         if self.pause:
             self.verdict = None
+            if self._clock.idle:
+                self._end_stall()
             return None
         readable = detail and not any(summary.clash for summary in summaries)
         snapshot = self._source.snapshot() if readable else Snapshot(())
@@ -79,6 +81,12 @@ class Detector:
 
     def postpone(self) -> None:
         self._stall.postpone(self._clock.time)
+
+    def _end_stall(self) -> None:
+        """What stalled has finished or was interrupted, so the next stall is another."""
+        self._before_timeout = None
+        if event := self._stall.clear(None, stalled=False):
+            self._source.emit(event)
 
     def _diagnose_stall(self, snapshot: Snapshot, *, stalled: bool) -> Conclusion | None:
         now, stall = self._clock.time, self._stall
