@@ -14,7 +14,7 @@ from ddpwatch.model import HELPER_ENVIRONMENT, UsageError
 _GUARDIAN = Path(__file__).with_name("guardian.py")
 
 
-def _make_folder() -> Path:
+def make_folder() -> Path:
     # In memory if possible: the run's folder and TMPDIR may be on a slow or a full disk.
     with contextlib.suppress(OSError):
         if shutil.disk_usage("/dev/shm").free > 16 << 20:
@@ -29,7 +29,7 @@ def _make_folder() -> Path:
 @contextlib.contextmanager
 def guarded_folder() -> Iterator[Path]:
     """Unless the block ends normally, the guardian ends whatever is left of the job."""
-    folder = _make_folder()
+    folder = make_folder()
     environment = {k: v for k, v in os.environ.items() if k == "LD_LIBRARY_PATH"}
     # Its command line does not name ddpwatch, so that `pkill -9 -f ddpwatch` spares the guardian.
     guardian = subprocess.Popen(

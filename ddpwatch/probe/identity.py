@@ -21,7 +21,8 @@ class RankIdentity:
 
     def __init__(self, main: int, forked: bool, torchrun: bool) -> None:
         self._main, self._forked, self._torchrun = main, forked, torchrun
-        inherited = torch_api.default_group()
+        # A group that is there when watch() starts the probe is the process's own.
+        inherited = torch_api.default_group() if forked else None
         self._last_group = None if inherited is None else weakref.ref(inherited)
         self.inherited_group = inherited is not None
         self.distributed = False  # it has a default group of its own

@@ -22,6 +22,7 @@ from .checkpoints import CheckpointLog
 from .empty_loader import EmptyLoaderWatch
 from .graphs import Graphs
 from .identity import RankIdentity, environment
+from .idle import Idleness
 from .mailbox import Mailbox
 from .recorder import Recorder
 from .thread_sampler import TrainingThreadSampler
@@ -72,6 +73,7 @@ class Probe:
         self._recorder = Recorder(self._graphs)
         self._sampler = TrainingThreadSampler()
         self._empty_loader = EmptyLoaderWatch()
+        self._idleness = Idleness()
         self._identity = RankIdentity(self._main, self._forked, self._torchrun)
         self._stepping_threads: set[int] = set()
         self._devices: set[int] = set()
@@ -378,6 +380,10 @@ class Probe:
         training = self._training_thread(current, shutting_down)
         if shutting_down and training == self._main and self._ended_at is None:
             self._ended_at = now
+        idle = ""
+        if detail:
+            found = self._try(lambda: self._idleness.read(current, self._main, training), None)
+            training, idle = found or (training, idle)
         gpus_and_versions = self._gpus_and_versions()
         self._sampler.sample(now, current, training, exact=detail > 0 and training == self._main)
         pending = {backend for backend, _ in recorder.unfinished()}
@@ -414,7 +420,7 @@ class Probe:
             "rescue": self._rescuer.describe() if self._rescuer else None,
         }
         if detail:
-            report.update(details.threads(current, training, recorder, report["still_s"]))
+            report.update(details.threads(current, training, recorder, report["still_s"], idle))
             if self._is_rank:
                 frame, final = current.get(training), bool(request.get("final"))
                 report.update(self._rank_details(now, frame, training, detail, final))

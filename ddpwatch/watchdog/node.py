@@ -108,6 +108,8 @@ class Node:
 
     def set_detail(self, detail: DetailLevel, pause: str | None) -> None:
         self._context.emit(self.clock.set_pause(pause))
+        if self.clock.idle:
+            self._history.start_afresh(self.clock.time)
         self.observer.ask(detail)
         if not detail:
             self.stood_at.clear()
