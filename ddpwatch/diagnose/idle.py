@@ -15,16 +15,17 @@ _TRAINING = ("/torch/nn/", "/torch/autograd/", "/torch/optim/", "/torch/distribu
 
 
 def of(rank: RankSample) -> Idle | None:
-    """A server's thread that outlives a script which has trained is a hang at exit."""
+    """A server's thread that outlives a script which has trained, or failed, is a hang at exit."""
     thread = rank.training_thread
-    return thread.idle if thread and not (rank.ended_s is not None and rank.steps) else None
+    over = rank.ended_s is not None and (rank.steps or rank.raised_fatally)
+    return thread.idle if thread and not over else None
 
 
 def follows(rank: RankSample) -> bool:
     """Whether it has finished, or waits as a server's other ranks do, outside any training step."""
     frames = phases.acting(rank)[1]
     if rank.phase is Phase.EXIT:
-        return not rank.raised_fatally and not of(rank) and rank.distributed
+        return not rank.raised_fatally
     if any(part in frame.file for frame in frames for part in _TRAINING):
         return False
     calls = [f.function for f in frames if f.file.endswith("/distributed_c10d.py")]

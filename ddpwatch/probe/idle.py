@@ -16,7 +16,9 @@ from . import awaited, files, frames, listening, origins, source
 
 USER, REQUEST = "user", "request"
 _INSIDE_TORCH = re.compile(r"/torch/(nn|autograd|optim|cuda|utils/data|distributed/(?!elastic))")
-_KERNEL = re.compile(r"/(ipykernel/kernelapp|IPython/terminal/\w+|idlelib/run)\.py$")
+_KERNEL = re.compile(
+    r"/(ipykernel/kernelapp|IPython/terminal/\w+|idlelib/run|asyncio/__main__)\.py$"
+)
 # Functions that read a line from the user, by the end of their file's name.
 _PROMPTS = {
     "raw_input": "/code.py",
@@ -28,7 +30,6 @@ _SERVER_PACKAGE = re.compile(
 )
 # Functions of those packages that return only when the server stops.
 _SERVES = ("run", "serve", "serve_forever", "wait_for_termination", "block_thread")
-_LIBRARY_LOOPS = ("serve_forever", "run_forever")
 _RUNS_HANDLERS = ("/socketserver.py", "/concurrent/futures/thread.py", "/_backends/_asyncio.py")
 _NAMES_REQUESTS = re.compile(r"request|rpc|inbox|(\b|_)reqs?(\b|_)", re.I)
 _SLEEPS = re.compile(r"\bsleep\(|\bsignal\.pause\(")
@@ -107,6 +108,9 @@ def _kind(stack: list[FrameType]) -> tuple[str, dict[str, Any]]:
 
 
 def _in_zmq(frame: FrameType) -> bool:
+    """Whether it receives from a ZeroMQ socket."""
+    if "-packages/zmq/" in _file(frame):
+        return frame.f_code.co_name.startswith("recv")
     call = getattr(source.syntax(frame), "value", None)
     method: Any = getattr(call, "func", None)
     if not isinstance(method, ast.Attribute) or not method.attr.startswith("recv"):
@@ -143,13 +147,19 @@ def _serves(stack: list[FrameType]) -> bool:
     if _in_server_package(inner):
         return True
     names = {frame.f_code.co_name for frame in inner}
+    if [frame.f_code.co_name for frame in stack[:2]] == ["select", "serve_forever"]:
+        return True  # also over UDP, where no socket listens
     if any(map(listening.listens, _selected(stack[0]))):
-        return not names.isdisjoint(_LIBRARY_LOOPS) or source.recurs(stack)
+        return "run_forever" in names or source.recurs(stack)
     kind, found = _kind(stack)
     if kind == "accept":
         return source.recurs(stack)
     if kind in ("queue", "pipe") and _NAMES_REQUESTS.search(_line(stack)) and source.recurs(stack):
         return True
+    if _in_zmq(stack[0]) and any(
+        "bind" in f.f_code.co_names for f in filter(source.is_scripts, stack)
+    ):
+        return source.recurs(stack) and not source.trains(stack)
     # On a connection that a client keeps open.
     reads = kind in ("socket", "pipe") and "send" not in _line(stack)
     if not reads or not listening.was_accepted(found.get("descriptor", -1)):
@@ -160,17 +170,20 @@ def _serves(stack: list[FrameType]) -> bool:
 def _waits_for_server(stack: list[FrameType], stacks: dict[int, list[FrameType]]) -> bool:
     """Whether the thread has left the serving to another, and only takes its requests or rests."""
     kind, found = _kind(stack)
-    if kind not in ("thread", "queue", "event", "sleep"):
+    exits = stack[0].f_code.co_name == "_shutdown"  # Python joins the threads that are no daemons
+    if kind not in ("thread", "queue", "event", "sleep") and not exits:
         return False
     servers = [
-        thread.name
+        thread
         for ident, thread in frames.python_threads().items()
         if (other := stacks.get(ident)) and other is not stack
         if origins.started_by_script(thread) or any(map(source.is_scripts, other))
         if _serves(other)
     ]
+    if exits:
+        return not all(thread.daemon for thread in servers)
     if kind == "thread" or not servers:
-        return found.get("name") in servers
+        return any(thread.name == found.get("name") for thread in servers)
     if kind == "queue":
         return source.recurs(stack) and not source.trains(stack)
     return source.only_rests(stack)

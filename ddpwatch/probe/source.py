@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import dis
 import functools
 import os
 import re
@@ -145,11 +146,18 @@ def _names(*nodes: Any) -> set[str]:
     return {getattr(part, "id", None) or getattr(part, "attr", "") for part in parts} - {""}
 
 
-def recurs(stack: Iterable[FrameType]) -> bool:
+def _jumps_back_over(frame: FrameType) -> bool:
+    jumps = (each for each in dis.get_instructions(frame.f_code) if "JUMP" in each.opname)
+    return any(jump.argval <= frame.f_lasti < jump.offset for jump in jumps)
+
+
+def recurs(stack: list[FrameType]) -> bool:
     """Whether each pass of some loop comes to this line, and the loop counts no training steps."""
     tested: set[str] = set()
-    found = False
-    for node in (node for frame in stack if is_own(frame) for node in _around(frame)):
+    own = list(filter(is_own, stack))
+    # Code that was typed at a prompt, or given with -c, has no source.
+    found = any(_tree(f.f_code.co_filename) is None and _jumps_back_over(f) for f in own[:1])
+    for node in (node for frame in own for node in _around(frame)):
         counted = _names(node.target) if isinstance(node, ast.For) else set()
         header = counted | _names(node.iter if counted else node.test)
         if "batch" in counted or any(map(_COUNTS_TRAINING.search, header)):

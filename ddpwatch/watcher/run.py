@@ -155,7 +155,7 @@ def main(pid: int, relayed: int) -> NoReturn:
     except UsageError as error:
         _answer(None, text.printable(text.redact(str(error))))
     except OSError as error:
-        where = error.filename or "a temporary folder"
-        _answer(None, f"can't write to {where} ({error.strerror}); free some room, or set TMPDIR")
+        reason = f" ({error.strerror})" if error.strerror else ""
+        _answer(None, f"can't write the probe's files{reason}; free some room, or set TMPDIR")
     sys.stderr.flush()
     os._exit(0)  # a thread may be left in a driver or on a dead mount

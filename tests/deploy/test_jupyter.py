@@ -73,6 +73,7 @@ class Kernel(Run):
             for name, value in variables.items():
                 patch.setenv(name, str(value))
             self.manager = jupyter_client.KernelManager(kernel_name="watched", ip="127.0.0.1")
+            self.manager.shutdown_wait_time = 120
             self.manager.start_kernel(cwd=folder, stderr=stderr)
         self.process = self.manager.provisioner.process
         self.client = self.manager.client()
@@ -148,7 +149,7 @@ def test_a_deadlock_of_ranks_that_a_cell_starts_is_shown_in_it(start):
     for process in kernel.processes():
         if process.ppid() == kernel.process.pid:
             process.kill()  # the ranks, which were left alone
-    assert "lives" in kernel.cell("", None) + kernel.cell("print('lives')")
+    assert "lives" in kernel.cell("print('lives')")
 
 
 def test_a_file_that_was_edited_shows_its_new_line(start):

@@ -64,6 +64,12 @@ REQUESTS = {
         undo.append(lambda: loop.call_soon_threadsafe(loop.stop))
         loop.run_forever()
     """,
+    "UDP": """
+        s = socketserver.UDPServer(("127.0.0.1", 0), None)
+        undo.append(lambda: setattr(s, "service_actions", None))
+        s.serve_forever()
+    """,
+    "a loop with no source": "exec('while True: s.accept()', {'s': listen()})",
     "a kept connection": """
         s = listen(); connect(s); peer, _ = s.accept()
         while peer.recv(1): pass
@@ -80,6 +86,7 @@ REQUESTS = {
 }
 STALLS = {
     "one accept": "listen().accept()",
+    "one accept with no source": "exec('s.accept()', {'s': listen()})",
     "one request": "web().handle_request()",
     "an accept in a step": "s = listen()\nfor step in range(9): s.accept()",
     "an accept in one pass": "s = listen()\nfor i in range(9):\n  if i == 5: s.accept()",
