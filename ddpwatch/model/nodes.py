@@ -9,6 +9,7 @@ from ddpwatch.model.messages import DetailLevel, Effort, End, Outcome
 from ddpwatch.model.ranks import Spans
 from ddpwatch.model.trends import Slowdown
 from ddpwatch.model.verdicts import Action, Decision, Verdict
+from ddpwatch.model.waits import Idle
 from ddpwatch.model.weights import SharedReport
 
 
@@ -46,6 +47,8 @@ class NodeSummary:
     overheating: bool = False
     clash: bool = False  # two processes claim one rank
     weights: tuple[SharedReport, ...] = ()
+    idle: Idle | None = None  # of some live rank
+    awaits_work: bool = False  # every live rank is idle, or waits for another to pass work on
 
 
 @dataclass(frozen=True, slots=True)

@@ -22,6 +22,7 @@ from .checkpoints import CheckpointLog
 from .empty_loader import EmptyLoaderWatch
 from .graphs import Graphs
 from .identity import RankIdentity, environment
+from .idle import Idleness
 from .mailbox import Mailbox
 from .pace import Pace
 from .recorder import Recorder
@@ -84,6 +85,7 @@ class Probe:
         self._served: dict[str, Any] = {}  # the last request that was acted on
         self._step_timer = StepTimer()
         self._empty_loader = EmptyLoaderWatch()
+        self._idleness = Idleness()
         self._identity = RankIdentity(self._main, self._forked, self._torchrun)
         self._stepping_threads: set[int] = set()
         self._devices: set[int] = set()
@@ -452,6 +454,10 @@ class Probe:
         training = self._training_thread(current, shutting_down)
         if shutting_down and training == self._main and self._ended_at is None:
             self._ended_at = now
+        idle = ""
+        if detail:
+            found = self._try(lambda: self._idleness.read(current, self._main, training), None)
+            training, idle = found or (training, idle)
         gpus_and_versions = self._gpus_and_versions()
         self._sample(now, current, training, poll=True, exact=detail > 0 and training == self._main)
         waiting_s = recorder.waiting_s(now) if distributed else None
@@ -497,7 +503,7 @@ class Probe:
             "rescue": self._rescuer.describe() if self._rescuer else None,
         }
         if detail:
-            report.update(details.threads(current, training, recorder, report["still_s"]))
+            report.update(details.threads(current, training, recorder, report["still_s"], idle))
             if self._is_rank:
                 frame, final = current.get(training), bool(request.get("final"))
                 report.update(self._rank_details(now, frame, training, detail, final))

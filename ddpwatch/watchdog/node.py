@@ -118,6 +118,8 @@ class Node:
 
     def set_detail(self, detail: DetailLevel, pause: str | None) -> None:
         self._context.emit(self.clock.set_pause(pause))
+        if self.clock.idle:
+            self._history.start_afresh(self.clock.time)
         self.observer.ask(detail, usual_s=0 if pause else node_summary.usual_s(self.summary))
         if not detail:
             self.stood_at.clear()
