@@ -43,6 +43,7 @@ class NodeSummary:
     stopping: bool = False  # the pause is because a node was signalled
     overheating: bool = False
     clash: bool = False  # two processes claim one rank
+    out_of_reach: bool = False  # the command has its ranks started elsewhere
 
 
 @dataclass(frozen=True, slots=True)

@@ -63,6 +63,8 @@ class Heartbeat:
     spawn_index: int | None = None
     env_rank: int | None = None
     env_local_rank: int | None = None
+    task: int | None = None  # its number among those of srun or mpirun
+    joined_ray: bool = False  # it drives a job on a Ray cluster that it did not start
     store_port: int | None = None
     steps: int = 0
     heartbeats: int = 0
@@ -133,6 +135,7 @@ def _validate(beat: Heartbeat) -> None:
     spans = [span for group in beat.groups or () for span in group.spans]
     spans += beat.call.spans if beat.call else ()
     ranks = [beat.rank, beat.world, beat.env_rank, beat.env_local_rank, beat.spawn_index]
+    ranks.append(beat.task)
     ranks += (beat.init.rank, beat.init.size) if beat.init else ()
     numbers = [*(n or 0 for n in ranks), *(n for span in spans for n in span)]
     if not all(0 <= n <= MAX_RANKS for n in numbers) or not all(step for _, _, step in spans):

@@ -187,9 +187,13 @@ def backends(group: Any) -> set[str]:
     return {str(backend.name()) for backend in served} or {str(_world().pg_map[group][0])}
 
 
+def group_store(group: Any) -> Any:
+    return _world().pg_map.get(group, (None, None))[1]
+
+
 def store_of(group: Any) -> str:
     """The same text in every process that connects to the group's store."""
-    store = _world().pg_map.get(group, (None, None))[1]
+    store = group_store(group)
     while hasattr(store, "underlying_store"):
         store = store.underlying_store
     if hasattr(store, "port"):  # its host may be spelt differently on each node
