@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from ddpwatch.model.nodes import NodeConfig
+from ddpwatch.probe.tasks import Task
 from ddpwatch.settings import Address
 
 PORT_OFFSET = 137  # clear of the neighbouring ports that people pick for a second job
@@ -41,10 +42,17 @@ def _config(
     )
 
 
-def from_variables(variables: Mapping[str, str], store: Address | None) -> NodeConfig | None:
+def from_variables(
+    variables: Mapping[str, str], store: Address | None, task: Task | None = None
+) -> NodeConfig | None:
+    """`task` is ddpwatch's own. Numbers that several tasks would share are passed over."""
     for names in (*_NODES, _PROCESSES):
         index, count = (_number(variables, name) for name in names)
-        if index is not None and count is not None:
+        if index is None or count is None:
+            continue
+        # A batch script that exports RANK=$SLURM_PROCID gives every task 0.
+        stale = task and names is _PROCESSES and count == task.total and index != task.number
+        if not stale and not (task and count < task.total):
             return _config(variables, store, index, count)
     return None
 

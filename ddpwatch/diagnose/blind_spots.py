@@ -31,6 +31,19 @@ def never_reported(ranks: Sequence[int], full: str | None = None) -> Event:
     return Event(EventName.PROBE_MISSING, message)
 
 
+def out_of_reach(reason: str, remedy: str) -> Event:
+    message = f"{reason}, so a hang may go unseen, and is NOT ended. {remedy}"
+    return Event(EventName.PROBE_MISSING, message)
+
+
+def no_store() -> Event:
+    message = (
+        "the ranks meet at no TCP address, so the other tasks' watchdogs can't be found, and a"
+        " hang is NOT ended. Give them all one --store HOST:PORT, on rank 0's host"
+    )
+    return Event(EventName.NODE_UNWATCHED, message)
+
+
 def _torch_limit(ranks: Sequence[RankSample], torch: str) -> str | None:
     found = re.match(r"(\d+)\.(\d+)", torch)
     release = (int(found[1]), int(found[2])) if found else RECORDER_SINCE

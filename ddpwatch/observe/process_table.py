@@ -5,7 +5,7 @@ import signal
 from collections.abc import Sequence
 
 from ddpwatch.model import State, Worker
-from ddpwatch.observe import rank_assignment
+from ddpwatch.observe import rank_assignment, ray_failures
 from ddpwatch.observe.heartbeats import Heartbeats, ProcessId
 from ddpwatch.observe.rank_assignment import Process
 
@@ -48,6 +48,7 @@ class ProcessTable:
             self._assign(workers, newcomers)
             self._heard |= {p.identity for p in self.ranks.values() if p.beat}
             self._read_exit_codes_from_launchers()
+            ray_failures.amend(self.ranks, self.processes.values())
             self._forget(present)
 
     @property

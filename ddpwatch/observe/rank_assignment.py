@@ -100,9 +100,14 @@ def claims(candidates: Sequence[Process]) -> tuple[dict[int, Process], bool]:
     by_variables = defaultdict(list)
     # Some operators set RANK for a whole container, and so for its launcher.
     launchers = {pid for p, beat in beats if beat.env_local_rank is not None for pid in p.ancestors}
+    # Tasks' numbers stand in for RANK only if mpirun is part of the command, so that they differ.
+    by_task = len({beat.task for _, beat in beats}) > 1
     for process, beat in beats:
+        given = beat.env_rank, beat.env_local_rank
+        if by_task and given == (None, None):
+            given = beat.task, None
         if beat.env_local_rank is not None or beat.rank is not None or process.pid not in launchers:
-            by_variables[beat.env_rank, beat.env_local_rank].append((process, beat))
+            by_variables[given].append((process, beat))
     indexed = ((b.rank, b.spawn_index) for _, b in beats)
     offset = next((r - i for r, i in indexed if r is not None and i is not None), 0)
     for (rank, local_rank), alike in by_variables.items():
@@ -123,9 +128,8 @@ def claims(candidates: Sequence[Process]) -> tuple[dict[int, Process], bool]:
         ):
             ranks[max(world - 1, *ranks, -1) + 1] = process  # beyond other nodes' ranks too
     if len(ranks) <= 1 and beats and all(beat.rank is None for _, beat in beats):
-        ranks = {
-            0: next(iter(ranks.values()), None) or max((p for p, _ in beats), key=_rank_likelihood)
-        }
+        lone = next(iter(ranks.values()), None) or max((p for p, _ in beats), key=_rank_likelihood)
+        ranks = {(lone.beat and lone.beat.task) or 0: lone}
     return ranks, clash
 
 

@@ -9,6 +9,7 @@ import psutil
 from ddpwatch.model import Child, RankSample, State
 from ddpwatch.observe import procfs, stacks
 from ddpwatch.observe.stacks import Dump
+from ddpwatch.probe import tasks
 
 _JOB_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
 
@@ -16,7 +17,7 @@ _JOB_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
 @dataclass(frozen=True, slots=True)
 class UnwatchedJob:
     ranks: tuple[RankSample, ...]
-    numbered: bool  # by RANK or LOCAL_RANK; otherwise in the order in which they started
+    numbered: bool  # by the launcher's variables; otherwise in the order in which they started
     denied: bool
     error: str | None
 
@@ -31,7 +32,11 @@ def _variables(process: psutil.Process) -> dict[str, str]:
 def _rank_variable(process: psutil.Process) -> int | None:
     variables = _variables(process)
     value = variables.get("RANK") or variables.get("LOCAL_RANK") or ""
-    return int(value) if value.isdecimal() else None
+    if value.isdecimal():
+        return int(value)
+    # A task that starts ranks of its own has no group, and is none of them.
+    task = tasks.find(variables)
+    return task.number if task and not _spawned(process) and _has_group(process) else None
 
 
 def _has_thread(process: psutil.Process, *prefixes: str) -> bool:

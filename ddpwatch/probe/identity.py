@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 import weakref
 from typing import Any
 
-from . import frames, init_args, torch_api
+from . import frames, init_args, tasks, torch_api
 
 _REPORTED_PREFIX = re.compile(r"(NCCL|CUDA|CUDNN|CUBLAS|TORCH|PYTORCH|GLOO|OMP|FI|UCX)_")
 _STORE_ADDRESS = ("MASTER_ADDR", "MASTER_PORT")
 # From these, a watchdog that did not launch the job learns which node this is.
 _TOPOLOGY = (*_STORE_ADDRESS, "GROUP_RANK", "GROUP_WORLD_SIZE", "NODE_RANK", "NNODES", "WORLD_SIZE")
 _NUMBERS = {"env_rank": "RANK", "env_local_rank": "LOCAL_RANK", "store_port": "MASTER_PORT"}
+_RAY_DRIVER = 0  # ray.SCRIPT_MODE
 
 
 class RankIdentity:
@@ -27,6 +29,8 @@ class RankIdentity:
         self.distributed = False  # it has a default group of its own
         self.claim: dict[str, int | None] = {}
         self._store = ""
+        self._task = tasks.find(os.environ)
+        self._address: dict[str, str] = {}  # of a task's store, under the variables' names
         self._joining = ""  # tells apart the stores at which processes wait for their first group
 
     def refresh(self) -> None:
@@ -39,6 +43,7 @@ class RankIdentity:
             rank, world = torch_api.rank_and_size()
             self.claim = {**self._claim_from_stack(), "rank": rank, "world": world}
             self._store = frames.text(torch_api.store_of(group))
+            self._address = _address_of(group) if self._task else {}
             self._last_group, self.distributed = weakref.ref(group), True
 
     def _claim_from_stack(self) -> dict[str, int | None]:
@@ -52,15 +57,36 @@ class RankIdentity:
         numbers = {name: int(value) for name, value in values.items() if value.isdecimal()}
         if self._torchrun and not self._forked:  # in torchrun's agent, RANK is the node's rank
             numbers = {}
+        place = {k: frames.text(os.environ[k]) for k in _TOPOLOGY if k in os.environ}
         return {
             **numbers,
             **self.claim,
             "store": self._store,
             "joining": "" if self._last_group else self._joining,
-            "place": {k: frames.text(os.environ[k]) for k in _TOPOLOGY if k in os.environ},
+            "place": place if "MASTER_ADDR" in place else {**place, **self._address},
+            "task": self._task.number if self._task else None,
+            "joined_ray": _joined_ray(),
             "torch": torch_api.imported(),
             "forked": self._forked,
         }
+
+
+def _address_of(group: Any) -> dict[str, str]:
+    found = torch_api.store_address(torch_api.group_store(group))
+    values = found.get("host"), found.get("port")
+    return dict(zip(_STORE_ADDRESS, map(str, values))) if all(values) else {}
+
+
+def _joined_ray() -> bool:
+    """Whether this is the driver of a job on a Ray cluster that it did not start."""
+
+    def variable(module: str, name: str) -> object:
+        return getattr(sys.modules.get(f"ray._private.{module}"), "__dict__", {}).get(name)
+
+    worker = frames.fields(variable("worker", "global_worker"))
+    if worker.get("mode") == _RAY_DRIVER:
+        return frames.fields(worker.get("node")).get("head") is False
+    return variable("client_mode_hook", "is_client_mode_enabled") is True
 
 
 def environment() -> dict[str, str]:

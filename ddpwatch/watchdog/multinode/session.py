@@ -10,11 +10,13 @@ from ddpwatch.cluster import node_config
 from ddpwatch.cluster.client import ClusterClient
 from ddpwatch.cluster.members import LOST_S
 from ddpwatch.cluster.state import attempt_on_joining
+from ddpwatch.diagnose import blind_spots
 from ddpwatch.diagnose.restarts import Restarts
 from ddpwatch.jobs.job import Rendezvous
 from ddpwatch.model import Decision, Effort, Event, EventName, RankSample
 from ddpwatch.model.nodes import AttemptResult, LeaderCommand, NodeConfig, NodeStage, NodeStatus
 from ddpwatch.observe.heartbeats import Heartbeat
+from ddpwatch.probe import tasks
 from ddpwatch.watchdog.context import Mode, RunContext
 
 RANKS_APPEAR_S = 2.0  # for all of a node's ranks to report, once they have joined their group
@@ -32,7 +34,9 @@ class ClusterSession:
         self.client: ClusterClient | None = None
         self.epoch: str | None = None  # of the state whose attempt number this node has taken
         self.complete = False  # every node took part in the last attempt's end
+        self.stranded = False  # this task has peers, and no address at which to meet them
         self._configured = context.mode is Mode.TORCHRUN  # so the ranks need not be asked
+        self._task = tasks.find(os.environ)
         self._partial_since: float | None = None
         self._stopping_since: float | None = None
         self._cut_off = False
@@ -49,7 +53,9 @@ class ClusterSession:
         if self.rendezvous:
             config = self.rendezvous.meet(self._identity.attempt, together=self.complete)
         elif not before:
-            config = node_config.from_variables(os.environ, self._context.settings.store)
+            config = node_config.from_variables(
+                os.environ, self._context.settings.store, self._task
+            )
             self._configured = config is not None
         if config and (not before or config != before.config or config.min_nodes is not None):
             self._connect(config)
@@ -66,16 +72,20 @@ class ClusterSession:
         if self._configured:
             return self.client
         store, now = self._context.settings.store, time.monotonic()
-        config = next(
-            filter(None, (node_config.from_variables(b.place, store) for b in beats)), None
-        )
+        found = (node_config.from_variables(beat.place, store, self._task) for beat in beats)
+        config = next(filter(None, found), None)
         world = max((beat.world or 0 for beat in beats), default=0)
+        # With a task for each rank, no other rank will appear here.
+        appear_s = 0.0 if self._task and self._task.total == world else RANKS_APPEAR_S
         if len(ranks) >= world or not all(rank.distributed and rank.alive for rank in ranks):
             self._partial_since = None
         elif self._partial_since is None:
             self._partial_since = now
-        elif config is None and now - self._partial_since >= RANKS_APPEAR_S:
+        elif config is None and now - self._partial_since >= appear_s:
             config = node_config.from_ranks(beats[0].place, store, [r.rank for r in ranks], world)
+            if config is None and self._task:
+                self.stranded = True
+                self._context.events.once(blind_spots.no_store())
         # A sidecar's next trainer may have met the others at another address.
         if config and not (self.client and config == self.client.config):
             self._connect(config)

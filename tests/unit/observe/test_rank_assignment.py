@@ -39,6 +39,20 @@ def test_a_lone_process_is_rank_0_whatever_its_environment():
     assert pids(process(1), process(2, 1, torch=True, env_rank=5)) == {0: 2}
 
 
+def test_mpiruns_tasks_are_numbered_before_they_meet():
+    assert pids(process(1, task=1), process(2, task=0, rank=0), process(3, task=2)) == {
+        0: 2,
+        1: 1,
+        2: 3,
+    }
+    assert pids(process(1, task=5)) == {5: 1}
+
+
+def test_the_task_of_a_whole_node_makes_no_helper_a_rank():
+    ranks = (process(2 + n, task=1, env_rank=8 + n, env_local_rank=n, rank=8 + n) for n in range(2))
+    assert pids(process(1, task=1), *ranks) == {8: 2, 9: 3}
+
+
 def test_every_process_that_trains_is_watched():
     assert pids(process(1), process(2, 1, steps=5), process(3, 1, steps=5)) == {0: 2, 1: 3}
 
