@@ -53,7 +53,7 @@ class Detector:
         self._settings, self._clock, self._source = settings, clock, source
         self._stall = Stall(settings)
         self._before_timeout: tuple[Verdict, Snapshot] | None = None
-        self._stalled_at = 0.0
+        self._stalled_at, self._out_of_reach = 0.0, False
         self.verdict: Verdict | None = None  # on the present stall
         self.pause: str | None = None
 
@@ -75,6 +75,9 @@ class Detector:
             return None
         readable = detail and not any(summary.clash for summary in summaries)
         snapshot = self._source.snapshot() if readable else Snapshot(())
+        self._out_of_reach = any(summary.out_of_reach for summary in summaries)
+        if self._out_of_reach and snapshot and not any(r.distributed for r in snapshot.ranks):
+            snapshot = Snapshot(())  # it has only a launcher, which waits for ranks elsewhere
         return self._diagnose_stall(snapshot, stalled=bool(detail)) if snapshot else None
 
     def postpone(self) -> None:
@@ -96,7 +99,7 @@ class Detector:
 
     def _confirm(self, due: Due, verdict: Verdict) -> Conclusion | None:
         proof = verdict.tier is Tier.DEADLOCK or verdict.doubted
-        final = due is Due.END and self._settings.on_hang != "report"
+        final = due is Due.END and self._settings.on_hang != "report" and not self._out_of_reach
         # Native frames take seconds and pause the rank, and a proof has no need of them.
         named = (verdict.culprits or verdict.suspects)[: MAX_NATIVE_STACKS - 1]
         native = (*named, *verdict.waiting[:1]) if final and not proof else ()
@@ -115,7 +118,8 @@ class Detector:
             if reported:
                 return None
         name = EventName.HANG_DETECTED if due is Due.END else EventName.STALL_DETECTED
-        decision = Decision(Action.REPORT, "--on-hang is report" if due is Due.END else "")
+        why = "the ranks are out of reach" if self._out_of_reach else "--on-hang is report"
+        decision = Decision(Action.REPORT, why if due is Due.END else "")
         return Conclusion(None, Detection(name, confirmed, snapshot), decision)
 
     def _diagnose_failure(self, name: EventName) -> Conclusion | None:

@@ -75,16 +75,18 @@ class Monitor:
     def _observe_ranks(self, outcome: Outcome) -> JobView:
         node = self.node
         node.update(outcome)
+        if self._session.stranded and self._context.mode is Mode.COMMAND:
+            node.summary = replace(node.summary, out_of_reach=True)
         with contained(self._context.events):
             self._rescues.update(node)
-        alone = isinstance(self._view, OneNode)
+        alone = isinstance(self._view, OneNode) and not node.summary.out_of_reach
         if alone and (client := self._session.discover(node.observer.beats(), node.ranks)):
             self._view = ClusterMonitor(self._context, node, self._session, client)
         return self._view
 
     def _decide(self, proposal: Conclusion) -> Conclusion | None:
         detection, decision = proposal.detection, proposal.decision
-        if proposal.end is None and detection and decision:
+        if proposal.end is None and detection and decision and not self.node.summary.out_of_reach:
             ahead = forecast(detection.verdict, detection.snapshot.ranks, self._context.settings)
             return replace(proposal, decision=replace(decision, forecast=ahead))
         if proposal.end is not End.FAULT or decision:

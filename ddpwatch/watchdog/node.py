@@ -25,8 +25,9 @@ from ddpwatch.model import (
 from ddpwatch.model.nodes import NodeSummary, SnapshotRequest
 from ddpwatch.observe.capture import capture
 from ddpwatch.observe.observer import Observer
+from ddpwatch.observe.reach import Reach
 from ddpwatch.report.incidents import incident_file
-from ddpwatch.watchdog.context import RunContext, Target
+from ddpwatch.watchdog.context import Mode, RunContext, Target
 from ddpwatch.watchdog.errors import contained
 from ddpwatch.watchdog.job_view import Detection
 
@@ -40,6 +41,7 @@ class Node:
     def __init__(self, context: RunContext, target: Target) -> None:
         self._context, self.target, self._events = context, target, context.events
         self.observer = Observer(target.heartbeats, target.reaper.parents)
+        self._reach = Reach(self.observer.process_table, target.reaper.parents)
         self.clock = Clock(time.monotonic())
         self._history, self._stragglers = RankHistory(), Stragglers()
         self._next_housekeeping, self._failed_polls = 0.0, 0
@@ -104,6 +106,7 @@ class Node:
             pause=f"snoozed for {text.duration(snooze_s)}" if snooze_s > 0 else summary.pause,
             overheating=bool(self._overheating),
             clash=self.observer.process_table.clash,
+            out_of_reach=self._reach.elsewhere is not None,
         )
 
     def set_detail(self, detail: DetailLevel, pause: str | None) -> None:
@@ -210,6 +213,10 @@ class Node:
         self._next_housekeeping = now + 0.9
         self.target.reaper.collect_orphans(self.workers)
         self.target.heartbeats.make_room()
+        if self._context.mode is Mode.COMMAND:
+            stalled = any(rank.activity for rank in self.ranks)
+            if far := self._reach.update(now, self.workers[0].pid, stalled=stalled):
+                self._events.once(blind_spots.out_of_reach(far.reason, far.remedy))
         self._warn_of_blind_spots()
         if error := next((beat.error for beat in self.observer.beats() if beat.error), None):
             message = f"the probe met an error, and may see less: {text.redact(error)}"
