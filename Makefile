@@ -3,6 +3,7 @@ JOBS ?= 3
 BIN := $(CURDIR)/.venv/bin
 NEWEST_TORCH := 2.16.0
 NEWEST := .venv-newest
+LAUNCHERS_ENV ?= $(CURDIR)/.venv-launchers
 
 .PHONY: test lint unit scenarios bytecode test-long test-newest hunt hunt-quick test-deploy test-gpu test-versions soak bench demo
 
@@ -48,8 +49,18 @@ hunt-quick: $(NEWEST)/installed bytecode
 hunt: $(NEWEST)/installed bytecode
 	$(NEWEST)/bin/python -m tests.hunt $(HUNT)
 
-test-deploy: .venv/installed
-	$(BIN)/pytest -q tests/deploy
+# DeepSpeed and Ray, in an environment that takes torch and ddpwatch from .venv.
+SITE = -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+
+$(LAUNCHERS_ENV)/installed: .venv/installed requirements-launchers.txt
+	$(BIN)/python -m venv $(LAUNCHERS_ENV)
+	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" \
+		> "$$($(LAUNCHERS_ENV)/bin/python $(SITE))/shared.pth"
+	DS_ACCELERATOR=cpu $(LAUNCHERS_ENV)/bin/pip install --quiet -r requirements-launchers.txt
+	touch $@
+
+test-deploy: $(LAUNCHERS_ENV)/installed
+	LAUNCHERS_ENV=$(LAUNCHERS_ENV) $(BIN)/pytest -q tests/deploy
 	$(BIN)/pytest -q -n 2 -m slow tests/scenarios
 
 soak: .venv/installed

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Runs a training script under ddpwatch on every node of the allocation; see docs/slurm.md.
+# Runs a training script under ddpwatch on every node of the allocation; see docs/recipes/slurm.md.
 #
 #   sbatch --nodes=4 --gpus-per-node=8 --cpus-per-task=64 --time=8:00:00 \
 #       launch/slurm/train.sbatch [DDPWATCH AND TORCHRUN OPTIONS] train.py [ARGS]

@@ -1,11 +1,8 @@
 """launch/slurm/train.sbatch on a real SLURM: one controller, and two nodes on this machine."""
 
 import contextlib
-import os
 import re
-import sys
 import textwrap
-from pathlib import Path
 
 import psutil
 import pytest
@@ -13,33 +10,8 @@ import pytest
 from tests.support.harness import ROOT, wait_for
 from tests.support.jobs import job
 from tests.support.nvml import StandIn
-from tests.support.sandbox import Sandbox, events_under, require
+from tests.support.sandbox import events_under
 
-NODES = {"ash": "127.0.0.11", "elm": "127.0.0.12"}
-# KillOnBadExit and WaitTime are set as some sites set them, which the script must withstand.
-CONFIGURATION = """\
-ClusterName=test
-SlurmctldHost=localhost(127.0.0.1)
-SlurmUser=root
-AuthInfo=socket={folder}/munge.sock,cred_expire=5
-StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool-%n
-SlurmctldPidFile={folder}/controller.pid
-SlurmdPidFile={folder}/%n.pid
-ProctrackType=proctrack/linuxproc
-TaskPlugin=task/none
-MpiDefault=none
-MailProg=/bin/true
-ReturnToService=2
-SlurmdParameters=config_overrides
-SchedulerParameters=sched_interval=1,batch_sched_delay=0
-KillOnBadExit=1
-WaitTime=1
-NodeName=ash NodeAddr=127.0.0.11 Port=7001 CPUs=2
-NodeName=elm NodeAddr=127.0.0.12 Port=7002 CPUs=2
-PartitionName=both Nodes=ash,elm Default=YES State=UP
-PartitionName=lone Nodes=ash State=UP
-"""
 # Saving outlasts the grace of a hung job, and rank 0 takes longest. It ends as a failure would.
 SAVES = """
     import os, signal, subprocess, time
@@ -108,36 +80,6 @@ class Batch:
         return events_under(self.folder, name)
 
 
-@pytest.fixture(scope="module")
-def slurm(tmp_path_factory):
-    require("munged", "slurmctld", "slurmd", "sbatch")
-    folder = tmp_path_factory.mktemp("slurm")
-    (folder / "slurm.conf").write_text(CONFIGURATION.format(folder=folder))
-    (folder / "munge.key").write_bytes(os.urandom(64))
-    (folder / "munge.key").chmod(0o400)
-    env = {
-        "SLURM_CONF": folder / "slurm.conf",
-        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "OMP_NUM_THREADS": 1,
-    }
-    with contextlib.closing(Sandbox(folder, env)) as box:
-        box.name_hosts(NODES)
-        box.run("hostname", "localhost")
-        files = {"key-file": "key", "socket": "sock", "pid-file": "pid", "seed-file": "seed"}
-        box.serve(
-            "munge", "munged", "-Ff", *(f"--{f}={folder}/munge.{x}" for f, x in files.items())
-        )
-        wait_for((folder / "munge.sock").exists)
-        box.serve("controller", "slurmctld", "-D")
-        for node in NODES:
-            start = f"hostname {node} && exec slurmd -D -N {node}"
-            box.serve(node, "unshare", "--uts", "sh", "-c", start)
-        idle = ["sinfo", "--noheader", "--partition=both", "--format=%D %T"]
-        wait_for(lambda: box.run(*idle, check=False).strip() == "2 idle")
-        yield box
-
-
 @pytest.fixture
 def submit(slurm, tmp_path):
     yield lambda *words, **options: Batch(slurm, tmp_path, *words, **options)
@@ -167,7 +109,7 @@ def test_a_deadlock_is_diagnosed_and_the_job_finishes_after_a_restart(submit):
 def test_two_nodes_train_as_one_job(submit):
     batch = submit(job("say(f'of {WORLD}')"), "--nodes=2").finish("COMPLETED", 0)
     assert sorted(re.findall(r"rank (\d) of 2", batch.output)) == ["0", "1"]
-    assert {event["node"] for event in batch.events("job_finished")} == set(NODES)
+    assert {event["node"] for event in batch.events("job_finished")} == {"ash", "elm"}
 
 
 @pytest.mark.parametrize("nodes", [1, 2])
