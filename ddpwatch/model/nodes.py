@@ -49,6 +49,7 @@ class NodeSummary:
     weights: tuple[SharedReport, ...] = ()
     idle: Idle | None = None  # of some live rank
     awaits_work: bool = False  # every live rank is idle, or waits for another to pass work on
+    out_of_reach: bool = False  # the command has its ranks started elsewhere
 
 
 @dataclass(frozen=True, slots=True)
