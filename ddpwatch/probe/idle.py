@@ -35,7 +35,7 @@ _NAMES_REQUESTS = re.compile(r"request|rpc|inbox|(\b|_)reqs?(\b|_)", re.I)
 _SLEEPS = re.compile(r"\bsleep\(|\bsignal\.pause\(")
 
 
-class Idleness:
+class IdleReader:
     """Asked for each detailed report, under the probe's lock. Keeps no frame alive."""
 
     def __init__(self) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from ddpwatch.probe import files, source
-from ddpwatch.probe.idle import Idleness
+from ddpwatch.probe.idle import IdleReader
 
 START = """\
 import asyncio, http.server, queue, select, socket, socketserver, threading, time
@@ -123,7 +123,7 @@ AT_WORK = {
 @pytest.fixture
 def read(tmp_path):
     """Runs the body in a thread. Gives the function that stands for it, and what it waits for."""
-    undo, never, before = [], threading.Event(), set(sys._current_frames())
+    undo, never, before = [], threading.Event(), set(threading.enumerate())
 
     def start(target):
         def quietly():
@@ -144,13 +144,16 @@ def read(tmp_path):
         while not blocked(threads + body.count("start(")):
             assert main.is_alive() and time.monotonic() < deadline
             time.sleep(0.002)
-        current = {i: frame for i, frame in sys._current_frames().items() if i not in before}
-        ident, kind = Idleness().read(current, main.ident, main.ident)
+        current = {thread.ident: sys._current_frames()[thread.ident] for thread in started()}
+        ident, kind = IdleReader().read(current, main.ident, main.ident)
         return ident == main.ident, kind
+
+    def started():
+        return [thread for thread in threading.enumerate() if thread not in before]
 
     def blocked(count):
         """In a system call that is not a wait for the GIL, which has a timeout of 5 ms."""
-        own = [thread for thread in threading.enumerate() if thread.ident not in before]
+        own = started()
         first = [switches(thread) for thread in own]
         time.sleep(0.006)
         return len(own) >= count and all(first) and first == [switches(t) for t in own]
