@@ -22,7 +22,7 @@ from .checkpoints import CheckpointLog
 from .empty_loader import EmptyLoaderWatch
 from .graphs import Graphs
 from .identity import RankIdentity, environment
-from .idle import Idleness
+from .idle import IdleReader
 from .mailbox import Mailbox
 from .recorder import Recorder
 from .thread_sampler import TrainingThreadSampler
@@ -73,7 +73,7 @@ class Probe:
         self._recorder = Recorder(self._graphs)
         self._sampler = TrainingThreadSampler()
         self._empty_loader = EmptyLoaderWatch()
-        self._idleness = Idleness()
+        self._idleness = IdleReader()
         self._identity = RankIdentity(self._main, self._forked, self._torchrun)
         self._stepping_threads: set[int] = set()
         self._devices: set[int] = set()
