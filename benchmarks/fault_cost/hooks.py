@@ -21,7 +21,7 @@ def microseconds(blocks: int) -> float:
     optimizer = torch.optim.Adam(model.parameters())
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9999)
     ddpwatch.resume(0, model=model, optimizer=optimizer, schedule=schedule)
-    rescuer, spent = sys.modules["_ddpwatch_probe"]._probe._rescuer, 0.0
+    rescuer, spent = sys.modules["_ddpwatch_probe"]._probe.rescuer, 0.0
     *_, before_step = sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks.values()
     for _ in range(CALLS):
         schedule.last_epoch += 1

@@ -51,7 +51,7 @@ def check_microseconds():
     """One check of the weights, with cold caches."""
     optimizer, spent = NoUpdate(model.parameters(), {}), []
     optimizer.step()
-    tracker = sys.modules["_ddpwatch_probe"]._probe._weights._trackers[id(optimizer)]
+    tracker = sys.modules["_ddpwatch_probe"]._probe.weights._trackers[id(optimizer)]
     for _ in range(20):
         time.sleep(0.05)
         began = time.thread_time()

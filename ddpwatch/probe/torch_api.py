@@ -134,8 +134,10 @@ def steps_under_way(frame: FrameType) -> int:
 
 def steps_of(optimizer: Any) -> int:
     """The optimizer's own count, which a checkpoint restores. 0 if it keeps none on the CPU."""
-    count = next((state.get("step", 0) for state in optimizer.state.values()), 0)
-    return int(count) if getattr(count, "is_cpu", True) else 0
+    states = (each for each in optimizer.state.values() if isinstance(each, dict))
+    count = next(states, {}).get("step", 0)
+    on_cpu = getattr(count, "is_cpu", False) and count.numel() == 1
+    return int(count) if on_cpu or isinstance(count, (int, float)) else 0
 
 
 def graph_class() -> Any:

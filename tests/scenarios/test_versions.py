@@ -106,10 +106,11 @@ def test_a_torch_newer_than_any_tested_is_checked(launch, dump, said):
         real = native._dump_fr_trace_json
         native._dump_fr_trace_json = lambda entries, *rest, **more: {dump}
         dist.init_process_group("gloo")
+        optimizer = type("", (), {{"param_groups": [], "state": {{}}}})()
         for _ in range(5):
             dist.all_reduce(torch.ones(1))
             # What an optimizer's step would call, without the seconds that dynamo's import takes.
-            __import__("_ddpwatch_probe")._probe._stepped(type("", (), {{"param_groups": []}}))
+            __import__("_ddpwatch_probe")._probe._stepped(optimizer, (), {{}})
         dist.destroy_process_group()
     """
     messages = [

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 dist.init_process_group("gloo")
 rank, world = dist.get_rank(), dist.get_world_size()
-checks = sys.modules["_ddpwatch_probe"]._probe._weights
+checks = sys.modules["_ddpwatch_probe"]._probe.weights
 NAN, INF = float("nan"), float("inf")
 CASES, reports = [], []
 case = CASES.append
