@@ -1,6 +1,7 @@
 """A script's own checkpoints: what is at risk, a restart that ignores them, --restart-args."""
 
 import re
+from datetime import datetime
 
 import pytest
 
@@ -11,7 +12,7 @@ pytestmark = pytest.mark.long
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "CUDA_VISIBLE_DEVICES": ""}
 # As nanoGPT does, it resumes only by a flag. Each attempt saves in another way.
 BY_FLAG = """
-    import glob, os, sys, time, ddpwatch, torch
+    import os, sys, time, ddpwatch, torch
     import safetensors.torch
     attempt, state = ddpwatch.attempt(), {"step": torch.tensor(0)}
     if attempt >= 2:
@@ -41,7 +42,7 @@ BY_FLAG = """
         state["step"] += 1
         if step == 9 or os.environ.get("AT_ONCE") == str(attempt):
             save()
-            print("told", "restart_from" in open(glob.glob("*/*/events.jsonl")[0]).read())
+            print("saved", time.time())
         time.sleep(0.05)
     assert attempt == int(os.environ["FAULTS"]), attempt
 """
@@ -55,7 +56,9 @@ def test_a_restart_that_loads_nothing_is_told_before_it_overwrites(launch):
     assert (
         "30 steps will be done again" in event["message"] and "--restart-args" in event["message"]
     )
-    assert run.stdout.split() == ["from", "0", "told", "False", "from", "0", "told", "True"]
+    assert re.findall(r"from (\d+)", run.stdout) == ["0", "0"]
+    told_at = datetime.fromisoformat(event["timestamp"].replace("Z", "+00:00")).timestamp()
+    assert [told_at < float(at) for at in re.findall(r"saved (\S+)", run.stdout)] == [False, True]
     assert re.search(r"at risk +20 steps .* since the last checkpoint, ckpt\.pt", run.stderr)
     (summary,) = run.events("job_summary")
     assert 1 < summary["redone_s"] < summary["lost_s"]
