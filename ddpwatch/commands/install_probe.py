@@ -30,8 +30,9 @@ def main(arguments: Namespace, _settings: Settings) -> int:
             )
         probe_dir.install(folder)
     except OSError as error:
+        reason = error.strerror or text.shorten(str(error), 200)  # shutil's lists each file
         raise UsageError(
-            f"can't write to {str(folder)!r} ({error.strerror}); name a folder on a writable volume"
+            f"can't write to {str(folder)!r} ({reason}); name a folder on a writable volume"
         ) from None
     print(text.printable(f"the probe is installed; start the trainer with PYTHONPATH={folder}"))
     return Exit.SUCCESS

@@ -125,9 +125,9 @@ class ProcessId:
         return ProcessId(int(match[2]), int(match[1])) if match else None
 
 
-def copy_probe(folder: Path) -> None:
+def copy_probe(folder: Path, *, bytecode: bool = True) -> None:
     """Make `folder` ready to stand on PYTHONPATH."""
-    skipped = shutil.ignore_patterns("sitecustomize.*")
+    skipped = shutil.ignore_patterns("sitecustomize.*", *["__pycache__"] * (not bytecode))
     shutil.copytree(_PROBE_SOURCE, folder / PACKAGE, ignore=skipped, dirs_exist_ok=True)
     shutil.copy(_PROBE_SOURCE / "sitecustomize.py", folder)
 

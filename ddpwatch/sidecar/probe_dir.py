@@ -46,7 +46,7 @@ def install(folder: Path) -> None:
     _make_heartbeat_folder(folder)
     with tempfile.TemporaryDirectory(prefix=".install-", dir=folder) as scratch:
         draft = Path(scratch)
-        copy_probe(draft)
+        copy_probe(draft, bytecode=False)
         _copy_sampler(draft / GPU_PACKAGE)
         files = sorted(draft.glob("*/**/*.py"))
         for package in sorted({folder / file.parent.relative_to(draft) for file in files}):
