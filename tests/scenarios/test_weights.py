@@ -23,6 +23,7 @@ RUINED = {
     "reset_on_one_rank": ("replicas_diverged", [2], r"outside the optimizer on rank 2"),
     "loaded_on_one_rank": ("replicas_diverged", [0], r"step 1\. .*Load checkpoints on every rank"),
     "nan": ("weights_not_finite", [0, 1, 2], r"`0\.weight` .* at step 21\."),
+    "one_element_overflows": ("weights_not_finite", [0, 1, 2], r"`spare` holds"),
     "nan_from_the_checkpoint": ("weights_not_finite", [0, 1, 2], r"`0\.weight` .* at step 1\."),
     "nan_in_a_shard": ("weights_not_finite", [0, 1, 2], r"`0\.weight` .* at step 5\."),
     "bypass_on_a_gpu": ("replicas_diverged", [0, 1, 2], r"not model\.module"),

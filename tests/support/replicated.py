@@ -252,6 +252,13 @@ def nan():
 
 
 @case
+def one_element_overflows():
+    model = net()
+    model.spare = nn.Parameter(torch.ones(3))
+    train(model, after=lambda step: step == 20 and model.spare.data[2].fill_(-INF))
+
+
+@case
 def nan_from_the_checkpoint():
     model = net().half()
     for parameter in model.parameters():

@@ -12,35 +12,36 @@ if TYPE_CHECKING:
 MAX_REMEMBERED = 20_000
 # A script may notice it too, and go back to a checkpoint.
 CONFIRM_STEPS, CONFIRM_S, NO_STEP_S = 10, 2.0, 60.0
+FINITE, INFINITE, NAN = range(3)
 
 
 class FiniteRecord:
-    """One optimizer's. Minus infinity is never a fault: it is how masks are written, and an
-    overflow turns it into NaN with the next step."""
+    """One optimizer's. A window is at fault if it holds worse than it did when first seen."""
 
     def __init__(self) -> None:
-        self._sound: set[tuple[int, int, int]] = set()
+        self._at_first: dict[tuple[int, int, int], int] = {}
         self.suspect: tuple[int, int, int] | None = None  # its index, start and length
         self.name = ""
         self.confirmed = False
         self._step, self._since = 0, 0.0
 
-    def note_sound(self, index: int, start: int, length: int) -> None:
-        if len(self._sound) < MAX_REMEMBERED or length == 1:
-            self._sound.add((index, start, length))
+    def note_finite(self, index: int, start: int, length: int) -> None:
+        self._at_first[index, start, length] = FINITE
 
     def note(self, window: Window, values: Sequence[float], total: float, step: int) -> None:
-        place = window[:3]
-        if total < math.inf or all(value < math.inf for value in values):  # false of NaN too
-            self.note_sound(*place)
+        place, worst = window[:3], FINITE if math.isfinite(total) else _worst(values)
+        # A trained parameter that is NaN throughout is no placeholder, but a spoilt checkpoint.
+        spoilt = worst == NAN and window.trained and all(map(math.isnan, values))
+        usual = self._at_first.get(place, FINITE if spoilt else worst)
+        if len(self._at_first) < MAX_REMEMBERED or worst > usual:
+            self._at_first[place] = usual
+        if worst <= usual:
             if place == self.suspect and not self.confirmed:
                 self.suspect, self.name = None, ""
         elif place == self.suspect:
             waited = step - self._step >= CONFIRM_STEPS and monotonic() - self._since >= CONFIRM_S
             self.confirmed = self.confirmed or waited
-        elif self.suspect is None and (
-            place in self._sound or (window.trained and all(map(math.isnan, values)))
-        ):
+        elif self.suspect is None:
             self.suspect, self._step, self._since = place, step, monotonic()
 
     def describe(self, ended: bool) -> dict[str, Any] | None:
@@ -48,3 +49,9 @@ class FiniteRecord:
             return None
         confirmed = self.confirmed or ended or monotonic() - self._since >= NO_STEP_S
         return {"parameter": self.name, "step": self._step, "confirmed": confirmed}
+
+
+def _worst(values: Sequence[float]) -> int:
+    if any(map(math.isnan, values)):
+        return NAN
+    return INFINITE if any(map(math.isinf, values)) else FINITE

@@ -197,7 +197,7 @@ class Tracker:
     def _read_head(self, optimizer: Any, index: int) -> None:
         """The first element of a sentinel was finite before this update, and is not now."""
         parameters = parameters_of(optimizer)
-        self.finite.note_sound(index, 0, 1)
+        self.finite.note_finite(index, 0, 1)
         dtype = str(parameters[index].dtype)
         self._read(parameters, [Window(index, 0, 1, dtype, True)], None)
 
