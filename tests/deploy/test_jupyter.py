@@ -82,7 +82,8 @@ class Kernel(Run):
 
     def cell(self, source, until=None):
         """Its output, once that holds `until`; or else once it has run, with no error."""
-        sent, output = self.client.execute(textwrap.dedent(source)), ""
+        # Otherwise a cell that was interrupted would cancel the next.
+        sent, output = self.client.execute(textwrap.dedent(source), stop_on_error=False), ""
         while until is None or until not in output:
             message = self.client.get_iopub_msg(timeout=120)
             content = message["content"]
