@@ -26,6 +26,7 @@ from ddpwatch.watchdog.errors import contained
 from ddpwatch.watchdog.monitor import TICK_S
 from ddpwatch.watchdog.node import Node
 from ddpwatch.watchdog.one_node import OneNode
+from ddpwatch.watchdog.weights import ask_for_checks
 from ddpwatch.watcher.process import Descendants, WatchedProcess
 
 EXIT_POLL_S = 0.05
@@ -53,6 +54,7 @@ class Watcher:
         self._context, self._process = context, process
         self._target = Target(process, Descendants(process.pid), Heartbeats(folder))
         self._target.heartbeats.install()
+        ask_for_checks(context.settings, self._target.heartbeats)
         (folder / ONLY_WATCHED).touch()
         self._ended = threading.Event()
         self._has_prompt = False
@@ -65,6 +67,8 @@ class Watcher:
     def run(self) -> None:
         context, started = self._context, time.monotonic()
         threading.Thread(target=self._await_end, daemon=True).start()
+        for warning in context.settings.warnings:
+            context.emit(Event(EventName.SETTING_IGNORED, warning))
         where = f"events and evidence go to {context.folder.shown}/"
         context.emit(Event(EventName.JOB_STARTED, f"watching pid {self._process.pid}; {where}"))
         while not context.signals.stops and not self._ended.wait(TICK_S):
