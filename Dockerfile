@@ -1,5 +1,5 @@
 # The sidecar's image: ddpwatch and a CPU torch, whose store carries the exchange between pods.
-# The base needs glibc, and Python 3.10 or later with venv. See docs/kubernetes.md.
+# The base needs glibc, and Python 3.10 or later with venv. See docs/recipes/kubernetes.md.
 ARG BASE_IMAGE=docker.io/library/python:3.11-slim-bookworm
 
 FROM ${BASE_IMAGE} AS build
