@@ -141,7 +141,8 @@ def test_renamed_pods_find_node_0_and_only_their_own_job_may_reach_them(space, t
 
 
 def test_the_overlay_in_the_manual_works(space, tmp_path):
-    overlay = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/kubernetes.md").read_text(), re.DOTALL)
+    page = (ROOT / "docs/recipes/kubernetes.md").read_text()
+    overlay = re.search(r"```yaml\n(.*?)```", page, re.DOTALL)
     base = os.path.relpath(manifests.FOLDER, tmp_path)
     (tmp_path / "kustomization.yaml").write_text(overlay[1].replace("../launch/kubernetes", base))
     space.kubectl("apply", "--warnings-as-errors", "-k", tmp_path)

@@ -86,10 +86,10 @@ def test_warm_ranks_get_the_restart_args_once(launch):
     assert len(run.events("warm_restart")) == 2
 
 
-def recipe(name):
-    """The code under that heading of the manual."""
-    page = (ROOT / "docs/rescue.md").read_text()
-    return re.search(rf"### {name}\n.*?```python\n(.*?)```", page, re.S)[1]
+def recipe(name, heading="Lose no step"):
+    """The code under a heading of that recipe of the manual."""
+    page = (ROOT / f"docs/recipes/{name.lower()}.md").read_text()
+    return re.search(rf"## {heading}.*?```python\n(.*?)```", page, re.S)[1]
 
 
 # Every batch is the same, since a rescue does not restore the loader's position.
@@ -153,3 +153,21 @@ def test_the_recipe_ends_with_the_weights_of_an_undisturbed_run(launch, name, sc
         assert not run.events("rescue_failed")
     ((_, weights),) = results[0]
     assert results == [{("9", weights)}, {("4", weights)}]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Trainer", "Lightning"])
+def test_the_recipe_resumes_from_the_frameworks_own_checkpoint(launch, name):
+    """A checkpoint after step 3 of 9 leaves 6 for the restart."""
+    lines = recipe(name, "Resume from")
+    if name == "Trainer":
+        script = TRAINER.replace('save_strategy="no"', "save_steps=3").replace("Rescue()", "")
+        script = script.replace("trainer.train()", lines)
+    else:
+        script = "import lightning\n" + LIGHTNING.partition("net = Net()")[0]
+        script += "module, loader = Net(), torch.utils.data.DataLoader(torch.ones(400, 8))\n"
+        script += lines.replace("500", "3").replace("10_000", "9, devices=2")
+        script += 'os.write(1, f"took {len(taken)},".encode())'
+    run = launch.torchrun(COMMON + script, "--max-restarts=1", env={**OFFLINE, "FAULT": 1})
+    assert re.findall(r"took (\d+),", run.finish(0).stdout) == ["6", "6"]
+    assert not run.events("restart_from_scratch")
