@@ -6,6 +6,7 @@ It wraps private functions that return before any data moves, so the public ones
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
 import os
 import re
@@ -13,7 +14,7 @@ import sys
 import time
 from typing import Any, Callable
 
-from . import frames
+from . import files, frames
 from .wrapping import note_calls
 
 MAX_KEPT, MAX_LISTED = 8, 2000
@@ -40,6 +41,7 @@ class CheckpointLog:
         self._progress, self._before_save = progress, before_save
         self.saves: collections.deque[dict[str, Any]] = collections.deque(maxlen=MAX_KEPT)
         self.unsettled = False  # the last save may yet be renamed
+        self._followed_at = 0.0  # the time of the last save that `follow_while_stopped` took up
         self.loads: list[dict[str, Any]] = []  # the newest files
         self._unhooked: list[tuple[str, str, Callable[..., None]]] = [
             ("torch.serialization", "_open_zipfile_writer", lambda f, *_: self._saving(f)),
@@ -67,9 +69,23 @@ class CheckpointLog:
                 {"path": frames.text(path, 1000), "at": time.time(), "progress": self._progress()}
             )
 
-    def follow_rename(self) -> None:
-        """After a save. A script may write under one name, and then give the file its real one."""
-        self.unsettled, save = False, self.saves[-1]
+    def follow_after_step(self) -> None:
+        self.unsettled = False
+        self._follow_rename()
+
+    def follow_while_stopped(self) -> None:
+        """For a rank that hangs or fails after a save, before its next step. Once for each save."""
+        if self.unsettled and self.saves and self.saves[-1]["at"] != self._followed_at:
+            self._followed_at = self.saves[-1]["at"]
+            files.call_with_deadline(self._follow_rename)
+
+    def _follow_rename(self) -> None:
+        """A script may write under one name, and then give the file its real one."""
+        with contextlib.suppress(OSError, IndexError):
+            self._find_renamed(self.saves[-1])
+
+    @staticmethod
+    def _find_renamed(save: dict[str, Any]) -> None:
         path, rest = save["path"], ""
         while not os.path.lexists(path):  # it may be a folder above the file that was renamed
             folder = os.path.dirname(path)

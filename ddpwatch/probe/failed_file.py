@@ -7,7 +7,6 @@ import io
 import os
 import stat
 import time
-from _thread import allocate_lock, get_ident, start_new_thread
 from types import FrameType
 from typing import Any, Iterable
 
@@ -76,20 +75,7 @@ def _measure(path: str, facts: dict[str, Any]) -> None:
 def _measure_with_deadline(path: str) -> dict[str, Any]:
     """On another thread, since a dead mount blocks for good. What came in time is returned."""
     facts: dict[str, Any] = {}
-    done = allocate_lock()
-    done.acquire()
-
-    def measure() -> None:
-        files.testers.add(get_ident())
-        try:
-            _measure(path, facts)
-        finally:
-            files.testers.discard(get_ident())
-            done.release()
-
-    with contextlib.suppress(RuntimeError):  # at the limit of threads, or late in Python's exit
-        start_new_thread(measure, ())
-        done.acquire(timeout=files.READ_TIMEOUT_S)
+    files.call_with_deadline(lambda: _measure(path, facts))
     return dict(facts)
 
 

@@ -1,10 +1,11 @@
-"""Source files, read without hanging the probe's thread on a dead mount."""
+"""Source files and other calls on a disk, which must not hang the probe on a dead mount."""
 
 from __future__ import annotations
 
 import contextlib
 import linecache
 from _thread import allocate_lock, get_ident, start_new_thread
+from typing import Callable
 
 READ_TIMEOUT_S = 0.2
 MAX_BLOCKED = 8
@@ -14,24 +15,36 @@ _readable: dict[str, bool] = {}
 _loaded: set[str] = set()  # the files that we have put in linecache
 
 
+def call_with_deadline(call: Callable[[], None], timeout_s: float = READ_TIMEOUT_S) -> None:
+    """Runs `call` on another thread, which is left behind if it blocks."""
+    done = allocate_lock()
+    done.acquire()
+
+    def run() -> None:
+        testers.add(get_ident())
+        try:
+            call()
+        finally:
+            testers.discard(get_ident())
+            done.release()
+
+    with contextlib.suppress(RuntimeError):  # at the limit of threads, or late in Python's exit
+        start_new_thread(run, ())
+        done.acquire(timeout=timeout_s)
+
+
 def _is_readable(file: str) -> bool:
     """Whether another thread read one byte in time. More would count as the job's own I/O."""
     blocked = list(_readable.values()).count(False)
     if file not in _readable and blocked < MAX_BLOCKED:
-        done = allocate_lock()
-        done.acquire()
 
         def test() -> None:
-            testers.add(get_ident())
             with contextlib.suppress(OSError, ValueError), open(file, "rb", buffering=0) as source:
                 source.read(1)
             _readable[file] = True
-            testers.discard(get_ident())
-            done.release()
 
         _readable[file] = False
-        start_new_thread(test, ())
-        done.acquire(timeout=READ_TIMEOUT_S / (1 + 9 * blocked))
+        call_with_deadline(test, READ_TIMEOUT_S / (1 + 9 * blocked))
     return _readable.get(file, False)
 
 

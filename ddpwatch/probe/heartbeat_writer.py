@@ -135,6 +135,8 @@ class HeartbeatWriter:
         usual = self._pace.is_usual(now, waiting_s, request.get("usual_s", 0))
         self._pace.sent(now, usual=usual and routine and not (detail or probe.pauses))
         self._note_in_flight(training)
+        if probe.ended_at is not None or (detail and now - self._sampler.moved_at > 0.5):
+            probe.checkpoints.follow_while_stopped()
         self._sent += 1
         report = {
             **probe.identity.describe(),

@@ -164,8 +164,7 @@ class Probe:
                 self.guarded(self._start_rescuer, None)
         self.weights.after_step(optimizer)
         if self.checkpoints.unsettled:
-            with contextlib.suppress(OSError, IndexError):
-                self.checkpoints.follow_rename()
+            self.checkpoints.follow_after_step()
         if self.rescuer:
             self.rescuer.after_step(optimizer)
 

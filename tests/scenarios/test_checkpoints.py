@@ -64,6 +64,18 @@ def test_a_restart_that_loads_nothing_is_told_before_it_overwrites(launch):
     assert 1 < summary["redone_s"] < summary["lost_s"]
 
 
+@pytest.mark.parametrize("fault", ["raise ValueError", "time.sleep(600)"])
+def test_a_fault_right_after_a_save_names_the_file_by_its_last_name(launch, fault):
+    script = f"""
+        import os, time, torch
+        torch.optim.SGD(torch.nn.Linear(1, 1).parameters()).step()
+        torch.save(1, "ckpt.tmp"), os.replace("ckpt.tmp", "ckpt.pt")
+        {fault}
+    """
+    run = launch.run(script, "--hang-timeout=3").finish(1 if "raise" in fault else 124)
+    assert re.search(r"at risk .* the last checkpoint, ckpt\.pt", run.stderr)
+
+
 def test_restart_args_resume_it_from_each_kind_of_checkpoint(launch):
     flags = ["--max-restarts=3", "--restart-args", "--resume 'the last one'"]
     run = launch.run(BY_FLAG, *flags, env={"FAULTS": 3}).finish(0)
