@@ -21,7 +21,7 @@ lint: .venv/installed
 	$(BIN)/lint-imports
 
 unit: .venv/installed
-	$(BIN)/pytest -q tests/unit tests/replays tests/promises
+	$(BIN)/pytest -q -n 2 tests/unit tests/replays tests/promises
 
 # Each scenario starts several Pythons, which under PYTHONDONTWRITEBYTECODE would all compile it.
 bytecode: .venv/installed
@@ -69,7 +69,9 @@ soak: .venv/installed
 bench: .venv/installed
 	$(BIN)/python -m benchmarks.peers
 	$(BIN)/python -m benchmarks.fault_cost
+	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python benchmarks/cluster.py
+	$(BIN)/python benchmarks/many_runs.py
 
 # Installs nothing: it uses the Python that already has your CUDA build of torch.
 test-gpu:

@@ -1,6 +1,6 @@
 """Real kernels, Jupyter's and Spyder's: with `watch()` in a cell, and started under `run`.
 
-Needs `pip install ipykernel jupyter_client`, and for Spyder's kernel `spyder-kernels`.
+Spyder's needs `pip install spyder-kernels`, which takes an older ipykernel.
 """
 
 import json
