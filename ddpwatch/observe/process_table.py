@@ -45,7 +45,7 @@ class ProcessTable:
             process.exit_code, process.died_at = worker.exit_code, process.died_at or now
         if full:
             self._next_full = now + 1
-            self._assign(workers, newcomers)
+            self._assign(now, workers, newcomers)
             self._heard |= {p.identity for p in self.ranks.values() if p.beat}
             self._read_exit_codes_from_launchers()
             ray_failures.amend(self.ranks, self.processes.values())
@@ -92,7 +92,7 @@ class ProcessTable:
                 if thread.training and thread.frames:
                     process.last_stack = thread.frames
 
-    def _assign(self, workers: Sequence[Worker], newcomers: Sequence[Process]) -> None:
+    def _assign(self, now: float, workers: Sequence[Worker], newcomers: Sequence[Process]) -> None:
         known = list(self.processes.values())
         if workers[0].rank is not None:
             self.ranks = {
@@ -104,9 +104,10 @@ class ProcessTable:
         # A process that was dead when first seen may be a rank that failed at once.
         failed = [p for p in newcomers if p.failed]
         ranks, self.clash = rank_assignment.claims(alive or failed)
-        unseen = [p for p in failed if p.beat and (p.beat.rank, p.beat.spawn_index) != (None, None)]
         ranks = rank_assignment.carry_over(self.ranks, ranks)
-        ranks |= {n: p for n, p in rank_assignment.claims(unseen)[0].items() if n not in self.ranks}
+        # So may one that was no rank at the last look, and has become one and failed since.
+        died = [p for p in known if p.died_at == now and p not in ranks.values()]
+        ranks = rank_assignment.add_unseen(ranks, rank_assignment.without_helpers(died, known))
         self.ranks = ranks or {0: self._workers[workers[0].pid]}
 
     def _read_exit_codes_from_launchers(self) -> None:

@@ -37,9 +37,12 @@ class Process:
         return self.died_at is not None and not self.ended_well
 
 
+def _trains(process: Process) -> bool:
+    return bool(process.beat and (process.beat.steps > 0 or process.beat.heartbeats > 0))
+
+
 def _rank_likelihood(process: Process) -> tuple[bool, bool, bool, int, int]:
-    beat = process.beat or Heartbeat(0)
-    trains = beat.steps > 0 or beat.heartbeats > 0
+    beat, trains = process.beat or Heartbeat(0), _trains(process)
     return beat.rank is not None, trains, beat.torch, -process.identity.started, -process.pid
 
 
@@ -121,11 +124,7 @@ def claims(candidates: Sequence[Process]) -> tuple[dict[int, Process], bool]:
     # Whatever trains is watched, or its progress would be missed.
     world = max((beat.world or 0 for _, beat in beats), default=0)
     for process, _ in sorted(beats, key=lambda pair: pair[0].identity):
-        if (
-            _rank_likelihood(process)[1]
-            and process not in ranks.values()
-            and process.pid not in parents
-        ):
+        if _trains(process) and process not in ranks.values() and process.pid not in parents:
             ranks[max(world - 1, *ranks, -1) + 1] = process  # beyond other nodes' ranks too
     if len(ranks) <= 1 and beats and all(beat.rank is None for _, beat in beats):
         lone = next(iter(ranks.values()), None) or max((p for p, _ in beats), key=_rank_likelihood)
@@ -152,3 +151,15 @@ def carry_over(before: Mapping[int, Process], now: Mapping[int, Process]) -> dic
     # Otherwise a newcomer on a dead rank's number is just the launcher, which outlived it.
     kept = {rank: p for rank, p in before.items() if p in now.values() and gone}
     return kept | {rank: p for rank, p in now.items() if p not in kept.values()} | gone
+
+
+def _has_number(process: Process) -> bool:
+    return bool(process.beat and (process.beat.rank, process.beat.spawn_index) != (None, None))
+
+
+def add_unseen(ranks: Mapping[int, Process], died: Sequence[Process]) -> dict[int, Process]:
+    """Add ranks that failed before they were seen as ranks. Their launcher is then no rank."""
+    unseen = claims([p for p in died if p.failed and _has_number(p)])[0]
+    above = {pid for p in unseen.values() if p.beat for pid in (p.beat.parent, *p.ancestors)}
+    launchers = [p for p in ranks.values() if p.pid in above and not _has_number(p)]
+    return unseen | {n: p for n, p in ranks.items() if p not in launchers or _trains(p)}

@@ -1,10 +1,12 @@
 """`ddpwatch run`, under the launchers and frameworks that people use."""
 
+import signal
 import sys
 
+import psutil
 import pytest
 
-from tests.support.harness import free_port
+from tests.support.harness import free_port, wait_for
 from tests.support.jobs import IMPATIENT, blame, ended, marked
 
 SPAWN = """
@@ -45,6 +47,28 @@ def test_mp_spawn(launch, method, fault, code, expected):
     assert blame(verdict) == expected
     assert fault == "kill" or marked(verdict)
     assert [rank["rank"] for rank in run.incidents()[0]["ranks"]] == [0, 1]
+
+
+@pytest.mark.parametrize("culprit", [0, 1])
+def test_spawned_ranks_that_join_and_fail_between_two_ticks(launch, culprit):
+    waits = """
+    if __name__ != "__main__":
+        print("imported", flush=True)
+        while not os.path.exists("go"):
+            time.sleep(0.02)
+    """
+    script = SPAWN.replace("rank == 1", f"rank == {culprit}") + waits
+    run = launch.run(script, env={"METHOD": "spawn", "FAULT": "raise"})
+    run.await_output(r"(?s)imported.*imported")
+    (command,) = (p for p in run.processes() if p.cmdline()[1:] == [f"{launch.folder}/train.py"])
+    assert launch.ddpwatch("status").finish(0)  # so the loop has run since the ranks first reported
+    run.process.send_signal(signal.SIGSTOP)
+    (launch.folder / "go").touch()
+    wait_for(lambda: command.status() == psutil.STATUS_ZOMBIE)
+    run.process.send_signal(signal.SIGCONT)
+    verdict = ended(run, 1)
+    assert blame(verdict) == ("crash", "exception", [culprit])
+    assert verdict["exception"]["type"] == "ValueError"
 
 
 def test_one_process_with_no_group(launch):
