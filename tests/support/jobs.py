@@ -41,6 +41,7 @@ say("trained")
 _END = """
 say("finished")
 dist.destroy_process_group()
+time.sleep(0.1)  # gloo aborts a Python that exits before its threads have dropped their last work
 """
 
 
