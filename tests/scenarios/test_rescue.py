@@ -147,6 +147,7 @@ adam.adam = half
 """
 
 
+@pytest.mark.ruined
 def test_no_wrong_state_replaces_a_sound_one(launch):
     faults = "raise:0@5 update:0@8 unscheduled:0@9 nan:0@10"
     run = launch.run(with_code(HALF_UPDATE), KEEP, "--max-restarts=3", env={"FAULTS": faults})
