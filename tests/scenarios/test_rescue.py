@@ -24,10 +24,8 @@ def steps_done_again(*runs):
 
 
 def finished_alike(run, ranks, local=None):
-    """Among three ranks, a new DDP's first step adds the gradients up in another order."""
-    expected = pytest.approx(undisturbed(ranks)[1], rel=0, abs=1e-6 * (ranks > 2))
     weights = re.findall(r"weights (.*)", run.finish(0).stdout)
-    assert list(map(float, weights)) == [expected] * (local or ranks)
+    assert list(map(float, weights)) == [undisturbed(ranks)[1]] * (local or ranks)
     assert not run.events("watchdog_error") + run.events("probe_error")
     assert not run.events("restart_from_scratch")
     assert not list(run.folder.rglob("*rescue.pt*"))
@@ -49,6 +47,23 @@ def test_each_kind_of_fault_costs_no_step(launch):
     assert set(steps(run, "rescue_saved")) == {5, 10, 15, 21}
     assert steps_done_again(run) == 0
     assert run.events("job_summary")[0]["redone_s"] < 0.5
+
+
+@pytest.mark.parametrize(
+    ("options", "tolerance"),
+    [("gradient_as_bucket_view=True, bucket_cap_mb=1e-4", 0), ("static_graph=True", 1e-5)],
+)
+def test_a_resume_keeps_the_bucket_order_of_a_plain_ddp_and_runs_no_hook(
+    launch, options, tolerance
+):
+    script = with_code("assert all(p.grad is None for p in net.parameters()) and not calls")
+    hook = "calls = []; net[0].bias.register_post_accumulate_grad_hook(calls.append)\nstart = 0"
+    script = script.replace("Parallel(net)", f"Parallel(net, {options})").replace("start = 0", hook)
+    whole = launch.within("whole").torchrun(script, ranks=3)
+    run = launch.torchrun(script, "--max-restarts=1", ranks=3, env={"FAULTS": "raise:1@5"})
+    first, second = (float(each.finish(0).stdout.split()[-1]) for each in (whole, run))
+    assert second == pytest.approx(first, rel=0, abs=tolerance)
+    assert steps_done_again(run) == 0
 
 
 def test_an_unchanged_script_leaves_its_last_whole_step(launch):

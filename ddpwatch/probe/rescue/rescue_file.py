@@ -1,6 +1,7 @@
 """rescue.pt: written atomically, checked before it replaces another, and read with weights_only.
 
-The zip file's comment names the job, so that the dict holds only what the format promises.
+The zip file's comment names the job and DDP's bucket order, so that the dict holds only what the
+format promises.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ import os
 import sys
 import time
 import zipfile
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
 from .models import RescueError, model_in, torch
 
@@ -90,8 +91,8 @@ def _lock(descriptor: int) -> bool:
 
 
 class RescueFile:
-    def __init__(self, folder: str, job: str) -> None:
-        self._folder, self._job = folder, job
+    def __init__(self, folder: str, job: str, bucket_order: Callable[[], list[int]] = list) -> None:
+        self._folder, self._job, self._bucket_order = folder, job, bucket_order
         self.path = os.path.join(folder, NAME)
 
     def read(self) -> tuple[dict[str, Any], dict[str, Any]] | None:
@@ -148,7 +149,8 @@ class RescueFile:
             if name.startswith(prefix):  # left by a rank of this node that was killed as it wrote
                 os.unlink(os.path.join(self._folder, name))
         path = os.path.join(self._folder, f"{prefix}{os.getpid()}")
-        comment = json.dumps({"job": self._job, "rank": rank}).encode()
+        facts = {"job": self._job, "rank": rank, "bucket_order": self._bucket_order()}
+        comment = json.dumps(facts).encode()
         try:
             with open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600), "r+b") as file:
                 torch().save(state, file)

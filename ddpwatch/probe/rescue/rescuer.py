@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from _thread import get_ident, start_new_thread
 from time import monotonic
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Callable
 
 from .. import exceptions, frames, torch_api
 from . import models, rescue_file, restore, sigterm
+from .bucket_order import BucketOrder
 from .models import RescueError, torch
 from .rescue_file import RescueFile
 from .saver import SAVE_TIMEOUT_S, RankSaver, Save
@@ -34,6 +36,7 @@ class Rescuer:
         self._saver = RankSaver(probe.report_now, probe.unsound)
         self._state: TrainingState | None = None
         self._file = RescueFile(self._folder, "")
+        self._buckets: BucketOrder | None = None
         self._terminating = False
         self._named = self._compiles = self._was_ending = False
         self._refusal: str | None = None
@@ -91,11 +94,12 @@ class Rescuer:
 
     # Starting
 
-    def _identify(self, objects: dict[str, Any]) -> None:
+    def _identify(self, objects: dict[str, Any], survey: models.Survey) -> None:
         grouped = torch_api.default_group() is not None
         self._rank, self._world = torch_api.rank_and_size() if grouped else (0, 1)
         job = rescue_file.job_digest(objects, self._settings.get("restart_args", []), not grouped)
-        self._file = RescueFile(self._folder, job)
+        self._buckets = BucketOrder(survey, self._world)
+        self._file = RescueFile(self._folder, job, self._buckets.read)
         # Peers wait in a collective meanwhile, and must not meet its timeout.
         self._hold_limit_s = min(SAVE_TIMEOUT_S, (torch_api.group_timeout(None) or 1e9) / 3)
 
@@ -106,7 +110,7 @@ class Rescuer:
         if not optimizers:
             optimizers = [objects.setdefault("optimizer", survey.optimizer_of(objects))]
         self._compiles = survey.has_compiled_module
-        self._identify(objects)
+        self._identify(objects, survey)
         survey.check_not_sharded(optimizers[0])
         if self._world > 1:
             survey.check_replicated(modules, optimizers, self._world)
@@ -147,11 +151,20 @@ class Rescuer:
             raise
         if state:
             restore.apply(state, objects)
+            self._restore_bucket_order(objects)
             step = state["step"]
             self._saver.note("loaded", self._file.path, step)
         self._guarded(self._track)(objects, step, cuda)
         self._probe.report_now()
         return step
+
+    def _restore_bucket_order(self, objects: dict[str, Any]) -> None:
+        own = None
+        with contextlib.suppress(RescueError):  # peers wait, whatever has become of the file
+            if (found := self._file.read()) and not self._file.foreign(found[1]):
+                own = found[1].get("bucket_order")
+        if self._buckets and self._world > 1:
+            self._buckets.restore(own, restore.Peers(objects).maxima)
 
     def _best_rescue(self, objects: dict[str, Any], step: int) -> dict[str, Any] | None:
         state = error = None

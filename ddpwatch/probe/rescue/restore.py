@@ -50,7 +50,7 @@ def find(file: RescueFile, objects: dict[str, Any]) -> tuple[dict[str, Any] | No
     return None if reason else state, reason
 
 
-class _Peers:
+class Peers:
     """Collectives on plain tensors, since the object collectives unpickle what they receive."""
 
     def __init__(self, objects: dict[str, Any]) -> None:
@@ -85,7 +85,7 @@ def agree(
     state: dict[str, Any] | None, error: str | None, path: str, objects: dict[str, Any]
 ) -> dict[str, Any] | None:
     """Every rank must call it. If one has an `error`, all raise, so that none is left waiting."""
-    peers, own = _Peers(objects), state["step"] if state else -1
+    peers, own = Peers(objects), state["step"] if state else -1
     # The latest step wins, and then the lowest rank.
     claim = own * peers.size + peers.size - 1 - peers.rank
     best, least, failed = peers.maxima(claim, -own, peers.rank + 1 if error else 0)
