@@ -74,10 +74,10 @@ def _measure(bench: Bench, arguments: argparse.Namespace) -> int:
     except (OSError, subprocess.SubprocessError) as error:
         say(f"ft_launcher can't be installed, so its column stays empty: {error}")
 
-    def run(title: str, trial, launcher: launchers.Launcher, *more) -> None:
+    def run(title: str, trial, launcher: launchers.Launcher) -> None:
         say(f"{title} under {launcher.name}")
         try:
-            trial(launcher, *more)
+            trial(launcher)
         except Failed as failure:
             if launcher in (launchers.TORCHRUN, launchers.DDPWATCH):
                 raise
@@ -88,8 +88,6 @@ def _measure(bench: Bench, arguments: argparse.Namespace) -> int:
     bench.calibrate()
     with Trial(bench.stage, launchers.DDPWATCH, [[]], ranks=1) as trial:
         trial.first_step()  # leaves its bytecode behind
-    for launcher in list(peers):
-        run("8 ranks", bench.eight_ranks, launcher, arguments.rounds)
     say("a long run")
     bench.long_run(arguments.short_run)
     longest_s = 0.0

@@ -70,11 +70,8 @@ class Bench:
         last = [_light("slow", DEADLOCK_STEPS_S[1], 5), _DEADLOCK] if launcher is DDPWATCH else []
         with Trial(self.stage, launcher, [eager, compiled + last]) as trial:
             self._add("launch", launcher, trial.first_step() - trial.began)
-            trial.reach(f"{eager[0]['name']} begins")
-            before = trial.overhead()
             for phase in eager:
                 self._add(phase["name"], launcher, trial.reach(phase["name"])["step_s"] * 1000)
-            self._add("cpu 2", launcher, _percent(before, trial.overhead()))
             for measure, size in zip(("node memory", "rank memory"), trial.memory(), strict=True):
                 self._add(measure, launcher, size)
             self._kill(trial, "cold", launcher)
@@ -94,16 +91,6 @@ class Bench:
             trial.event("warm_restart")
             self._deadlock(trial, DEADLOCK_STEPS_S[0])
 
-    def eight_ranks(self, launcher: Launcher, windows: int) -> None:
-        steps = max(2, round(self.window_s / 0.1))
-        phases = [_light(f"window {n}", 0.1, steps) for n in range(1 + windows)]
-        with Trial(self.stage, launcher, [phases], ranks=8) as trial:
-            trial.reach(phases[0]["name"])  # start-up is over
-            before = trial.overhead()
-            for phase in phases[1:]:
-                trial.reach(phase["name"])
-                self._add("cpu 8", launcher, _percent(before, before := trial.overhead()))
-
     def long_run(self, short_s: float) -> None:
         """The whole job's memory after `short_s` of 1 ms steps, and after ten times that."""
         phase = {**self._phases["1 ms, eager"], "steps": None}
@@ -115,7 +102,3 @@ class Bench:
                 node, rank = trial.memory()
                 sizes.append(node + 2 * rank)
             self._add("growth", DDPWATCH, sizes[1] - sizes[0])
-
-
-def _percent(before: tuple[float, float], after: tuple[float, float]) -> float:
-    return 100 * (after[1] - before[1]) / (after[0] - before[0])

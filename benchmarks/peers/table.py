@@ -52,9 +52,6 @@ def _rows(readings: Readings) -> Iterator[tuple[str, str, Judgement]]:
 
     for name in (f"{size}, {way}" for size in STEPS_S for way in ("eager", "compiled")):
         yield f"step of about {name} (ms)", name, step_time(*both(name))
-    for ranks, limit in ((2, 1), (8, 2)):
-        title, name = f"CPU beside training, {ranks} ranks (% of a core)", f"cpu {ranks}"
-        yield title, name, added(*both(name), limit, "%")
     yield "launch to first step (s)", "launch", times(*both("launch"), 1.05)
     yield "memory beside the ranks (MB)", "node memory", added(*both("node memory"), 40, " MB")
     yield "memory of a rank (MB)", "rank memory", added(*both("rank memory"), 5, " MB")

@@ -156,11 +156,8 @@ class Trial:
         pids = {rank.pid for rank in self.ranks.values()}
         return [p for p in self._processes() if p.pid not in pids and alive(p)]
 
-    def overhead(self, only: str = "") -> tuple[float, float]:
-        """The time, and the CPU seconds of all but the ranks' main and gloo threads.
-
-        Of the ranks' threads, `only` counts just those of that name.
-        """
+    def overhead(self, thread_name: str) -> tuple[float, float]:
+        """The time, and the CPU seconds of all but the ranks, and of their threads of that name."""
         used_s = 0.0
         for process in self._others():
             with contextlib.suppress(OSError):
@@ -168,8 +165,7 @@ class Trial:
         for rank in self.ranks.values():
             for task in Path(f"/proc/{rank.pid}/task").iterdir():
                 with contextlib.suppress(OSError):
-                    name = (task / "comm").read_text()
-                    if int(task.name) != rank.pid and "gloo" not in name and only in name:
+                    if thread_name in (task / "comm").read_text():
                         used_s += int((task / "schedstat").read_text().split()[0]) / 1e9
         return time.monotonic(), used_s
 

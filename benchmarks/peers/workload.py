@@ -69,7 +69,6 @@ for phase in plan["attempts"][attempt]:
     batch = torch.ones(phase.get("rows", 8), WIDTH)
     shape = {"passes": phase.get("passes", 1), "sleep_s": phase.get("sleep_s", 0.0)}
     train(model, batch, 3, min(2, shape["passes"]))
-    mark(f"{phase['name']} begins")
     mark(phase["name"], step_s=train(model, batch, phase["steps"], **shape))
 mark("done")
 train(eager, torch.ones(8, WIDTH), None, sleep_s=0.05)  # until the benchmark ends the job

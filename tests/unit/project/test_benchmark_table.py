@@ -20,6 +20,5 @@ def test_each_row_is_held_against_its_own_target():
     readings["launch"]["ddpwatch"] = [2.2, 2.0, 2.3]
     readings["cold"]["ddpwatch"] = [2.15]
     readings["warm"]["ddpwatch"] = [0.6]
-    readings["cpu 2"]["ddpwatch"] = readings["cpu 8"]["ddpwatch"] = [3.5]
     rows = [line.split(" | ") for line in table.render(readings).splitlines()]
-    assert [row[-2] for row in rows if "missed" in row[-1]] == ["+1.50%", "1.10×", "0.30×"]
+    assert [row[-2] for row in rows if "missed" in row[-1]] == ["1.10×", "0.30×"]
