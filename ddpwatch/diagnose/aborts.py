@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from ddpwatch.diagnose import phases
 from ddpwatch.diagnose.verdicts import minority, place
 from ddpwatch.diagnose.waits import Ranks
-from ddpwatch.model import Phase, RankSample
+from ddpwatch.model import Frame, Phase, RankSample
 
 SUDDEN_S = 60.0  # an abort after a longer wait may be a backend's timeout
 # A rank can leave these before its peers have, and go on to its next call.
 _ONE_WAY = {"broadcast", "reduce", "scatter", "gather", "send", "recv"}
 
-CallPath = tuple[tuple[str, int], ...]  # files' names and lines, innermost first
+CallPath = tuple[tuple[str, int | str], ...]  # files' names and places, innermost first
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,12 +38,17 @@ def waits_in(rank: RankSample) -> Phase | None:
     return where.phase if where and where.phase in (Phase.COLLECTIVE, Phase.BACKWARD) else None
 
 
+def _in_c10d(frame: Frame) -> bool:
+    """There, the line only tells whether a rank has yet queued the call, and waits for it."""
+    return frame.file.endswith("/distributed_c10d.py")
+
+
 def _call_path(rank: RankSample) -> CallPath:
     failure = phases.failure_of(rank)
     frames = failure.frames if failure and failure.frames else phases.acting(rank)[1]
     # `raise error` in a handler adds a second entry for its frame to a traceback.
     return tuple(
-        (frame.file.rpartition("/")[2], frame.line)
+        (frame.file.rpartition("/")[2], frame.function if _in_c10d(frame) else frame.line)
         for inner, frame in zip((None, *frames), frames, strict=False)
         if not inner or (inner.file, inner.function) != (frame.file, frame.function)
     )

@@ -80,6 +80,8 @@ def _aligned(stacks: Sequence[Stack]) -> list[Stack] | None:
 
 def _turn(stack: Stack, depth: int) -> object:
     """What a rank did in the frame at this depth: its line, and the function that it called."""
+    if depth == len(stack) - 1 and stack[depth].file.endswith("/distributed_c10d.py"):
+        return None  # to queue a collective and to wait for it are one call
     return stack[depth].line, *map(_function, stack[depth + 1 : depth + 2])
 
 

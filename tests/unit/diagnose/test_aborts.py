@@ -38,6 +38,14 @@ def test_the_odd_stack_is_blamed_and_a_tie_has_suspects(known):
     assert named(*ranks[:2]) == ("collective_mismatch", (), (0, 1), ())
 
 
+def test_a_rank_that_has_yet_to_queue_the_same_call_is_not_the_odd_one():
+    queuing = replace(COLLECTIVE, line=2990, code="work = group.allreduce([tensor], opts)")
+    ranks = aborted(0, stack(2, queuing)), victim(1, stack(2)), victim(2, stack(2))
+    assert named(*ranks)[:3] == ("collective_mismatch", (), (0, 1, 2))
+    verdict = verdict_of(*ranks, failed=True)
+    assert "one shape" in verdict.advice and verdict.divergence is None
+
+
 def test_the_sender_is_blamed_though_the_receivers_died():
     ranks = victim(0, stack(1)), aborted(1, stack(2, ENGINE)), aborted(2, stack(2, ENGINE))
     assert named(*ranks) == ("collective_mismatch", (0,), (), (1, 2))
