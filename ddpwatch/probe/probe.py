@@ -277,7 +277,10 @@ class Probe:
             return action()
         except Exception as error:
             # A full disk is an error only under a sidecar; otherwise the watchdog moves the folder.
-            if getattr(error, "errno", None) != errno.ENOSPC or self.mailbox.has_sidecar:
+            full = getattr(error, "errno", None) == errno.ENOSPC and not self.mailbox.has_sidecar
+            # The watchdog also makes the folder again, if somebody has deleted it.
+            missing = error.filename if isinstance(error, FileNotFoundError) else ""
+            if not full and not str(missing).startswith(self._folder):
                 self.error = frames.text(repr(error))
             return otherwise
 
