@@ -158,8 +158,9 @@ def _has_number(process: Process) -> bool:
 
 
 def add_unseen(ranks: Mapping[int, Process], died: Sequence[Process]) -> dict[int, Process]:
-    """Add ranks that failed before they were seen as ranks. Their launcher is then no rank."""
+    """Add ranks that failed before they were seen as ranks. One may replace its launcher."""
     unseen = claims([p for p in died if p.failed and _has_number(p)])[0]
     above = {pid for p in unseen.values() if p.beat for pid in (p.beat.parent, *p.ancestors)}
     launchers = [p for p in ranks.values() if p.pid in above and not _has_number(p)]
-    return unseen | {n: p for n, p in ranks.items() if p not in launchers or _trains(p)}
+    kept = {n: p for n, p in ranks.items() if p not in launchers or _trains(p)}
+    return {**ranks, **unseen, **kept}
