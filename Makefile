@@ -31,7 +31,7 @@ scenarios: bytecode
 	$(BIN)/pytest -q -n $(JOBS) --dist worksteal --durations=10 -m "not slow and not long" tests/scenarios tests/gpu
 
 test-long: bytecode
-	$(BIN)/pytest -q -n $(JOBS) --dist worksteal -m long tests/scenarios
+	$(BIN)/pytest -q -n $(JOBS) --dist worksteal -m "long and not slow" tests/scenarios
 
 # A second environment, of some gigabytes: PyPI has only a CUDA build of the newest torch.
 NEWEST_TESTS = $(BIN)/python tests/versions/run.py --uv --torch=$(NEWEST_TORCH) --keep=$(NEWEST)

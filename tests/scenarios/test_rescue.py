@@ -51,7 +51,10 @@ def test_each_kind_of_fault_costs_no_step(launch):
 
 @pytest.mark.parametrize(
     ("options", "tolerance"),
-    [("gradient_as_bucket_view=True, bucket_cap_mb=1e-4", 0), ("static_graph=True", 1e-5)],
+    [
+        ("gradient_as_bucket_view=True, bucket_cap_mb=1e-4", 0),
+        pytest.param("static_graph=True", 1e-5, marks=pytest.mark.slow),
+    ],
 )
 def test_a_resume_keeps_the_bucket_order_of_a_plain_ddp_and_runs_no_hook(
     launch, options, tolerance
