@@ -175,6 +175,7 @@ def measure(world):
     client = TimedClient(config, TOKEN, NodeStatus("host0", __version__), 0)
     node = SimpleNamespace(clock=SimpleNamespace(), set_detail=lambda *_: None, evidence_at=0.0)
     node.evidence = lambda ask: snapshot_of(0, world, 1, 5.0, whole=True)
+    node.bar_rescues = lambda why: None
     node.emit = lambda notice: sys.exit(f"unexpected: {notice.message}")
     leader = Leader(
         SimpleNamespace(settings=settings, signals=Signals()), node, client, alone=False
