@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import collections
+import weakref
 from types import FrameType
 from typing import Any
 
@@ -17,14 +18,18 @@ MIN_SHARE = 0.1  # of the samples, which must find the thread in the loader
 _MAP_STYLE = 0
 
 
-def iterator_fields(stack: list[FrameType]) -> dict[str, Any]:
-    """The attributes of the innermost DataLoader iterator that the stack is in."""
+def _iterator(stack: list[FrameType]) -> object:
+    """The innermost DataLoader iterator that the stack is in, or None."""
     for frame in stack:
         if frame.f_code.co_filename.endswith(LOADER_FILE):
-            fields = frames.fields(frames.scope(frame).get("self"))
-            if "_index_sampler" in fields:
-                return fields
-    return {}
+            owner = frames.scope(frame).get("self")
+            if "_index_sampler" in frames.fields(owner):
+                return owner
+    return None
+
+
+def iterator_fields(stack: list[FrameType]) -> dict[str, Any]:
+    return frames.fields(_iterator(stack))
 
 
 def _has_batch(stack: list[FrameType], fields: dict[str, Any]) -> bool:
@@ -59,7 +64,7 @@ class EmptyLoaderWatch:
         self._progress, self._samples, self._inside = progress, 0, 0
         # By the dataset's id: a script may start many loaders once each, before it reads any.
         self._passes: collections.Counter[int] = collections.Counter()
-        self._seed: int | None = None
+        self._last: weakref.ref[object] | None = None
         self._yielded, self._settings = False, ""
 
     def sample(self, stack: list[FrameType], progress: int) -> dict[str, Any] | None:
@@ -68,18 +73,19 @@ class EmptyLoaderWatch:
         if self._yielded:
             return None
         self._samples += 1
-        if fields := iterator_fields(stack):
+        iterator = _iterator(stack)
+        if fields := frames.fields(iterator):
             self._inside += 1
             self._yielded, self._settings = _has_batch(stack, fields), _settings(fields)
-            # Each iterator draws a seed, except one with persistent workers, which is reset.
-            seed = fields.get("_base_seed")
-            seed = seed if type(seed) is int else self._seed
+            # Each pass has a new iterator, except with persistent workers, where one is reset.
+            # A weak reference tells them apart; an id would not, since the next one reuses it.
+            new = self._last is None or self._last() is not iterator
             resets = fields.get("_persistent_workers") and any(
                 frame.f_code.co_name == "_reset" and frames.scope(frame).get("first_iter") is False
                 for frame in stack
             )
-            self._passes[id(fields.get("_dataset"))] += seed != self._seed or bool(resets)
-            self._seed = seed
+            self._passes[id(fields.get("_dataset"))] += new or bool(resets)
+            self._last = weakref.ref(iterator)
         passes = max(self._passes.values(), default=0)
         often = passes >= MIN_PASSES and self._inside >= MIN_SHARE * self._samples
         if often and not self._yielded:
