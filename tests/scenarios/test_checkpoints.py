@@ -7,8 +7,6 @@ import pytest
 
 from tests.support.harness import ROOT, wait_for
 
-pytestmark = pytest.mark.long
-
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "CUDA_VISIBLE_DEVICES": ""}
 # As nanoGPT does, it resumes only by a flag. Each attempt saves in another way.
 BY_FLAG = """
@@ -64,6 +62,7 @@ def test_a_restart_that_loads_nothing_is_told_before_it_overwrites(launch):
     assert 1 < summary["redone_s"] < summary["lost_s"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("fault", ["raise ValueError", "time.sleep(600)"])
 def test_a_fault_right_after_a_save_names_the_file_by_its_last_name(launch, fault):
     script = f"""
@@ -76,6 +75,7 @@ def test_a_fault_right_after_a_save_names_the_file_by_its_last_name(launch, faul
     assert re.search(r"at risk .* the last checkpoint, ckpt\.pt", run.stderr)
 
 
+@pytest.mark.long
 def test_restart_args_resume_it_from_each_kind_of_checkpoint(launch):
     flags = ["--max-restarts=3", "--restart-args", "--resume 'the last one'"]
     run = launch.run(BY_FLAG, *flags, env={"FAULTS": 3}).finish(0)
@@ -84,6 +84,7 @@ def test_restart_args_resume_it_from_each_kind_of_checkpoint(launch):
     assert run.events("job_summary")[0]["redone_s"] > 0.5
 
 
+@pytest.mark.long
 def test_warm_ranks_get_the_restart_args_once(launch):
     script = """
         import sys, os, time, ddpwatch, torch
@@ -152,6 +153,7 @@ os.write(1, f"took {len(taken)}, weights {net.layer.weight.double().sum().item()
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "script"),
     [("Trainer", TRAINER), ("Lightning", LIGHTNING)],

@@ -5,6 +5,7 @@ import pytest
 from tests.support.jobs import blame, ended, job, marked, unharmed
 
 
+@pytest.mark.long
 def test_whoever_could_still_act_is_named_at_once_and_the_job_is_left_alone(launch):
     body = """
         side, once = dist.new_group(), dist.new_group(timeout=timedelta(seconds=5))
@@ -127,6 +128,7 @@ def test_an_exit_handler_that_waits_its_turn_can_act(launch):
     unharmed(run)
 
 
+@pytest.mark.long
 def test_a_deadlock_in_async_work_beside_idle_threads_and_an_old_exception(launch):
     body = """
         import multiprocessing, queue
@@ -157,6 +159,7 @@ def test_a_deadlock_in_async_work_beside_idle_threads_and_an_old_exception(launc
     assert marked(verdict)
 
 
+@pytest.mark.long
 def test_a_rank_that_wraps_a_lost_connection_is_a_victim(launch):
     body = """
         try:
@@ -170,6 +173,7 @@ def test_a_rank_that_wraps_a_lost_connection_is_a_victim(launch):
     assert (*blame(verdict), verdict["waiting"]) == ("crash", "exit_code", [1], [0])
 
 
+@pytest.mark.long
 def test_a_hang_in_destroying_a_subgroup_is_restarted(launch):
     body = """
         class Blocks(dict):

@@ -18,6 +18,7 @@ def same_with_and_without(launch, script):
     return watched
 
 
+@pytest.mark.long
 def test_a_step_is_compiled_whole_once_and_is_still_progress(launch):
     script = """
         import sys, time, torch

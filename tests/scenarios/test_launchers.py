@@ -32,6 +32,7 @@ SPAWN = """
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("method", "fault", "code", "expected"),
     [
@@ -49,6 +50,7 @@ def test_mp_spawn(launch, method, fault, code, expected):
     assert [rank["rank"] for rank in run.incidents()[0]["ranks"]] == [0, 1]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("culprit", [0, 1])
 def test_spawned_ranks_that_join_and_fail_between_two_ticks(launch, culprit):
     waits = """

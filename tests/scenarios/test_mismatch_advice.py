@@ -6,8 +6,7 @@ import textwrap
 import pytest
 
 from tests.support.jobs import job
-
-pytestmark = pytest.mark.long
+from tests.support.tiers import long_except
 
 CURED = 'CURED = os.environ["DDPWATCH_ATTEMPT"] == "1"\n'
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "CUDA_VISIBLE_DEVICES": ""}
@@ -154,7 +153,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", long_except(CASES, "a metric"))
 def test_following_the_advice_cures_the_script(launch, name):
     script, advice, divergence = CASES[name]
     run = launch.torchrun(script, "--max-restarts=1", env=OFFLINE).finish(0)

@@ -12,8 +12,6 @@ from tests.support.harness import DDPWATCH, ROOT, wait_for
 from tests.support.pods import Pod
 from tests.support.rescued import SCRIPT, rescued, undisturbed
 
-pytestmark = pytest.mark.long
-
 KEEP = "--rescue=kept"
 SAMPLE = ROOT / "tests/promises/rescue-v1/rescue.pt"
 
@@ -49,6 +47,7 @@ def test_each_kind_of_fault_costs_no_step(launch):
     assert run.events("job_summary")[0]["redone_s"] < 0.5
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("options", "tolerance"),
     [
@@ -69,6 +68,7 @@ def test_a_resume_keeps_the_bucket_order_of_a_plain_ddp_and_runs_no_hook(
     assert steps_done_again(run) == 0
 
 
+@pytest.mark.long
 def test_an_unchanged_script_leaves_its_last_whole_step(launch):
     variables = {"FAULTS": "deadlock:1@25", "UNCHANGED": "1"}
     run = launch.torchrun(SCRIPT, KEEP, ranks=3, env=variables).finish(124)
@@ -77,6 +77,7 @@ def test_an_unchanged_script_leaves_its_last_whole_step(launch):
     assert re.search(r"at risk +25 steps .*no checkpoint", run.stderr)
 
 
+@pytest.mark.long
 def test_a_preempted_job_goes_on_where_it_was(launch):
     runs = []
     for step, everyone in ((5, False), (15, True)):
@@ -100,12 +101,14 @@ handlers()
 """
 
 
+@pytest.mark.long
 def test_a_script_that_sets_its_own_sigterm_is_not_taken_for_signalled(launch):
     run = launch.run(with_code(OWN_HANDLERS))
     finished_alike(run, 1)
     assert run.stdout.startswith("handled")
 
 
+@pytest.mark.long
 def test_nodes_need_no_shared_disk(loopback):
     flags = ["--max-restarts=2", KEEP]
     faults = {"FAULTS": "kill:0@8 deadlock:0@16"}
@@ -121,6 +124,7 @@ def test_nodes_need_no_shared_disk(loopback):
     assert steps(runs[0], "rescue_saved") == [16]
 
 
+@pytest.mark.long
 def test_a_sidecar_has_its_trainer_save_and_resume(launch):
     pod = Pod(launch)
     sidecar = pod.sidecar("--hang-timeout=3")
@@ -134,6 +138,7 @@ def test_a_sidecar_has_its_trainer_save_and_resume(launch):
     assert not list(pod.volume.rglob("rescue.pt"))
 
 
+@pytest.mark.long
 def test_it_saves_on_request_and_on_a_period_and_leaves_training_alone(launch):
     variables = {"FAULTS": "wait:0@20", "STEP_S": 0.1}
     run = launch.run(SCRIPT, KEEP, "--rescue-every=0.5", env=variables)
@@ -147,6 +152,7 @@ def test_it_saves_on_request_and_on_a_period_and_leaves_training_alone(launch):
     finished_alike(run, 1)
 
 
+@pytest.mark.long
 def test_save_says_why_it_cannot(launch):
     run = launch.run("import ddpwatch; ddpwatch.heartbeat(); print('up', flush=True); input()")
     run.await_output("up")
@@ -175,6 +181,7 @@ def test_no_wrong_state_replaces_a_sound_one(launch):
     assert re.search("middle of step 9.*`schedule` may not have been.*is not finite", reasons)
 
 
+@pytest.mark.long
 def test_another_jobs_rescue_and_a_damaged_one_are_kept_and_not_loaded(launch):
     path = launch.folder / "kept/rescue.pt"
     launch.run(SCRIPT, KEEP, env={"FAULTS": "raise:0@5"}).finish(1)
@@ -223,6 +230,7 @@ SHARDED = """
 """
 
 
+@pytest.mark.long
 def test_a_shard_is_never_passed_off_as_the_whole(launch):
     run = launch.torchrun(SHARDED, KEEP, "--max-restarts=2").finish(1)
     reasons = {event["attempt"]: event["reason"] for event in run.events("rescue_failed")}
@@ -270,10 +278,12 @@ COMPILES_LATER = """
 """
 
 
+@pytest.mark.long
 def test_our_hooks_are_no_obstacle_to_compiling_later_or_to_safetensors(launch):
     launch.run(COMPILES_LATER, "--max-restarts=1").finish(0)
 
 
+@pytest.mark.long
 def test_a_compiled_model_is_rescued_and_the_script_sees_no_change(launch):
     launch.run(GUEST, "--max-restarts=1").finish(0)
 
@@ -304,6 +314,7 @@ elif RANK == victim:
 """
 
 
+@pytest.mark.long
 def test_ranks_that_die_at_random_moments_leave_a_true_rescue_or_none(launch):
     variables = {"SEED": 7, "STEPS": 200, "STEP_S": 0.02}
     flags = KEEP, "--rescue-every=0.3", "--max-restarts=5"

@@ -40,6 +40,7 @@ def test_a_resumed_job_ends_with_the_weights_of_an_undisturbed_one(launch):
     assert train("c10d", [10], "--standalone", "--max-restarts=1") == (weights, ["restart"])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("flags", [[], ["--standalone"]])
 def test_each_attempt_has_a_fresh_store_and_hangs_and_crashes_share_one_budget(launch, flags):
     script = """

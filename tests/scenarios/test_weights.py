@@ -9,7 +9,7 @@ from ddpwatch.diagnose import ruin
 from ddpwatch.model import WeightReport, decode, members_of
 from tests.support.harness import ROOT
 
-pytestmark = [pytest.mark.long, pytest.mark.ruined]
+pytestmark = pytest.mark.ruined
 
 ALARMS = ("replicas_diverged", "weights_not_finite", "steps_skipped")
 # The cause, its ranks, and what the message must say.
@@ -87,6 +87,7 @@ DRIFTS = """
 """
 
 
+@pytest.mark.long
 def test_a_warning_is_given_once_and_the_sound_rescue_is_kept(launch):
     run = launch.torchrun(DRIFTS, "--rescue=kept", "--rescue-every=1")
     sound = run.await_event("rescue_saved")
@@ -104,6 +105,7 @@ def test_a_warning_is_given_once_and_the_sound_rescue_is_kept(launch):
     assert not run.incidents()
 
 
+@pytest.mark.long
 def test_kill_ends_every_node_with_122_and_no_restart(launch, loopback):
     script = DRIFTS.replace('os.path.exists("drift")', "True")
     runs = loopback.torchrun(script, "--check-weights=kill", "--max-restarts=2", nodes=3)
@@ -136,6 +138,7 @@ TURNS_NAN = """
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("mode", "code"), [("warn", 0), ("kill", 122), ("off", 0)])
 def test_one_brief_process_whose_weights_turn_nan(launch, mode, code):
     run = launch.run(TURNS_NAN, f"--check-weights={mode}").finish(code)
