@@ -61,5 +61,6 @@ def forget() -> None:
         linecache.cache.pop(_loaded.pop(), None)
 
 
-def line(file: str, number: int) -> str:
-    return "".join(lines(file)[max(0, number - 1) : number])
+def line(file: str, number: int | None) -> str:
+    """A frame has no line number at some instructions, such as a loop's jump back."""
+    return "".join(lines(file)[number - 1 : number]) if number else ""

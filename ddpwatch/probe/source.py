@@ -48,10 +48,10 @@ def forget() -> None:
     files.forget()
 
 
-def _enclosing(frame: FrameType, line: int) -> list[tuple[Any, list[Any]]] | None:
+def _enclosing(frame: FrameType, line: int | None) -> list[tuple[Any, list[Any]]] | None:
     """From the frame's function inwards: each statement, and its block that holds the line."""
     node: Any = _tree(frame.f_code.co_filename)
-    if node is None:
+    if node is None or line is None:
         return None
     found: list[tuple[Any, list[Any]]] = []
     while True:

@@ -125,10 +125,12 @@ HEALTHY = {
         pool.apply(time.sleep, [LATE_S])
     """,
     "a pool whose tasks come slowly": """
-        list(CONTEXT.Pool(2).imap(bool, map(time.sleep, [LATE_S])))
+        pool = CONTEXT.Pool(2)  # without a name, its own thread may finalise it and deadlock
+        list(pool.imap(bool, map(time.sleep, [LATE_S])))
     """,
     "a pool whose callback is slow": """
-        CONTEXT.Pool(2).apply_async(abs, [LATE_S], callback=time.sleep).get()
+        pool = CONTEXT.Pool(2)
+        pool.apply_async(abs, [LATE_S], callback=time.sleep).get()
     """,
     "a queue that a daemon fills": """
         results = CONTEXT.Queue()
