@@ -47,6 +47,14 @@ def test_each_kind_of_fault_costs_no_step(launch):
     assert run.events("job_summary")[0]["redone_s"] < 0.5
 
 
+def test_a_rank_that_waits_in_backward_with_ddps_lock_can_save(launch):
+    # With buffers to broadcast, the other ranks would wait in forward.
+    script = SCRIPT.replace("Parallel(net)", "Parallel(net, broadcast_buffers=False)")
+    run = launch.torchrun(script, KEEP, ranks=3, env={"FAULTS": "deadlock:1@5"}).finish(124)
+    assert "backward()" in run.stderr and not run.events("rescue_failed")
+    assert steps(run, "rescue_saved") == [5]
+
+
 @pytest.mark.long
 @pytest.mark.parametrize(
     ("options", "tolerance"),

@@ -16,6 +16,7 @@ from .models import Survey, torch
 
 MIN_RANKS, OLDEST_TESTED = 3, (2, 13)
 MAX_PARAMETERS = 8000  # a zip file's comment holds 64 KiB
+MAX_TRIES = 10  # in some modes DDP never changes the order
 _SPECIAL_MODES = (
     "_lazy_init_ran",  # it has run a forward pass
     "static_graph",
@@ -61,16 +62,28 @@ class BucketOrder:
         found = [m for m in survey.modules if isinstance(m, kind) and "reducer" in vars(m)]
         self._matters = world >= MIN_RANKS
         self._ddp = weakref.ref(found[0]) if self._matters and len(found) == 1 else lambda: None
-        self._restored: list[int] = []
+        self._order: list[int] = []
+        self._tries_left = MAX_TRIES
 
-    def read(self) -> list[int]:
-        """The parameters' indices. DDP tells them from its third forward pass on."""
-        ddp, order = self._ddp(), []
-        if ddp is not None:
-            with contextlib.suppress(Exception):  # no rescue may fail for want of this
+    def learn(self) -> None:
+        """On the training thread, after a step. DDP tells the order from its third forward pass on.
+
+        Asking takes DDP's lock, which a backward pass holds while it waits for its peers. So a
+        rescue can't ask, and neither can a step that is taken inside a backward pass.
+        """
+        if not self._tries_left or (ddp := self._ddp()) is None:
+            return
+        self._tries_left -= 1
+        with contextlib.suppress(Exception):  # no rescue may fail for want of this
+            if torch()._C._current_graph_task_id() == -1:
                 buckets = ddp._get_ddp_logging_data()["rebuilt_per_bucket_param_indices"]
                 order = [int(index) for index in buckets.replace(",", " ").split()]
-        return (order if len(order) <= MAX_PARAMETERS else []) or self._restored
+                if 0 < len(order) <= MAX_PARAMETERS:
+                    self._order, self._tries_left = order, 0
+
+    def read(self) -> list[int]:
+        """The parameters' indices, or none if they are not known yet."""
+        return self._order
 
     def restore(self, own: object, maxima: Callable[..., list[int]]) -> None:
         """Every rank must call it. `own` is the order in this node's rescue, if it has one."""
@@ -86,4 +99,4 @@ class BucketOrder:
         order = maxima(*(own if isinstance(own, list) and usable else [0] * count))
         if sorted(order) == every:
             _replay(ddp, order)
-            self._restored = order
+            self._order = order

@@ -248,6 +248,8 @@ class Rescuer:
         if state is None or not (name := state.name_of(optimizer)):
             raise RescueError("an optimizer takes steps that was not given to ddpwatch.resume()")
         state.end_update(name)
+        if self._buckets and get_ident() == self._thread:
+            self._buckets.learn()
         self._failure = None  # the script caught that sys.exit
         # On no module, so that pickles and copies of the model stay as they are.
         if not self._compiles and not torch_api.has_compiled():
