@@ -158,9 +158,13 @@ def _has_number(process: Process) -> bool:
 
 
 def add_unseen(ranks: Mapping[int, Process], died: Sequence[Process]) -> dict[int, Process]:
-    """Add ranks that failed before they were seen as ranks. One may replace its launcher."""
+    """Add ranks that failed before they were seen as ranks.
+
+    One may replace its launcher, or a process without torch that was taken for a rank because no
+    other was left, such as multiprocessing's resource tracker.
+    """
     unseen = claims([p for p in died if p.failed and _has_number(p)])[0]
     above = {pid for p in unseen.values() if p.beat for pid in (p.beat.parent, *p.ancestors)}
-    launchers = [p for p in ranks.values() if p.pid in above and not _has_number(p)]
-    kept = {n: p for n, p in ranks.items() if p not in launchers or _trains(p)}
+    doubtful = [p for p in ranks.values() if p.pid in above or (p.beat and not p.beat.torch)]
+    kept = {n: p for n, p in ranks.items() if p not in doubtful or _has_number(p) or _trains(p)}
     return {**ranks, **unseen, **kept}

@@ -93,3 +93,15 @@ def test_two_that_claim_one_rank_at_one_store_are_both_ranks():
     assert not rank_assignment.claims(unlabelled)[1]
     apart = [process(1 + n, rank=0, joining=f"2950{n}") for n in range(2)]
     assert rank_assignment.claims(apart)[1]
+
+
+def test_a_rank_that_failed_unseen_takes_its_number_from_a_helper_that_outlived_the_launcher():
+    resource_tracker, failed = process(2, 1), process(3, 1, rank=0, spawn_index=0, torch=True)
+    failed.died_at = 5.0
+    assert rank_assignment.add_unseen({0: resource_tracker}, [failed]) == {0: failed}
+
+
+def test_a_rank_that_is_still_starting_keeps_its_number_when_another_fails_unseen():
+    starting, failed = process(2, 1, env_rank=0), process(3, 1, rank=1, torch=True)
+    failed.died_at = 5.0
+    assert rank_assignment.add_unseen({0: starting}, [failed]) == {0: starting, 1: failed}
