@@ -67,6 +67,8 @@ class Monitor:
         conclusion = view.commit(proposal)
         # Report: save the incident, log its event, and update the status.
         if conclusion and conclusion.detection and conclusion.decision:
+            with contained(context.events):  # the evidence came with newer steps and saves
+                self._rescues.update(self.node)
             self.node.report(conclusion.detection, conclusion.decision)
         with contained(context.events):  # the conclusion stands even if it can't be shown
             view.show()

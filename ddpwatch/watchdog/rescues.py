@@ -221,6 +221,7 @@ class Rescues:
     def save_now(self, node: Node, verdict: Verdict | None, each: Callable[[], None]) -> None:
         """Before the ranks are signalled. `verdict` is None if ddpwatch has been told to stop."""
         self._stopping, signals = True, self._context.signals
+        self.update(node)  # a rank whose peer has died may have saved unasked
         reports = self._reports(node)
         if not reports:
             return

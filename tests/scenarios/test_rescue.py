@@ -47,6 +47,26 @@ def test_each_kind_of_fault_costs_no_step(launch):
     assert run.events("job_summary")[0]["redone_s"] < 0.5
 
 
+FAILS_ONCE_ASKED = """
+import json, pathlib
+request = pathlib.Path(os.environ["PYTHONPATH"].split(":")[0], "beats/request.json")
+def main(train=main):
+    try:
+        train()
+    finally:
+        while not json.loads(request.read_text())["look"]:
+            time.sleep(0.005)
+"""
+
+
+def test_what_a_victim_does_while_the_evidence_is_taken_is_reported(launch):
+    variables = {"FAULTS": "kill:1@25", "STEP_S": 0}
+    run = launch.torchrun(with_code(FAILS_ONCE_ASKED), KEEP, env=variables).finish(1)
+    assert steps(run, "rescue_saved") == [25] and not run.events("rescue_failed")
+    at_risk = run.incidents()[0]["at_risk"]
+    assert at_risk["steps"] == (0 if at_risk["checkpoint"] else 25)
+
+
 def test_a_rank_that_waits_in_backward_with_ddps_lock_can_save(launch):
     # With buffers to broadcast, the other ranks would wait in forward.
     script = SCRIPT.replace("Parallel(net)", "Parallel(net, broadcast_buffers=False)")
