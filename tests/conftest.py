@@ -75,6 +75,13 @@ def _own_settings_only():
 
 
 @pytest.fixture
+def tmp_path(request, tmp_path_factory):
+    """Shorter than pytest's: jobs keep Unix sockets here, whose paths have at most 107 bytes."""
+    name = re.sub(r"\W", "_", request.node.name.removeprefix("test_"))
+    return tmp_path_factory.mktemp(name[:15])
+
+
+@pytest.fixture
 def launch(tmp_path, request):
     launcher = Launcher(tmp_path)
     yield launcher

@@ -219,4 +219,5 @@ def test_a_loaders_worker_that_was_forked_after_openmp(launch):
     assert re.search(r"a loader's worker .* OpenMP .* train.py:10 in", verdict["summary"])
     assert "torch.set_num_threads(1)" in verdict["advice"]
     unharmed(timed, ranks=1, pause_s=9)
+    assert "Traceback" not in timed.stderr  # as from a worker that could not send its batch
     launch.within("hung").command(sys.executable, "train.py", env={"CURED": 1}).finish(0)
