@@ -10,7 +10,7 @@ from ddpwatch.settings import Settings, display, files
 from ddpwatch.settings.options import BY_KEY
 
 MAX_COLUMN = 40  # a longer value pushes its own source aside, and no other
-_WHEN_UNSET = {"hang_timeout": "(depends on the verdict)", "rescue_every": "(10m or more)"}
+_WHEN_UNSET = {"hang_timeout": "(depends on the verdict)", "rescue_every": "(10m)"}
 
 
 def _files_read(settings: Settings) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from ddpwatch import text
 from ddpwatch.model import CheckpointUse, Event, EventName, WorkAtRisk
@@ -10,12 +11,31 @@ CLOCK_SKEW_S = 2.0  # between this machine and a file server
 MAX_SAVES = 64
 
 
+class Remedy(Enum):
+    """What would make a restart go on from where the last attempt was."""
+
+    ADD_RESUME = auto()
+    PASS_ARGUMENTS = auto()  # --restart-args did not reach the script
+    CHECK_ARGUMENTS = auto()
+    NONE = auto()  # the script has `resumable` or `resume` already
+
+
+_ADVICE = {
+    Remedy.PASS_ARGUMENTS: "--restart-args did not reach the script; have the command pass its"
+    ' own arguments on, as with "$@"',
+    Remedy.CHECK_ARGUMENTS: "Check that --restart-args makes the script resume",
+    Remedy.NONE: "The last attempt left no snapshot that this one could load",
+}
+
+
 @dataclass
 class _AttemptWork:
     progress: int = 0
     first: tuple[float, int] | None = None  # when progress was first seen, and how much
     last_at: float = 0.0
     saves: list[CheckpointUse] = field(default_factory=list)  # oldest first
+    rescue: CheckpointUse | None = None
+    snapshot: int = 0  # the progress by the last snapshot that a restart would load
 
     def time_of(self, steps: int) -> float:
         began, then = self.first or (0.0, self.progress)
@@ -31,11 +51,27 @@ class CheckpointHistory:
         self._began: float | None = None
         self.unresolved = False  # it is not yet known whether this attempt has resumed
         self.redone_s = 0.0
+        self.deleted: set[str] = set()  # of `paths`
+
+    def paths(self) -> set[str]:
+        return {save.path for save in (*self._earlier, *self._now.saves)}
+
+    def _existing(self, saves: list[CheckpointUse]) -> list[CheckpointUse]:
+        return [save for save in saves if save.path not in self.deleted]
+
+    def saves_and_progress(self) -> tuple[list[CheckpointUse], int]:
+        return self._existing(self._now.saves), self._now.progress
+
+    def note_snapshot(self, progress: int) -> None:
+        self._now.snapshot = progress
+
+    def note_rescue(self, rescue: CheckpointUse) -> None:
+        self._now.rescue = rescue
 
     def begin_attempt(self, now: float) -> None:
         self._began = self._began or now
         if self._now.progress:  # one that never trained has lost nothing, and changes nothing
-            self._earlier = [*self._earlier, *self._now.saves][-MAX_SAVES:]
+            self._earlier = self._existing([*self._earlier, *self._now.saves])[-MAX_SAVES:]
             self._before, self.unresolved = self._now, True
         self._now = _AttemptWork()
 
@@ -54,15 +90,21 @@ class CheckpointHistory:
 
     def at_risk(self, now: float, *, rescuable: bool = False) -> WorkAtRisk | None:
         work = self._now
-        last = next(reversed(work.saves or self._earlier), None)
-        steps = max(0, work.progress - (work.saves[-1].progress if work.saves else 0))
+        saves = [*self._existing(work.saves), *filter(None, [work.rescue])]
+        saves.sort(key=lambda save: save.at)
+        last = next(reversed(saves or self._existing(self._earlier)), None)
+        saved = saves[-1].progress if saves else 0
+        rescuable = rescuable and work.snapshot > saved
+        steps = max(0, work.progress - max(saved, work.snapshot))
         if not work.progress:
             return None
         age_s = round(max(0.0, now - last.at), 3) if last else None
         path = text.redact(last.path) if last else None
         return WorkAtRisk(steps, round(work.time_of(steps), 3), path, age_s, rescuable)
 
-    def resolve(self, loads: Iterable[CheckpointUse], *, restored: bool) -> Event | None:
+    def resolve(
+        self, loads: Iterable[CheckpointUse], remedy: Remedy, *, restored: bool
+    ) -> Event | None:
         """Call it once an attempt trains. `restored` means that its optimizer has resumed."""
         self.unresolved, before = False, self._before
         # A script may rename its file after saving it, so any that is new enough counts.
@@ -86,13 +128,13 @@ class CheckpointHistory:
             return None
         path = text.redact(self._earlier[-1].path) if self._earlier else None
         again = f"{text.count(steps, 'step')} will be done again"
-        message = (
-            f"this attempt has not loaded {path}, which the last one saved: {again}, and it may be"
-            " overwritten. If the script resumes by a flag, give that in --restart-args"
-            if path
-            else f"this attempt starts from scratch, and {again}: no checkpoint was seen. Add"
-            " ddpwatch.resume() to the script, or save and load checkpoints"
-        )
+        if path:
+            news = f"this attempt has not loaded {path}, which the last one saved: {again}"
+            usual = "If the script resumes by a flag, give that in --restart-args"
+        else:
+            news = f"this attempt starts from scratch, and {again}: no checkpoint was seen"
+            usual = "Put ddpwatch.resumable() around the loop, or save and load checkpoints"
+        message = f"{news}. {_ADVICE.get(remedy, usual)}"
         return Event(EventName.RESTART_FROM_SCRATCH, message, {"path": path})
 
     def resolve_by_rescue(self, steps_lost: int) -> None:

@@ -84,8 +84,15 @@ def _death(rank: RankSample) -> Death:
         happened = f"raised {headline(failure)}"
         if failure.type == "SystemExit":
             happened = f"called sys.exit({text.shorten(failure.message, 200)})"
+        if failure.type.endswith("RescueError"):
+            advice = "the job's rescue can't be loaded, and is kept. The error says what to do."
+            return Death(Cause.CHECKPOINT_DAMAGED, happened, advice, Retry.NEVER)
         if kind := _kind(rank):
-            return Death(kind.cause, happened, kind.advice, kind.retry)
+            retry = Retry.NEVER if failure.certain else kind.retry
+            return Death(kind.cause, happened, kind.advice, retry)
+        if failure.certain:
+            advice = "this is a mistake in the script's text, so every attempt would meet it."
+            return Death(Cause.EXCEPTION, happened, f"{advice} Mend the line shown.", Retry.NEVER)
         advice = "ddpwatch does not know this error. Start from the line shown, and its traceback."
         return Death(Cause.EXCEPTION, happened, advice)
     if rank.oom_killed:

@@ -1,5 +1,6 @@
 """`ddpwatch run`: any command, which may start ranks of its own."""
 
+import itertools
 import os
 import re
 import shutil
@@ -13,6 +14,8 @@ from ddpwatch.jobs.signals import Signals
 from ddpwatch.model import Outcome, UsageError, Verdict, Worker
 from ddpwatch.settings.flags import stray_word
 
+_SHELL = re.compile(r"(ba|da|z|k|a)?sh")
+
 
 def check(command: Sequence[str]) -> None:
     if not shutil.which(command[0]):
@@ -21,6 +24,26 @@ def check(command: Sequence[str]) -> None:
     is_python = len(command) > 1 and re.fullmatch(r"python[\d.]*", Path(command[0]).name)
     if is_python and not command[1].startswith("-") and not os.path.exists(command[1]):
         raise UsageError(f"the script {command[1]!r} does not exist; check the path")
+
+
+def _with_restart_args(command: Sequence[str], words: Sequence[str]) -> list[str]:
+    """After `sh -c TEXT`, the first word is `$0`, and the others reach only a TEXT that asks."""
+    shells = [n for n, word in enumerate(command) if _SHELL.fullmatch(Path(word).name)]
+    options = itertools.takewhile(
+        lambda word: word[:1] in "-+" or word == "pipefail",
+        command[shells[0] + 1 :] if shells else (),
+    )
+    flags = list(options)
+    if not words or not any(re.fullmatch(r"-[a-z]*c[a-z]*", flag) for flag in flags):
+        return [*command, *words]
+    rest = command[shells[0] + 1 + len(flags) :]
+    if not rest or not re.search(r"\$\{?[@*0-9]", rest[0]):
+        raise UsageError(
+            f"--restart-args would not reach the script, since `{command[shells[0]]} -c` drops"
+            ' extra words; put "$@" after the arguments of the script in the quoted command'
+        )
+    has_name = len(rest) > 1 or "$0" in rest[0]
+    return [*command, *([] if has_name else [command[shells[0]]]), *words]
 
 
 class CommandJob:
@@ -37,7 +60,7 @@ class CommandJob:
         signals: Signals,
         restart_args: Sequence[str],
     ) -> None:
-        self._restart_args = list(restart_args)
+        self._on_restart = _with_restart_args(command, restart_args)
         self.max_restarts = max_restarts
         self._command, self._probe = list(command), probe
         self._process: subprocess.Popen[bytes] | None = None
@@ -50,7 +73,7 @@ class CommandJob:
         try:
             # In a session of its own, it gets the terminal's signals once: from us.
             self._process = subprocess.Popen(
-                self._command + self._restart_args * (attempt > 0),
+                self._on_restart if attempt else self._command,
                 env=environment,
                 start_new_session=True,
                 close_fds=False,

@@ -50,6 +50,10 @@ class Signals:
     def note(self, number: int, _frame: object = None) -> None:
         (self.stops if number in self._stopping else self._others).append(number)
 
+    def pending_warning(self) -> int | None:
+        """Returns a signal that may be a scheduler's warning, if one has yet to be passed on."""
+        return next((number for number in self._others if number in PASSED_ON), None)
+
     def take_others(self) -> list[int]:
         taken, self._others = self._others, []
         for number in taken:

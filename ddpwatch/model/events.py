@@ -42,6 +42,9 @@ class EventName(StrEnum):
     RESCUE_SAVED = "rescue_saved", Level.INFO
     RESCUE_LOADED = "rescue_loaded", Level.INFO
     RESCUE_FAILED = "rescue_failed", Level.WARNING
+    RESCUE_KEPT = "rescue_kept", Level.WARNING
+    RESUME_INEXACT = "resume_inexact", Level.WARNING
+    CHECKPOINT_KEPT = "checkpoint_kept", Level.WARNING
     RESTART_FROM_SCRATCH = "restart_from_scratch", Level.WARNING
     STALL_DETECTED = "stall_detected", Level.WARNING
     STALL_CLEARED = "stall_cleared", Level.INFO

@@ -33,3 +33,4 @@ class Failure:
     causes: tuple[str, ...] = ()  # the exceptions over which it was raised, as `Type: message`
     wraps: bool = False  # it was raised `from` a cause, not merely while one was being handled
     file: FailedFile | None = None
+    certain: bool = False  # the script's text makes it so, and every attempt would meet it

@@ -14,10 +14,8 @@ class CheckpointUse:
 
 
 class RescueResult(StrEnum):
-    SAVED = "saved"
-    KEPT = "kept"  # nothing was written, since the rescue on disk is at least as good
-    FOUND = "found"  # the job's own rescue is on disk
     LOADED = "loaded"
+    INEXACT = "inexact"  # it was loaded, but the job will not be quite the same
     FAILED = "failed"
 
 
@@ -28,14 +26,21 @@ class RescueOutcome:
     path: str
     step: int | None = None
     reason: str = ""
-    took_s: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
 class RescueReport:
-    step: int | None = None  # None if it has nothing to save
+    """A rank's account of the snapshots of its current loop."""
+
+    job: str | None = None  # the name of their folder
+    active: bool = False  # it will take more
+    resumes: bool = False  # a restart would load them
     refusal: str | None = None
-    holds_sigterm: bool = False  # it will save before SIGTERM ends it
+    whole: str | None = None  # the newest whole set
+    step: int | None = None  # of that set
+    progress: int = 0  # the attempt's steps and heartbeats by then
+    kept: str | None = None  # the newest set that is meant for the disk
+    holds: tuple[int, ...] = ()  # the signals that it holds back until it has a snapshot
     busy: bool = False
     answered: int = 0  # the number of the last request that it is done with
     outcomes: tuple[RescueOutcome, ...] = ()
@@ -49,4 +54,4 @@ class WorkAtRisk:
     training_s: float
     checkpoint: str | None = None  # the last checkpoint or rescue that this node has seen
     age_s: float | None = None
-    rescuable: bool = False  # some rank will try to save them
+    rescuable: bool = False  # the steps are counted from the last snapshot, which a restart loads

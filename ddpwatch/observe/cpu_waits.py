@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ddpwatch.model.trends import CpuUse
-from ddpwatch.observe import cgroups, procfs
+from ddpwatch.observe import procfs
+from ddpwatch.probe import cgroups
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,9 +10,8 @@ from dataclasses import dataclass, field
 
 from ddpwatch.model import CheckpointUse
 from ddpwatch.model.trends import Capacity, SavedFile
-from ddpwatch.observe import cgroups
 from ddpwatch.observe.cpu_waits import family
-from ddpwatch.probe import open_files
+from ddpwatch.probe import cgroups, open_files
 
 SHARED_MEMORY = "/dev/shm"
 MAX_PATHS, MAX_FILES = 64, 2000

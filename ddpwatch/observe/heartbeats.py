@@ -180,6 +180,11 @@ class Heartbeats:
     def reports(self) -> Path:
         return self._beats
 
+    @property
+    def snapshots(self) -> Path:
+        """Where the ranks keep their snapshots, which outlive an attempt."""
+        return self._folder / "snapshots"
+
     def install(self) -> None:
         """Make the folder ready to stand on PYTHONPATH, with no trace of an earlier attempt."""
         if self._beats.is_symlink():

@@ -212,7 +212,7 @@ def _from_beat(sample: RankSample, beat: Heartbeat, now: float) -> RankSample:
     limit_s = FRESH_STEADY_S if beat.steady else FRESH_HEARTBEAT_S
     fresh = age < limit_s and sample.state not in (State.STOPPED, State.EXITED)
     detailed = fresh and beat.look > 0
-    pause = "saving a rescue" if beat.rescue and beat.rescue.busy else "in ddpwatch.pause()"
+    pause = "taking a snapshot" if beat.rescue and beat.rescue.busy else "in ddpwatch.pause()"
     return RankSample(
         sample.rank,
         sample.state,

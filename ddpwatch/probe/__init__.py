@@ -6,6 +6,7 @@ Nothing here may raise into the script, change a result, or keep one of its obje
 from __future__ import annotations
 
 import os
+import sys
 
 from .probe import Probe
 
@@ -33,7 +34,17 @@ def pause(change: int) -> None:
 
 
 def resume(step: int, objects: dict[str, object]) -> int:
-    return _probe.resume(step, objects) if _probe and _may_rescue else step
+    if not _probe or not _may_rescue:
+        return step
+    return _probe.named_recovery().resume(step, objects, sys._getframe(2))
+
+
+def resumable(iterable: object, objects: dict[str, object]) -> object:
+    if not _probe or not _may_rescue:
+        return iterable
+    from .snapshots.recovery import Resumable
+
+    return Resumable(_probe.named_recovery(), iterable, objects, sys._getframe(2))
 
 
 def relay_to_stderr(descriptor: int) -> None:

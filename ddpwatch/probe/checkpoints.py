@@ -108,7 +108,7 @@ class CheckpointLog:
                 return
 
     def _loading(self, target: Any) -> None:
-        if (path := _path(target)) and not path.endswith(_OURS) and ".rescue.pt." not in path:
+        if (path := _path(target)) and not path.endswith(_OURS):
             entry = {"path": frames.text(path, 1000), "at": os.stat(path).st_mtime}
             others = [load for load in self.loads if load["path"] != entry["path"]]
             self.loads = sorted([*others, entry], key=lambda load: load["at"])[-MAX_KEPT:]

@@ -6,7 +6,7 @@ import sys
 from types import FrameType, TracebackType
 from typing import Any
 
-from . import failed_file, frames
+from . import certainty, failed_file, frames
 
 MAX_CAUSES = 8
 
@@ -66,6 +66,7 @@ def failure(error: BaseException, fatal: bool, handled: object = None) -> dict[s
         "frames": frames.describe(raised_in(error), source=True),
         "fatal": fatal,
         "causes": [f"{type(cause).__name__}: {_message(cause, 1000)}" for cause in chain[1:]],
+        "certain": fatal and certainty.is_certain(error, raised_in(error)),
         "wraps": error.__cause__ is not None,
         # One that is being handled is described again and again, and the script may yet go on.
         "file": failed_file.describe(chain, stack) if fatal else None,

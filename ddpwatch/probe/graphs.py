@@ -18,6 +18,7 @@ class Graphs:
 
     def __init__(self) -> None:
         self.lock = allocate_lock()
+        self.has_replayed = False
         self._began_ns: dict[int, int] = {}  # by the graph's id
         self._captures: collections.deque[tuple[int, int]] = collections.deque(maxlen=256)
 
@@ -52,6 +53,7 @@ class Graphs:
 
         def replay(graph: object, *args: Any, **kwargs: Any) -> Any:
             result = launch(graph, *args, **kwargs)
+            self.has_replayed = True
             replayed()
             return result
 

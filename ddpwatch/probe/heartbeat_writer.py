@@ -172,7 +172,7 @@ class HeartbeatWriter:
             "restored": probe.restored,
             "about_to_save": probe.warned,
             "weights": probe.weights.describe(probe.ended_at is not None),
-            "rescue": probe.rescuer.describe() if probe.rescuer else None,
+            "rescue": probe.recovery.describe() if probe.recovery else None,
         }
         if detail:
             report.update(details.threads(current, training, recorder, report["still_s"], idle))

@@ -23,6 +23,23 @@ def _start_ticks(pid: int | str) -> int:
         return int(stat.read().rpartition(b")")[2].split()[19])
 
 
+def _place() -> str:
+    """Names this kernel and PID namespace."""
+    with open("/proc/sys/kernel/random/boot_id", "rb") as file:
+        return f"{file.read().decode().strip()}/{os.stat('/proc/self/ns/pid').st_ino}"
+
+
+def is_running(full_name: str) -> bool:
+    """Whether another process of that `Mailbox.full_name` is known to be running."""
+    place, _, name = full_name.rpartition("/")
+    pid, _, started = name.partition("-")
+    with contextlib.suppress(OSError, ValueError), open(f"/proc/{int(pid)}/stat", "rb") as stat:
+        fields = stat.read().rpartition(b")")[2].split()
+        is_other = int(pid) != os.getpid() and place == _place()
+        return is_other and fields[0] != b"Z" and int(fields[19]) == int(started)
+    return False
+
+
 class Mailbox:
     """Reads the watchdog's request and writes this process's reports, each one atomically.
     The probe calls `send` only under its lock.
@@ -37,6 +54,12 @@ class Mailbox:
         self._request: dict[str, Any] = {}
         self._version: tuple[int, int] | None = None
         self._alarm_marked = False
+
+    @property
+    def full_name(self) -> str:
+        with contextlib.suppress(OSError):
+            return f"{_place()}/{self.name}"
+        return self.name
 
     def is_helper(self) -> bool:
         """Whether a Python with a probe started this one, and gave it no rank of its own."""

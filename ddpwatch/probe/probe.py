@@ -16,7 +16,19 @@ from _thread import RLock, get_ident, get_native_id, start_new_thread
 from time import monotonic, sleep
 from typing import TYPE_CHECKING, Any, Callable, TypeVar
 
-from . import alarms, ending, exceptions, files, frames, libc, origins, torch_api
+from . import (
+    alarms,
+    ending,
+    exceptions,
+    files,
+    frames,
+    libc,
+    loaders,
+    origins,
+    reads,
+    source,
+    torch_api,
+)
 from .checkpoints import CheckpointLog
 from .graphs import Graphs
 from .heartbeat_writer import HeartbeatWriter
@@ -27,9 +39,9 @@ from .step_timer import StepTimer
 from .weights.checks import WeightChecks
 
 if TYPE_CHECKING:
-    from .rescue.rescuer import Rescuer
+    from .snapshots.recovery import Recovery
 
-WATCHDOG_REPLY_S = 2.0
+WATCHDOG_REPLY_S, COPY_LIMIT_S = 2.0, 600.0
 RANK_PERIOD_S, OTHER_PERIOD_S = 0.25, 0.5
 FEW_RANKS = 4
 REANNOUNCE_S = 5.0
@@ -48,14 +60,15 @@ class Probe:
         self._folder = folder
         self._graphs, self._compiled = Graphs(), torch_api.CompiledSteps()
         self.checkpoints = CheckpointLog(lambda: self.steps + self.heartbeats, self._before_save)
-        self.rescuer: Rescuer | None = None
+        self.recovery: Recovery | None = None
         self.weights = WeightChecks(self)
         self._pending_hooks: list[Callable[[], bool]] = [
             lambda: torch_api.hook_optimizers(
                 self.weights.before_step, self._stepped, self._compiled
             ),
             self.weights.hook_wrappers,
-            self.weights.hook_scalers,
+            lambda: torch_api.hook_scalers(self._before_scaler_update),
+            loaders.hook,
             lambda: torch_api.hook_worlds(self._world_begins),
             lambda: self._graphs.install(self.heartbeat),
             self.checkpoints.hook,
@@ -89,7 +102,7 @@ class Probe:
         self._started = self.is_rank = self.finalizing = self._compiled.taken = False
         self._period_s = OTHER_PERIOD_S
         self.error: str | None = None
-        self.has_compiled_steps = self.restored = self.warned = False
+        self.has_compiled_steps = self.restored = self.warned = self._exited_in_loop = False
         self.checkpoints.saves.clear()
         self.weights.reset()
 
@@ -101,6 +114,8 @@ class Probe:
             self.job = frames.text(os.environ["DDPWATCH_JOB"])
         # Now, so that a runtime that handles SIGSEGV itself, such as a JVM, comes after us.
         self._stack_fd = self.mailbox.open_stack_file(self._owns_faulthandler)
+        if self.mailbox.request().get("rescue", {}).get("notes_reads") and not self._torchrun:
+            reads.install()
         sys.meta_path.insert(0, self)
         self.find_spec("")
         sys.exit = ending.NotingExit(self._note_exit)
@@ -160,39 +175,55 @@ class Probe:
                 self.guarded(self._check_recorders, None)
             request = self.mailbox.request()
             self.guarded(lambda: self.weights.configure(request.get("weights")), None)
-            if request.get("rescue", {}).get("dir_given"):
-                self.guarded(self._start_rescuer, None)
+            if request.get("rescue", {}).get("unchanged"):
+                self.guarded(self._start_recovery, None)
         self.weights.after_step(optimizer)
         if self.checkpoints.unsettled:
             self.checkpoints.follow_after_step()
-        if self.rescuer:
-            self.rescuer.after_step(optimizer)
+        if self.recovery:
+            self.recovery.after_step(optimizer)
 
-    def _start_rescuer(self) -> Rescuer:
-        if self.rescuer is None:
-            from .rescue.rescuer import Rescuer
+    def _before_scaler_update(self, scaler: Any) -> None:
+        self.weights.before_scaler_update(scaler)
+        if self.recovery:
+            self.recovery.before_scaler_update(scaler)
 
-            settings = self.mailbox.request().get("rescue", {})
-            self.rescuer = Rescuer(self, settings, os.path.join(self._folder, "rescue"))
-        return self.rescuer
+    def _start_recovery(self) -> Recovery:
+        if self.recovery is None:
+            from .snapshots.recovery import Recovery
 
-    def resume(self, step: int, objects: dict[str, Any]) -> int:
+            self.recovery = Recovery(self, self._folder)
+        return self.recovery
+
+    def named_recovery(self) -> Recovery:
+        """For a script that calls `resumable` or `resume`."""
         self._start()
-        self._await_request(lambda request: "rescue" in request)  # a sidecar may be starting
-        return self._start_rescuer().resume(step, objects)
+        if self.recovery is None:
+            self._await_request(lambda request: "rescue" in request)  # a sidecar may be starting
+        return self._start_recovery()
 
-    def _await_request(self, wanted: Callable[[dict[str, Any]], bool]) -> None:
-        deadline = monotonic() + WATCHDOG_REPLY_S
+    def _await_request(
+        self, wanted: Callable[[dict[str, Any]], bool], limit_s: float = WATCHDOG_REPLY_S
+    ) -> None:
+        deadline = monotonic() + limit_s
         while not wanted(self.mailbox.request()) and monotonic() < deadline:
             sleep(0.02)
 
     def _before_save(self, path: str) -> None:
-        """After a restart, lets the watchdog warn before the last attempt's checkpoint is lost."""
+        """After a restart, lets the watchdog copy a checkpoint that this save could replace."""
         at_risk = self.mailbox.request().get("at_risk")
         if at_risk and not self.warned and (self.steps or path in at_risk):
             self.warned = True
             self.report_now()
-            self._await_request(lambda request: not request.get("at_risk"))
+            self.mailbox.alert()
+            self._await_request(lambda request: not request.get("at_risk"), 5 * WATCHDOG_REPLY_S)
+        if self.mailbox.request().get("copying"):
+            limit_s = min(COPY_LIMIT_S, (torch_api.group_timeout(None) or 1e9) / 2)
+            self.pause(+1)
+            try:
+                self._await_request(lambda request: not request.get("copying"), limit_s)
+            finally:
+                self.pause(-1)
 
     def report_now(self) -> None:
         self.guarded(self._writer.send, None)
@@ -204,6 +235,10 @@ class Probe:
     @property
     def captures_graph(self) -> bool:
         return self._graphs.capturing
+
+    @property
+    def has_replayed_graphs(self) -> bool:
+        return self._graphs.has_replayed
 
     def _check_recorders(self) -> None:
         """Run in a step, since a short job may destroy its groups before our thread sees them."""
@@ -226,18 +261,22 @@ class Probe:
         if get_ident() == self.main:
             self.guarded(self.identity.refresh, None)
             self.guarded(lambda: self.ending.note_exit(status, self.steps + self.heartbeats), None)
-            if status and (rescuer := self.rescuer):
-                self.guarded(lambda: rescuer.note_failure(sys.exc_info()[1]), None)
+            if self.recovery:
+                places = [(frame, frame.f_lineno) for frame in frames.walk(sys._getframe())]
+                self._exited_in_loop = self.guarded(lambda: source.in_loop(places), False)
 
     def _script_ended(self) -> None:
         if self.main in self.stepping_threads and not self.finalizing:
             self.weights.at_exit()
         if self.is_rank or not self._forked or self._may_train():
             self.report_now()
-        if (rescuer := self.rescuer) and (
-            self.ending.failed or self.finalizing or self.main in self.stepping_threads
-        ):
-            self.guarded(lambda: rescuer.at_exit(self.ending.failed), None)
+        failed, in_loop = self.ending.failed, self._exited_in_loop
+        is_over = failed or self.finalizing or self.main in self.stepping_threads
+        if is_over and (recovery := self.recovery):
+            settings = self.mailbox.request().get("rescue", {})
+            self.guarded(
+                lambda: recovery.at_exit(settings, failed=failed, exited_in_loop=in_loop), None
+            )
 
     def _at_exit(self) -> None:
         self.ended_at = self.ended_at or monotonic()
@@ -249,9 +288,9 @@ class Probe:
     def _after_fork(self) -> None:
         with contextlib.suppress(Exception):
             self._forked = True
-            if self.rescuer:
-                self.rescuer.disown()
-                self.rescuer = None
+            if self.recovery:
+                self.recovery.disown()
+                self.recovery = None
             self._reset()
             if self._stack_fd is not None:  # a child's crash is not its parent's
                 self.mailbox.disown(self._stack_fd)
@@ -312,8 +351,8 @@ class Probe:
             self._compiled.taken, self.has_compiled_steps = False, True
             self.steps += 1
             self.counted_at = monotonic()
-        if self.rescuer:
-            self.rescuer.poll(request.get("rescue", {}), self.mailbox.name)
+        if self.recovery:
+            self.recovery.poll(request.get("rescue", {}))
         if request is not self._served or not self._writer.moves(request):
             self._served = request
             self._serve(request)

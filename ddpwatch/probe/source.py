@@ -37,20 +37,20 @@ def _parse(source: str) -> ast.Module | None:
 
 
 @functools.lru_cache(maxsize=32)
-def _tree(file: str) -> ast.Module | None:
+def tree_of(file: str) -> ast.Module | None:
     source = "".join(files.lines(file))
     return _parse(source) if source else None
 
 
 def forget() -> None:
     """At a prompt, the user may edit a file and run it again in this process."""
-    _tree.cache_clear()
+    tree_of.cache_clear()
     files.forget()
 
 
-def _enclosing(frame: FrameType, line: int | None) -> list[tuple[Any, list[Any]]] | None:
+def statements_around(frame: FrameType, line: int | None) -> list[tuple[Any, list[Any]]] | None:
     """From the frame's function inwards: each statement, and its block that holds the line."""
-    node: Any = _tree(frame.f_code.co_filename)
+    node: Any = tree_of(frame.f_code.co_filename)
     if node is None or line is None:
         return None
     found: list[tuple[Any, list[Any]]] = []
@@ -89,7 +89,7 @@ def catches_timeout(stack: Iterable[FrameType]) -> bool:
     for frame in stack:
         if _is_ours_or_standard(frame.f_code.co_filename):
             continue
-        enclosing = _enclosing(frame, frame.f_lineno)
+        enclosing = statements_around(frame, frame.f_lineno)
         if enclosing is None:
             return True
         for node, block in enclosing:
@@ -115,14 +115,16 @@ def in_loop(places: Iterable[tuple[FrameType, int]]) -> bool:
         isinstance(node, (ast.For, ast.While)) and block is node.body
         for frame, line in places
         if is_scripts(frame)
-        for node, block in _enclosing(frame, line) or ()
+        for node, block in statements_around(frame, line) or ()
     )
 
 
 def _later(frame: FrameType) -> list[Any]:
     """The statements that follow the frame's line, in each block around it."""
     line = frame.f_lineno
-    return [s for _, block in _enclosing(frame, line) or () for s in block if s.lineno > line]
+    return [
+        s for _, block in statements_around(frame, line) or () for s in block if s.lineno > line
+    ]
 
 
 def has_more_to_do(stack: Iterable[FrameType]) -> bool:
@@ -135,7 +137,7 @@ def has_more_to_do(stack: Iterable[FrameType]) -> bool:
 def _around(frame: FrameType) -> list[Any]:
     """The loops and conditions that lead to the frame's line, or start on it. Innermost first."""
     line = frame.f_lineno
-    enclosing = _enclosing(frame, line) or []
+    enclosing = statements_around(frame, line) or []
     own = [s for _, block in enclosing[-1:] for s in block if s.lineno <= line <= s.end_lineno]
     nodes = [*(node for node, _ in enclosing), *own]
     return [node for node in reversed(nodes) if isinstance(node, (ast.For, ast.While, ast.If))]
@@ -156,7 +158,7 @@ def recurs(stack: list[FrameType]) -> bool:
     tested: set[str] = set()
     own = list(filter(is_own, stack))
     # Code that was typed at a prompt, or given with -c, has no source.
-    found = any(_tree(f.f_code.co_filename) is None and _jumps_back_over(f) for f in own[:1])
+    found = any(tree_of(f.f_code.co_filename) is None and _jumps_back_over(f) for f in own[:1])
     for node in (node for frame in own for node in _around(frame)):
         counted = _names(node.target) if isinstance(node, ast.For) else set()
         header = counted | _names(node.iter if counted else node.test)
@@ -235,7 +237,7 @@ def _statement(*attempts: str) -> Any:
 
 def loop_conditions(frame: FrameType) -> list[Any]:
     """The tests of the `while` loops around the frame's line, innermost first."""
-    around = _enclosing(frame, frame.f_lineno) or []
+    around = statements_around(frame, frame.f_lineno) or []
     return [node.test for node, _ in reversed(around) if isinstance(node, ast.While)]
 
 

@@ -7,6 +7,7 @@ exit. So such calls are made only under the probe's lock, for which the exit wai
 from __future__ import annotations
 
 import functools
+import itertools
 import json
 import os
 import re
@@ -26,6 +27,7 @@ _OWN_DUMPS = {
 _NATIVE = "torch._C._distributed_c10d"
 _LAUNCHERS = (b"torchrun", b"torch.distributed.run", b"torch.distributed.launch")
 _C10D = "torch.distributed.distributed_c10d"
+_OPTIMIZER_FILE = "optim/optimizer.py"
 _C10D_FILE, _SPAWN_FILE = "torch/distributed/distributed_c10d.py", "torch/multiprocessing/spawn.py"
 
 StepHook = Callable[[Any, Any, Any], Any]  # the optimizer, and its step's args and kwargs
@@ -120,16 +122,17 @@ def hook_scalers(hook: Callable[[Any], None]) -> bool:
     return True
 
 
-def has_compiled() -> bool:
-    return bool(_get("torch._dynamo.convert_frame", "FRAME_COUNTER"))
+def dynamo_callback() -> Callable[[], Any]:
+    """Returns a native function, whose result is true inside a compiled region."""
+    native = getattr(_get("torch._C", "_dynamo"), "eval_frame", None)
+    return getattr(native, "get_eval_frame_callback", bool)
 
 
-def steps_under_way(frame: FrameType) -> int:
-    """How many calls of an optimizer's step the stack is in."""
-    codes = (each.f_code for each in stacks.walk(frame))
-    return sum(
-        c.co_name == "wrapper" and c.co_filename.endswith("optim/optimizer.py") for c in codes
-    )
+def is_inner_step(frame: FrameType) -> bool:
+    """Whether this hook is of a step that a subclass's or a wrapper's step has called."""
+    codes = (each.f_code for each in itertools.islice(stacks.walk(frame), 20))
+    steps = [c for c in codes if c.co_name == "wrapper" and c.co_filename.endswith(_OPTIMIZER_FILE)]
+    return len(steps) > 1
 
 
 def steps_of(optimizer: Any) -> int:

@@ -114,11 +114,12 @@ def whole_is_elsewhere(incident: Incident) -> str | None:
 
 def work_at_risk(work: WorkAtRisk) -> str:
     amount = f"{text.count(work.steps, 'step')} ({text.duration(work.training_s)})"
-    unless = "; a rescue keeps them if it can" * (work.rescuable and work.steps > 0)
+    if work.rescuable:
+        return f"{amount} since the last snapshot"
     if work.checkpoint is None:
-        return f"{amount}, and no checkpoint has been seen{unless}"
+        return f"{amount}, and no checkpoint has been seen"
     path, age = short_path(work.checkpoint), text.duration(work.age_s or 0)
-    return f"{amount} since the last checkpoint, {path}, {age} ago{unless}"
+    return f"{amount} since the last checkpoint, {path}, {age} ago"
 
 
 def incident_lines(incident: Incident, evidence: str) -> list[str]:

@@ -92,7 +92,7 @@ def _switch(text: str) -> bool:
 # These may hold a credential.
 _SECRET = ("log_to", "notify", "on_incident", "restart_args", "token")
 # These run a command, send data out, or say where weights are saved and loaded.
-_GUARDED = (*_SECRET, "metrics", "store", "rescue")
+_GUARDED = (*_SECRET, "metrics", "store", "rescue", "resume_from")
 
 
 @dataclass(frozen=True)
@@ -142,7 +142,7 @@ class Option:
 
     @property
     def may_be_off(self) -> bool:
-        return not self.default or "off" in self.metavar.split("|")
+        return not self.default or self.is_switch or "off" in self.metavar.split("|")
 
     def read(self, text: str) -> object:
         """`off` takes back what a variable or a file has set. Raises ValueError."""
@@ -187,9 +187,10 @@ OPTIONS = (
     Option("--on-incident", _command, "COMMAND", "run this with each incident's folder appended"),
     Option("--warm-restart", _switch, "", "keep ranks ready, with torch imported"),
     Option(RESTART_ARGS, _words, "WORDS", "add these to the script's arguments on each restart"),
-    Option("--rescue", _folder, "DIR", "save the last whole step there before a job is stopped"),
-    Option("--rescue-every", _period, "T", "and this often; 0 never (10m)"),
-    Option("--rescue-cuda", _switch, "", "allow rescues from a GPU, which none has yet run"),
+    Option("--rescue", _folder, "DIR", "keep rescues there, so that the same command goes on"),
+    Option("--rescue-every", _period, "T", "write the newest snapshot to disk; 0 never (10m)"),
+    Option("--rescue-cuda", _switch, "", "take snapshots of a model on a GPU (on)"),
+    Option("--resume-from", _text, "RUN", "go on from that run's rescue, even after an edit"),
     Option("--store", _address, "HOST:PORT", "where nodes meet (MASTER_ADDR, MASTER_PORT + 137)"),
 )
 

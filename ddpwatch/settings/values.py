@@ -30,7 +30,8 @@ class Settings:
     restart_args: tuple[str, ...] = field(default=(), repr=False)
     rescue: Path | None = None
     rescue_every_s: float | None = None
-    rescue_cuda: bool = False
+    rescue_cuda: bool = True
+    resume_from: str | None = None
     store: Address | None = None
     token: str | None = field(default=None, repr=False)
     # By key: the flag, variable or file that gave the value.

@@ -151,6 +151,10 @@ class ProbeDir(Heartbeats):
                 " install-probe DIR` first, on a volume that the trainer shares"
             ) from None
 
+    @property
+    def snapshots(self) -> Path:
+        return self._beats / "snapshots"
+
     def install(self) -> None:
         """The trainer may be running already, so nothing is cleared."""
         with contextlib.suppress(OSError):

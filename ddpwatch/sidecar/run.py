@@ -83,6 +83,7 @@ class Sidecar(Watchdog):
                 self._next_attempt()
         except _Leave:
             number = self._signals.stops[0]
+            self._conclude_rescues(128 + number)
             message = f"got {signal.Signals(number).name}; the trainer is left as it is"
             self._events.emit(Event(EventName.SIDECAR_STOPPED, message))
             return 128 + number

@@ -9,7 +9,7 @@ from ddpwatch.background import TaskQueue
 from ddpwatch.diagnose import running_out
 from ddpwatch.diagnose.growth import PERIOD_S, UsageHistory
 from ddpwatch.diagnose.next_checkpoint import NextCheckpoint, may_yet_rotate
-from ddpwatch.model import AlarmEvent, CheckpointUse, RescueResult
+from ddpwatch.model import AlarmEvent, CheckpointUse
 from ddpwatch.observe.disks import DiskReading, Disks
 from ddpwatch.observe.heartbeats import Heartbeat
 from ddpwatch.watchdog.context import RunContext
@@ -67,19 +67,14 @@ class DiskWatch:
         """A save is over, renaming and deleting included, once its rank has taken another step."""
         new = False
         for rank, beat in beats.items():
-            if not beat.saves and not beat.rescue:
+            if not beat.saves:
                 continue
-            progress, outcomes = beat.steps + beat.heartbeats, beat.rescue and beat.rescue.outcomes
-            last = beat.saves[-1] if beat.saves else None
-            report = last and (last.at, last.path, last.progress < progress), outcomes
+            progress, last = beat.steps + beat.heartbeats, beat.saves[-1]
+            report = last.at, last.path, last.progress < progress
             if report == self._reported.get(rank):
                 continue
             self._reported[rank] = report
             over = {(rank, s.at): s for s in beat.saves if 0 < s.progress < progress}
-            for outcome in outcomes or ():
-                if outcome.kind is RescueResult.SAVED:  # a progress that no other save has
-                    rescue = CheckpointUse(outcome.path, 0.0, -outcome.number, renamed=True)
-                    over[rank, -outcome.number] = rescue
             new = new or not over.keys() <= self._saves.keys()
             self._saves = dict(list((self._saves | over).items())[-MAX_SAVES:])
         return new

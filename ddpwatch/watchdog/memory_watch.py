@@ -8,7 +8,8 @@ from ddpwatch import background
 from ddpwatch.diagnose import running_out
 from ddpwatch.diagnose.growth import PERIOD_S, SteadyGrowth, UsageHistory
 from ddpwatch.model.trends import Capacity
-from ddpwatch.observe.memory_limits import ADDRESS_SPACE, JobMemory, MemoryLimits, job_memory
+from ddpwatch.observe.job_memory import JobMemory, job_memory
+from ddpwatch.probe.memory_limits import ADDRESS_SPACE, MemoryLimits
 from ddpwatch.watchdog.context import RunContext
 
 LIMITS_PERIOD_S = 300.0
@@ -48,7 +49,7 @@ class MemoryWatch:
         if self._limits is None or self._limits[1] != pids[0] or now > self._limits[2]:
             self._limits = MemoryLimits(pids[0]), pids[0], now + LIMITS_PERIOD_S
         found = []
-        for capacity in self._limits[0].read():
+        for capacity in (Capacity(*limit) for limit in self._limits[0].read()):
             history = self._histories[capacity.name]
             if growth := history.add(now, capacity.used, capacity.free):
                 found.append((growth, capacity))

@@ -16,7 +16,7 @@ from ddpwatch.watchdog.multinode.monitor import ClusterMonitor
 from ddpwatch.watchdog.multinode.session import ClusterSession
 from ddpwatch.watchdog.node import Node
 from ddpwatch.watchdog.one_node import OneNode
-from ddpwatch.watchdog.rescues import Rescues
+from ddpwatch.watchdog.recovery.rescues import Rescues
 from ddpwatch.watchdog.trends import Trends
 
 TICK_S = 0.25
@@ -47,6 +47,9 @@ class Monitor:
         while not signals.stops:
             outcome = self.node.poll()
             if outcome is not Outcome.FAILED:
+                if warning := signals.pending_warning():
+                    with contained(context.events):
+                        self._rescues.before_signal(self.node, warning, self._session.keep_up)
                 self.node.pass_signals_on()
             elif context.mode is not Mode.SIDECAR and signals.failure_obeys_warning():
                 break

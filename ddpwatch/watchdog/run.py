@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from collections.abc import Callable
 
 from ddpwatch import text
 from ddpwatch.diagnose.restarts import Restarts
@@ -12,7 +13,6 @@ from ddpwatch.jobs.job import LaunchError
 from ddpwatch.jobs.signals import Interrupted
 from ddpwatch.model import (
     Action,
-    Cause,
     Decision,
     End,
     Event,
@@ -20,9 +20,7 @@ from ddpwatch.model import (
     Exit,
     FinishEvent,
     Level,
-    Tier,
     UsageError,
-    Verdict,
 )
 from ddpwatch.settings import display
 from ddpwatch.watchdog.context import RunContext, Target
@@ -32,7 +30,7 @@ from ddpwatch.watchdog.monitor import Monitor
 from ddpwatch.watchdog.multinode.restart import RestartCoordinator
 from ddpwatch.watchdog.multinode.session import ClusterSession
 from ddpwatch.watchdog.node import Node
-from ddpwatch.watchdog.rescues import Rescues
+from ddpwatch.watchdog.recovery.rescues import Rescues
 from ddpwatch.watchdog.shutdown import Shutdown
 from ddpwatch.watchdog.weights import ask_for_checks
 
@@ -70,7 +68,10 @@ class Watchdog:
                 raise
             context.emit(Event(EventName.LAUNCH_FAILED, str(error)))
             code = Exit.FAILED
+        say_how_to_go_on = self._conclude_rescues(code)
         context.publisher.summarize()
+        with contained(self._events):
+            say_how_to_go_on()
         own_code = self._job.exit_code if isinstance(self._job, CommandJob) else None
         if context.settings.pass_exit_code and own_code and code == Exit.FAILED:
             code = own_code
@@ -88,6 +89,11 @@ class Watchdog:
         message, level = f"finished with exit code {code}{after}", Level.ERROR if code else None
         context.emit(FinishEvent(EventName.JOB_FINISHED, message, fields, level, exit_code=code))
         return code
+
+    def _conclude_rescues(self, code: int) -> Callable[[], None]:
+        with contained(self._events):
+            return self._rescues.conclude(code, self._session.keep_up)
+        return lambda: None
 
     def _attempt(self) -> int | None:
         """Returns the exit code, or None if another attempt is to follow."""
@@ -177,9 +183,7 @@ class Watchdog:
     def _stands(self, conclusion: Conclusion, monitor: Monitor, shutdown: Shutdown) -> bool:
         """Waits for what must be saved, and withdraws the verdict if the job moves meanwhile."""
         stands, decision = True, conclusion.decision or Decision(Action.KILL)
-        with contained(self._events):  # first, since a peer's death may spoil a GPU's state
-            verdict = self._context.reporter.verdict or Verdict(Tier.CRASH, Cause.EXIT_CODE)
-            self._rescues.save_now(monitor.node, verdict, self._session.keep_up)
+        self._rescues.set_ending(True)
         with contained(self._events):
             shutdown.await_writes()
         with contained(self._events):
@@ -187,7 +191,7 @@ class Watchdog:
         if not stands:
             self._restarts.withdraw(decision)
             monitor.withdraw()
-            self._rescues.go_on()
+            self._rescues.set_ending(False)
             with contained(self._events):
                 self._context.reporter.withdraw()
         return stands
@@ -207,8 +211,7 @@ class Watchdog:
                 pids = text.ranges(self._target.reaper.parents())
                 message = f"the job succeeded and left pid {pids} running"
                 self._context.emit(Event(EventName.PROCESSES_LEFT, message))
-        with contained(self._events):
-            self._rescues.succeeded()
+        self._rescues.read_last_reports(node)
         coordinator = self._coordinator
         for step in (
             self._job.release,
@@ -232,9 +235,9 @@ class Watchdog:
         with contained(self._events):
             self._session.announce_stop()
         with contained(self._events):
-            # A rank that holds SIGTERM back saves its very last step, which is later than ours.
-            if hung or number != signal.SIGTERM or not self._rescues.will_save_on_sigterm(node):
-                self._rescues.save_now(node, None, self._session.keep_up)
+            self._rescues.set_ending(hung)
+            if not hung and not self._signals.delivered:
+                self._rescues.before_signal(node, number, self._session.keep_up)
         if not self._signals.delivered:
             shutdown.warn_of_cut_writes(number)
             node.poll()

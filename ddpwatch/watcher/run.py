@@ -43,6 +43,7 @@ def only_reporting(given: Settings, *, relayed: bool) -> Settings:
         on_overheat="warn",
         check_weights="off" if given.check_weights == "off" else "warn",
         rescue=None,
+        resume_from=None,
         log_format="console" if relayed and given.log_format == "auto" else given.log_format,
     )
 

@@ -7,10 +7,10 @@ import weakref
 
 import pytest
 import torch
-
 from ddpwatch.probe.rescue import cuda, models, rescue_file
 from ddpwatch.probe.rescue.models import RescueError
 from ddpwatch.probe.rescue.state import TrainingState
+
 from tests.support.rescued import plain
 
 

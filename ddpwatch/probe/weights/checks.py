@@ -10,7 +10,7 @@ import weakref
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from .. import frames, torch_api
+from .. import frames
 from ..wrapping import note_calls
 from .replicas import Wrappers
 from .scaler import SkipCounter
@@ -48,9 +48,6 @@ class WeightChecks:
     def hook_wrappers(self) -> bool:
         name = "DistributedDataParallel._build_debug_param_to_name_mapping"
         return note_calls("torch.nn.parallel.distributed", name, self.wrappers.note)
-
-    def hook_scalers(self) -> bool:
-        return torch_api.hook_scalers(self._before_update)
 
     # For trackers and counters
 
@@ -110,7 +107,7 @@ class WeightChecks:
         if tracker := self._trackers.pop(key, None):
             self._retired.append(tracker)
 
-    def _before_update(self, scaler: Any) -> None:
+    def before_scaler_update(self, scaler: Any) -> None:
         try:
             if self._on:
                 if (counter := self._scalers.get(scaler)) is None:

@@ -20,7 +20,11 @@ def _news(notice: Notice, status: RunStatus) -> str:
         case Notice(sequel=Sequel.RECOVERED):
             return "recovered, and is training again"
         case Notice(sequel=Sequel.FINISHED):
-            recovered = "recovered and " * bool(status.last_verdict and not status.exit_code)
+            # An attempt that exits without a step has recovered nothing.
+            steps = [attempt.steps for attempt in status.attempts]
+            trained = not any(steps) or steps[-1]
+            is_recovery = status.last_verdict and not status.exit_code and trained
+            recovered = "recovered and " if is_recovery else ""
             alarms = f", but had {text.count(len(status.alarms), 'alarm')}" * bool(status.alarms)
             return f"{recovered}finished{code}{alarms}"
         case Notice(sequel=Sequel.STOPPED):

@@ -11,10 +11,9 @@ from ddpwatch.model import Action, Decision, Effort
 from ddpwatch.model.nodes import LeaderCommand, NodeStage
 from ddpwatch.watchdog.context import Mode, RunContext
 from ddpwatch.watchdog.multinode.session import ClusterSession
-from ddpwatch.watchdog.rescues import FAULT_LIMIT_S
 
 WRITE_BEFORE_SIGNAL_S = 60.0
-ALL_SAVED_S = FAULT_LIMIT_S + WRITE_BEFORE_SIGNAL_S + LOST_S  # a rescue, and then a checkpoint
+ALL_SAVED_S = 2 * WRITE_BEFORE_SIGNAL_S + LOST_S  # the evidence, and then a checkpoint
 ALL_READY_S = 900.0  # a node may wait 300 s for a write, and 300 s for a hot GPU
 LEAVE_S, HASTY_LEAVE_S = 15.0, 0.7
 

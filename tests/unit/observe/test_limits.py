@@ -8,7 +8,7 @@ import pytest
 from ddpwatch.model import CheckpointUse
 from ddpwatch.observe.cpu_waits import CpuMeter
 from ddpwatch.observe.disks import Disks
-from ddpwatch.observe.memory_limits import MACHINE, MemoryLimits
+from ddpwatch.probe.memory_limits import MACHINE, MemoryLimits
 
 PID, GIB = os.getpid(), 1 << 30
 V2_STAT = f"anon {GIB}\nfile {6 * GIB}\nshmem {GIB}\nanon_thp 7\n"

@@ -1,18 +1,26 @@
-"""The limits on a job's memory, and how much is in use under each."""
+"""The limits on a process's memory, and how much is in use under each."""
+
+from __future__ import annotations
 
 import contextlib
 import resource
-from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from ddpwatch.model.trends import Capacity
-from ddpwatch.observe import cgroups
-from ddpwatch.observe.cgroups import number, read
-from ddpwatch.observe.cpu_waits import family
+from . import cgroups
+from .cgroups import number, read
 
 MACHINE, ADDRESS_SPACE = "the machine's size", "ulimit -v"
 _LIMIT_FILES = ("memory.max", "memory.high", "memory.limit_in_bytes")
+
+
+class Limit(NamedTuple):
+    """Bytes under one limit. Its fields are those of the model's Capacity."""
+
+    name: str
+    used: int
+    free: int
+    shared: int = 0
 
 
 class MemoryLimits:
@@ -36,7 +44,7 @@ class MemoryLimits:
         with contextlib.suppress(OSError):
             self._address_space = resource.prlimit(pid, resource.RLIMIT_AS)[0]
 
-    def read(self) -> list[Capacity]:
+    def read(self) -> list[Limit]:
         """The page cache grows to any limit but can be reclaimed, so it does not count as used."""
         found = []
         for name, path, limit in self._cgroups:
@@ -44,31 +52,11 @@ class MemoryLimits:
                 old = "total_rss" in stat
                 shared = number(stat, "total_shmem" if old else "shmem")
                 used = number(stat, "total_rss" if old else "anon") + shared
-                found.append(Capacity(name, used, max(0, limit - used), shared))
+                found.append(Limit(name, used, max(0, limit - used), shared))
         machine = read(self._meminfo)
         if free := number(machine, "MemAvailable"):
-            found.append(Capacity(MACHINE, self._total - free, free, number(machine, "Shmem")))
+            found.append(Limit(MACHINE, self._total - free, free, number(machine, "Shmem")))
         if self._address_space != resource.RLIM_INFINITY and (pages := read(self._statm).split()):
             used = int(pages[0]) * resource.getpagesize()
-            found.append(Capacity(ADDRESS_SPACE, used, max(0, self._address_space - used)))
+            found.append(Limit(ADDRESS_SPACE, used, max(0, self._address_space - used)))
         return found
-
-
-@dataclass(frozen=True, slots=True)
-class JobMemory:
-    """Bytes, without shared memory."""
-
-    ranks: int
-    children: int
-
-
-def _private_bytes(pid: int) -> int:
-    # A forked worker's resident size stays the same while it copies its parent's pages.
-    rollup = read(f"/proc/{pid}/smaps_rollup")
-    return number(rollup, "Pss_Anon") or number(read(f"/proc/{pid}/status"), "RssAnon")
-
-
-def job_memory(pids: Sequence[int]) -> JobMemory:
-    """The kernel walks all their pages, so call it only on suspicion, and off the loop's thread."""
-    children = {child for pid in pids for child in family(pid)} - set(pids)
-    return JobMemory(sum(map(_private_bytes, pids)), sum(map(_private_bytes, children)))

@@ -1,5 +1,7 @@
 """The cgroups of a process, of version 1 or 2."""
 
+from __future__ import annotations
+
 import re
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -46,7 +48,7 @@ def folders(pid: int, controller: str, proc: Path = PROC) -> list[Path]:
     group = PurePosixPath(groups.get(controller) or groups.get("") or "")
     for mount in mounts(pid, proc):
         serves = mount.kind == kind and (kind == "cgroup2" or controller in mount.options)
-        if serves and group.is_relative_to(mount.root):
+        if serves and PurePosixPath(mount.root) in (group, *group.parents):
             top = proc / f"{pid}/root{mount.point}"
             below = group.relative_to(mount.root)
             return [top / level for level in (below, *below.parents)]

@@ -1,0 +1,1 @@
+"""Snapshots of the training state, inside a rank. docs/design.md explains the scheme."""

@@ -1,0 +1,89 @@
+"""What a session needs of the probe, and what it tells the watchdog through it."""
+
+from __future__ import annotations
+
+import collections
+import os
+from typing import TYPE_CHECKING, Any
+
+from .. import frames
+from . import signals
+from .finder import Places
+from .models import torch
+
+if TYPE_CHECKING:
+    from ..probe import Probe
+
+
+class Host:
+    """One for each process. The probe's thread sets `asked` and `keep`, from the request."""
+
+    def __init__(self, probe: Probe, folder: str) -> None:
+        self._probe = probe
+        self.settings = settings = probe.mailbox.request().get("rescue", {})
+        # The launcher empties the reports' folder for each attempt, but a sidecar does not.
+        is_shared, parent = probe.mailbox.has_sidecar, os.path.dirname(folder)
+        self.places = Places(
+            os.path.join(folder, "snapshots") if is_shared else os.path.join(parent, "snapshots"),
+            settings.get("dir") or f"{folder}/rescue",
+            settings.get("given", {}),
+            settings.get("run", ""),
+            "-".join(os.environ.get(name, "0") for name in _ATTEMPT),
+            bool(settings.get("keeps_variables")),
+        )
+        self.process = probe.mailbox.full_name
+        self.every_s: float = settings.get("every_s") or float("inf")
+        # The watchdog counts its requests for a snapshot now, and for the next to go to disk.
+        self.asked = self.answered = settings.get("ask", 0)
+        self.keep: int = settings.get("keep", 0)
+        self.kept = 0
+        self.outcomes: collections.deque[dict[str, Any]] = collections.deque(maxlen=8)
+        self.has_failed = False
+        self.devices: set[Any] = set()
+        self._holder: object = None
+        self.pause, self.report_now, self.unsound = probe.pause, probe.report_now, probe.unsound
+        self.heartbeat = probe.heartbeat
+
+    def note(self, kind: str, path: str, step: int | None, reason: str = "") -> None:
+        outcome = {"kind": kind, "step": step, "path": frames.text(path, 1000)}
+        outcome["reason"] = frames.text(reason, 1500)
+        last = self.outcomes[-1] if self.outcomes else {"number": 0}
+        if {**outcome, "number": last["number"]} != last:
+            self.has_failed = self.has_failed or kind == "failed"
+            self.outcomes.append({**outcome, "number": last["number"] + 1})
+            self.report_now()
+
+    def progress(self) -> int:
+        return self._probe.steps + self._probe.heartbeats
+
+    def saved_paths(self) -> list[str]:
+        return [save["path"] for save in list(self._probe.checkpoints.saves)]
+
+    @property
+    def captures_graph(self) -> bool:
+        return self._probe.captures_graph
+
+    @property
+    def has_compiled_steps(self) -> bool:
+        return self._probe.has_compiled_steps
+
+    @property
+    def has_unseen_updates(self) -> bool:
+        """Whether the optimizer's step may be compiled or in a CUDA graph, where no hook runs."""
+        return self._probe.has_compiled_steps or self._probe.has_replayed_graphs
+
+    def await_device(self) -> None:
+        for device in self.devices:
+            getattr(torch(), device.type).synchronize(device)
+
+    def hold_signals(self, session: object) -> None:
+        self._holder = session
+        signals.hold()
+
+    def release_signals(self, session: object) -> None:
+        if self._holder is session:
+            self._holder = None
+            signals.deliver()
+
+
+_ATTEMPT = ("DDPWATCH_ATTEMPT", "TORCHELASTIC_RESTART_COUNT")

@@ -1,0 +1,1 @@
+"""Keeps a job's work across faults: its rescues, and its own checkpoints."""

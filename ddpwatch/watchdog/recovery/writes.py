@@ -1,0 +1,185 @@
+"""Writes rescues to disk in the background, logs them, and clears up when the run ends."""
+
+import contextlib
+import shlex
+import shutil
+import signal
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from pathlib import Path
+
+from ddpwatch import text
+from ddpwatch.background import TaskQueue
+from ddpwatch.model import Event, EventName
+from ddpwatch.probe.snapshots.parts import RescueError
+from ddpwatch.watchdog.context import Mode, RunContext
+from ddpwatch.watchdog.recovery import export
+from ddpwatch.watchdog.recovery.archive import Archive, Rescue
+
+DEAD_DISK_S = 60.0  # without progress; or longer, at SLOWEST_BYTES_PER_S
+SLOWEST_BYTES_PER_S = 20e6
+MAX_RETIRED = 16  # finished loops, such as earlier folds, whose rescues are kept for a restart
+ROOM_FOR_RETIRED = 8  # times their size, since the script's own checkpoints come first
+
+
+@dataclass(frozen=True, slots=True)
+class Written:
+    rescue: Rescue | None = None
+    path: Path | None = None  # rescue.pt, or else the job's folder
+    error: str | None = None
+    took_s: float = 0.0
+
+
+class RescueWrites:
+    """Used on the loop's thread. Only `conclude` waits for the disk."""
+
+    def __init__(self, context: RunContext, archive: Archive) -> None:
+        self._context, self._archive, self._tasks = context, archive, TaskQueue()
+        self._pending: list[Future[list[Written]]] = []
+        self._logged: set[object] = set()
+        self._retired: list[str] = []
+        self._allowed_s = DEAD_DISK_S
+        self.loaded_files: set[Path] = set()  # each a rescue.pt that stood alone
+        self.latest: Written | None = None
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._pending)
+
+    def start(self, job: str, wanted: str | None, since: str | None) -> None:
+        exports = self._context.settings.rescue is not None
+        self._pending.append(self._tasks.submit(lambda: [self._write(job, wanted, since, exports)]))
+
+    def retire(self) -> None:
+        """Moves the snapshots of the loops that have ended out of memory."""
+        self._pending.append(self._tasks.submit(self._retire))
+
+    def collect(self) -> list[Written]:
+        """Logs the writes that have ended, and returns them."""
+        done = [future for future in self._pending if future.done()]
+        self._pending = [future for future in self._pending if future not in done]
+        results = [written for future in done for written in future.result()]
+        for written in results:
+            self._log(written)
+        return results
+
+    def _log(self, written: Written) -> None:
+        self.latest, rescue = written, written.rescue
+        if written.error and written.error not in self._logged:
+            self._logged.add(written.error)
+            self.fail(written.error)
+        if rescue and (rescue.folder, rescue.name) not in self._logged:
+            self._logged.add((rescue.folder, rescue.name))
+            message = (
+                f"saved step {rescue.step} to {written.path}, in {text.duration(written.took_s)}"
+            )
+            self._context.emit(Event(EventName.RESCUE_SAVED, message, _fields(written)))
+
+    def fail(self, reason: str, step: int | None = None) -> None:
+        reason = text.redact(reason)
+        fields = {"step": step, "path": str(self._archive.disk), "reason": reason}
+        self._context.emit(Event(EventName.RESCUE_FAILED, f"no rescue: {reason}", fields))
+
+    # On the writer's thread
+
+    def _write(self, job: str, wanted: str | None, since: str | None, exports: bool) -> Written:
+        began, rescue, path, problem = time.monotonic(), None, None, None
+        try:
+            self._archive.moved_at = began
+            self._allowed_s = DEAD_DISK_S + self._archive.size_in_memory(job) / SLOWEST_BYTES_PER_S
+            if rescue := self._archive.write(job, wanted, since):
+                path = rescue.folder
+                self._allowed_s = DEAD_DISK_S + rescue.size / SLOWEST_BYTES_PER_S
+            if rescue and exports and export.is_replicated(rescue):
+                with contextlib.suppress(PermissionError):  # another user's, in a shared folder
+                    path = export.write(rescue, self.loaded_files)
+        except OSError as error:
+            problem = f"can't write to {self._archive.disk} ({error.strerror})"
+        except RescueError as error:
+            problem = str(error)
+        return Written(rescue, path, problem, time.monotonic() - began)
+
+    def _retire(self) -> list[Written]:
+        archive, results = self._archive, []
+        with contextlib.suppress(OSError, RescueError):
+            for job in filter(archive.is_retired, archive.jobs()):
+                free = shutil.disk_usage(
+                    next(filter(Path.exists, (archive.disk, *archive.disk.parents)))
+                ).free
+                has_room = free > ROOM_FOR_RETIRED * archive.size_in_memory(job)
+                if has_room and (job in self._retired or len(self._retired) < MAX_RETIRED):
+                    self._retired += [job] * (job not in self._retired)
+                    results.append(self._write(job, None, None, False))
+                archive.free(job)
+        return results
+
+    def _conclude(self, succeeded: bool, last: str | None, since: str | None) -> list[Written]:
+        archive = self._archive
+        jobs = sorted(archive.jobs(), key=lambda job: job == last)
+        if not succeeded or not all(map(archive.has_finished, jobs)):
+            return [
+                self._write(job, None, since if job == last else None, job == jobs[-1])
+                for job in jobs
+            ]
+        path = archive.disk / export.FILE
+        with contextlib.suppress(OSError):
+            if jobs and (export.comment_of(path) or {}).get("folder") in jobs:
+                path.unlink()
+            for path in self.loaded_files:
+                if export.comment_of(path) is not None and "folder" not in (
+                    export.comment_of(path) or {}
+                ):
+                    path.unlink()
+        for job in jobs:
+            archive.delete(job)
+        if jobs and not self._context.settings.rescue:
+            with contextlib.suppress(OSError):
+                archive.disk.rmdir()
+        return []
+
+    # The end of the run
+
+    def conclude(
+        self, *, succeeded: bool, job: str | None, since: str | None, each: Callable[[], None]
+    ) -> Written | None:
+        """Deletes a finished job's rescues. Otherwise it writes the newest, and returns that."""
+        stops, self._archive.moved_at = self._context.signals.stops, time.monotonic()
+        self._pending.append(
+            last := self._tasks.submit(lambda: self._conclude(succeeded, job, since))
+        )
+        interrupts = stops.count(signal.SIGINT)
+        while not wait([last], 0.1).done:
+            each()
+            is_dead = time.monotonic() - self._archive.moved_at > self._allowed_s
+            if is_dead or stops.count(signal.SIGINT) > interrupts:
+                why = f"{self._archive.disk} does not answer" if is_dead else "Ctrl+C came again"
+                self.fail(f"the last snapshot was not written, since {why}")
+                return None
+        self.collect()
+        return next((written for written in reversed(last.result()) if written.rescue), None)
+
+    def say_how_to_go_on(self, written: Written, *, resumes: bool, why: str) -> None:
+        context, rescue = self._context, written.rescue
+        assert rescue
+        is_spread = any(head["nodes"] > 1 for head in rescue.heads.values())
+        name = rescue.folder.name if is_spread else context.identity.run_id
+        option = f"--resume-from {shlex.quote(name)}"
+        if not resumes:
+            how = f"The script loads none. Call ddpwatch.resume() in it, and add {option}"
+        elif context.settings.rescue or context.mode is Mode.SIDECAR:
+            how = f"To go on, run the same command again; if you edit the job first, add {option}"
+        else:
+            how = f"To go on, add {option} to the same command"
+        message = f"{why}step {rescue.step} is kept in {written.path}. {how}"
+        context.emit(Event(EventName.RESCUE_KEPT, message, _fields(written)))
+
+
+def _fields(written: Written) -> dict[str, object]:
+    assert written.rescue
+    return {
+        "step": written.rescue.step,
+        "path": str(written.path),
+        "folder": str(written.rescue.folder),
+    }
