@@ -11,6 +11,7 @@ from hypothesis import settings
 from ddpwatch.settings import files
 from tests.support.harness import DDPWATCH, Run, free_port, release_ports
 from tests.support.nodes import Loopback, Namespaces
+from tests.support.warm import WarmRun
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -50,6 +51,12 @@ class Launcher:
         static = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
         words = [f"--nproc-per-node={ranks}", *static, *flags, self.script(script)]
         return self.ddpwatch("torchrun", *words, **options)
+
+    def warm(self, script, *flags, args=(), watched=True, **options):
+        """Like `torchrun`, but the job is forked from a process that has imported torch."""
+        words = [self.script(script).name, *args]
+        self.runs.append(WarmRun(self.folder, words, flags if watched else None, **options))
+        return self.runs[-1]
 
     def run(self, script, *flags, env=None, **options):
         env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), **(env or {})}

@@ -2,17 +2,13 @@
 
 import atexit
 import contextlib
-import gc
 import json
 import os
-import runpy
 import shutil
 import signal
 import sys
 import tempfile
-import threading
 import time
-import traceback
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -21,92 +17,38 @@ import psutil
 
 from ddpwatch.diagnose import gate
 from ddpwatch.jobs import probe_folder
-from ddpwatch.jobs.job import rank_variables
 from ddpwatch.jobs.reaper import Reaper
 from ddpwatch.jobs.signals import Signals
-from ddpwatch.model import Outcome, Worker
 from ddpwatch.observe.heartbeats import Heartbeats
 from ddpwatch.report.incidents.saver import Saver
 from ddpwatch.settings import Settings
 from ddpwatch.watchdog.context import Mode, RunContext, Target
 from ddpwatch.watchdog.run import Watchdog
 from tests.hunt import render
-from tests.support import nccl
+from tests.support import nccl, warm
 
 HEALTHY_LIMIT_S, FAULTY_LIMIT_S = 120.0, 25.0
 BLOCKED_S = 5.0  # --hang-timeout for a rank that blocks, which is no deadlock
 
 
 def warm_up():
-    os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", STAND_IN_RESTS="1")
-    import torch
-
-    torch.optim.SGD([torch.nn.Parameter(torch.ones(1))]).step()  # which imports dynamo
+    os.environ["STAND_IN_RESTS"] = "1"
+    warm.warm_up("numpy.random")
     if nccl.AVAILABLE:
         sys.path.append(str(nccl.folder()))
         with tempfile.TemporaryDirectory() as scratch:
             nccl.environment(scratch)  # compiles its library once
-    gc.freeze()
 
 
-def _fork(action):
-    """The child exits with what `action` returns."""
-    if pid := os.fork():
-        return pid
-    try:
-        os._exit(action())
-    except BaseException:
-        traceback.print_exc()
-        os._exit(70)
+def _play_outsider(name):
+    atexit._clear()
+    os.environ["RANK"] = name
+    return warm.play("train.py")
 
 
-def _play(name):
-    """As Python would run the script: its threads are joined, and its exit handlers run."""
-    os.environ["RANK"], code = name, 0
-    try:
-        try:
-            runpy.run_path("train.py", run_name="__main__")
-        except Exception:
-            traceback.print_exc()
-            sys.exit(1)
-    except SystemExit as stop:
-        code = stop.code or 0
-    threading._shutdown()
-    atexit._run_exitfuncs()
-    return code
-
-
-class ForkedJob:
-    signal_grace_s, max_restarts, rendezvous = 30.0, 0, None
-
-    def __init__(self, size, probe, signals):
-        self._size, self._probe, self._signals = size, probe, signals
-
-    def start(self, attempt):
-        self._codes = {_fork(lambda n=n: self._rank(n)): None for n in range(self._size)}
-
-    def _rank(self, number):
-        self._signals.uninstall()
-        atexit._clear()
-        os.environ.update(rank_variables(os.environ, self._probe, 0), RANK=str(number))
-        sys.path.insert(0, str(self._probe))
-        runpy.run_path(str(self._probe / "sitecustomize.py"))
-        return _play(str(number))
-
-    def poll(self):
-        for pid in [pid for pid, code in self._codes.items() if code is None]:
-            ended, status = os.waitpid(pid, os.WNOHANG)
-            self._codes[pid] = os.waitstatus_to_exitcode(status) if ended else None
-        workers = [Worker(pid, n, code) for n, (pid, code) in enumerate(self._codes.items())]
-        codes = set(self._codes.values())
-        running = Outcome.SUCCEEDED if codes == {0} else Outcome.RUNNING
-        return Outcome.FAILED if any(codes) else running, workers
-
-    def note_ending(self, verdict):
-        pass
-
-    def release(self):
-        self.poll()
+class ForkedJob(warm.ForkedJob):
+    def variables(self, number, port):
+        return {"RANK": number}  # each program makes its own worlds
 
 
 def _watch(program, folder, without):
@@ -120,7 +62,7 @@ def _watch(program, folder, without):
     gate.PRINCIPLES.pop(without, None)
     Saver._draw = lambda *_: None  # a page costs more than a whole program
     # Started before the watchdog, so they are not the job's.
-    outsiders = [_fork(lambda name=name: atexit._clear() or _play(name)) for name in parties]
+    outsiders = [warm.fork(lambda name=name: _play_outsider(name)) for name in parties]
     settings = Settings(hang_timeout_s=BLOCKED_S if program.fault == "block" else None)
     try:
         signals, reaper = Signals(), Reaper()
@@ -172,7 +114,7 @@ def run_all(programs, jobs, without=None):
             if len(running) < jobs and (program := next(programs, None)):
                 folder = Path(tempfile.mkdtemp(prefix="hunt-"))
                 limit_s = FAULTY_LIMIT_S if program.fault else HEALTHY_LIMIT_S
-                pid = _fork(lambda p=program, f=folder: _watch(p, f, without))
+                pid = warm.fork(lambda p=program, f=folder: _watch(p, f, without))
                 running[pid] = program, folder, time.monotonic() + limit_s
             elif not running:
                 return

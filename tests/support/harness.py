@@ -78,10 +78,13 @@ class Run:
             "OMP_NUM_THREADS": "1",
             **{name: str(value) for name, value in (env or {}).items()},
         }
+        self.process = self._start(command, popen)
+
+    def _start(self, command, popen):
         with self._out.open("ab") as out, self._err.open("ab") as err:
-            self.process = subprocess.Popen(
+            return subprocess.Popen(
                 [str(word) for word in command],
-                cwd=folder,
+                cwd=self.folder,
                 env=self.env,
                 stdin=subprocess.PIPE,
                 stdout=out,

@@ -81,7 +81,7 @@ def _statement(frame: FrameType) -> Any:
 
 @functools.lru_cache(maxsize=256)
 def _counters_in(statement: Any) -> list[Any]:
-    if hasattr(statement, "body") and not isinstance(statement, ast.For):
+    if statement is None or (hasattr(statement, "body") and not isinstance(statement, ast.For)):
         return []
     return list(_calls(getattr(statement, "iter", statement), *_COUNTERS))
 

@@ -65,7 +65,8 @@ class Session:
         self._passed: list[int] = []
         self._draft: tuple[Head, Call] | None = None
         self._written: tuple[Head, Call, tuple[bool, int, int], int] | None = None
-        self._failures = self._errors = 0
+        self._failures = 0
+        self._failing_since: float | None = None
         self._retries = False
         self._waited_s = 0.0
 
@@ -306,11 +307,11 @@ class Session:
         files.testers.add(get_ident())
         try:
             action()
-            self._errors = 0
+            self._failing_since = None
         except Exception as error:
-            # The store ends with its host, and the job then ends too. So one error is no news.
-            self._errors += 1
-            if self._rounds and self._errors >= 3 * MAX_FAILURES:
+            # The store ends with its host. That is news only if the job goes on without it.
+            self._failing_since = self._failing_since or monotonic()
+            if self._rounds and self._seen_at - self._failing_since > MAX_HOLD_S:
                 self._rounds.refusal = f"the ranks can't agree on a snapshot: {error!r}"
         finally:
             files.testers.discard(get_ident())

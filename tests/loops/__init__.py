@@ -1,0 +1,1 @@
+"""Generates training loops, plants faults in them, and compares their results."""
