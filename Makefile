@@ -68,6 +68,7 @@ soak: .venv/installed
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks.peers
+	$(BIN)/python -m benchmarks.snapshots
 	$(BIN)/python -m benchmarks.fault_cost
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python benchmarks/cluster.py

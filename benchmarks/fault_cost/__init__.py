@@ -1,1 +1,1 @@
-"""The whole cost of a fault, and of rescue: `python -m benchmarks.fault_cost --help`."""
+"""The whole cost of a fault: `python -m benchmarks.fault_cost --help`."""

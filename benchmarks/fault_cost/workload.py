@@ -1,6 +1,6 @@
 """DDP on gloo with its own periodic checkpoint. It is the same under every launcher.
 
-The fault comes `before` steps after the checkpoint. Each step is printed with its time.
+The fault comes when the file `fail` appears. Each step is printed with its time.
 """
 
 import json
@@ -31,7 +31,7 @@ dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeou
 torch.manual_seed(0)
 layers = [torch.nn.Linear(64, 64), torch.nn.BatchNorm1d(64), torch.nn.Linear(64, 1)]
 net = torch.nn.Sequential(*layers)
-# Frozen, so that the state is large and a step still takes what the plan says.
+# It is not trained, so a step takes what the plan says. It does change, so it is always copied.
 net.ballast = torch.nn.Parameter(torch.rand(plan["state_mb"] << 18), requires_grad=False)
 model = torch.nn.parallel.DistributedDataParallel(net, init_sync=False)
 optimizer = torch.optim.Adam(p for p in model.parameters() if p.requires_grad)
@@ -51,18 +51,20 @@ for step in range(start, 1 << 30):
         torch.save(
             {"step": step, **{k: v.state_dict() for k, v in objects.items()}}, "checkpoint.pt"
         )
-    if step == plan["fault_at"] and rank == 1 and not attempt:
+    if rank == 1 and not attempt and os.path.exists("fail"):
         open("faulted", "w").close()
         dist.barrier() if plan["fault"] == "deadlock" else os.kill(os.getpid(), signal.SIGKILL)
     optimizer.zero_grad()
     model(torch.randn(8, 64)).square().mean().backward()
     optimizer.step()
     schedule.step()
+    net.ballast.data[0] += 1
     if monitor:
         monitor.send_heartbeat()
     time.sleep(plan["step_s"])
     if rank == 0:
-        line = json.dumps(
-            {"mark": step, "at": time.time(), "attempt": attempt, "pid": os.getpid(), "rank": 0}
-        )
+        probe = getattr(sys.modules.get("_ddpwatch_probe"), "_probe", None)
+        snapshot = probe and probe.recovery.describe()["step"]
+        mark = {"mark": step, "at": time.time(), "attempt": attempt, "pid": os.getpid(), "rank": 0}
+        line = json.dumps({**mark, "takes_snapshots": bool(probe), "snapshot": snapshot})
         os.write(1, f"\n{line}\n".encode())

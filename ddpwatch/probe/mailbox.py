@@ -26,12 +26,12 @@ def _start_ticks(pid: int | str) -> int:
 def _place() -> str:
     """Names this kernel and PID namespace."""
     with open("/proc/sys/kernel/random/boot_id", "rb") as file:
-        return f"{file.read().decode().strip()}/{os.stat('/proc/self/ns/pid').st_ino}"
+        return f"{file.read().decode().strip()}_{os.stat('/proc/self/ns/pid').st_ino}"
 
 
 def is_running(full_name: str) -> bool:
     """Whether another process of that `Mailbox.full_name` is known to be running."""
-    place, _, name = full_name.rpartition("/")
+    place, _, name = full_name.rpartition("_")
     pid, _, started = name.partition("-")
     with contextlib.suppress(OSError, ValueError), open(f"/proc/{int(pid)}/stat", "rb") as stat:
         fields = stat.read().rpartition(b")")[2].split()
@@ -58,7 +58,7 @@ class Mailbox:
     @property
     def full_name(self) -> str:
         with contextlib.suppress(OSError):
-            return f"{_place()}/{self.name}"
+            return f"{_place()}_{self.name}"
         return self.name
 
     def is_helper(self) -> bool:

@@ -72,6 +72,12 @@ def _with_point(owner, name, place):
     setattr(owner, name, call)
 
 
+def _use_one_slot():
+    """Writes over the last whole part, whose head then names bytes of two snapshots."""
+    writer = _snapshots("writer").Writer
+    writer._turn = property(lambda _: 0, lambda *_: None)
+
+
 # What each safeguard's absence looks like. The generator must notice every one.
 SAFEGUARDS = {
     "generators": lambda: setattr(_snapshots("generators"), "restore_globals", lambda _: None),
@@ -86,7 +92,7 @@ SAFEGUARDS = {
         )
         or setattr(_snapshots("session").Session, "mark", lambda *_, **__: None)
     ),
-    "slots": lambda: setattr(_snapshots("writer").Writer, "vacate", lambda *_, **__: True),
+    "slots": _use_one_slot,
 }
 
 if WATCHED:

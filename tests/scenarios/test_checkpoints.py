@@ -1,7 +1,9 @@
 """A script's own checkpoints: what is at risk, a restart that ignores them, --restart-args."""
 
 import re
+import sys
 from datetime import datetime
+from pathlib import Path
 
 import pytest
 
@@ -100,6 +102,93 @@ def test_warm_ranks_get_the_restart_args_once(launch):
         (launch.folder / f"fail-{attempt}").touch()
     assert run.finish(0).stdout.split() == ["[]", "['--resume']", "['--resume']"]
     assert len(run.events("warm_restart")) == 2
+
+
+NANO = """
+    import os, shutil, time, ddpwatch, torch
+    optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters())
+    attempt, how, first = ddpwatch.attempt(), os.environ["HOW"], 0
+    if how == "clears":
+        shutil.rmtree("out", ignore_errors=True)
+    if how == "resumes" and attempt:
+        first = torch.load("out/ckpt.pt")
+    for step in range(first + 1, 81 if attempt == 0 else first + 41):
+        optimizer.step()
+        if step % 20 == 0:
+            folder = f"out/checkpoint-{step}" if how == "rotates" else "out"
+            old = sorted(os.listdir("out")) if how == "rotates" and os.path.isdir("out") else []
+            os.makedirs(folder, exist_ok=True)
+            torch.save(step, f"{folder}/ckpt.pt")
+            open(f"{folder}/state.json", "w").close()
+            for name in old:
+                shutil.rmtree(f"out/{name}")
+    optimizer.step()
+    if how == "deletes":
+        os.remove("out/ckpt.pt")
+    raise OSError(attempt)
+"""
+
+
+@pytest.mark.parametrize("how", ["overwrites", "rotates", "clears"])
+def test_a_checkpoint_that_a_restart_would_destroy_is_kept(launch, how):
+    import torch
+
+    run = launch.warm(NANO, "--max-restarts=1", env={"HOW": how}).finish(1)
+    (event,) = run.events("checkpoint_kept")
+    kept = Path(event["kept_as"])
+    assert event["path"].endswith("checkpoint-80" if how == "rotates" else "out/ckpt.pt")
+    assert torch.load(kept / "ckpt.pt" if how == "rotates" else kept) == 80
+    assert how != "rotates" or (kept / "state.json").exists()
+
+
+@pytest.mark.parametrize("how", ["resumes", "deletes"])
+def test_nothing_is_kept_of_a_checkpoint_that_is_loaded_or_was_deleted(launch, how):
+    run = launch.warm(NANO, "--max-restarts=1", env={"HOW": how}).finish(1)
+    assert not run.events("checkpoint_kept") and not list(launch.folder.rglob("checkpoints"))
+    if how == "deletes":
+        assert run.incidents()[0]["at_risk"]["checkpoint"] is None
+        assert run.events("restart_from_scratch")[0]["path"] is None
+
+
+def test_a_script_that_has_resume_is_not_advised_to_add_it(launch):
+    script = """
+        import ddpwatch, torch
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters())
+        for step in ddpwatch.resumable(range(2), model=model, optimizer=optimizer):
+            optimizer.step()
+        assert ddpwatch.attempt()
+    """
+    (event,) = launch.warm(script, "--max-restarts=1").finish(0).events("restart_from_scratch")
+    assert "left no snapshot" in event["message"] and "ddpwatch.resum" not in event["message"]
+
+
+@pytest.mark.parametrize(
+    ("line", "attempts"),
+    [
+        ("print(modle)", 1),
+        ("if os.getpid() > 0 and rank == 0: save(1, 2)", 3),
+        ("if rank == 0: save(1, 2)", 1),
+        ("os.path.jion('a')", 1),
+        ("print(loss)", 3),
+        ("if ddpwatch.attempt() < 9: print(modle)", 3),
+        ("try: 1 / 0\nexcept ZeroDivisionError: print(modle)", 3),
+    ],
+)
+def test_an_error_that_the_text_makes_certain_gets_no_restart(launch, line, attempts):
+    script = "import os, ddpwatch\nrank, save = 0, lambda a: a\nfor loss in []: pass\n"
+    script += "for _ in range(9): ddpwatch.heartbeat()\n"
+    run = launch.warm(script + line, "--max-restarts=2").finish(1)
+    assert len(run.events("job_started")) == attempts
+
+
+def test_restart_args_reach_a_script_under_a_shell_or_are_refused(launch):
+    launch.script("import sys, ddpwatch; print(sys.argv[1:]); sys.exit(not ddpwatch.attempt())")
+    words = "--max-restarts=1", "--restart-args", "--resume last", "run", "--", "bash", "-ec"
+    refused = launch.ddpwatch(*words, f"{sys.executable} train.py").finish(2)
+    assert 'put "$@" after' in refused.stderr and not refused.stdout
+    run = launch.ddpwatch(*words, f'{sys.executable} train.py "$@"').finish(0)
+    assert run.stdout.splitlines() == ["[]", "['--resume', 'last']"]
 
 
 def recipe(name, heading="Lose no step"):

@@ -96,8 +96,10 @@ def test_a_warning_is_given_once_and_the_sound_rescue_is_kept(launch):
     assert (alarm["parameter"], alarm["ranks"]) == ("bias", [0, 1]) and alarm["step"] >= sound[
         "step"
     ]
+    answer = launch.ddpwatch("save").finish(0).stdout
     kept = (launch.folder / "kept/rescue.pt").read_bytes()
-    assert "`bias` differs" in launch.ddpwatch("save").finish(1).stderr
+    assert "`bias` differs" in run.events("rescue_failed")[-1]["reason"]
+    assert launch.ddpwatch("save").finish(0).stdout == answer
     assert (launch.folder / "kept/rescue.pt").read_bytes() == kept
     (launch.folder / "stop").touch()
     run.finish(0)

@@ -1,104 +1,110 @@
-"""A script with no checkpoint of its own, and its states when it is undisturbed."""
+"""Scripts for the tests of recovery, and what is asked of their runs."""
 
-import functools
-import os
-import subprocess
-import sys
-import tempfile
+import re
+import textwrap
+from collections import Counter
 from pathlib import Path
 
-import torch
+FAULTS = Path(__file__).with_name("in_rank.py")
+START = """
+import os, random, signal, sys, time
+import ddpwatch, faults, numpy, torch, torch.distributed as dist
+from ddpwatch import resumable
+from torch import nn
+from torch.utils.data import DataLoader
 
-# FAULTS has one word for each attempt, such as `kill:0@25`: what befalls which rank at which step.
-SCRIPT = """
-import os, signal, sys, threading, time
-import ddpwatch, torch, torch.distributed as dist
-
-SEVERAL, STEPS = "RANK" in os.environ, int(os.environ.get("STEPS", 30))
-SEVERAL and dist.init_process_group("gloo")
-RANK = dist.get_rank() if SEVERAL else 0
-faults = os.environ.get("FAULTS", "").split()[ddpwatch.attempt():][:1]
+SEVERAL, device = "RANK" in os.environ, os.environ.get("DEVICE", "cpu")
+if SEVERAL:
+    dist.init_process_group("gloo")
 torch.manual_seed(0)
-net = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.BatchNorm1d(16), torch.nn.Linear(16, 1))
-model = torch.nn.parallel.DistributedDataParallel(net) if SEVERAL else net
+net = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Dropout(0.2), nn.Linear(16, 1))
+net.to(device)
+model = nn.parallel.DistributedDataParallel(net) if SEVERAL else net
 optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.97)
-start = 0
-if not os.environ.get("UNCHANGED"):
-    start = ddpwatch.resume(0, model=model, optimizer=optimizer, schedule=schedule)
+rows = torch.randn(160, 8)
+torch.manual_seed(1 + faults.RANK), random.seed(faults.RANK), numpy.random.seed(faults.RANK)
 
-def due(what):
-    return f"{what}:{RANK}@{step}" in faults
-
-def die():
-    os.kill(os.getpid(), signal.SIGKILL)
-
-def main():
-    global step
-    for step in range(start, STEPS):
-        if RANK == 0 and os.environ.get("RECORD"):
-            state = {"model": net, "optimizer": optimizer, "schedule": schedule}
-            torch.save({k: v.state_dict() for k, v in state.items()}, f"{step}.pt")
-        due("deadlock") and dist.barrier()
-        due("kill") and die()
-        due("wait") and input()
-        due("raise") and 1 / 0
-        torch.manual_seed(1000 * step + RANK)
-        optimizer.zero_grad()
-        loss = (model(torch.randn(4, 8)) - 1).pow(2).mean()
-        due("forward") and input()
-        (loss * float("nan" if due("nan") else 1)).backward()
-        optimizer.step()
-        due("between") and die()
-        due("unscheduled") and 1 / 0
-        schedule.step()
-        due("nan") and 1 / 0
-        os.write(1, f"rank {RANK} step {step}\\n".encode())
-        time.sleep(float(os.environ.get("STEP_S", 0.02)))
-    os.write(1, f"weights {net[0].weight.double().sum().item()!r}\\n".encode())
-    SEVERAL and dist.destroy_process_group()
-
-# INSERT
-main()
+def train(x, step):
+    faults.point(step)
+    optimizer.zero_grad()
+    x = x.to(device)
+    (model(x) - x[:, :1].sin()).pow(2).mean().backward()
+    optimizer.step()
+"""
+END = """
+faults.result(net)
+if SEVERAL:
+    dist.barrier()
+    dist.destroy_process_group()
 """
 
 
-@functools.cache
-def undisturbed(ranks):
-    """The state after each number of steps, and the weights after 30. Without ddpwatch."""
-    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
-    variables = {"RECORD": "1", "STEP_S": "0", "STEPS": "200", "OMP_NUM_THREADS": "1"}
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "train.py").write_text(SCRIPT)
-        subprocess.run(
-            [sys.executable, *launcher * (ranks > 1), "train.py"],
-            cwd=folder,
-            env={**os.environ, **variables, "GLOO_SOCKET_IFNAME": "lo"},
-            check=True,
-        )
-        states = [torch.load(f"{folder}/{n}.pt", weights_only=True) for n in range(200)]
-    return states, states[30]["model"]["0.weight"].double().sum().item()
+def script(body):
+    return START + textwrap.dedent(body) + END
 
 
-def rescued(path, ranks, *, buffers=True):
-    """The step of the rescue at `path`, which must be exactly the undisturbed run's."""
-    rescue = torch.load(path, weights_only=True)
-    assert rescue.pop("format") == 1
-    step = rescue.pop("step")
-    for name, state in rescue.items():
-        expected = undisturbed(ranks)[0][step][name]
-        if name == "model" and not buffers:  # each rank has running statistics of its own
-            state, expected = (
-                {k: v for k, v in s.items() if "running" not in k} for s in (state, expected)
-            )
-        assert plain(state) == plain(expected), f"{name} is not that of step {step}"
-    assert rescue.keys() >= {"model", "optimizer"}
-    return step
+EPOCHS = script("""
+    loader = DataLoader(rows, batch_size=4, shuffle=True)
+    for epoch in resumable(range(8), model=model, optimizer=optimizer):
+        for index, x in resumable(enumerate(loader)):
+            train(x, epoch * len(loader) + index)
+""")
+COUNTED = script("""
+    for step in range(ddpwatch.resume(0, model=model, optimizer=optimizer), 300):
+        train(torch.randn(4, 8), step)
+""")
+UNCHANGED = script("""
+    for step in range(300):
+        train(torch.randn(4, 8), step)
+""")
 
 
-def plain(value):
-    if isinstance(value, dict):
-        return {key: plain(item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [plain(item) for item in value]
-    return value.tolist() if torch.is_tensor(value) else value
+def start(launch, source, *flags, faults="", env=None, **options):
+    launch.script(FAULTS, "faults.py")
+    return launch.warm(source, *flags, env={"FAULTS": faults, **(env or {})}, **options)
+
+
+def results(*runs):
+    return sorted({line for run in runs for line in re.findall(r"rank \d+ result .*", run.stdout)})
+
+
+def undisturbed(launch, source, **options):
+    """The results of the script without ddpwatch."""
+    found = results(start(launch.within("calm"), source, watched=False, **options).finish(0))
+    assert found
+    return found
+
+
+def first_step(run):
+    return int(re.search(r"rank 0 step (\d+)", run.stdout)[1])
+
+
+def steps_done_again(*runs):
+    said = "".join(run.stdout for run in runs)
+    return sum(n - 1 for n in Counter(re.findall(r"rank 0 step (\d+)", said)).values())
+
+
+def steps(run, name):
+    return [event["step"] for event in run.events(name)]
+
+
+def own_events(run, *names):
+    """`Run.events` has those of every run in the folder."""
+    run_id = re.search(r'"run_id":"([^"]+)"', run.stderr)[1]
+    return [e for e in run.events() if e["run_id"] == run_id and e["event"] in names]
+
+
+def assert_quiet(run):
+    names = ("watchdog_error", "probe_error", "rescue_failed", "resume_inexact")
+    assert own_events(run, *names, "restart_from_scratch") == []
+
+
+def assert_exact(launch, source, faults, *flags, **options):
+    """Each fault is followed by a restart that loads a snapshot, and nothing is left behind."""
+    count = len(faults.split())
+    run = start(launch, source, f"--max-restarts={count}", *flags, faults=faults, **options)
+    assert results(run.finish(0)) == undisturbed(launch, source, **options)
+    assert_quiet(run)
+    assert len(run.events("rescue_loaded")) >= count and all(steps(run, "rescue_loaded"))
+    assert not list(launch.folder.rglob("*.rank0.json")) and not list(launch.folder.rglob("*.pt"))
+    return run

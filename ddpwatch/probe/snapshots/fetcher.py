@@ -61,6 +61,7 @@ class Fetcher:
             if name not in part.buffers and (sections is None or name in sections)
         ]
         missing = [each for each in wanted if not self._map(*each)]
+        missing = [] if self._error else missing
         needs = {section["sha256"] or "": section["size"] for _, _, section in missing}
         providers = self._providers(list(needs), lambda digest: self._locate(digest) is not None)
         for digest, provider, receivers in providers or ():
@@ -174,7 +175,9 @@ class Fetcher:
             chunks = peers.receive(key, size)
             try:
                 parts.make_folder(self._spool)
-                parts.store(self._spool, chunks)
+                if (stored := parts.store(self._spool, chunks)["file"]) != digest:
+                    parts.remove(f"{self._spool}/{stored}")
+                    self._fail(parts.damaged(f"of rank {provider}", "its checksum is wrong"))
             except OSError as error:
                 self._fail(RescueError(f"can't write to {self._spool} ({error.strerror})"))
                 list(map(len, chunks))  # the sender waits until every chunk is taken

@@ -103,7 +103,11 @@ class Finder:
         offer["own"] = has_our_key and os.path.isdir(memory)
         offer["earlier"] = has_our_key
         finished = f"{parts.FINISHED}{places.attempt}."
-        offer["in_use"] = any(name.startswith(finished) for name in parts.names_in(memory))
+        markers = parts.names_in(memory)
+        users = (name[len(parts.USER) :] for name in markers if name.startswith(parts.USER))
+        offer["in_use"] = any(map(is_running, users)) or any(
+            n.startswith(finished) for n in markers
+        )
         for folder in self._folders[job]:
             try:
                 for name, ranks in sorted(parts.sets_in(folder).items())[-MAX_SETS:]:

@@ -343,7 +343,8 @@ class Nest:
         if depth > 1:
             self.levels[-2].trained = saved["levels"][depth - 2]["trained"]
         if not is_innermost:
-            self._restore_objects([{}] * (depth - 1) + [saved["objects"][depth - 1]])
+            loaders = tuple(filter(objects.is_loader, level.objects.values()))
+            self._restore_objects([{}] * (depth - 1) + [saved["objects"][depth - 1]], but=loaders)
         self._restore_small(record["start"], level.iterable)
         level.start = self._small_state(level.iterable)
         level.index = level.first_index = record["index"]

@@ -20,6 +20,10 @@ def has_state(thing: object) -> bool:
     return stateful or generators.is_generator(thing)
 
 
+def is_loader(thing: Any) -> bool:
+    return isinstance(thing, torch().utils.data.DataLoader)
+
+
 def belongs_to_rank(thing: Any) -> bool:
     """Generators and loaders hold a place in one rank's stream."""
     is_stream = has_state(thing) and hasattr(thing, "__iter__") and not is_module(thing)
@@ -44,8 +48,8 @@ def state_of(thing: Any) -> Any:
         return _module_state(models.unwrap(thing))
     if is_a(thing, "ZeroRedundancyOptimizer"):  # its own state_dict() needs a collective
         return {**state_of(thing.optim), "all_groups": _settings(thing)}
-    if is_a(thing, "StatefulDataLoader") and thing._iterator is None:
-        return None  # state_dict() would start an epoch
+    if is_a(thing, "StatefulDataLoader") and getattr(thing._iterator, "_finished", True):
+        return None  # Between epochs, state_dict() would start one. Its generators are kept anyway.
     if not hasattr(thing, "state_dict"):
         return generators.state_of(thing)
     state = thing.state_dict()
@@ -86,7 +90,7 @@ def light_copies(objects: dict[str, Any]) -> dict[str, Any]:
     """Copies the state of generators, plain values and iterables, but of nothing large."""
     copies = {}
     for name, thing in objects.items():
-        iterable = hasattr(thing, "__iter__") and not is_module(thing)
+        iterable = hasattr(thing, "__iter__") and not (is_module(thing) or is_loader(thing))
         if iterable or generators.is_generator(thing):
             try:
                 copies[name] = copied(state_of(thing), LARGE_BYTES)
@@ -251,21 +255,36 @@ class Restorer:
         return live
 
     def _merge_tensor(self, live: Any, saved: Any) -> Any:
+        is_dense = type(saved) is Saved and not saved.data.is_sparse
+        if is_dense and self._takes(live, saved.data):  # with no second copy in memory
+            with torch().no_grad():
+                return live.copy_(saved.data)
         value = self.owned(saved, live)
-        fits = type(value) is type(live) or isinstance(live, torch().nn.Parameter)
-        if not fits or (live.shape, live.dtype) != (value.shape, value.dtype):
-            return value
-        if not torch().is_tensor(live):
-            if not live.flags.writeable or not self._claim(id(live)):
-                return value
-            live[...] = value
-            return live
-        if live.is_sparse or not live.is_leaf or 0 in live.stride():
-            return value
-        if self._claim(shards.local(live).data_ptr()):
+        if self._takes(live, value):
+            if not torch().is_tensor(live):
+                live[...] = value
+                return live
             with torch().no_grad():
                 return live.copy_(value)
-        return live if shards.local(live).equal(shards.local(value)) else value
+        is_alias = torch().is_tensor(live) and self._fits(live, value)
+        return live if is_alias and shards.local(live).equal(shards.local(value)) else value
+
+    @staticmethod
+    def _fits(live: Any, value: Any) -> bool:
+        kinds = (type(value), torch().nn.Parameter) if torch().is_tensor(value) else type(value)
+        is_alike = isinstance(live, kinds) and shards.is_sharded(live) == shards.is_sharded(value)
+        is_dense = not getattr(live, "is_sparse", False) and not getattr(value, "is_sparse", False)
+        return is_alike and is_dense and (live.shape, live.dtype) == (value.shape, value.dtype)
+
+    def _takes(self, live: Any, value: Any) -> bool:
+        """Whether the value can be written into the live tensor or array."""
+        if not self._fits(live, value):
+            return False
+        if not torch().is_tensor(live):
+            return bool(live.flags.writeable) and self._claim(id(live))
+        return (
+            live.is_leaf and 0 not in live.stride() and self._claim(shards.local(live).data_ptr())
+        )
 
     def _claim(self, address: int) -> bool:
         """At first, one tensor or list may stand in several places, as in `[torch.zeros(1)] * 3`

@@ -27,6 +27,8 @@ DRAFT = ".draft."
 # These begin the names of marker files in a job's folder in memory.
 FINISHED = "finished."  # the loop has run to its end
 RETIRED = "retired."  # the rank has gone on to another loop
+USER = "user."  # the rest of the name is that of a process which takes snapshots there
+MARKERS = (DRAFT, FINISHED, RETIRED, USER)
 _HEAD = re.compile(r"([0-9]{1,9})-([0-9]{1,12})-([0-9a-f]{8})\.rank([0-9]{1,7})\.json")
 _SECTION_FILE = re.compile(r"\w[\w.-]{0,100}", re.ASCII)
 _HEAD_FIELDS = {"world": int, "nodes": int, "step": int, "run": str, "place": str, "sections": dict}

@@ -22,7 +22,7 @@ from .rounds import Call, Rounds
 from .wards import Ward
 from .writer import SHARED_FILE, SHARED_FOLDER, Writer
 
-MAX_SHARE = 0.008  # of the time; the polls take some too
+MAX_SHARE = 0.0085  # of the time; the polls take some too
 MIN_PERIOD_S, RANKS_A_SECOND = 1.0, 50  # the store serves every rank in each round
 POLL_S = 0.25
 LEAD_S = 2.5 * POLL_S  # how far ahead a call must be, for every rank to hear of it in time
@@ -92,6 +92,7 @@ class Session:
                 parts.remove(f"{memory}/{marker}")
         neighbours = nodes[host.places.run]
         self._writer = Writer(memory, disk, peers.session, peers.rank, neighbours)
+        self._leave_marker(f"{parts.USER}{host.process}")
         other = (peers.rank + max(nodes.values())) % peers.size
         self._ward = Ward(peers, self._writer, other) if len(nodes) > 1 else None
         # The facts stay those of the job's first run, which had not read its own output yet.
@@ -366,12 +367,17 @@ class Session:
         """Tells the watchdog that the loop has run to its end, or that another has followed."""
         if self._rounds is None:
             return
-        names = [f"{parts.FINISHED}{self._host.places.attempt}"] if finished else []
-        names += [f"{parts.RETIRED}{self.peers.session}"] if retired else []
-        for name in names:
+        if finished:
+            self._leave_marker(f"{parts.FINISHED}{self._host.places.attempt}.{self.peers.rank}")
+        if retired:
+            self._leave_marker(f"{parts.RETIRED}{self.peers.session}.{self.peers.rank}")
             with contextlib.suppress(OSError):
-                path = f"{self._writer.memory}/{name}.{self.peers.rank}"
-                os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, SHARED_FILE))
+                os.unlink(f"{self._writer.memory}/{parts.USER}{self._host.process}")
+
+    def _leave_marker(self, name: str) -> None:
+        with contextlib.suppress(OSError):
+            flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW
+            os.close(os.open(f"{self._writer.memory}/{name}", flags, SHARED_FILE))
 
     def abandon(self) -> None:
         """In a forked child, where the helper's lock may be held for good."""

@@ -249,7 +249,7 @@ class Writer:
             if not self.in_memory or not file.endswith((".tree0", ".tree1", *_REUSED)):
                 parts.remove(self._slots.pop(file).path)
         for file in parts.names_in(self.memory) if is_first else ():
-            if self._session not in file and not file.startswith(parts.DRAFT):
+            if self._session not in file and not file.startswith(parts.MARKERS):
                 parts.remove(f"{self.memory}/{file}")  # an earlier attempt's
 
     def close(self) -> None:

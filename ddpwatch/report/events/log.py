@@ -122,7 +122,8 @@ class EventLog:
 
     def _for_stderr(self, event: Event, line: str, lines: Sequence[str]) -> Iterator[str]:
         """Each is one write. It starts a new line, since a rank may have left half of one."""
-        is_trouble = isinstance(event, (VerdictEvent, AlarmEvent))
+        is_advice = event.name is EventName.RESCUE_KEPT
+        is_trouble = is_advice or isinstance(event, (VerdictEvent, AlarmEvent))
         start = "\n" * (self.shares_stderr and (is_trouble or self._json or not self._terminal))
         if self._json:
             yield f"{start}{line}\n"

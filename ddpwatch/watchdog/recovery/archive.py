@@ -184,6 +184,15 @@ class Archive:
                 parts.remove(str(folder / file))
         _remove_abandoned(folder, needed)
 
+    def sweep(self) -> None:
+        """Deletes what an earlier run left when it was killed in the middle of a write."""
+        with contextlib.suppress(OSError):
+            remove_drafts(self.disk)
+            for job in filter(parts.JOB_NAME.fullmatch, parts.names_in(str(self.disk))):
+                with contextlib.suppress(OSError):  # it may be another user's
+                    if remove_drafts(self.disk / job) and not parts.sets_in(str(self.disk / job)):
+                        shutil.rmtree(self.disk / job)
+
     def delete(self, job: str) -> None:
         for root in (self.disk, self.memory):
             shutil.rmtree(root / job, ignore_errors=True)
@@ -211,14 +220,23 @@ def _sync(folder: Path) -> None:
             os.close(descriptor)
 
 
-def remove_drafts(folder: Path) -> None:
-    """Deletes the half-written files of processes on this host that have died."""
+def remove_drafts(folder: Path) -> bool:
+    """Deletes the half-written files of dead processes of this host. Says if there were any."""
+    found = False
     for name in parts.names_in(str(folder)):
         pid, _, host = [*name.removeprefix(parts.DRAFT).split(".", 2), "", ""][:3]
         is_ours = name.startswith(parts.DRAFT) and host == os.uname().nodename and pid.isdecimal()
-        if is_ours and not psutil.pid_exists(int(pid)):
+        if is_ours and not _is_alive(int(pid)):
             with contextlib.suppress(OSError):
                 (folder / name).unlink()
+                found = True
+    return found
+
+
+def _is_alive(pid: int) -> bool:
+    with contextlib.suppress(psutil.NoSuchProcess, OverflowError):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def _remove_abandoned(folder: Path, needed: set[str]) -> None:

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from ddpwatch.probe.snapshots import parts
-from ddpwatch.watchdog.recovery.archive import Rescue, remove_drafts
+from ddpwatch.watchdog.recovery.archive import Rescue
 
 FILE, FORMAT = "rescue.pt", 1
 _ALIGNMENT, _LOCAL_HEADER_BYTES = 64, 30 + 20  # with its zip64 field
@@ -152,7 +152,6 @@ def write(rescue: Rescue, replaceable: set[Path]) -> Path:
         values += level["dict"][1]
     pickler = _Pickler(document["tensors"])
     data = pickle.PROTO + b"\x02" + pickler.dump({"dict": [keys, values]}) + pickle.STOP
-    remove_drafts(path.parent)
     with parts.draft(str(path.parent)) as (descriptor, temporary), contextlib.ExitStack() as stack:
         sources = {}
         for name, section in sections.items():

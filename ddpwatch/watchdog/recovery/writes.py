@@ -43,6 +43,8 @@ class RescueWrites:
         self._allowed_s = DEAD_DISK_S
         self.loaded_files: set[Path] = set()  # each a rescue.pt that stood alone
         self.latest: Written | None = None
+        if context.settings.rescue:
+            self._tasks.submit(archive.sweep)
 
     @property
     def busy(self) -> bool:

@@ -1,0 +1,1 @@
+"""What snapshots cost: `python -m benchmarks.snapshots`."""
