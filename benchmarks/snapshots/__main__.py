@@ -45,7 +45,7 @@ for megabytes, tensors, snapshots in SIZES:
         f"{tensors:,}",
         f"{found['stall_s'] * 1e3:.1f}",
         f"{found['stall_s'] / found['copy_s']:.2f}×",
-        f"{found['dcp_s'] * 1e3:.0f}",
+        f"{found['dcp_s'] * 1e3:.0f}" if found["dcp_s"] else "not run",
         f"{found['period_s']:.1f}",
         f"{found['share']:.2%}",
         f"{found['added_mb']:.0f}",

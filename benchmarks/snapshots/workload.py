@@ -56,15 +56,15 @@ for _ in ddpwatch.resumable(range(1 << 60), model=model, optimizer=optimizer):
         stalls.append(max(gaps_s[-10:]))
         taken_at.append((time.perf_counter(), sum(gaps_s)))
     if len(stalls) > snapshots:
+        added_mb = used_mb() - before_mb
         break
     left = time.perf_counter()
-added_mb = used_mb() - before_mb
 
 copies = [torch.zeros_like(tensor, device="cpu") for tensor in state]
 with torch.no_grad():
     plain = [timed(lambda: list(map(torch.Tensor.copy_, copies, state))) for _ in range(5)]
 saves = []
-for number in range(3 if tensors < 10_000 else 1):
+for _ in range(3 if tensors < 10_000 else 0):  # with more, it takes minutes
     named, futures = {str(n): tensor.detach() for n, tensor in enumerate(state)}, []
     saves.append(timed(lambda: futures.append(dcp.async_save(named, checkpoint_id="dcp"))))  # noqa: B023
     futures[0].result()
@@ -73,7 +73,7 @@ figures = {
     "stall_s": median(stalls[1:]),
     "first_s": stalls[0],
     "copy_s": median(plain),
-    "dcp_s": median(saves),
+    "dcp_s": median(saves) if saves else None,
     "period_s": (last_at - first_at) / snapshots,
     "share": (last_s - first_s) / (last_at - first_at),
     "added_mb": added_mb,

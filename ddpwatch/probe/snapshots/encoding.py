@@ -124,7 +124,7 @@ class Encoder:
         if tensor.layout == torch().sparse_coo:
             pieces = [tensor._indices(), tensor._values(), list(tensor.shape)]
             return {"sparse": self._items(pieces, path, section)}
-        data = tensor.detach()
+        data = tensor.detach() if tensor.requires_grad else tensor
         if data.layout != torch().strided or data.is_quantized or data.is_meta or data.is_nested:
             raise _unserved(path, "a quantized, compressed, nested or meta tensor")
         if type(data) not in self._plain:

@@ -53,7 +53,7 @@ class Inferred:
         self._inner = {
             n: _reference(models.unwrap(o)) for n, o in given.items() if models.is_module(o)
         }
-        self.session = Session(host, self._capture, self._check, resumes=resumes)
+        self.session = Session(host, self._capture, resumes=resumes)
         self._around, self._gradients = named.Surroundings(), Gradients()
         optimizers = Trainables(given.values()).optimizers
         self._owners = {
@@ -282,17 +282,20 @@ class Inferred:
 
     # The state
 
-    def _capture(self) -> dict[str, Any]:
+    def _capture(self, encoder: Encoder) -> bytes:
         given = self._named()
+        trainables = Trainables(given.values())
         states = {name: objects.state_of(thing) for name, thing in given.items()}
-        return {
+        state = {
             "objects": [{**states, **self._after_update.get("objects", {})}],
             "around": self._after_update.get("around") or self._around.state(),
-            "training": Trainables(given.values()).state(self._gradients),
+            "training": trainables.state(self._gradients),
         }
+        tree = encoder.document(state)
+        self._check(encoder, trainables)
+        return tree
 
-    def _check(self, encoder: Encoder) -> None:
-        trainables = Trainables(self._named().values())
+    def _check(self, encoder: Encoder, trainables: Trainables) -> None:
         lasting = [optimizer for optimizer, (count,) in self._strangers.items() if count > 1]
         if named.unnamed(lasting, trainables, encoder):
             raise RescueError("an optimizer takes steps that was not given to ddpwatch.resume()")

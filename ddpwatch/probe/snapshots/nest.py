@@ -56,7 +56,7 @@ class Nest:
 
     def __init__(self, host: Host) -> None:
         self._host, self.thread = host, get_ident()
-        self.session = Session(host, self._capture, self._check, resumes=True)
+        self.session = Session(host, self._capture, resumes=True)
         self.levels: list[Level] = []
         self._around, self._gradients = named.Surroundings(), Gradients()
         self._optimizers, self._scalers = named.WeakList(), named.WeakList()
@@ -251,7 +251,13 @@ class Nest:
             self.session.refuse(f"the state can't be read: {error!r}")
             return None
 
-    def _capture(self) -> dict[str, Any]:
+    def _capture(self, encoder: Encoder) -> bytes:
+        trainables = self._trainables()
+        tree = encoder.document(self._state(trainables))
+        self._check(encoder, trainables)
+        return tree
+
+    def _state(self, trainables: Trainables) -> dict[str, Any]:
         innermost = self.levels[-1]
         iterable = innermost.iterable
         is_stateful = hasattr(iterable, "load_state_dict") and not is_module(iterable)
@@ -275,12 +281,12 @@ class Nest:
             "levels": records,
             "iterable": objects.state_of(iterable) if is_stateful else None,
             "around": self._around.state(iterable),
-            "training": self._trainables().state(self._gradients),
+            "training": trainables.state(self._gradients),
         }
 
-    def _check(self, encoder: Encoder) -> None:
+    def _check(self, encoder: Encoder, trainables: Trainables) -> None:
         """Raises unless the snapshot holds everything that is known to change in the loop."""
-        trainables, depth = self._trainables(), len(self.levels)
+        depth = len(self.levels)
         spans = {
             id(optimizer): first[:depth] != last[:depth]
             for optimizer, (first, last) in self._optimizers.items()
@@ -300,8 +306,10 @@ class Nest:
             raise _not_named("the optimizer has a learning-rate schedule")
         if not encoder.keys["_growth_tracker"] and self._scalers.items() and not missing:
             raise _not_named("a GradScaler is in use")
-        for each in self.levels:
-            if not _is_same_layout(each.layout, Trainables(each.objects.values()).layout()):
+        naming = [each for each in self.levels if each.objects]
+        for each in naming:
+            own = trainables if len(naming) == 1 else Trainables(each.objects.values())
+            if not _is_same_layout(each.layout, own.layout()):
                 raise RescueError(
                     "the parameters or the optimizer's groups have changed since the loop began, so"
                     " a restart could not load them; begin a new resumable loop after such a change"

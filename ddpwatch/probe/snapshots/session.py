@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import gc
 import json
 import os
 from _thread import allocate_lock, get_ident, start_new_thread
 from time import monotonic, sleep
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
 from .. import files, reads
 from . import parts, signals
@@ -20,9 +21,9 @@ from .parts import Head, RescueError, SetName
 from .peers import Peers, world_size
 from .rounds import Call, Rounds
 from .wards import Ward
-from .writer import SHARED_FILE, SHARED_FOLDER, Writer
+from .writer import SHARED_FILE, SHARED_FOLDER, SMALL_BYTES, Writer
 
-MAX_SHARE = 0.0085  # of the time; the polls take some too
+MAX_SHARE = 0.008  # of the time; the polls take some too
 MIN_PERIOD_S, RANKS_A_SECOND = 1.0, 50  # the store serves every rank in each round
 POLL_S = 0.25
 LEAD_S = 2.5 * POLL_S  # how far ahead a call must be, for every rank to hear of it in time
@@ -36,8 +37,8 @@ class Declined(Exception):
     """This boundary can't be saved, but a later one may. Any message is for the user."""
 
 
-Capture = Callable[[], Any]  # returns the state
-Check = Callable[[Encoder], None]  # raises if the state, as it was laid out, must not be saved
+# Lays the state out and returns its tree, or raises if it must not be saved.
+Capture = Callable[[Encoder], bytes]
 
 
 class Session:
@@ -47,9 +48,9 @@ class Session:
     the same time: it is the training thread's only from a call until the report.
     """
 
-    def __init__(self, host: Host, capture: Capture, check: Check, *, resumes: bool) -> None:
+    def __init__(self, host: Host, capture: Capture, *, resumes: bool) -> None:
         """`resumes` says whether a restart would load these snapshots."""
-        self._host, self._capture, self._check, self.resumes = host, capture, check, resumes
+        self._host, self._capture, self.resumes = host, capture, resumes
         self.refusal: str | None = None
         self.job: str | None = None
         self.whole: tuple[SetName, int, int] | None = None  # with its step, and progress by then
@@ -139,7 +140,7 @@ class Session:
             return False
         if now - self._polled_at >= POLL_S or self._ready_at is None:
             self._prepare_poll(rounds, now, position, ahead)
-            self._poll(wait_s=POLL_S if self._gap_s >= POLL_S or self.peers.size == 1 else 0)
+            self._poll(wait_s=POLL_S if self._gap_s >= POLL_S else 0)
         if rounds.refusal:
             self.refuse(rounds.refusal)
         call = rounds.call
@@ -161,6 +162,8 @@ class Session:
         if self._ready_at is None:
             self._ready_at = now
             self._estimate()
+        if pressing:
+            self._sizes = None  # there is no time to reserve memory in the background
         rounds.urgent = pressing or self._retries
         rounds.ready = now >= self._ready_at and not rounds.is_open
         # A stop can't wait for a further slow step. If a rank has passed this one, it is retried.
@@ -182,13 +185,13 @@ class Session:
     def _estimate(self) -> None:
         """Lays the state out once without copying it, which also shows if it can be saved."""
         encoder = Encoder(lambda _: False)
-        with self._attempt(), contextlib.suppress(Declined):
-            encoder.document(self._capture())
-            self._check(encoder)
+        with self._attempt(), _no_collection(), contextlib.suppress(Declined):
+            self._capture(encoder)
         size = sum(encoder.sizes.values())
         cost_s = size / GUESSED_BYTES_PER_S + len(encoder.table) * GUESSED_S_PER_TENSOR
         self._ready_at = self._began + self._period_s(cost_s)
-        self._sizes = None if encoder.has_frozen else encoder.sizes
+        is_large = size >= SMALL_BYTES and not encoder.has_frozen  # which is laid out apart
+        self._sizes = encoder.sizes if is_large else None
 
     @contextlib.contextmanager
     def _attempt(self) -> Any:
@@ -209,7 +212,7 @@ class Session:
         if pauses:  # or it could pass for a hang
             self._host.pause(+1)
         try:
-            with self._attempt():
+            with self._attempt(), _no_collection():
                 try:
                     self._draft = self._write(json.dumps(place), step), call
                 except (Declined, OSError) as error:
@@ -229,8 +232,7 @@ class Session:
         if why := self._host.unsound():
             raise Declined(f"{why}; the last snapshot is kept")
         encoder = self._writer.encoder()
-        tree = encoder.document(self._capture())
-        self._check(encoder)
+        tree = self._capture(encoder)
         if not self._writer.vacate(by_force=self._is_pressing()):
             raise Declined
         outputs = list(dict.fromkeys([*self._outputs, *reads.written, *self._host.saved_paths()]))
@@ -294,6 +296,10 @@ class Session:
     def _poll(self, *, wait_s: float) -> None:
         self._polled_at = monotonic()
         if self._helper.acquire(timeout=wait_s):
+            if self.peers.size == 1 and not self._sizes:  # nothing can block
+                self._helper.release()
+                self._advance()
+                return
             try:
                 start_new_thread(self._help, (self._advance,))
             except RuntimeError:  # at exit, or at the limit of threads
@@ -321,9 +327,11 @@ class Session:
     def _advance(self) -> None:
         if (rounds := self._rounds) is None:
             return
-        if rounds.ready and rounds.call is None and self._sizes and not self._costs:
-            sizes, self._sizes = self._sizes, None
-            self._writer.reserve(sizes)
+        if rounds.ready and rounds.call is None and (sizes := self._sizes):
+            if not self._costs:
+                self._writer.reserve(sizes)
+            self._sizes = None
+            return  # that may have taken long, so the proposal is out of date
         rounds.advance()
 
     def _share(self, number: int, good: bool) -> bool:
@@ -386,7 +394,7 @@ class Session:
     def close(self) -> None:
         """A thread that is inside torch at exit would abort the process, so it is awaited."""
         self.refusal = self.refusal or "the loop has ended"
-        self._capture = self._check = _gone
+        self._capture = _gone
         if self._helper.acquire(timeout=SETTLE_S):
             if self._rounds:
                 self._writer.close()
@@ -397,7 +405,19 @@ class Session:
 _OUT_OF_STEP = "the ranks are never at the same item of their loops, so no snapshot is whole"
 
 
-def _gone(*_: object) -> None:
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """A snapshot makes many short-lived objects, which would set off a search of the whole heap."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _gone(_encoder: Encoder) -> bytes:
     raise Declined
 
 

@@ -85,13 +85,18 @@ class _Slot:
         finally:
             os.close(descriptor)
         self.path, self.size = path, size
+        self._views: dict[object, Any] = {}  # making one costs more than a small tensor's copy
 
     def fill(self, source: bytes | list[Entry]) -> None:
         if isinstance(source, bytes):
             self.buffer[: len(source)] = source
             return
+        known, self._views = self._views, {}
         for data, offset, size in source:
-            view(self.buffer, offset, data.dtype, data.shape).copy_(data)
+            key = offset, data.dtype, data.shape
+            target = known.get(key)
+            self._views[key] = target = view(self.buffer, *key) if target is None else target
+            target.copy_(data)
             if padding := -size % ALIGNMENT:  # equal tensors must give equal sections
                 self.buffer[offset + size : offset + size + padding] = bytes(padding)
 
