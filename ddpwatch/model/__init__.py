@@ -9,6 +9,7 @@ from ddpwatch.model.events import (
     EventName,
     FinishEvent,
     GpuEvent,
+    KeptEvent,
     Level,
     RunIdentity,
     VerdictEvent,

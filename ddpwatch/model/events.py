@@ -44,6 +44,7 @@ class EventName(StrEnum):
     RESCUE_FAILED = "rescue_failed", Level.WARNING
     RESCUE_KEPT = "rescue_kept", Level.WARNING
     RESUME_INEXACT = "resume_inexact", Level.WARNING
+    ADAPTER_SKIPPED = "adapter_skipped", Level.WARNING
     CHECKPOINT_KEPT = "checkpoint_kept", Level.WARNING
     RESTART_FROM_SCRATCH = "restart_from_scratch", Level.WARNING
     STALL_DETECTED = "stall_detected", Level.WARNING
@@ -124,6 +125,13 @@ class AlarmEvent(Event):
 class GpuEvent(Event):
     gpu_index: int
     cleared: EventName | None = None  # the alarm that GPU_RECOVERED ends
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeptEvent(Event):
+    """A run that was stopped or has failed has left a rescue of this step."""
+
+    step: int
 
 
 @dataclass(frozen=True, kw_only=True)

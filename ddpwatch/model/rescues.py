@@ -17,6 +17,7 @@ class RescueResult(StrEnum):
     LOADED = "loaded"
     INEXACT = "inexact"  # it was loaded, but the job will not be quite the same
     FAILED = "failed"
+    SKIPPED = "skipped"  # a trainer's adapter has left the script as it is
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +41,7 @@ class RescueReport:
     step: int | None = None  # of that set
     progress: int = 0  # the attempt's steps and heartbeats by then
     kept: str | None = None  # the newest set that is meant for the disk
+    on_disk: bool = False  # it writes its parts there itself
     holds: tuple[int, ...] = ()  # the signals that it holds back until it has a snapshot
     busy: bool = False
     answered: int = 0  # the number of the last request that it is done with

@@ -42,7 +42,7 @@ def resume(step: int, objects: dict[str, object]) -> int:
 def resumable(iterable: object, objects: dict[str, object]) -> object:
     if not _probe or not _may_rescue:
         return iterable
-    from .snapshots.recovery import Resumable
+    from .snapshots.resumable import Resumable
 
     return Resumable(_probe.named_recovery(), iterable, objects, sys._getframe(2))
 

@@ -40,6 +40,7 @@ class CheckpointLog:
     def __init__(self, progress: Callable[[], int], before_save: Callable[[str], None]) -> None:
         self._progress, self._before_save = progress, before_save
         self.saves: collections.deque[dict[str, Any]] = collections.deque(maxlen=MAX_KEPT)
+        self.is_ours = False  # what is being written is a snapshot
         self.unsettled = False  # the last save may yet be renamed
         self._followed_at = 0.0  # the time of the last save that `follow_while_stopped` took up
         self.loads: list[dict[str, Any]] = []  # the newest files
@@ -62,7 +63,7 @@ class CheckpointLog:
         (self._saving if "w" in mode else self._loading)(target)
 
     def _saving(self, target: Any) -> None:
-        if (path := _path(target)) and not path.endswith(_OURS):
+        if not self.is_ours and (path := _path(target)) and not path.endswith(_OURS):
             self._before_save(path)
             self.unsettled = True
             self.saves.append(

@@ -46,4 +46,6 @@ def alive() -> list[Loader]:
 
 def behind(iterable: object) -> list[Loader]:
     """Lists the loader that this iterable is, if it is one."""
+    if iterable is None:
+        return []
     return [each for each in alive() if iterable is each.loader() or iterable is each.wrapper()]

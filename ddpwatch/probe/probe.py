@@ -28,6 +28,7 @@ from . import (
     reads,
     source,
     torch_api,
+    trainers,
 )
 from .checkpoints import CheckpointLog
 from .graphs import Graphs
@@ -118,6 +119,10 @@ class Probe:
             reads.install()
         sys.meta_path.insert(0, self)
         self.find_spec("")
+        for name in (
+            trainers.ADAPTERS.keys() & sys.modules.keys() if self._adapts_trainers() else ()
+        ):
+            trainers.wrap(sys.modules[name], self.named_recovery)
         sys.exit = ending.NotingExit(self._note_exit)
         origins.note_starts()
         alarms.note_alarms(self._alarm_set)
@@ -137,13 +142,20 @@ class Probe:
             with contextlib.suppress(RuntimeError):  # at exit, or at the limit of threads
                 start_new_thread(self._run, ())  # unlisted, so no script waits to join it
 
-    def find_spec(self, name: str, *_: object, **__: object) -> None:
-        """Finds nothing, but gets a turn on the importing thread, where adding a hook is safe."""
+    def find_spec(self, name: str, *_: object, **__: object) -> Any:
+        """Gets a turn on the importing thread, where adding a hook is safe."""
         if name == "torch":
             self._start()
         if self._pending_hooks and torch_api.imported():
             due, self._pending_hooks = self._pending_hooks, []  # so no other thread adds one again
             self._pending_hooks += [hook for hook in due if not self.guarded(hook, True)]
+        if name in trainers.ADAPTERS and self._adapts_trainers():
+            return self.guarded(lambda: trainers.find_spec(name, self, self.named_recovery), None)
+        return None
+
+    def _adapts_trainers(self) -> bool:
+        """A sidecar may not have said yet. Under `watch()` there is no recovery."""
+        return "rescue" in self.mailbox.request() or self.mailbox.has_sidecar
 
     def invalidate_caches(self) -> None:
         """importlib calls this on every finder."""
@@ -196,7 +208,7 @@ class Probe:
         return self.recovery
 
     def named_recovery(self) -> Recovery:
-        """For a script that calls `resumable` or `resume`."""
+        """For a script that calls `resumable` or `resume`, or has a trainer."""
         self._start()
         if self.recovery is None:
             self._await_request(lambda request: "rescue" in request)  # a sidecar may be starting
@@ -273,10 +285,7 @@ class Probe:
         failed, in_loop = self.ending.failed, self._exited_in_loop
         is_over = failed or self.finalizing or self.main in self.stepping_threads
         if is_over and (recovery := self.recovery):
-            settings = self.mailbox.request().get("rescue", {})
-            self.guarded(
-                lambda: recovery.at_exit(settings, failed=failed, exited_in_loop=in_loop), None
-            )
+            self.guarded(lambda: recovery.at_exit(failed=failed, exited_in_loop=in_loop), None)
 
     def _at_exit(self) -> None:
         self.ended_at = self.ended_at or monotonic()

@@ -191,6 +191,7 @@ OPTIONS = (
     Option("--rescue-every", _period, "T", "write the newest snapshot to disk; 0 never (10m)"),
     Option("--rescue-cuda", _switch, "", "take snapshots of a model on a GPU (on)"),
     Option("--resume-from", _text, "RUN", "go on from that run's rescue, even after an edit"),
+    Option("--adapt-trainers", _switch, "", "have Trainer and Lightning resume by themselves (on)"),
     Option("--store", _address, "HOST:PORT", "where nodes meet (MASTER_ADDR, MASTER_PORT + 137)"),
 )
 

@@ -31,6 +31,7 @@ class Settings:
     rescue: Path | None = None
     rescue_every_s: float | None = None
     rescue_cuda: bool = True
+    adapt_trainers: bool = True
     resume_from: str | None = None
     store: Address | None = None
     token: str | None = field(default=None, repr=False)

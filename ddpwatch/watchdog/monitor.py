@@ -51,6 +51,8 @@ class Monitor:
                     with contained(context.events):
                         self._rescues.before_signal(self.node, warning, self._session.keep_up)
                 self.node.pass_signals_on()
+                if warning:
+                    self._rescues.after_signal()
             elif context.mode is not Mode.SIDECAR and signals.failure_obeys_warning():
                 break
             if (conclusion := self._tick_or_fall_back(outcome)) and conclusion.end:

@@ -243,6 +243,7 @@ class Watchdog:
             node.poll()
             processes.pass_on(number, node.workers, groups=True)
         reaper.send(processes.members(), signal.SIGCONT)
+        self._rescues.after_signal()
 
         def ranks_are_gone() -> bool:
             node.poll()

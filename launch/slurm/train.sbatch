@@ -17,13 +17,15 @@ if (($# == 0)) || [[ -z ${SLURM_JOB_ID:-} ]]; then
     exit 2
 fi
 
-# The warning of the time limit is an order to stop: the ranks get it, have this long to save, and
-# are not restarted. These are variables since an older torchrun would refuse them as flags.
+# The warning of the time limit is an order to stop: the ranks get it, and have this long to save.
+# These are variables since an older torchrun would refuse them as flags.
 export PET_SIGNALS_TO_HANDLE=${PET_SIGNALS_TO_HANDLE:-SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1,SIGUSR2}
 export PET_SHUTDOWN_TIMEOUT=${PET_SHUTDOWN_TIMEOUT:-150}
 export PET_NPROC_PER_NODE=${PET_NPROC_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}
 export PET_MAX_RESTARTS=${PET_MAX_RESTARTS:-3}
 export DDPWATCH_DIR=${DDPWATCH_DIR:-ddpwatch-runs}/slurm-$SLURM_JOB_ID
+# A requeued job keeps its id, and so finds its rescue here.
+export DDPWATCH_RESCUE=${DDPWATCH_RESCUE:-$DDPWATCH_DIR/rescue}
 if [[ -n ${SLURM_CPUS_PER_TASK:-} ]]; then
     export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK # srun does not inherit it in every release
 fi
@@ -31,6 +33,13 @@ fi
 # scancel signals this shell too. If it died, SLURM would end the step without waiting.
 cancelled=0
 trap cancelled=1 TERM
+
+# Counts the rescues that a further run would go on from, and that were further than their start.
+progress() {
+    grep -rhs --include='events*.jsonl' '"event":"rescue_kept"' "$DDPWATCH_DIR" |
+        grep -c '"goes_on":true'
+}
+progress_before=$(progress)
 
 # A node that is done must not end one that still writes its checkpoint: hence the two zeros.
 srun --kill-on-bad-exit=0 --wait=0 ddpwatch torchrun \
@@ -59,7 +68,20 @@ avoid() {
     fi
 }
 
-if ((code == 75 && !cancelled && ${SLURM_RESTART_COUNT:-0} < ${MAX_REQUEUES:-3})); then
+is_running() {
+    ((!cancelled)) && [[ $(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T) == RUNNING ]]
+}
+
+if ((code == 138 && $(progress) > progress_before)) && is_running; then
+    echo "the time limit is near: requeueing job $SLURM_JOB_ID" >&2
+    echo >>"$DDPWATCH_DIR/time-limits"
+    trap '' TERM
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+
+# Requeues at the time limit are no faults.
+faults=$((${SLURM_RESTART_COUNT:-0} - $(cat "$DDPWATCH_DIR/time-limits" 2>/dev/null | wc -l)))
+if ((code == 75 && !cancelled && faults < ${MAX_REQUEUES:-3})); then
     echo "a hardware fault: requeueing job $SLURM_JOB_ID" >&2
     broken=$(broken_nodes)
     # Only a waiting job can be changed, and by then SLURM has begun to end this shell.

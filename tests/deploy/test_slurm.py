@@ -10,6 +10,7 @@ import pytest
 from tests.support.harness import ROOT, wait_for
 from tests.support.jobs import job
 from tests.support.nvml import StandIn
+from tests.support.rescued import EPOCHS, FAULTS, undisturbed
 from tests.support.sandbox import events_under
 
 # Saving outlasts the grace of a hung job, and rank 0 takes longest. It ends as a failure would.
@@ -120,6 +121,42 @@ def test_the_time_limit_leaves_time_for_a_long_checkpoint(submit, nodes):
     batch.await_ranks(2)
     batch.slurm.run("scontrol", "update", f"JobId={batch.id}", "TimeLimit=3")
     saved_once(batch.finish("FAILED", 138), "SIGUSR1", nodes)
+
+
+def near_the_limit(batch):
+    batch.slurm.run("scontrol", "update", f"JobId={batch.id}", "TimeLimit=3")
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_a_job_is_requeued_at_its_time_limit_until_it_finishes(submit, launch, nodes):
+    launch.script(FAULTS, "faults.py")
+    slow = "    os.environ.get('SLURM_RESTART_COUNT', '0' * SEVERAL) == '0' and time.sleep(SLOW)\n"
+    source = EPOCHS.replace("    faults.point(step)\n", f"    faults.point(step)\n{slow}")
+    options = [f"--nproc-per-node={2 // nodes}"]
+    batch = submit(source.replace("SLOW", "1"), f"--nodes={nodes}", "--time=60", options=options)
+    wait_for(lambda: "rank 0 step 3" in batch.output)
+    near_the_limit(batch)
+    wait_for(lambda: batch.facts()["Restarts"] == "1")
+    batch.slurm.run("scontrol", "update", f"JobId={batch.id}", "TimeLimit=60", check=False)
+    batch.finish("COMPLETED", 0, requeues=1)
+    expected = undisturbed(launch, source.replace("SLOW", "0"), ranks=2)
+    assert sorted(re.findall(r"rank \d result .*", batch.output)) == expected
+    assert len(re.findall(r"rank 0 step", batch.output)) == 320
+
+
+@pytest.mark.parametrize("how", ["scancel", "no progress"])
+def test_a_job_is_not_requeued_after_scancel_or_without_progress(submit, launch, how):
+    launch.script(FAULTS, "faults.py")
+    pause = "0.5" if how == "scancel" else "900"
+    source = EPOCHS.replace("point(step)\n", f"point(step), time.sleep({pause})\n")
+    batch = submit(source, "--time=60")
+    wait_for(lambda: "rank 0 step 0" in batch.output)
+    if how == "scancel":
+        batch.slurm.run("scancel", batch.id)
+        assert batch.finish("CANCELLED").events("rescue_kept")[0]["goes_on"]
+    else:
+        near_the_limit(batch)
+        batch.finish("FAILED", 138)
 
 
 @pytest.mark.parametrize("nodes", [1, 2])

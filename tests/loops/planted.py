@@ -87,19 +87,19 @@ SAFEGUARDS = {
     "identity": lambda: (
         setattr(
             _snapshots("recovery").Recovery,
-            "_call",
+            "_counted",
             lambda *_: {"site": "", "variables": "", "repeat": 0, "nth": 0},
         )
-        or setattr(_snapshots("session").Session, "mark", lambda *_, **__: None)
+        or setattr(_snapshots("job").Job, "mark_finished", lambda *_, **__: None)
     ),
     "slots": _use_one_slot,
 }
 
 if WATCHED:
     # Snapshots come as often as they can, so that a short loop has many.
-    _session = _snapshots("session")
-    _session.POLL_S, _session.LEAD_S, _session.MIN_PERIOD_S = 0.01, 0.02, 0.02
-    _session.MAX_SHARE, _session.RANKS_A_SECOND = 0.5, 1000
+    _schedule = _snapshots("schedule")
+    _schedule.POLL_S, _schedule.LEAD_S, _schedule.MIN_PERIOD_S = 0.01, 0.02, 0.02
+    _schedule.MAX_SHARE, _schedule.RANKS_A_SECOND = 0.5, 1000
     _snapshots("writer").LARGE_BYTES = 256
     _with_point(_snapshots("writer")._Slot, "fill", "snapshot")
     _with_point(_snapshots("writer").Writer, "commit", "snapshot")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.harness import ROOT, wait_for
+from tests.support.harness import wait_for
 
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "CUDA_VISIBLE_DEVICES": ""}
 # As nanoGPT does, it resumes only by a flag. Each attempt saves in another way.
@@ -189,91 +189,3 @@ def test_restart_args_reach_a_script_under_a_shell_or_are_refused(launch):
     assert 'put "$@" after' in refused.stderr and not refused.stdout
     run = launch.ddpwatch(*words, f'{sys.executable} train.py "$@"').finish(0)
     assert run.stdout.splitlines() == ["[]", "['--resume', 'last']"]
-
-
-def recipe(name, heading="Lose no step"):
-    """The code under a heading of that recipe of the manual."""
-    page = (ROOT / f"docs/recipes/{name.lower()}.md").read_text()
-    return re.search(rf"## {heading}.*?```python\n(.*?)```", page, re.S)[1]
-
-
-# Every batch is the same, since a rescue does not restore the loader's position.
-COMMON = """
-import os, ddpwatch, torch
-torch.manual_seed(0)
-taken = []
-def fault(step):
-    taken.append(step)
-    if (ddpwatch.attempt(), step, os.environ["RANK"], os.environ["FAULT"]) == (0, 5, "1", "1"):
-        torch.distributed.barrier()
-"""
-TRAINER = """
-from transformers import Trainer, TrainingArguments
-class Net(torch.nn.Linear):
-    def forward(self, x, labels=None):
-        fault(trainer.state.global_step)
-        return {"loss": super().forward(x).pow(2).mean()}
-args = TrainingArguments("run", use_cpu=True, ddp_backend="gloo", max_steps=9, learning_rate=0.1,
-                         save_strategy="no", report_to="none", disable_tqdm=True)
-net, rows = Net(8, 1), [{"x": torch.ones(8), "labels": torch.zeros(1)}] * 400
-trainer = Trainer(net, args, train_dataset=rows, callbacks=[Rescue()])
-trainer.train()
-os.write(1, f"took {len(taken)}, weights {net.weight.double().sum().item()!r}\\n".encode())
-torch.distributed.destroy_process_group()
-"""
-LIGHTNING = """
-class Net(lightning.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.layer = torch.nn.Linear(8, 1)
-    def training_step(self, x, _):
-        fault(self.global_step)
-        return self.layer(x).pow(2).mean()
-    def configure_optimizers(self):
-        optimizer = torch.optim.Adam(self.parameters(), lr=0.1)
-        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
-        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
-net = Net()
-lightning.Trainer(
-    accelerator="cpu", devices=2, strategy="ddp", max_steps=9, logger=False, callbacks=[Rescue()],
-    enable_checkpointing=False, enable_progress_bar=False,
-).fit(net, torch.utils.data.DataLoader(torch.ones(400, 8), batch_size=4))
-os.write(1, f"took {len(taken)}, weights {net.layer.weight.double().sum().item()!r}\\n".encode())
-"""
-
-
-@pytest.mark.long
-@pytest.mark.parametrize(
-    ("name", "script"),
-    [("Trainer", TRAINER), ("Lightning", LIGHTNING)],
-    ids=["Trainer", "Lightning"],
-)
-def test_the_recipe_ends_with_the_weights_of_an_undisturbed_run(launch, name, script):
-    results = []
-    for fault in (0, 1):
-        source, variables = COMMON + recipe(name) + script, {**OFFLINE, "FAULT": fault}
-        run = (
-            launch.within(str(fault)).torchrun(source, "--max-restarts=1", env=variables).finish(0)
-        )
-        results.append(set(re.findall(r"took (\d+), weights (.*)", run.stdout)))
-        assert not run.events("rescue_failed")
-    ((_, weights),) = results[0]
-    assert results == [{("9", weights)}, {("4", weights)}]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["Trainer", "Lightning"])
-def test_the_recipe_resumes_from_the_frameworks_own_checkpoint(launch, name):
-    """A checkpoint after step 3 of 9 leaves 6 for the restart."""
-    lines = recipe(name, "Resume from")
-    if name == "Trainer":
-        script = TRAINER.replace('save_strategy="no"', "save_steps=3").replace("Rescue()", "")
-        script = script.replace("trainer.train()", lines)
-    else:
-        script = "import lightning\n" + LIGHTNING.partition("net = Net()")[0]
-        script += "module, loader = Net(), torch.utils.data.DataLoader(torch.ones(400, 8))\n"
-        script += lines.replace("500", "3").replace("10_000", "9, devices=2")
-        script += 'os.write(1, f"took {len(taken)},".encode())'
-    run = launch.torchrun(COMMON + script, "--max-restarts=1", env={**OFFLINE, "FAULT": 1})
-    assert re.findall(r"took (\d+),", run.finish(0).stdout) == ["6", "6"]
-    assert not run.events("restart_from_scratch")

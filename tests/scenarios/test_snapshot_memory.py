@@ -12,8 +12,8 @@ from tests.support.rescued import FAULTS, assert_exact, results, script, start, 
 
 LARGE = script("""
     if ddpwatch.attempt() == 0 and "_ddpwatch_probe" in sys.modules:
-        from _ddpwatch_probe.snapshots import session
-        session.MAX_SHARE = 1  # so that the first snapshot need not be awaited
+        from _ddpwatch_probe.snapshots import schedule
+        schedule.MAX_SHARE = 1  # so that the first snapshot need not be awaited
     values = {"large": torch.zeros(int(os.environ["MEGABYTES"]) << 18)}
     for step in resumable(range(200), model=model, optimizer=optimizer, values=values):
         train(torch.randn(4, 8), step)

@@ -100,6 +100,7 @@ class ForkedJob:
     def variables(self, number, port):
         place = {"RANK": number, "LOCAL_RANK": number, "MASTER_ADDR": "127.0.0.1"}
         sizes = {"WORLD_SIZE": self._size, "LOCAL_WORLD_SIZE": self._size, "MASTER_PORT": port}
+        place |= {"GROUP_RANK": 0, "TORCHELASTIC_RUN_ID": "none"}
         return {**place, **sizes} if self._size > 1 else {}
 
     def _rank(self, number, attempt, port):

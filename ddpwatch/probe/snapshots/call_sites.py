@@ -7,6 +7,7 @@ import dis
 import functools
 import hashlib
 import os
+import sys
 from types import CodeType, FrameType
 from typing import Any, Iterator, NamedTuple
 
@@ -30,9 +31,10 @@ def _line_name(file: str, line: int) -> tuple[str, str, int]:
     return os.path.basename(file), texts[-1], texts.count(texts[-1])
 
 
-def site(frame: FrameType) -> str:
-    """Names the call by its own line and those of its callers."""
-    stack = [each for each in frames.walk(frame) if each is frame or source.is_scripts(each)]
+def site(frame: FrameType | None) -> str:
+    """Names the call by its own line and those of its callers. With None, only by the script's."""
+    callers = frames.walk(frame or sys._getframe())
+    stack = [each for each in callers if each is frame or source.is_scripts(each)]
     return digest([_line_name(each.f_code.co_filename, each.f_lineno or 0) for each in stack])
 
 

@@ -82,6 +82,8 @@ def restore_loader(record: Loader, state: dict[str, Any] | None) -> None:
         return
     if state["has_workers"] and loader.persistent_workers and loader._iterator is None:
         iter(loader)  # Only the first epoch of persistent workers draws a seed for them.
+    elif not state["has_workers"] and loader.persistent_workers:
+        loader._iterator = None
     for generator, saved in zip(_generators_of(loader), state["generators"]):
         generator.set_state(saved)
     if state["epoch"] is not None and (wrapper := record.wrapper()) is not None:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Iterator
 
 from .. import frames
 from . import signals
@@ -53,6 +54,26 @@ class Host:
             self.outcomes.append({**outcome, "number": last["number"] + 1})
             self.report_now()
 
+    def _current(self) -> dict[str, Any]:
+        return dict(self._probe.mailbox.request().get("rescue", {}))
+
+    def awaits_signal(self) -> bool:
+        """Whether the watchdog has asked for a snapshot because it is about to pass a signal on."""
+        return bool(self._current().get("signalling"))
+
+    def is_warned(self) -> bool:
+        """Whether a signal has been passed on, which the script may have obeyed by ending early."""
+        return bool(self._current().get("warned"))
+
+    @contextlib.contextmanager
+    def unnoticed(self) -> Iterator[None]:
+        """What a trainer writes for us must not pass for the script's own checkpoint."""
+        self._probe.checkpoints.is_ours = True
+        try:
+            yield
+        finally:
+            self._probe.checkpoints.is_ours = False
+
     def progress(self) -> int:
         return self._probe.steps + self._probe.heartbeats
 
@@ -76,12 +97,12 @@ class Host:
         for device in self.devices:
             getattr(torch(), device.type).synchronize(device)
 
-    def hold_signals(self, session: object) -> None:
-        self._holder = session
+    def hold_signals(self, schedule: object) -> None:
+        self._holder = schedule
         signals.hold()
 
-    def release_signals(self, session: object) -> None:
-        if self._holder is session:
+    def release_signals(self, schedule: object) -> None:
+        if self._holder is schedule:
             self._holder = None
             signals.deliver()
 

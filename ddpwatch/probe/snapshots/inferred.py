@@ -22,6 +22,7 @@ from . import models, named, objects
 from .call_sites import CountedLoop
 from .encoding import Encoder
 from .host import Host
+from .job import Job
 from .models import torch
 from .objects import Restorer
 from .parts import RescueError
@@ -47,13 +48,14 @@ class Inferred:
     def __init__(
         self, host: Host, given: dict[str, Any], loop: CountedLoop | None, *, resumes: bool
     ) -> None:
-        self._host, self._loop = host, loop
+        self._host, self._loop, self.resumes = host, loop, resumes
         self._objects = {name: _reference(thing) for name, thing in given.items()}
         # A wrapper such as DDP may be all that keeps itself alive, while the script uses its model.
         self._inner = {
             n: _reference(models.unwrap(o)) for n, o in given.items() if models.is_module(o)
         }
         self.session = Session(host, self._capture, resumes=resumes)
+        self.schedule = self.session.schedule
         self._around, self._gradients = named.Surroundings(), Gradients()
         optimizers = Trainables(given.values()).optimizers
         self._owners = {
@@ -75,6 +77,10 @@ class Inferred:
         self._dynamo_callback = torch_api.dynamo_callback()
         torch_api.hide_from_dynamo(Inferred._on_call)
         torch_api.hide_from_dynamo(Inferred._on_line)
+
+    @property
+    def job(self) -> Job | None:
+        return self.session.job
 
     def _named(self) -> dict[str, Any]:
         found = {name: reference() for name, reference in self._objects.items()}
@@ -112,8 +118,8 @@ class Inferred:
             if not is_resized:
                 self._around.restore(saved["around"], restorer)
             named.note_loaded(host, path, step, given.keys() - states.keys())
-        elif found and is_first:
-            file = RescueFile(self.session.peers, given, host.settings)
+        elif self.job and is_first:
+            file = RescueFile(self.job.peers, given, host.settings)
             file.find(host.places.disk)
             if file.news:
                 host.note("failed", host.places.disk, None, file.news)
@@ -135,13 +141,13 @@ class Inferred:
             try:
                 found = self.session.start(identity, refusal, 0)
             except RescueError as error:
-                self.session.refuse(str(error))
+                self.schedule.refuse(str(error))
                 return
             # A restart that begins again from step 0 must not replace a later step.
             self._least_step = found.part.head["step"] if found and found.part else 0
 
-        self.session.start_in_background(start)
-        self.session.await_helper(0.1)
+        self.schedule.in_background(start)
+        self.schedule.await_helper(0.1)
 
     # Updates
 
@@ -149,8 +155,7 @@ class Inferred:
         """A scaler that is not named is the script's to restore."""
 
     def note_update(self, optimizer: Any, *, skipped: bool) -> None:
-        session = self.session
-        if session.refusal or self._host.captures_graph:
+        if self.schedule.refusal or self._host.captures_graph:
             return
         if id(optimizer) not in self._owners:
             self._strangers.setdefault(optimizer, [0])[0] += 1
@@ -161,7 +166,7 @@ class Inferred:
         self._updates += 1
         frame = self._note_turn()
         if self._loop is None and max(self._counts) - min(self._counts) > 1:
-            session.refuse(
+            self.schedule.refuse(
                 "the optimizers step at different rates, so it is not clear what a step is; use"
                 " ddpwatch.resumable()"
             )
@@ -169,11 +174,13 @@ class Inferred:
             self._note_generators()
             if self._updates - self._traced_since > MAX_UPDATES_TRACED:
                 self._stop_tracing()
-                session.refuse("no boundary between two steps was found; use ddpwatch.resumable()")
-        elif session.is_due([self._updates], self._ahead) and (frame or self._loop is None):
+                self.schedule.refuse(
+                    "no boundary between two steps was found; use ddpwatch.resumable()"
+                )
+        elif self.schedule.is_due([self._updates], self._ahead) and (frame or self._loop is None):
             self._trace(frame)
         else:
-            session.passed([self._updates])
+            self.schedule.passed([self._updates])
 
     def _ahead(self, seconds: float) -> list[int]:
         rate = self._updates / (monotonic() - self._began)
@@ -204,7 +211,7 @@ class Inferred:
 
     def _trace(self, frame: FrameType | None) -> None:
         if sys.gettrace() is not None:
-            self.session.refuse("a debugger or coverage is tracing; use ddpwatch.resumable()")
+            self.schedule.refuse("a debugger or coverage is tracing; use ddpwatch.resumable()")
             return
         self._traced_since, self._thread = self._updates, get_ident()
         self._note_generators()
@@ -273,7 +280,7 @@ class Inferred:
     def _take(self, step: int) -> None:
         self.session.take([self._updates, step], step)
         self.session.commit()
-        self.session.passed([self._updates])
+        self.schedule.passed([self._updates])
 
     def close(self) -> None:
         if self._traced_since is not None and get_ident() == self._thread:

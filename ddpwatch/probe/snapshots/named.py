@@ -68,8 +68,10 @@ def _ids(optimizer: Any) -> list[int]:
 class Surroundings:
     """The state that is restored without being named: global generators, and loaders."""
 
-    def __init__(self) -> None:
-        self._loaders = loaders.alive()
+    def __init__(self, iterables: list[Any] | None = None) -> None:
+        """It follows the loaders among `iterables`, or else all that exist by now."""
+        chosen = [each for iterable in iterables or () for each in loaders.behind(iterable)]
+        self._loaders = loaders.alive() if iterables is None else chosen
 
     def state(self, iterable: object = None) -> dict[str, Any]:
         return {

@@ -16,6 +16,7 @@ from .. import frames
 from . import named, objects, positions
 from .encoding import Encoder
 from .host import Host
+from .job import Job
 from .models import is_module, is_optimizer, wrapped_optimizers
 from .objects import Restorer
 from .parts import RescueError
@@ -57,6 +58,7 @@ class Nest:
     def __init__(self, host: Host) -> None:
         self._host, self.thread = host, get_ident()
         self.session = Session(host, self._capture, resumes=True)
+        self.schedule = self.session.schedule
         self.levels: list[Level] = []
         self._around, self._gradients = named.Surroundings(), Gradients()
         self._optimizers, self._scalers = named.WeakList(), named.WeakList()
@@ -67,6 +69,15 @@ class Nest:
         self._updated = self._has_updated = False
         self._counted = 0  # the id of the optimizer whose updates are the steps
         self._steps = self._items = 0
+
+    resumes = True
+
+    @property
+    def job(self) -> Job | None:
+        return self.session.job
+
+    def close(self) -> None:
+        self.session.close()
 
     def start(self, call: dict[str, Any], named_objects: dict[str, Any]) -> None:
         host = self._host
@@ -85,7 +96,7 @@ class Nest:
 
     def note_update(self, optimizer: Any, *, skipped: bool) -> None:
         if get_ident() != self.thread:
-            self.session.refuse("the optimizer steps on another thread than the resumable loop's")
+            self.schedule.refuse("the optimizer steps on another thread than the resumable loop's")
         self._updated = self._has_updated = True
         optimizer = wrapped_optimizers(optimizer)[-1] if skipped else optimizer
         indices = [level.index for level in self.levels]
@@ -145,7 +156,7 @@ class Nest:
                 yield from iterable
                 return
             if reason := named_objects and named.refusal_of(self._host, named_objects):
-                self.session.refuse(reason)
+                self.schedule.refuse(reason)
         level = Level(key, iterable, named_objects)
         self.levels.append(level)
         try:
@@ -158,7 +169,7 @@ class Nest:
 
     def _items_of(self, level: Level, record: dict[str, Any] | None) -> Iterator[Any]:
         session = self.session
-        is_tracked = all(each.top for each in self.levels[:-1]) and not session.refusal
+        is_tracked = all(each.top for each in self.levels[:-1]) and not self.schedule.refusal
         if record:
             iterator = self._go_on(level, record)
         else:
@@ -166,7 +177,7 @@ class Nest:
             iterator = iter(level.iterable)
         while True:
             position = self._position() if self._is_boundary(level) and is_tracked else None
-            is_due = position is not None and session.is_due(position, self._ahead)
+            is_due = position is not None and self.schedule.is_due(position, self._ahead)
             if is_due:
                 session.take(position, self._steps if self._has_updated else self._items)
             # A snapshot counts only if an item follows, since later code may need its variables.
@@ -177,7 +188,7 @@ class Nest:
             if is_due:
                 session.commit()
             if position is not None:
-                session.passed(position)
+                self.schedule.passed(position)
                 level.has_boundaries = True
             self._begin_item(level, item, is_tracked)
             yield item
@@ -248,7 +259,7 @@ class Nest:
             copies = [objects.light_copies(level.objects) for level in self.levels]
             return {"objects": copies, "around": self._around.state(iterable)}
         except Exception as error:
-            self.session.refuse(f"the state can't be read: {error!r}")
+            self.schedule.refuse(f"the state can't be read: {error!r}")
             return None
 
     def _capture(self, encoder: Encoder) -> bytes:

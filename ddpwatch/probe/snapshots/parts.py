@@ -28,6 +28,7 @@ DRAFT = ".draft."
 FINISHED = "finished."  # the loop has run to its end
 RETIRED = "retired."  # the rank has gone on to another loop
 USER = "user."  # the rest of the name is that of a process which takes snapshots there
+CHECKPOINT = "checkpoint."  # begins the name of a folder that a trainer has written into
 MARKERS = (DRAFT, FINISHED, RETIRED, USER)
 _HEAD = re.compile(r"([0-9]{1,9})-([0-9]{1,12})-([0-9a-f]{8})\.rank([0-9]{1,7})\.json")
 _SECTION_FILE = re.compile(r"\w[\w.-]{0,100}", re.ASCII)

@@ -11,6 +11,7 @@ Timing decides only how soon a round succeeds, and never whether its set is righ
 
 from __future__ import annotations
 
+from time import monotonic, sleep
 from typing import Any, Callable, NamedTuple
 
 from .peers import Peers
@@ -51,6 +52,16 @@ class Rounds:
         self._answer = [place]
         self.call = None
 
+    def gather(self, place: str, limit_s: float) -> bool:
+        """Waits until every rank has come to this place. The first to give up decides for all."""
+        peers, verdict = self._peers, self._name("go")
+        if peers.add(self._name(f"come/{place}"), 1) == peers.size:
+            return bool(peers.first(verdict, True))
+        deadline = monotonic() + limit_s
+        while not peers.has(verdict) and monotonic() < deadline:
+            sleep(0.001)
+        return bool(peers.first(verdict, False))
+
     def _name(self, what: str, ago: int = 0) -> str:
         return f"round/{self.number - ago}/{what}"
 
@@ -81,7 +92,7 @@ class Rounds:
             return False
         self._settled(not failures)
         if not peers.rank:  # every rank has reported, so all are done with the round before
-            keys = ("call", "ready", "place", "reports")
+            keys = ("call", "ready", "go", "place", "reports")
             peers.forget(*(self._name(what, ago=1) for what in keys))
         self.number += 1
         self._said_ready = self._reported = False

@@ -16,7 +16,6 @@ _DEFAULT, _IGNORED = None, 1
 _SA_RESTART = 0x10000000
 _libc = ctypes.PyDLL(None)
 _SIGIGNORE = ctypes.cast(getattr(_libc, "sigignore", 0), ctypes.c_void_p).value
-_holding: set[int] = set()
 
 
 class _SignalAction(ctypes.Structure):
@@ -28,23 +27,32 @@ class _SignalAction(ctypes.Structure):
     )
 
 
+# For each signal that is held: the action to put back, and the handler that Python knew of then.
+_holding: dict[int, tuple[_SignalAction, object]] = {}
+
+
 def _current(number: int) -> _SignalAction:
     action = _SignalAction()
     _libc.sigaction(number, None, ctypes.byref(action))
     return action
 
 
-def _set(number: int, handler: int | None) -> None:
-    action = _SignalAction(handler=handler, flags=_SA_RESTART)
-    _libc.sigaction(number, ctypes.byref(action), None)
+def _hold(number: int) -> None:
+    _holding[number] = _current(number), signal.getsignal(number)
+    _libc.sigaction(number, ctypes.byref(_SignalAction(_SIGIGNORE, flags=_SA_RESTART)), None)
 
 
 def hold() -> None:
     """Holds the signals that have no handler. A script that sets one later has the last word."""
     for number in map(int, STOPS):
         if _SIGIGNORE and _current(number).handler is _DEFAULT:
-            _holding.add(number)
-            _set(number, _SIGIGNORE)
+            _hold(number)
+
+
+def hold_handled() -> None:
+    """Holds SIGTERM back from the handler that it has now."""
+    if _SIGIGNORE and _current(signal.SIGTERM).handler not in (_SIGIGNORE, _IGNORED):
+        _hold(int(signal.SIGTERM))
 
 
 def held() -> list[int]:
@@ -55,7 +63,7 @@ def _has_come(number: int) -> bool:
     """Python's table shows if the script itself has asked to ignore it; `signal()` sets a flag."""
     action = _current(number)
     ignored = action.handler == _IGNORED and not action.flags & _SA_RESTART
-    return ignored and signal.getsignal(number) == signal.SIG_DFL
+    return ignored and signal.getsignal(number) is _holding.get(number, (None, None))[1]
 
 
 def arrived() -> list[int]:
@@ -64,14 +72,15 @@ def arrived() -> list[int]:
 
 def release() -> list[int]:
     """Stops holding, and returns the signals that had been held back."""
-    came = arrived()
-    for number in (*came, *held()):
-        _set(number, _DEFAULT)
+    came, before = arrived(), dict(_holding)
+    numbers = {*came, *held()}
     _holding.clear()
+    for number in numbers & before.keys():
+        _libc.sigaction(number, ctypes.byref(before[number][0]), None)
     return came
 
 
 def deliver() -> None:
-    """Stops holding. If a signal came, it now ends the process."""
+    """Stops holding. If a signal came, it now has its usual effect."""
     for number in release():
         os.kill(os.getpid(), number)

@@ -143,7 +143,8 @@ class Writer:
         self._whole: tuple[str, Head] | None = None  # the head's path, and the head
         self._spare: tuple[str, Head] | None = None  # the other part, until it is written over
         self._limits: MemoryLimits | None = None
-        self.in_memory = True
+        self.in_memory = True  # where the last part went
+        self.is_on_disk = False  # all parts go there
 
     def encoder(self) -> Encoder:
         self._frozen.found = []
@@ -163,7 +164,8 @@ class Writer:
         """Chooses between memory and disk for the next part, and allocates what is missing."""
         try:
             parts.make_folder(self.memory, SHARED_FOLDER)
-            self.in_memory = self._fits(2 * sum(sizes.values()) - sizes.get(FROZEN, 0))
+            needed = 2 * sum(sizes.values()) - sizes.get(FROZEN, 0)
+            self.in_memory = not self.is_on_disk and self._fits(needed)
             for section, size in sizes.items():
                 if self.in_memory and size and section != FROZEN:
                     for turn in (self._turn, 1 - self._turn)[: 1 if self._whole else 2]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from ddpwatch import text
 from ddpwatch.background import TaskQueue
-from ddpwatch.model import AlarmEvent, Event, EventName, Incident
+from ddpwatch.model import AlarmEvent, Event, EventName, Incident, KeptEvent
 from ddpwatch.report.events.log import EventLog
 from ddpwatch.report.hooks.hook_command import HookCommand
 from ddpwatch.report.status.schema import RunStatus
@@ -122,6 +122,8 @@ class _PostQueue(_HookQueue):
     def _on_event(self, event: Event, _timestamp: str) -> None:
         if isinstance(event, AlarmEvent) and not event.relayed:
             self.put(str(event.name), partial(self._webhook.alarm, event))
+        elif isinstance(event, KeptEvent):
+            self.put("the rescue", partial(self._webhook.note_kept, event.step))
 
     def _follow(self) -> None:
         while not self._closing.wait(FOLLOW_UP_S):

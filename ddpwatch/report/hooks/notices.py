@@ -1,6 +1,7 @@
 """What --notify tells, and what it leaves out. Pure: every method is told the time."""
 
-from dataclasses import dataclass
+import signal
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ddpwatch.model import Action, AlarmEvent, Incident, Level, StrEnum
@@ -37,6 +38,7 @@ class Notice:
     folder: Path | None = None
     alarm: AlarmEvent | None = None
     sequel: Sequel | None = None
+    saved_step: int | None = None  # of the rescue that the run has left
     untold: int = 0  # verdicts that were left out since the last post
 
 
@@ -51,6 +53,7 @@ class Notices:
         self._held: tuple[float, Path, Incident] | None = None
         self._untold = 0
         self._owes_recovery = self._owes_ending = False
+        self._saved_step: int | None = None
         self._trained_s = 0.0  # at the last verdict
 
     def of_verdict(
@@ -79,15 +82,26 @@ class Notices:
         self._owes_ending |= alarm.level is Level.ERROR
         return Notice(alarm=alarm)
 
+    def note_kept(self, step: int) -> None:
+        self._saved_step = step
+
     def follow_up(self, now: float, status: RunStatus, *, exiting: bool) -> Notice | None:
         """Call it every few seconds, and with `exiting` after the last verdict and alarm."""
         ending = ending_of(status)
         waits = status.state is RunState.WAITING
-        over = waits and ending is RunEnding.FINISHED if self._sidecar else exiting
+        # Only rank 0's node tells of a preemption, and nobody is told of their own Ctrl+C.
+        is_stopped = ending is RunEnding.STOPPED and status.exit_code != 128 + signal.SIGINT
+        is_first_node = any(rank.rank == 0 for rank in status.ranks) or not status.ranks
+        is_preempted = is_stopped and self._saved_step is not None and is_first_node
+        over = exiting
+        if self._sidecar:
+            over = is_preempted or (waits and ending is RunEnding.FINISHED)
         held_at, folder, incident = self._held or (now, None, None)
-        if over and (incident or self._owes_ending):
+        if over and (incident or self._owes_ending or is_preempted):
             self._held, self._owes_recovery, self._owes_ending = None, False, False
-            return self._notice(incident, folder, _SEQUELS.get(ending, Sequel.GAVE_UP))
+            step, self._saved_step = self._saved_step, None
+            notice = self._notice(incident, folder, _SEQUELS.get(ending, Sequel.GAVE_UP))
+            return replace(notice, saved_step=None if ending is RunEnding.FINISHED else step)
         if now - held_at >= HOLD_S:
             self._held, self._owes_ending = None, True
             return self._notice(incident, folder)

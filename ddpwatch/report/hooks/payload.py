@@ -16,6 +16,7 @@ _ESCAPES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 
 def _news(notice: Notice, status: RunStatus) -> str:
     code = "" if status.exit_code is None else f" with exit code {status.exit_code}"
+    saved = "" if notice.saved_step is None else f"; step {notice.saved_step} is saved"
     match notice:
         case Notice(sequel=Sequel.RECOVERED):
             return "recovered, and is training again"
@@ -28,9 +29,9 @@ def _news(notice: Notice, status: RunStatus) -> str:
             alarms = f", but had {text.count(len(status.alarms), 'alarm')}" * bool(status.alarms)
             return f"{recovered}finished{code}{alarms}"
         case Notice(sequel=Sequel.STOPPED):
-            return f"stopped by a signal{code}"
+            return f"stopped by a signal{code}{saved}"
         case Notice(sequel=Sequel.GAVE_UP):
-            return f"gave up{code}"
+            return f"gave up{code}{saved}"
     if notice.incident:
         return str(notice.incident.verdict.tier)
     return str(notice.alarm.name) if notice.alarm else ""
@@ -81,5 +82,6 @@ def payload(notice: Notice, status: RunStatus) -> dict[str, object]:
         "incident": notice.folder and text.unicode(str(notice.folder)),
         "alarm": notice.alarm and notice.alarm.name,
         "outcome": notice.sequel,
+        "saved_step": notice.saved_step,
         "exit_code": status.exit_code if notice.sequel else None,
     }

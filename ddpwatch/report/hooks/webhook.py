@@ -42,6 +42,11 @@ class Webhook:
     def alarm(self, alarm: AlarmEvent) -> str | None:
         return self._send(self._notices.of_alarm(time.monotonic(), alarm))
 
+    def note_kept(self, step: int) -> str | None:
+        """The post that tells how the run has ended will name this step."""
+        self._notices.note_kept(step)
+        return None
+
     def follow_up(self, *, exiting: bool = False) -> str | None:
         status = self._status()
         return self._send(self._notices.follow_up(time.monotonic(), status, exiting=exiting))

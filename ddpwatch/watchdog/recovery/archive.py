@@ -184,6 +184,18 @@ class Archive:
                 parts.remove(str(folder / file))
         _remove_abandoned(folder, needed)
 
+    def remove_unfinished(self, job: str) -> None:
+        """Once the ranks have gone, deletes what a trainer had begun to write and no head names."""
+        with contextlib.suppress(OSError, RescueError):
+            named: set[str] = set()
+            for folder in (self.memory / job, self.disk / job):
+                for name, ranks in parts.sets_in(str(folder)).items():
+                    heads = _heads(folder, name, ranks).values()
+                    named.update(each for head in heads for each in head.get("folders", ()))
+            for path in (self.disk / job).glob(f"{parts.CHECKPOINT}*"):
+                if path.name not in named:
+                    shutil.rmtree(path, ignore_errors=True)
+
     def sweep(self) -> None:
         """Deletes what an earlier run left when it was killed in the middle of a write."""
         with contextlib.suppress(OSError):

@@ -122,7 +122,9 @@ def _bytes_of(descriptor: int, record: dict[str, Any]) -> Iterator[bytes]:
 def is_replicated(rescue: Rescue) -> bool:
     """Whether rank 0's part is the whole model: the ranks in sight have the same learnt bytes."""
     heads = rescue.heads
-    if 0 not in heads or heads[0]["sharded"] or len(heads) < min(2, heads[0]["world"]):
+    if 0 not in heads or heads[0]["sharded"] or "folders" in heads[0]:
+        return False
+    if len(heads) < min(2, heads[0]["world"]):
         return False
     files = (rescue.folder / section["file"] for section in heads[0]["sections"].values())
     learnt = {head["sections"].get("learnt", {}).get("sha256") for head in heads.values()}

@@ -60,6 +60,8 @@ class Rescues:
             "given": given.jobs,
             "file": given.file,
             "cuda": settings.rescue_cuda,
+            "trainers": settings.adapt_trainers,
+            "restarts": target.job.max_restarts != 0,
             "every_s": self._period_s,
             "restart_args": settings.restart_args,
         }
@@ -68,11 +70,12 @@ class Rescues:
         self._save_by = 0.0  # when `ddpwatch save` stops waiting for a new snapshot
         self._owes_answer = False
         self._seen: dict[ProcessId, int] = {}
-        self._said: set[object] = set()
+        self._said: set[tuple[RescueResult, object]] = set()
         self._last = RescueReport()  # the latest that named a job
         self._written: tuple[str | None, str | None] = (None, None)
         self._at_risk = 0  # the steps that the last attempt took after its last snapshot
         self._retire_until = 0.0
+        self._pruned: str | None = None
         self._tell()
 
     def _tell(self, **changes: object) -> None:
@@ -85,8 +88,8 @@ class Rescues:
         with contained(self._context.events):
             self._checkpoints.begin_attempt()
         self._seen.clear()
-        self._said.clear()
-        self._tell(ending=False, warned=False)
+        self._said = {news for news in self._said if news[0] is RescueResult.SKIPPED}
+        self._tell(ending=False, warned=False, signalling=False)
 
     def _reports(self, node: Node) -> dict[ProcessId, RescueReport]:
         ranks = node.observer.process_table.ranks.values()
@@ -115,6 +118,9 @@ class Rescues:
         self._said.add(news)
         if kind is RescueResult.FAILED:
             self._writes.fail(outcome.reason, step)
+        elif kind is RescueResult.SKIPPED:
+            reason = text.redact(outcome.reason)
+            self._context.emit(Event(EventName.ADAPTER_SKIPPED, reason, {"reason": reason}))
         elif kind is RescueResult.INEXACT:
             fields = {"step": step, "reason": text.redact(outcome.reason)}
             self._context.emit(Event(EventName.RESUME_INEXACT, text.redact(outcome.reason), fields))
@@ -136,18 +142,21 @@ class Rescues:
         if report.job != self._last.job and self._last.job:
             self._retire_until = now + 5  # the other ranks may come a little later
         self._last = report
+        if self._period_s and now >= self._due_at:
+            self._due_at = now + self._period_s
+            self._keeps += 1
+            self._tell(keep=self._keeps)
         if self._writes.busy:
             return
         if report.job and report.kept and (report.job, report.kept) != self._written:
             self._written = report.job, report.kept
             self._due_at = now + self._period_s
             self._writes.start(report.job, report.kept, report.whole)
+        elif report.job and report.on_disk and report.whole != self._pruned:
+            self._pruned = report.whole
+            self._writes.prune(report.job)
         elif now < self._retire_until:
             self._writes.retire()
-        elif self._period_s and now >= self._due_at:
-            self._due_at = now + self._period_s
-            self._keeps += 1
-            self._tell(keep=self._keeps)
 
     def _note_written(self, written: Written) -> None:
         last = self._last
@@ -201,6 +210,7 @@ class Rescues:
         is_held = all(number in report.holds for report in reports)
         if not any(r.active for r in reports) or (is_held and self._context.mode is Mode.TORCHRUN):
             return
+        self._tell(signalling=True)
         due_by, stops = self._ask(node, SIGNAL_LIMIT_S), len(signals.stops)
         deadline = time.monotonic() + SIGNAL_LIMIT_S
         while self._awaits_snapshot(node, due_by) and any(rank.alive for rank in node.ranks):
@@ -210,6 +220,10 @@ class Rescues:
             node.poll()
             node.observe()
             each()
+
+    def after_signal(self) -> None:
+        """Lets the ranks go on, which have waited at their boundary for the signal."""
+        self._tell(signalling=False)
 
     # The end of an attempt, and of the run
 
@@ -230,4 +244,7 @@ class Rescues:
         kept = writes.conclude(succeeded=not exit_code, job=last.job, since=last.whole, each=each)
         why = "" if exit_code else "the script exited before the end of its loop, so "
         resumes = last.resumes or not last.job
-        return lambda: writes.say_how_to_go_on(kept, resumes=resumes, why=why) if kept else None
+        run = self._request["run"]
+        return lambda: (
+            writes.say_how_to_go_on(kept, run, resumes=resumes, why=why) if kept else None
+        )

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ddpwatch import text
 from ddpwatch.background import TaskQueue
-from ddpwatch.model import Event, EventName
+from ddpwatch.model import Event, EventName, KeptEvent
 from ddpwatch.probe.snapshots.parts import RescueError
 from ddpwatch.watchdog.context import Mode, RunContext
 from ddpwatch.watchdog.recovery import export
@@ -53,6 +53,10 @@ class RescueWrites:
     def start(self, job: str, wanted: str | None, since: str | None) -> None:
         exports = self._context.settings.rescue is not None
         self._pending.append(self._tasks.submit(lambda: [self._write(job, wanted, since, exports)]))
+
+    def prune(self, job: str) -> None:
+        """For ranks that write to disk themselves."""
+        self._pending.append(self._tasks.submit(lambda: self._prune(job)))
 
     def retire(self) -> None:
         """Moves the snapshots of the loops that have ended out of memory."""
@@ -103,6 +107,11 @@ class RescueWrites:
             problem = str(error)
         return Written(rescue, path, problem, time.monotonic() - began)
 
+    def _prune(self, job: str) -> list[Written]:
+        with contextlib.suppress(OSError):
+            self._archive.prune(job)
+        return []
+
     def _retire(self) -> list[Written]:
         archive, results = self._archive, []
         with contextlib.suppress(OSError, RescueError):
@@ -121,6 +130,8 @@ class RescueWrites:
         archive = self._archive
         jobs = sorted(archive.jobs(), key=lambda job: job == last)
         if not succeeded or not all(map(archive.has_finished, jobs)):
+            for job in jobs:
+                archive.remove_unfinished(job)
             return [
                 self._write(job, None, since if job == last else None, job == jobs[-1])
                 for job in jobs
@@ -162,7 +173,8 @@ class RescueWrites:
         self.collect()
         return next((written for written in reversed(last.result()) if written.rescue), None)
 
-    def say_how_to_go_on(self, written: Written, *, resumes: bool, why: str) -> None:
+    def say_how_to_go_on(self, written: Written, run: object, *, resumes: bool, why: str) -> None:
+        """`run` is this run's mark in the heads that its ranks have written."""
         context, rescue = self._context, written.rescue
         assert rescue
         is_spread = any(head["nodes"] > 1 for head in rescue.heads.values())
@@ -175,7 +187,9 @@ class RescueWrites:
         else:
             how = f"To go on, add {option} to the same command"
         message = f"{why}step {rescue.step} is kept in {written.path}. {how}"
-        context.emit(Event(EventName.RESCUE_KEPT, message, _fields(written)))
+        is_new = any(head["run"] == run for head in rescue.heads.values())
+        fields = {**_fields(written), "goes_on": resumes and is_new}
+        context.emit(KeptEvent(EventName.RESCUE_KEPT, message, fields, step=rescue.step))
 
 
 def _fields(written: Written) -> dict[str, object]:
