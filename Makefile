@@ -3,9 +3,8 @@ JOBS ?= 3
 BIN := $(CURDIR)/.venv/bin
 NEWEST_TORCH := 2.16.0
 NEWEST := .venv-newest
-LAUNCHERS_ENV ?= $(CURDIR)/.venv-launchers
 
-.PHONY: test lint unit scenarios bytecode test-long test-newest hunt hunt-quick test-deploy test-gpu test-versions soak bench demo
+.PHONY: test lint unit scenarios bytecode test-long test-newest hunt hunt-quick test-trainers test-loops loops test-deploy test-gpu test-versions soak bench demo
 
 test: lint unit scenarios
 
@@ -49,19 +48,29 @@ hunt-quick: $(NEWEST)/installed bytecode
 hunt: $(NEWEST)/installed bytecode
 	$(NEWEST)/bin/python -m tests.hunt $(HUNT)
 
-# DeepSpeed and Ray, in an environment that takes torch and ddpwatch from .venv.
+# Each of these environments has its own requirements, and takes torch and ddpwatch from .venv.
 SITE = -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-$(LAUNCHERS_ENV)/installed: .venv/installed requirements-launchers.txt
-	$(BIN)/python -m venv $(LAUNCHERS_ENV)
+.venv-%/installed: .venv/installed requirements-%.txt
+	$(BIN)/python -m venv $(@D)
 	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" \
-		> "$$($(LAUNCHERS_ENV)/bin/python $(SITE))/shared.pth"
-	DS_ACCELERATOR=cpu $(LAUNCHERS_ENV)/bin/pip install --quiet -r requirements-launchers.txt
+		> "$$($(@D)/bin/python $(SITE))/shared.pth"
+	DS_ACCELERATOR=cpu $(@D)/bin/pip install --quiet -r requirements-$*.txt
 	touch $@
 
-test-deploy: $(LAUNCHERS_ENV)/installed
-	LAUNCHERS_ENV=$(LAUNCHERS_ENV) $(BIN)/pytest -q tests/deploy
+test-trainers: .venv-trainers/installed .venv-oldest/installed bytecode
+	.venv-trainers/bin/python -m pytest -q -n 2 tests/trainers
+	.venv-oldest/bin/python -m pytest -q -n $(JOBS) tests/scenarios/test_trainers.py
+
+test-deploy: .venv-launchers/installed
+	LAUNCHERS_ENV=$(CURDIR)/.venv-launchers $(BIN)/pytest -q tests/deploy
 	$(BIN)/pytest -q -n 2 -m slow tests/scenarios
+
+test-loops: bytecode
+	$(BIN)/pytest -q -n 2 tests/loops
+
+loops: bytecode
+	$(BIN)/python -m tests.loops $(LOOPS)
 
 soak: .venv/installed
 	$(BIN)/pytest -q -s tests/soak
@@ -89,6 +98,7 @@ DEMO_BIN = $(CURDIR)/$(DEMO_ENV)/bin
 DEMO_RANKS = $$($(DEMO_BIN)/python -c 'import torch; print(2 if torch.cuda.device_count() == 2 else 3)')
 
 demo: $(DEMO_ENV)/installed
-	rm -f ddpwatch-runs/demo.pt
+	@echo "First with no fault and no watchdog, for comparison:"
+	$(DEMO_BIN)/torchrun --standalone --nproc-per-node=$(DEMO_RANKS) examples/deadlock_and_resume.py --faults
 	$(DEMO_BIN)/ddpwatch --log-format=console torchrun --standalone --max-restarts=1 \
-		--nproc-per-node=$(DEMO_RANKS) examples/deadlock_and_resume.py --checkpoint=ddpwatch-runs/demo.pt
+		--nproc-per-node=$(DEMO_RANKS) examples/deadlock_and_resume.py

@@ -153,6 +153,17 @@ def test_the_overlay_in_the_manual_works(space, tmp_path):
         assert manifests.variables(pod, name)["PET_NNODES"] == "4"
 
 
+@pytest.mark.parametrize(("variant", "watcher"), [("sidecar", "ddpwatch"), ("torchrun", "trainer")])
+def test_a_pod_with_rescue_has_its_folder_on_the_claim(space, variant, watcher):
+    space.kubectl("apply", "--warnings-as-errors", "-k", manifests.FOLDER / f"{variant}-rescue")
+    pod = space.await_pods(2)[0]
+    folder = manifests.variables(pod, watcher)["DDPWATCH_RESCUE"]
+    (claimed,) = (v["name"] for v in pod["spec"]["volumes"] if "persistentVolumeClaim" in v)
+    for name in {watcher, "trainer"}:
+        mounts = manifests.containers(pod)[name]["volumeMounts"]
+        assert [m["name"] for m in mounts if folder.startswith(m["mountPath"] + "/")] == [claimed]
+
+
 @pytest.mark.parametrize("code", [Exit.USAGE, Exit.HUNG_AT_EXIT])
 def test_an_exit_that_a_retry_cannot_mend_fails_the_job(space, code):
     space.kubectl("apply", "-k", manifests.FOLDER / "torchrun")

@@ -90,7 +90,7 @@ SAFEGUARDS = {
             "_counted",
             lambda *_: {"site": "", "variables": "", "repeat": 0, "nth": 0},
         )
-        or setattr(_snapshots("job").Job, "mark_finished", lambda *_, **__: None)
+        or setattr(_snapshots("job").JobFolder, "mark_finished", lambda *_, **__: None)
     ),
     "slots": _use_one_slot,
 }

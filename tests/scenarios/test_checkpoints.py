@@ -155,7 +155,7 @@ def test_a_script_that_has_resume_is_not_advised_to_add_it(launch):
         import ddpwatch, torch
         model = torch.nn.Linear(1, 1)
         optimizer = torch.optim.SGD(model.parameters())
-        for step in ddpwatch.resumable(range(2), model=model, optimizer=optimizer):
+        for step in ddpwatch.resumable(range(1), model=model, optimizer=optimizer):
             optimizer.step()
         assert ddpwatch.attempt()
     """

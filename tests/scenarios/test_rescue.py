@@ -22,6 +22,7 @@ from tests.support.rescued import (
     script,
     start,
     steps,
+    steps_done_again,
     undisturbed,
 )
 
@@ -230,6 +231,25 @@ def test_a_sidecar_keeps_the_snapshots_of_a_trainer_that_was_killed(launch):
     assert results(second) == undisturbed(launch, EPOCHS)
     wait_for(lambda: len(sidecar.events("job_finished")) == 2)
     assert not list(pod.volume.rglob("*.rank0.json"))
+
+
+def test_a_pod_that_replaces_a_preempted_one_goes_on_from_its_volume(launch):
+    launch.script(FAULTS, "faults.py")
+    path, flag, trainers = launch.script(EPOCHS), f"--rescue={launch.folder}/claim", []
+    for name in ("first", "second"):
+        pod = Pod(launch.within(name))
+        sidecar = pod.sidecar(flag)
+        enter = "sh", "-c", f'cd {launch.folder} && exec "$@"', "sh"
+        env = {"FAULTS": "nothing:0@999"} if name == "first" else {}
+        trainers.append(trainer := pod.trainer(*enter, sys.executable, path, env=env))
+        if name == "first":  # a kubelet signals the trainer, and the sidecar once that has ended
+            trainer.await_output("step 30")
+            trainer.process.terminate()
+        trainer.finish(-15 if name == "first" else 0)
+        sidecar.process.terminate()
+        sidecar.finish(143)
+    assert first_step(trainers[1]) > 30 and steps_done_again(*trainers) == 0
+    assert results(trainers[1]) == undisturbed(launch, EPOCHS)
 
 
 def on_nodes(launch, loopback, source, *flags, faults="", order=(0, 1)):

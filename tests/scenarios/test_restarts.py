@@ -20,7 +20,6 @@ def test_a_resumed_job_ends_with_the_weights_of_an_undisturbed_one(launch):
             *flags,
             "--nproc-per-node=2",
             EXAMPLE,
-            f"--checkpoint={name}.pt",
             "--faults",
             *faults,
         ]

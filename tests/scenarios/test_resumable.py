@@ -22,7 +22,7 @@ from tests.support.rescued import (
 
 
 def test_each_kind_of_fault_ends_with_the_undisturbed_result(launch):
-    run = assert_exact(launch, EPOCHS, "deadlock:1 kill:0 abrt:1 raise:0", ranks=2)
+    run = assert_exact(launch, EPOCHS, "deadlock:1@45 kill:0 abrt:1@90 raise:0", ranks=2)
     assert steps(run, "rescue_loaded") == sorted(set(steps(run, "rescue_loaded")))
     assert re.search(r"at risk +\d+ steps? .* since the last snapshot", run.stderr)
 

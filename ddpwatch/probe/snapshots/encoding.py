@@ -172,7 +172,7 @@ def view(buffer: Any, offset: int, dtype: Any, shape: Any) -> Any:
     return torch().frombuffer(buffer, dtype=dtype, count=count, offset=offset).view(shape)
 
 
-class Saved(NamedTuple):
+class SavedTensor(NamedTuple):
     """A saved tensor. Its data is mapped from the snapshot, so whoever keeps it must copy it."""
 
     data: Any
@@ -213,7 +213,7 @@ class Decoder:
         if kind == "tensor":
             record = self._table[value]
             if "layout" not in record:
-                return Saved(self._data(record), record["device"])
+                return SavedTensor(self._data(record), record["device"])
             number = self._shard_numbers[value]
             return shards.Shard(self._data(record), record["layout"], lambda: self._shards(number))
         value = self._decode(value)
@@ -229,10 +229,10 @@ def _array(words: list[Any]) -> Any:
     return array[()] if is_scalar else array
 
 
-def _sparse(words: list[Any]) -> Saved:
+def _sparse(words: list[Any]) -> SavedTensor:
     indices, values, shape = words
     data = torch().sparse_coo_tensor(indices.data, values.data, shape, check_invariants=True)
-    return Saved(data, values.device)
+    return SavedTensor(data, values.device)
 
 
 _BUILDERS: dict[str, Callable[[Any], Any]] = {

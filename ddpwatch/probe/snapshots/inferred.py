@@ -22,7 +22,7 @@ from . import models, named, objects
 from .call_sites import CountedLoop
 from .encoding import Encoder
 from .host import Host
-from .job import Job
+from .job import JobFolder
 from .models import torch
 from .objects import Restorer
 from .parts import RescueError
@@ -79,7 +79,7 @@ class Inferred:
         torch_api.hide_from_dynamo(Inferred._on_line)
 
     @property
-    def job(self) -> Job | None:
+    def job(self) -> JobFolder | None:
         return self.session.job
 
     def _named(self) -> dict[str, Any]:
@@ -105,7 +105,8 @@ class Inferred:
         host, given = self._host, self._named()
         self._first_step = step
         identity = named.identify(host, call, given)
-        found = self.session.start(identity, named.refusal_of(host, given), step)
+        refusal = named.refusal_of(host, given)
+        found = self.session.start(identity, refusal, step, is_small=named.is_small(given))
         restorer = Restorer()
         if found and found.part:
             saved, is_resized = found.part.state(), bool(found.part.others)
@@ -136,10 +137,11 @@ class Inferred:
         self._first_step = step
         identity = named.identify(self._host, call, given)
         refusal = named.refusal_of(self._host, given)
+        is_small = named.is_small(given)
 
         def start() -> None:
             try:
-                found = self.session.start(identity, refusal, 0)
+                found = self.session.start(identity, refusal, 0, is_small=is_small)
             except RescueError as error:
                 self.schedule.refuse(str(error))
                 return

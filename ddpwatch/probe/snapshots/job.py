@@ -19,7 +19,7 @@ from .peers import Peers
 from .writer import SHARED_FILE, SHARED_FOLDER, Writer
 
 
-class Job:
+class JobFolder:
     """This rank's part in the snapshots of one call. `meet` makes it."""
 
     def __init__(
@@ -100,7 +100,7 @@ class Job:
 
 def meet(
     host: Host, identity: Identity, refusal: str | None, least_step: int = 0, *, load: bool = True
-) -> tuple[Job, Found] | str:
+) -> tuple[JobFolder, Found] | str:
     """Every rank must call it. Returns the first refusal of any, or raises RescueError on all."""
     peers = Peers(None if load else 60.0)
     peers.meet()
@@ -111,7 +111,7 @@ def meet(
     found = Finder(peers, host.places, identity, name).find(least_step, load=load)
     if found.news:
         host.note("failed", host.places.disk, None, found.news)
-    return Job(host, peers, identity, found, nodes), found
+    return JobFolder(host, peers, identity, found, nodes), found
 
 
 def _first_meeting(offers: list[list[Any]]) -> list[Any]:

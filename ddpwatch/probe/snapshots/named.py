@@ -15,6 +15,9 @@ from .parts import RescueError
 from .peers import world_size
 from .session import Declined
 from .training import Trainables
+from .writer import SMALL_BYTES
+
+SMALL_TENSORS = 200
 
 
 def merged(saved: dict[str, Any]) -> dict[str, Any]:
@@ -43,6 +46,25 @@ def refusal_of(host: Host, named: dict[str, Any]) -> str | None:
     except RescueError as error:
         return str(error)
     return None
+
+
+def is_small(named: dict[str, Any]) -> bool:
+    """Whether a snapshot takes only milliseconds, so that the first one need not wait."""
+    found = [member for thing in named.values() for member in objects.members(thing)]
+    trainables = Trainables(found)
+    tensors = [*trainables.parameters, *(b for m in trainables.modules for b in m.buffers())]
+    tensors += [each for thing in named.values() for each in _tensors_in(thing)]
+    lazy = models.torch().nn.parameter.is_lazy
+    size = sum(0 if lazy(each) else each.numel() * each.element_size() for each in tensors)
+    is_known = bool(trainables.modules) or not trainables.has_other_objects
+    return is_known and len(tensors) <= SMALL_TENSORS and size <= SMALL_BYTES
+
+
+def _tensors_in(thing: Any) -> list[Any]:
+    if isinstance(thing, (dict, list)):
+        values = thing.values() if isinstance(thing, dict) else thing
+        return [tensor for value in values for tensor in _tensors_in(value)]
+    return [thing] if models.torch().is_tensor(thing) else []
 
 
 def check_finite(trainables: Trainables) -> None:

@@ -16,7 +16,7 @@ from .. import frames
 from . import named, objects, positions
 from .encoding import Encoder
 from .host import Host
-from .job import Job
+from .job import JobFolder
 from .models import is_module, is_optimizer, wrapped_optimizers
 from .objects import Restorer
 from .parts import RescueError
@@ -26,7 +26,7 @@ from .training import Gradients, Trainables
 _END = object()
 
 
-class Level:
+class LoopLevel:
     """One loop that is running."""
 
     def __init__(self, key: list[Any], iterable: Any, named_objects: dict[str, Any]) -> None:
@@ -59,7 +59,7 @@ class Nest:
         self._host, self.thread = host, get_ident()
         self.session = Session(host, self._capture, resumes=True)
         self.schedule = self.session.schedule
-        self.levels: list[Level] = []
+        self.levels: list[LoopLevel] = []
         self._around, self._gradients = named.Surroundings(), Gradients()
         self._optimizers, self._scalers = named.WeakList(), named.WeakList()
         self._restorer = Restorer()
@@ -73,7 +73,7 @@ class Nest:
     resumes = True
 
     @property
-    def job(self) -> Job | None:
+    def job(self) -> JobFolder | None:
         return self.session.job
 
     def close(self) -> None:
@@ -82,7 +82,9 @@ class Nest:
     def start(self, call: dict[str, Any], named_objects: dict[str, Any]) -> None:
         host = self._host
         refusal = named.refusal_of(host, named_objects)
-        found = self.session.start(named.identify(host, call, named_objects), refusal, 0)
+        identity = named.identify(host, call, named_objects)
+        is_small = bool(named_objects) and named.is_small(named_objects)
+        found = self.session.start(identity, refusal, 0, is_small=is_small)
         if found and found.part:
             self._saved, self._source = found.part.state(), found.part.path
             self._is_given, self._is_resized = found.given, bool(found.part.others)
@@ -157,7 +159,7 @@ class Nest:
                 return
             if reason := named_objects and named.refusal_of(self._host, named_objects):
                 self.schedule.refuse(reason)
-        level = Level(key, iterable, named_objects)
+        level = LoopLevel(key, iterable, named_objects)
         self.levels.append(level)
         try:
             yield from self._items_of(level, record)
@@ -167,7 +169,7 @@ class Nest:
                 if parent and not self._saved:  # it may have been left by `break`
                     self._note_end(parent, level)
 
-    def _items_of(self, level: Level, record: dict[str, Any] | None) -> Iterator[Any]:
+    def _items_of(self, level: LoopLevel, record: dict[str, Any] | None) -> Iterator[Any]:
         session = self.session
         is_tracked = all(each.top for each in self.levels[:-1]) and not self.schedule.refusal
         if record:
@@ -201,7 +203,7 @@ class Nest:
             level.index += 1
             self._items += level is self.levels[-1] and not level.calls
 
-    def _begin_item(self, level: Level, item: Any, is_tracked: bool) -> None:
+    def _begin_item(self, level: LoopLevel, item: Any, is_tracked: bool) -> None:
         level.begin_item()
         self._updated = False
         if is_tracked and not level.index and level.sample is None:
@@ -212,7 +214,7 @@ class Nest:
         wanted = level.index == level.first_index or level.has_inner_boundaries
         level.top = self._small_state() if wanted and is_tracked else None
 
-    def _note_end(self, parent: Level, level: Level) -> None:
+    def _note_end(self, parent: LoopLevel, level: LoopLevel) -> None:
         has_named = bool(level.objects) or level.inner_named
         parent.inner_named = parent.inner_named or has_named
         if not level.has_boundaries and not level.has_inner_boundaries:
@@ -224,7 +226,7 @@ class Nest:
 
     # Boundaries
 
-    def _is_boundary(self, level: Level) -> bool:
+    def _is_boundary(self, level: LoopLevel) -> bool:
         """A boundary follows an update, unless nothing is trained by an optimizer that we see."""
         if self._saved or level.inner_named or self._host.captures_graph:
             return False
@@ -347,7 +349,7 @@ class Nest:
         iterator = frames.fields(thing).get("_iterator")
         return self._is_resized or any(each is thing or each is iterator for each in in_use)
 
-    def _skip_done(self, parent: Level, key: list[Any]) -> None:
+    def _skip_done(self, parent: LoopLevel, key: list[Any]) -> None:
         assert self._saved
         record = self._saved["levels"][len(self.levels) - 1]
         parent.done.append(key)
@@ -355,7 +357,7 @@ class Nest:
             self._restore_small(record["after"])
             parent.after = self._small_state()
 
-    def _go_on(self, level: Level, record: dict[str, Any]) -> Iterator[Any]:
+    def _go_on(self, level: LoopLevel, record: dict[str, Any]) -> Iterator[Any]:
         saved, depth = self._saved, len(self.levels)
         assert saved
         is_innermost = depth == len(saved["levels"])
@@ -379,7 +381,7 @@ class Nest:
         level.began = monotonic()
         return iterator
 
-    def _replay(self, level: Level) -> Iterator[Any]:
+    def _replay(self, level: LoopLevel) -> Iterator[Any]:
         iterator: Iterator[Any] = iter(level.iterable)
         if not level.index:
             return iterator
@@ -388,7 +390,7 @@ class Nest:
             self._host.note("inexact", self._source, self._steps, _OTHER_DATA)
         return positions.skip(iterator, level.index - 1, self._host.heartbeat)
 
-    def _arrive(self, level: Level, iterator: Iterator[Any], saved: dict[str, Any]) -> None:
+    def _arrive(self, level: LoopLevel, iterator: Iterator[Any], saved: dict[str, Any]) -> None:
         self._restore_objects(saved["objects"], but=(level.iterable, positions.source_of(iterator)))
         self._trainables().restore(saved["training"], self._restorer, modes=not self._is_given)
         if not self._is_resized:

@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from . import generators, models, shards
-from .encoding import LARGE_BYTES, SCALARS, Inner, Learnt, Saved
+from .encoding import LARGE_BYTES, SCALARS, Inner, Learnt, SavedTensor
 from .models import is_a, is_module, is_optimizer, torch
 from .parts import RescueError
 
@@ -176,7 +176,7 @@ class Restorer:
 
     def owned(self, value: Any, live: Any = None) -> Any:
         """Returns the value with new tensors, which are on their devices."""
-        if type(value) is Saved:
+        if type(value) is SavedTensor:
             return value.data.to(self._device(value, live), copy=True)
         if type(value) is shards.Shard:
             return self._placer.place(value, live)
@@ -188,7 +188,7 @@ class Restorer:
             return _like(value, map(self.owned, value))
         return copied(value)
 
-    def _device(self, saved: Saved, live: Any) -> Any:
+    def _device(self, saved: SavedTensor, live: Any) -> Any:
         if torch().is_tensor(live):
             self._devices.setdefault(saved.device, live.device)
             return live.device
@@ -202,7 +202,11 @@ class Restorer:
         for plain, value in state.items():
             key = keys.get(plain, plain)
             tensor = before.get(key)
-            if type(value) is Saved and torch().is_tensor(tensor) and not shards.is_sharded(tensor):
+            if (
+                type(value) is SavedTensor
+                and torch().is_tensor(tensor)
+                and not shards.is_sharded(tensor)
+            ):
                 self._device(value, tensor)
                 live[key] = value.data  # the module copies it
             else:
@@ -234,7 +238,7 @@ class Restorer:
         if type(saved) is Inner and has_state(live):
             self.restore(live, saved.state)
             return live
-        if type(saved) in (Saved, shards.Shard) or type(saved).__name__ == "ndarray":
+        if type(saved) in (SavedTensor, shards.Shard) or type(saved).__name__ == "ndarray":
             return self._merge_tensor(live, saved)
         if isinstance(live, _CONTAINERS) and not members(live) and not self._claim(id(live)):
             return self.owned(saved)
@@ -255,7 +259,7 @@ class Restorer:
         return live
 
     def _merge_tensor(self, live: Any, saved: Any) -> Any:
-        is_dense = type(saved) is Saved and not saved.data.is_sparse
+        is_dense = type(saved) is SavedTensor and not saved.data.is_sparse
         if is_dense and self._takes(live, saved.data):  # with no second copy in memory
             with torch().no_grad():
                 return live.copy_(saved.data)

@@ -15,7 +15,7 @@ import zipfile
 from typing import Any
 
 from . import identity, models, parts
-from .encoding import Saved
+from .encoding import SavedTensor
 from .models import is_module, is_optimizer, torch
 from .parts import RescueError
 from .peers import Peers
@@ -80,7 +80,7 @@ def _as_saved(value: Any) -> Any:
         return type(value)({key: _as_saved(item) for key, item in value.items()})
     if type(value) in (list, tuple):
         return type(value)(map(_as_saved, value))
-    return Saved(value, "cpu") if torch().is_tensor(value) else value
+    return SavedTensor(value, "cpu") if torch().is_tensor(value) else value
 
 
 class RescueFile:

@@ -19,7 +19,7 @@ from .peers import Peers
 _FAILED = 1 << 32  # added to the count of reports by a rank that has no part
 
 
-class Call(NamedTuple):
+class RoundCall(NamedTuple):
     position: list[int]
     keep: bool  # the watchdog is to write this set to disk
 
@@ -36,9 +36,9 @@ class Rounds:
         """`share` hands a part to another node, and returns False if it must be called again."""
         self._peers, self._share, self._settled = peers, share, settled
         self.number = 1
-        self.call: Call | None = None  # one that this rank has yet to answer
+        self.call: RoundCall | None = None  # one that this rank has yet to answer
         self.ready = self.urgent = False
-        self.proposal = Call([], False)
+        self.proposal = RoundCall([], False)
         self.refusal: str | None = None
         self._answer: list[str | None] = []  # where this rank wrote, or None if it did not
         self._said_ready = self._reported = self._answered = self._good = False
@@ -109,4 +109,4 @@ class Rounds:
             found = peers.first(self._name("call"), self.proposal)
         elif peers.has(self._name("call")):
             found = peers.get(self._name("call"))
-        self.call = Call(*found) if found else None
+        self.call = RoundCall(*found) if found else None

@@ -12,7 +12,7 @@ from .. import files
 from . import signals
 from .host import Host
 from .peers import Peers, world_size
-from .rounds import Call, Rounds
+from .rounds import RoundCall, Rounds
 
 MAX_SHARE = 0.008  # of the time; the polls take some too
 MIN_PERIOD_S, RANKS_A_SECOND = 1.0, 50  # the store serves every rank in each round
@@ -40,10 +40,10 @@ class Taker(Protocol):
         """Learns how the round has ended, and whether its set is meant for the disk."""
 
 
-class _Answer(NamedTuple):
+class _Asked(NamedTuple):
     """What was being asked of the rank when it wrote its part."""
 
-    call: Call
+    call: RoundCall
     signalled: bool
     asked: int
     keep: int
@@ -67,14 +67,17 @@ class Schedule:
         self._gap_s = 0.0
         self._ready_at: float | None = None
         self._passed: list[int] = []
-        self._answer: _Answer | None = None
+        self._answer: _Asked | None = None
         self._failures = 0
         self._failing_since: float | None = None
         self._retries = self._is_prepared = False
 
-    def start(self, peers: Peers) -> None:
+    def start(self, peers: Peers, *, at_once: bool = False) -> None:
+        """With `at_once`, on which all ranks must agree, the first boundary has a snapshot."""
         self._peers = peers
-        self._rounds = Rounds(peers, self._taker.share, self._settled)
+        rounds = Rounds(peers, self._taker.share, self._settled)
+        rounds.call = RoundCall([0], False) if at_once else None
+        self._rounds = rounds
 
     @property
     def number(self) -> int:
@@ -139,7 +142,7 @@ class Schedule:
         at_once = pressing and self._gap_s >= SLOW_STEP_S and not self._failures
         lead_s = LEAD_S * 2 ** min(self._failures, MAX_FAILURES)
         target = position if self._peers.size == 1 or at_once else ahead(lead_s)
-        rounds.proposal = Call(target, pressing or host.keep != host.kept)
+        rounds.proposal = RoundCall(target, pressing or host.keep != host.kept)
         if world_size() > self._peers.size:
             self.refuse("the process group was made inside the loop; make it before the call")
 
@@ -183,7 +186,7 @@ class Schedule:
         host, rounds = self._host, self._rounds
         if rounds is None or rounds.call is None:
             return
-        self._answer = _Answer(rounds.call, bool(signals.arrived()), host.asked, host.keep)
+        self._answer = _Asked(rounds.call, bool(signals.arrived()), host.asked, host.keep)
         is_pressing = self.is_pressing()
         rounds.ready = rounds.urgent = False
         rounds.report(place)

@@ -35,14 +35,16 @@ class Session:
         """`resumes` says whether a restart would load these snapshots."""
         self._host, self._capture, self.resumes = host, capture, resumes
         self.schedule = Schedule(host, self)
-        self.job: job.Job | None = None
+        self.job: job.JobFolder | None = None
         self._ward: Ward | None = None
         self._sizes: dict[str, int] | None = None  # to be reserved
         self._guess_s = 0.0
         self._draft: Head | None = None
         self._written: tuple[Head, int] | None = None  # with the progress by then
 
-    def start(self, identity: Identity, refusal: str | None, least_step: int) -> Found | None:
+    def start(
+        self, identity: Identity, refusal: str | None, least_step: int, *, is_small: bool
+    ) -> Found | None:
         """Meets the other ranks. Returns None if any refuses. Raises RescueError on all ranks."""
         met = job.meet(self._host, identity, refusal, least_step, load=self.resumes)
         if isinstance(met, str):
@@ -54,7 +56,7 @@ class Session:
             self._ward = Ward(
                 peers, self.job.writer, (peers.rank + max(nodes.values())) % peers.size
             )
-        self.schedule.start(peers)
+        self.schedule.start(peers, at_once=peers.decide(is_small, all))
         return found
 
     @contextlib.contextmanager
@@ -102,7 +104,7 @@ class Session:
             except (Declined, OSError) as error:
                 self._decline(self.job, error)
 
-    def _write(self, own: job.Job, place: str, step: int) -> Head:
+    def _write(self, own: job.JobFolder, place: str, step: int) -> Head:
         if why := self._host.unsound():
             raise Declined(f"{why}; the last snapshot is kept")
         encoder = own.writer.encoder()
@@ -111,7 +113,7 @@ class Session:
             raise Declined
         return own.write(encoder, tree, place, step)
 
-    def _decline(self, own: job.Job, error: Exception) -> None:
+    def _decline(self, own: job.JobFolder, error: Exception) -> None:
         reason = str(error)
         if isinstance(error, OSError):
             reason = f"can't write to {own.writer.disk} ({error.strerror})"

@@ -12,17 +12,18 @@ import sys
 from types import ModuleType
 from typing import Any, Callable
 
-# For each module that defines a Trainer: the method to wrap, and the file of its adapter.
+# For each module that defines a Trainer: the method to wrap, and its adapter.
 ADAPTERS = {
-    "transformers.trainer": ("train", "huggingface"),
-    "lightning.pytorch.trainer.trainer": ("_run", "lightning"),
-    "pytorch_lightning.trainer.trainer": ("_run", "lightning"),
+    "transformers.trainer": ("train", "huggingface.TrainerAdapter"),
+    "lightning.pytorch.trainer.trainer": ("_run", "lightning.LightningAdapter"),
+    "pytorch_lightning.trainer.trainer": ("_run", "lightning.LightningAdapter"),
 }
 
 
 def wrap(module: ModuleType, recovery: Callable[[], Any]) -> None:
     """`recovery` returns the process's Recovery."""
-    name, file = ADAPTERS[module.__name__]
+    name, place = ADAPTERS[module.__name__]
+    file, _, kind = place.partition(".")
     trainer = vars(module).get("Trainer")
     original = getattr(trainer, "__dict__", {}).get(name)
     if original is None:
@@ -31,7 +32,7 @@ def wrap(module: ModuleType, recovery: Callable[[], Any]) -> None:
 
     @functools.wraps(original)
     def adapted(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        adapter = importlib.import_module(f"{__name__}.{file}").Adapter
+        adapter = getattr(importlib.import_module(f"{__name__}.{file}"), kind)
         return adapter(recovery(), library, self).run(original, arguments, keywords)
 
     setattr(trainer, name, adapted)

@@ -40,7 +40,7 @@ def _is_sound(file: str) -> bool:
         return False
 
 
-class Adapter(BaseAdapter):
+class TrainerAdapter(BaseAdapter):
     KNOWN = (4, 57), (6,)
 
     def applies(self, arguments: dict[str, Any]) -> bool:

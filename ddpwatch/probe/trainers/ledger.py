@@ -44,7 +44,7 @@ class Ledger:
     def __init__(self, host: Host) -> None:
         self._host = host
         self.schedule = Schedule(host, self)
-        self.job: job.Job | None = None
+        self.job: job.JobFolder | None = None
         self.takes_snapshots = bool(host.settings.get("notes_reads"))
         self.state_bytes: Callable[[], int] = int
         self._records: list[Record] = []
@@ -209,7 +209,7 @@ class Ledger:
         finally:
             schedule.report(place)
 
-    def _obstacle(self, own: job.Job) -> str | None:
+    def _obstacle(self, own: job.JobFolder) -> str | None:
         """A full disk would break the library's write in the middle of its collectives."""
         try:
             parts.make_folder(own.writer.disk)

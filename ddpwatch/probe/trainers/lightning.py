@@ -21,7 +21,7 @@ def _is_sound(path: str) -> bool:
     return os.path.isdir(path) or zipfile.is_zipfile(path)
 
 
-class Adapter(BaseAdapter):
+class LightningAdapter(BaseAdapter):
     KNOWN = (2, 5), (3,)
 
     def applies(self, arguments: dict[str, Any]) -> bool:

@@ -67,7 +67,7 @@ def newest(folder: Path) -> Rescue | None:
     return None
 
 
-class Archive:
+class RescueArchive:
     """`memory` and `disk` each hold a folder for every job. Use it from one thread at a time."""
 
     def __init__(self, memory: Path, disk: Path) -> None:

@@ -22,7 +22,7 @@ from ddpwatch.watchdog.context import Mode, RunContext, Target
 from ddpwatch.watchdog.errors import contained
 from ddpwatch.watchdog.node import Node
 from ddpwatch.watchdog.recovery import sources
-from ddpwatch.watchdog.recovery.archive import Archive
+from ddpwatch.watchdog.recovery.archive import RescueArchive
 from ddpwatch.watchdog.recovery.checkpoints import Checkpoints
 from ddpwatch.watchdog.recovery.writes import RescueWrites, Written
 
@@ -48,7 +48,7 @@ class Rescues:
         if settings.resume_from:
             given = sources.find(settings.resume_from, settings, context.folder.path)
         self._given = given
-        self._writes = RescueWrites(context, Archive(target.heartbeats.snapshots, disk))
+        self._writes = RescueWrites(context, RescueArchive(target.heartbeats.snapshots, disk))
         self._checkpoints = Checkpoints(context, target)
         self._period_s = PERIOD_S if settings.rescue_every_s is None else settings.rescue_every_s
         self._request: dict[str, object] = {

@@ -26,7 +26,7 @@ class Given:
 
 
 @dataclass(frozen=True)
-class _Logged:
+class _RescueEvent:
     event: str = ""
     folder: str | None = None
 
@@ -87,7 +87,7 @@ def _jobs_of_run(run: Path) -> list[Path]:
     with contextlib.suppress(FileNotFoundError), open(run / run_finder.EVENTS, "rb") as lines:
         for line in (line for line in lines if b'"rescue_' in line):
             with contextlib.suppress(ValueError):
-                logged = decode(line, _Logged)
+                logged = decode(line, _RescueEvent)
                 if (
                     logged.event in (EventName.RESCUE_SAVED, EventName.RESCUE_KEPT)
                     and logged.folder

@@ -16,7 +16,7 @@ from ddpwatch.model import Event, EventName, KeptEvent
 from ddpwatch.probe.snapshots.parts import RescueError
 from ddpwatch.watchdog.context import Mode, RunContext
 from ddpwatch.watchdog.recovery import export
-from ddpwatch.watchdog.recovery.archive import Archive, Rescue
+from ddpwatch.watchdog.recovery.archive import Rescue, RescueArchive
 
 DEAD_DISK_S = 60.0  # without progress; or longer, at SLOWEST_BYTES_PER_S
 SLOWEST_BYTES_PER_S = 20e6
@@ -35,7 +35,7 @@ class Written:
 class RescueWrites:
     """Used on the loop's thread. Only `conclude` waits for the disk."""
 
-    def __init__(self, context: RunContext, archive: Archive) -> None:
+    def __init__(self, context: RunContext, archive: RescueArchive) -> None:
         self._context, self._archive, self._tasks = context, archive, TaskQueue()
         self._pending: list[Future[list[Written]]] = []
         self._logged: set[object] = set()
