@@ -103,7 +103,7 @@ class CheckpointHistory:
         return WorkAtRisk(steps, round(work.time_of(steps), 3), path, age_s, rescuable)
 
     def resolve(
-        self, loads: Iterable[CheckpointUse], remedy: Remedy, *, restored: bool
+        self, loads: Iterable[CheckpointUse], remedy: Remedy = Remedy.ADD_RESUME, *, restored: bool
     ) -> Event | None:
         """Call it once an attempt trains. `restored` means that its optimizer has resumed."""
         self.unresolved, before = False, self._before

@@ -19,7 +19,8 @@ SCALED = script("""
     for fold in range(2):
         optimizer = torch.optim.AdamW(model.parameters(), fused=True)
         scaler, stream = torch.amp.GradScaler(growth_interval=10), torch.Generator(device)
-        for step in resumable(range(200), model=model, optimizer=optimizer, scaler=scaler, s=stream):
+        named = dict(model=model, optimizer=optimizer, scaler=scaler, stream=stream)
+        for step in resumable(range(200), **named):
             faults.point(200 * fold + step)
             optimizer.zero_grad()
             with torch.autocast("cuda", torch.float16):

@@ -48,6 +48,24 @@ def test_an_announced_stop_loses_no_step(launch, how):
     assert not list((launch.folder / "kept").iterdir())
 
 
+def test_a_stop_does_not_wait_for_a_snapshot_that_was_planned_at_a_faster_pace(launch):
+    source = script("""
+        for step in resumable(range(1 << 40), model=model, optimizer=optimizer):
+            optimizer.step()
+            call = sys.modules["_ddpwatch_probe"]._probe.recovery._current.schedule._rounds.call
+            is_far = bool(call and call.position[0] > step + 150)
+            slow = torch.tensor(int(is_far or os.path.exists("slow")))
+            dist.all_reduce(slow)
+            if slow:
+                os.makedirs("slow", exist_ok=True)
+                os.write(1, f"slow at {step}\\n".encode()), time.sleep(0.3)
+    """)
+    run = start(launch, source, ranks=2)
+    slow_at = int(run.await_output(r"slow at (\d+)")[1])
+    run.process.terminate()
+    assert steps(run.finish(143), "rescue_kept")[0] > slow_at
+
+
 LOADERS = {
     "workers": "DataLoader(rows, 4, shuffle=True, num_workers=2)",
     "own generator": "DataLoader(rows, 4, True, num_workers=1, generator=torch.Generator())",

@@ -74,11 +74,13 @@ def test_trainer_with_deepspeed_zero(launch, stage):
     source = TRAINER.replace(
         '"out", use_cpu', f'"out", deepspeed={config}, optim="adamw_torch", use_cpu'
     )
-    source = source.replace('eval_strategy="epoch", ', "").replace(
-        "    faults.result(net,",
-        "    import deepspeed\n    with deepspeed.zero.GatheredParameters(list(net.parameters())):\n"
-        "        assert trainer.is_deepspeed_enabled\n        faults.result(net,",
-    )
+    gathered = """
+    import deepspeed
+    assert trainer.is_deepspeed_enabled
+    with deepspeed.zero.GatheredParameters(list(net.parameters())):
+        faults.result(net,"""
+    source = source.replace('eval_strategy="epoch", ', "")
+    source = source.replace("\n    faults.result(net,", gathered)
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     env = {"EPOCHS": 3, "SAVE_STEPS": 35, "DS_ACCELERATOR": "cpu", "PATH": path}
     killed_and_preempted(launch, source, "preempt!:0@3 kill!:1@45", ranks=2, env=env)

@@ -39,6 +39,8 @@ class Rounds:
         self.call: RoundCall | None = None  # one that this rank has yet to answer
         self.ready = self.urgent = False
         self.proposal = RoundCall([], False)
+        self.latest: list[int] = []  # the furthest position that an urgent rank will wait for
+        self._called_off = 0
         self.refusal: str | None = None
         self._answer: list[str | None] = []  # where this rank wrote, or None if it did not
         self._said_ready = self._reported = self._answered = self._good = False
@@ -77,8 +79,17 @@ class Rounds:
             self._answer = []
         if self._answered and not self._settle():
             return
-        if self.call is None and not self._answer:
+        if call := self.call:
+            if self.urgent and call.position > self.latest:
+                peers.put(self._name("off"), True)
+            self._called_off = self.number if peers.has(self._name("off")) else 0
+        elif not self._answer:
             self._listen()
+
+    @property
+    def is_called_off(self) -> bool:
+        """A call is too far ahead for a stop if the steps have become much slower since."""
+        return self._called_off == self.number
 
     def _settle(self) -> bool:
         peers = self._peers
@@ -92,7 +103,7 @@ class Rounds:
             return False
         self._settled(not failures)
         if not peers.rank:  # every rank has reported, so all are done with the round before
-            keys = ("call", "ready", "go", "place", "reports")
+            keys = ("call", "ready", "go", "off", "place", "reports")
             peers.forget(*(self._name(what, ago=1) for what in keys))
         self.number += 1
         self._said_ready = self._reported = False

@@ -65,6 +65,8 @@ class Schedule:
         self._helper = allocate_lock()
         self._began = self._seen_at = self._polled_at = monotonic()
         self._gap_s = 0.0
+        self._gaps_s: collections.deque[float] = collections.deque(maxlen=2)
+        self._boundaries = 0
         self._ready_at: float | None = None
         self._passed: list[int] = []
         self._answer: _Asked | None = None
@@ -109,6 +111,8 @@ class Schedule:
         now, rounds = monotonic(), self._rounds
         self._gap_s = now - self._seen_at
         self._seen_at = now
+        self._gaps_s.append(self._gap_s)
+        self._boundaries += 1
         if rounds is None or self.refusal:
             return False
         if now - self._polled_at >= POLL_S or self._ready_at is None:
@@ -117,10 +121,10 @@ class Schedule:
         if rounds.refusal:
             self.refuse(rounds.refusal)
         call = rounds.call
-        if call is None or self.refusal or position < call.position:
+        if call is None or self.refusal or (position < call.position and not rounds.is_called_off):
             return False
-        if self._passed >= call.position:
-            self._retries = True  # this rank is ahead, so it makes the next call
+        if self._passed >= call.position or rounds.is_called_off:
+            self._retries = True  # this rank may be ahead, so it makes the next call
             self.report(None)
             return False
         return True
@@ -136,13 +140,17 @@ class Schedule:
             self._ready_at = now  # in case the estimate leads to a refusal
             self._ready_at = self._began + self._period_s(self._taker.estimate_s())
         self._is_prepared = self._is_prepared or pressing
-        rounds.urgent = pressing or self._retries
         rounds.ready = now >= self._ready_at and not rounds.is_open
         # A stop can't wait for a further slow step. If a rank has passed this one, it is retried.
         at_once = pressing and self._gap_s >= SLOW_STEP_S and not self._failures
         lead_s = LEAD_S * 2 ** min(self._failures, MAX_FAILURES)
+        # `ahead` goes by the mean pace. If steps are now far slower, it would name a distant one.
+        mean_s = (now - self._began) / self._boundaries
+        lead_s *= min(1.0, 4 * mean_s / max(min(self._gaps_s), 1e-9))
         target = position if self._peers.size == 1 or at_once else ahead(lead_s)
         rounds.proposal = RoundCall(target, pressing or host.keep != host.kept)
+        rounds.latest = ahead(4 * lead_s) if pressing or self._retries else []
+        rounds.urgent = pressing or self._retries
         if world_size() > self._peers.size:
             self.refuse("the process group was made inside the loop; make it before the call")
 

@@ -165,7 +165,7 @@ class Ledger:
         """`half` is 1 for a second boundary of one step, as at the end of an epoch."""
         if not self.takes_snapshots or self.job is None:
             return False
-        self._first = self._first or (monotonic(), step - 1)
+        self._first = self._first or (monotonic(), step)
         began, first_step = self._first
 
         def ahead(seconds: float) -> list[int]:

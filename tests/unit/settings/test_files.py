@@ -200,7 +200,9 @@ def test_paths_start_at_the_projects_file_and_not_at_the_users(tmp_path, monkeyp
 
 
 def test_whatever_a_file_turns_on_can_be_turned_off(tmp_path):
-    lab = GUARDED.replace('token = "t"\ndir = "/tmp/$HOME"', "hang_timeout = 5\nrescue_cuda = true")
+    lab = GUARDED.replace(
+        'token = "t"\ndir = "/tmp/$HOME"', "hang_timeout = 5\npass_exit_code = true"
+    )
     save(lab, tmp_path / "etc/ddpwatch.toml")
     on = [option for option in OPTIONS if getattr(loaded(), option.field) != option.default]
     assert len(on) == lab.count("=")
