@@ -60,7 +60,7 @@ SITE = -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
 test-trainers: .venv-trainers/installed .venv-oldest/installed bytecode
 	.venv-trainers/bin/python -m pytest -q -n 2 tests/trainers
-	.venv-oldest/bin/python -m pytest -q -n $(JOBS) tests/scenarios/test_trainers.py
+	.venv-oldest/bin/python -m pytest --disable-plugin-autoload -p xdist -q -n $(JOBS) tests/scenarios/test_trainers.py
 
 test-deploy: .venv-launchers/installed
 	LAUNCHERS_ENV=$(CURDIR)/.venv-launchers $(BIN)/pytest -q tests/deploy

@@ -14,6 +14,8 @@ TRAINER = (
     + """
 from transformers import EarlyStoppingCallback, Trainer, TrainingArguments, set_seed
 from transformers.trainer_utils import get_last_checkpoint
+# With several ranks on the CPU, transformers 4 asks torch to load onto a device named "cpu:0".
+torch.serialization.register_package(9, lambda _: None, lambda s, at: s if at == "cpu:0" else None)
 # CALLBACKS
 
 class Net(nn.Sequential):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import inspect
 import os
-import pickle
 import re
 import sys
 from typing import TYPE_CHECKING, Any, Callable, Iterator
@@ -17,8 +16,7 @@ if TYPE_CHECKING:
     from ..snapshots.recovery import Recovery
 
 _MISSING = object()
-# Errors that show, before a resumed attempt's first step, that it can't resume that way.
-_NOT_PASSING = (AttributeError, KeyError, TypeError, ValueError, pickle.UnpicklingError)
+_MAY_PASS = re.compile(r"gloo|nccl|cuda|connection|timed? ?out|memory|Dist\w*Error", re.I)
 
 
 class BaseAdapter:
@@ -66,9 +64,13 @@ class BaseAdapter:
                 self.install(bound.arguments)
             try:
                 result = original(*bound.args, **bound.kwargs)
-            except _NOT_PASSING as error:
-                if self.resumed and not self.has_stepped:
-                    self.ledger.mark_unusable(repr(error))
+            except Exception as error:
+                # Any other error before the first step shows that the script can't resume this way.
+                may_pass = isinstance(error, (OSError, RescueError)) or _MAY_PASS.search(
+                    repr(error)
+                )
+                if self.resumed and not self.has_stepped and not may_pass:
+                    self.ledger.mark_unusable(repr(error)[:300])
                 raise
             with self.guarded():
                 if self.ledger.job and self.has_finished():
