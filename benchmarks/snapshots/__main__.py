@@ -9,6 +9,7 @@ from os import environ
 from pathlib import Path
 
 SIZES = ((1, 300, 10), (100, 300, 6), (1024, 300, 3), (100, 5_000, 3), (100, 50_000, 1))
+TRAINER_S = 60
 HEADINGS = (
     "State",
     "Tensors",
@@ -29,17 +30,31 @@ def row(*cells: object) -> None:
     print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
-row(*HEADINGS)
-row(*["---"] * len(HEADINGS))
-for megabytes, tensors, snapshots in SIZES:
-    workload = [Path(__file__).with_name("workload.py"), megabytes, tensors, snapshots, device]
-    command = [sys.executable, "-m", "ddpwatch", "run", "--", sys.executable, *map(str, workload)]
+def run(script: str, *words: object, options: tuple[str, ...] | None = ()) -> dict:
+    """With `options` None, it runs without ddpwatch."""
+    command = [sys.executable, Path(__file__).with_name(script), *map(str, words)]
+    if options is not None:
+        command = [sys.executable, "-m", "ddpwatch", *options, "run", "--", *command]
     with tempfile.TemporaryDirectory(prefix="bench-") as folder:
-        variables = {**environ, "OMP_NUM_THREADS": "1"}
+        variables = {**environ, "OMP_NUM_THREADS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
         done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
-    found = json.loads(done.stdout)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+row("Library, with 38 MB of state", "Snapshots", "Longest stall (ms)", "Share of the time")
+row(*["---"] * 4)
+for library in ("Trainer", "Lightning"):
+    plain = run("trainers.py", library, TRAINER_S / 4, options=None)
+    found = run("trainers.py", library, TRAINER_S, options=("--rescue=kept",))
+    share = found["share"] - plain["share"]
+    row(library, found["stalls"], f"{found['stall_s'] * 1e3:.0f}", f"{share:.2%}")
+print()
+row(*HEADINGS)
+row(*["---"] * len(HEADINGS))
+for megabytes, tensors, snapshots in SIZES:
+    found = run("workload.py", megabytes, tensors, snapshots, device)
     row(
         f"{megabytes} MB",
         f"{tensors:,}",

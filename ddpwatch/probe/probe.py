@@ -115,6 +115,8 @@ class Probe:
             self.job = frames.text(os.environ["DDPWATCH_JOB"])
         # Now, so that a runtime that handles SIGSEGV itself, such as a JVM, comes after us.
         self._stack_fd = self.mailbox.open_stack_file(self._owns_faulthandler)
+        with contextlib.suppress(OSError):
+            reads.first_folder = os.getcwd()
         if self.mailbox.request().get("rescue", {}).get("notes_reads") and not self._torchrun:
             reads.install()
         sys.meta_path.insert(0, self)

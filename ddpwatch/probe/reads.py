@@ -28,6 +28,7 @@ _SYSTEM = (
     os.path.dirname(os.__file__),
 )
 
+first_folder = ""  # the working folder at the start, since a script may go on to one of its own
 read: dict[str, list[float]] = {}  # by path: its checksum, size and time of change
 written: dict[str, None] = {}
 paused = False  # while a loop runs, since what it reads then is data

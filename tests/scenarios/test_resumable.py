@@ -172,6 +172,22 @@ def test_plain_values_are_restored_in_place(launch):
     assert_exact(launch, source, "kill:0@10")
 
 
+def test_a_loop_that_is_left_early_under_a_progress_bar_in_a_folder_of_its_own(launch):
+    source = script("""
+        import tempfile, tqdm
+        home = os.getcwd()
+        os.chdir(tempfile.mkdtemp(dir="."))  # as Hydra does
+        for epoch in tqdm.tqdm(resumable(range(20), model=model, optimizer=optimizer)):
+            os.chdir(home)
+            batches = iter(resumable(enumerate(DataLoader(rows, 4, shuffle=True))))
+            for index, x in batches:
+                train(x, 10 * epoch + index)
+                if index == 9:
+                    break
+    """)
+    assert_exact(launch, source, "kill:0@45")
+
+
 def test_a_loop_that_trains_nothing_goes_on_too(launch):
     source = script("""
         answers = []
@@ -225,12 +241,19 @@ REFUSED = {
     + LOOP.format(NAMED),
     "`values.lock` is a lock": "import threading\n"
     + LOOP.format(NAMED + ", values={'lock': threading.Lock()} if faults.RANK else {'lock': 0}"),
+    "not by next()": """
+def batches():
+    yield from resumable(rows.split(4), model=model, optimizer=optimizer)
+stream = batches()
+for step in range(30):
+    train(next(stream), step)
+""",
     "sharded by FSDP1": "class FullyShardedDataParallel(nn.Identity): pass\n"
     + LOOP.format(NAMED + ", other=FullyShardedDataParallel() if faults.RANK else nn.Identity()"),
 }
 
 
-@pytest.mark.parametrize("reason", REFUSED, ids=["optimizer", "schedule", "value", "sharding"])
+@pytest.mark.parametrize("reason", REFUSED, ids=["optimizer", "schedule", "value", "next", "sharding"])
 def test_what_cannot_be_served_is_refused_by_all_ranks_and_the_job_goes_on(launch, reason):
     source = script(REFUSED[reason] + "assert not faults.report().get('whole')")
     run = start(launch, source, faults="nothing:0@999", ranks=2).finish(0)

@@ -6,6 +6,7 @@ import ast
 import dis
 import functools
 import hashlib
+import inspect
 import os
 import sys
 from types import CodeType, FrameType
@@ -110,8 +111,13 @@ def _is_iterating(code: CodeType, offset: int) -> bool:
 
 
 def is_in_for(frame: FrameType) -> bool:
-    """Whether the frame is asking for an item as a `for` loop does."""
-    return _is_iterating(frame.f_code, frame.f_lasti)
+    """Whether a `for` loop asks for the items, through any generators that stand between."""
+    for each in frames.walk(frame):
+        if not _is_iterating(each.f_code, each.f_lasti):
+            return False
+        if not each.f_code.co_flags & inspect.CO_GENERATOR:
+            break
+    return True
 
 
 class CountedLoop(NamedTuple):

@@ -195,13 +195,19 @@ class Nest:
             self._begin_item(level, item, is_tracked)
             yield item
             del item
+            if level not in self.levels:  # its outer loop has gone on
+                yield from iterator
+                return
+            while self.levels[-1] is not level:  # the script has left these, but still holds them
+                self._note_end(self.levels[-2], self.levels[-1])
+                self.levels.pop()
             if self._saved:
                 raise RescueError(
                     f"the rescue {self._source} was taken in an inner loop, which the script has"
                     " not come to this time. It is kept; move it away to go on without it"
                 )
             level.index += 1
-            self._items += level is self.levels[-1] and not level.calls
+            self._items += not level.calls
 
     def _begin_item(self, level: LoopLevel, item: Any, is_tracked: bool) -> None:
         level.begin_item()

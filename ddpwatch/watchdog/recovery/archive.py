@@ -191,6 +191,8 @@ class RescueArchive:
             for folder in (self.memory / job, self.disk / job):
                 for name, ranks in parts.sets_in(str(folder)).items():
                     heads = _heads(folder, name, ranks).values()
+                    if any(head["nodes"] > 1 for head in heads):
+                        return  # the other nodes may have gone on
                     named.update(each for head in heads for each in head.get("folders", ()))
             for path in (self.disk / job).glob(f"{parts.CHECKPOINT}*"):
                 if path.name not in named:

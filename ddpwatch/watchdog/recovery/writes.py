@@ -130,7 +130,7 @@ class RescueWrites:
         archive = self._archive
         jobs = sorted(archive.jobs(), key=lambda job: job == last)
         if not succeeded or not all(map(archive.has_finished, jobs)):
-            for job in jobs:
+            for job in jobs if self._context.mode is not Mode.SIDECAR else ():  # it may still train
                 archive.remove_unfinished(job)
             return [
                 self._write(job, None, since if job == last else None, job == jobs[-1])
