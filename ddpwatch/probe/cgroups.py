@@ -6,6 +6,8 @@ import re
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+from .files import real_open
+
 PROC = Path("/proc")
 
 
@@ -20,7 +22,7 @@ class Mount(NamedTuple):
 def read(path: Path | str) -> str:
     """A small file of /proc or /sys; empty if it can't be read."""
     try:
-        with open(path, "rb", buffering=0) as file:
+        with real_open(path, "rb", buffering=0) as file:
             return file.readall().decode(errors="surrogateescape")
     except OSError:
         return ""

@@ -7,6 +7,7 @@ import linecache
 from _thread import allocate_lock, get_ident, start_new_thread
 from typing import Callable
 
+real_open = open  # bound now, since a script may mock the builtin, and our threads would see that
 READ_TIMEOUT_S = 0.2
 MAX_BLOCKED = 8
 guarded_thread = 0  # the probe's thread; the script's own threads read files directly
@@ -39,7 +40,9 @@ def _is_readable(file: str) -> bool:
     if file not in _readable and blocked < MAX_BLOCKED:
 
         def test() -> None:
-            with contextlib.suppress(OSError, ValueError), open(file, "rb", buffering=0) as source:
+            with contextlib.suppress(OSError, ValueError), real_open(
+                file, "rb", buffering=0
+            ) as source:
                 source.read(1)
             _readable[file] = True
 

@@ -7,6 +7,8 @@ import json
 import os
 import sys
 
+from .files import real_open
+
 _BOOT = (
     "import sys; sys.path[0] = sys.argv[1]; "
     "from sampler.for_sidecar import main; main(*sys.argv[2:])"
@@ -21,7 +23,7 @@ def start(folder: str, host: str, log: str) -> None:
     except OSError as error:
         absent = f"the trainer's Python can't be started to read them ({error.strerror})"
         path = os.path.join(folder, log)
-        with open(f"{path}.new", "x") as file:
+        with real_open(f"{path}.new", "x") as file:
             print(json.dumps({"at": 0, "absent": absent}), file=file)
         os.replace(f"{path}.new", path)
 

@@ -9,6 +9,8 @@ import os
 import signal
 from typing import Any
 
+from .files import real_open
+
 REQUEST = "request.json"
 SIDECAR_LOCK = "sidecar.lock"  # beside the probe, if `install-probe` put it there
 CLAIMED_BYTE = 0x64647077  # no other program locks just this one
@@ -19,13 +21,13 @@ _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def _start_ticks(pid: int | str) -> int:
-    with open(f"/proc/{pid}/stat", "rb") as stat:
+    with real_open(f"/proc/{pid}/stat", "rb") as stat:
         return int(stat.read().rpartition(b")")[2].split()[19])
 
 
 def _place() -> str:
     """Names this kernel and PID namespace."""
-    with open("/proc/sys/kernel/random/boot_id", "rb") as file:
+    with real_open("/proc/sys/kernel/random/boot_id", "rb") as file:
         return f"{file.read().decode().strip()}_{os.stat('/proc/self/ns/pid').st_ino}"
 
 
@@ -33,7 +35,9 @@ def is_running(full_name: str) -> bool:
     """Whether another process of that `Mailbox.full_name` is known to be running."""
     place, _, name = full_name.rpartition("_")
     pid, _, started = name.partition("-")
-    with contextlib.suppress(OSError, ValueError), open(f"/proc/{int(pid)}/stat", "rb") as stat:
+    with contextlib.suppress(OSError, ValueError), real_open(
+        f"/proc/{int(pid)}/stat", "rb"
+    ) as stat:
         fields = stat.read().rpartition(b")")[2].split()
         is_other = int(pid) != os.getpid() and place == _place()
         return is_other and fields[0] != b"Z" and int(fields[19]) == int(started)
@@ -66,7 +70,7 @@ class Mailbox:
         parent = os.getppid()
         try:
             started = _start_ticks(parent)
-            with open(f"/proc/{parent}/environ", "rb") as file:
+            with real_open(f"/proc/{parent}/environ", "rb") as file:
                 theirs = {e for e in file.read().split(b"\0") if e.startswith(_RANK_VARS)}
         except OSError:
             return False
@@ -88,9 +92,9 @@ class Mailbox:
         with contextlib.suppress(OSError, ValueError, TypeError, RecursionError):
             status = os.lstat(path)
             if (status.st_ino, status.st_mtime_ns) != self._version:
-                self._version = status.st_ino, status.st_mtime_ns
-                with open(path, "rb", opener=lambda p, f: os.open(p, f | _SAFE_FLAGS)) as file:
+                with real_open(path, "rb", opener=lambda p, f: os.open(p, f | _SAFE_FLAGS)) as file:
                     self._request = dict(json.loads(file.read(1 << 20)))
+                self._version = status.st_ino, status.st_mtime_ns  # so a failed read is tried again
         return self._request
 
     def send(self, message: dict[str, Any], suffix: str = ".beat") -> None:
@@ -98,7 +102,7 @@ class Mailbox:
         if self.has_sidecar:
             self._hold_lock(path)
         data = _encode(message).encode()
-        with open(self._create(".tmp"), "wb", buffering=0) as file:
+        with real_open(self._create(".tmp"), "wb", buffering=0) as file:
             while data:
                 data = data[file.write(data) :]
         os.replace(path + ".tmp", path + suffix)
@@ -147,7 +151,7 @@ class Mailbox:
         """Point the parent's dump file at /dev/null, unless the script reused its descriptor."""
         with contextlib.suppress(OSError):
             if os.readlink(f"/proc/self/fd/{descriptor}").endswith(".stack"):
-                with open(os.devnull, "wb") as nowhere:
+                with real_open(os.devnull, "wb") as nowhere:
                     os.dup2(nowhere.fileno(), descriptor, inheritable=False)
 
     def set_variables(self) -> None:

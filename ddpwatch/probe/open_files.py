@@ -8,6 +8,8 @@ import stat
 import time
 from typing import Iterable, Iterator, NamedTuple
 
+from .files import real_open
+
 MIN_BYTES = 64 << 10
 RECENT_S = 2.0
 
@@ -26,7 +28,7 @@ def _describe(pid: int, descriptor: str) -> OpenFile | None:
     path = os.readlink(link)
     if not path.startswith("/") or path.startswith(("/dev/", "/proc/", "/memfd:")):
         return None
-    with open(f"/proc/{pid}/fdinfo/{descriptor}") as info:
+    with real_open(f"/proc/{pid}/fdinfo/{descriptor}") as info:
         position, flags = (info.readline().split()[1] for _ in range(2))
     if int(flags, 8) & os.O_ACCMODE == os.O_RDONLY:
         return None

@@ -13,12 +13,15 @@ from . import frames, source
 
 # The threads that collect a pool's results. Their third argument holds its unfinished tasks.
 _POOL_RESULT_THREADS = ("_handle_results", "_queue_management_worker")
+_POOL_FILES = ("concurrent/futures/thread.py", "concurrent/futures/_base.py")
 _started_by_script: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 has_exit_handler = False
 
 
 def _called_by_script() -> bool:
-    caller = sys._getframe(1).f_back
+    """A pool starts its thread for whoever submits a task, whatever function that task runs."""
+    callers = frames.walk(sys._getframe(1).f_back)
+    caller = next((f for f in callers if not f.f_code.co_filename.endswith(_POOL_FILES)), None)
     return caller is not None and source.is_scripts(caller)
 
 

@@ -10,6 +10,7 @@ from time import monotonic, sleep
 from typing import Any, Iterable
 
 from . import frames, libc, open_files
+from .files import real_open
 
 MAX_GRACE_S = 330.0  # longer than any grace that a sidecar gives
 QUICK_EXIT_S = 0.3
@@ -18,7 +19,7 @@ KILLED_EXIT_CODE = 128 + signal.SIGKILL
 
 def _read(path: str) -> str:
     try:
-        with open(f"/proc/{path}", "rb", buffering=0) as file:
+        with real_open(f"/proc/{path}", "rb", buffering=0) as file:
             return file.read(8192).decode(errors="replace")
     except OSError:
         return ""
@@ -105,7 +106,7 @@ class TrainerShutdown:
         if os.path.basename(request["termination_log"]) == "termination-log":
             with contextlib.suppress(OSError):
                 flags = os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW | os.O_NONBLOCK
-                with open(os.open(request["termination_log"], flags), "wb") as file:
+                with real_open(os.open(request["termination_log"], flags), "wb") as file:
                     file.write(request["verdict"].encode())
         self._began = monotonic()
         self._handles_sigterm = trains and callable(signal.getsignal(signal.SIGTERM))

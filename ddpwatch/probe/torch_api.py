@@ -16,6 +16,7 @@ from types import FrameType
 from typing import Any, Callable, Iterable
 
 from . import frames as stacks
+from .files import real_open
 
 NEWEST_TESTED = (2, 16)
 # Backends with a recorder and dump function of their own. From 2.15 torch's hook records gloo.
@@ -43,7 +44,7 @@ def imported() -> bool:
 
 
 def is_torchrun() -> bool:
-    with open("/proc/self/cmdline", "rb") as file:
+    with real_open("/proc/self/cmdline", "rb") as file:
         words = file.read(4096).split(b"\0")[1:]
     program = next((word for word in words if not word.startswith(b"-")), b"")
     return os.path.basename(program) in _LAUNCHERS

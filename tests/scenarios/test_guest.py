@@ -93,3 +93,28 @@ def test_ranks_that_a_script_forks_itself_are_still_watched(launch):
             multiprocessing.get_context("fork").Process(target=main, args=[rank]).start()
     """
     assert blame(ended(launch.run(script), 124)) == ("deadlock", "collective_mismatch", [1])
+
+
+def test_a_mocked_open_does_not_blind_the_probe(launch):
+    script = """
+        import os, time, ddpwatch, torch
+        from unittest import mock
+        with mock.patch("builtins.open", mock.mock_open(read_data="lr: 0.1")) as opener:
+            while not os.path.exists("seen"):
+                ddpwatch.heartbeat()
+                with ddpwatch.pause():
+                    time.sleep(0.5)
+        assert not opener.called
+    """
+    run = launch.warm(script)
+    run.await_event("job_paused")
+    (launch.folder / "seen").touch()
+    assert not run.finish(0).events("probe_error")
+
+
+def test_a_secret_variable_that_an_error_quotes_reaches_no_file(launch):
+    script = "import os, torch\nraise ValueError(f'{os.environ[\"COMET_KEY\"]} was refused')"
+    run = launch.warm(script, env={"COMET_KEY": "Zx81hunter2"}).finish(1)
+    assert "*** was refused" in run.events("rank_crashed")[0]["message"]
+    files = (path for path in (launch.folder / "ddpwatch-runs").rglob("*") if path.is_file())
+    assert [path for path in files if b"hunter2" in path.read_bytes()] == []

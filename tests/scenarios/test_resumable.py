@@ -253,7 +253,9 @@ for step in range(30):
 }
 
 
-@pytest.mark.parametrize("reason", REFUSED, ids=["optimizer", "schedule", "value", "next", "sharding"])
+@pytest.mark.parametrize(
+    "reason", REFUSED, ids=["optimizer", "schedule", "value", "next", "sharding"]
+)
 def test_what_cannot_be_served_is_refused_by_all_ranks_and_the_job_goes_on(launch, reason):
     source = script(REFUSED[reason] + "assert not faults.report().get('whole')")
     run = start(launch, source, faults="nothing:0@999", ranks=2).finish(0)

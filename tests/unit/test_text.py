@@ -18,6 +18,11 @@ from ddpwatch.probe.recorder import spans
         "GET /x?password=hunter2&y=1",
         "Authorization: Bearer hunter2hunter2",
         "failed: upload --api-key hunter2",
+        "can't log in with password: hunter2",
+        "sent X-Api-Key: hunter2 and got 401",
+        "Authorization: Token hunter2",
+        "{'Authorization': 'Token hunter2'}",
+        "python eval.py --openai-key hunter2 --comet_key=hunter2",
         "bad credentials hf_hunter2hunter2hunter2",
     ],
 )
@@ -26,7 +31,16 @@ def test_secrets_are_masked(secret):
 
 
 @pytest.mark.parametrize(
-    "plain", ["tokenizer = load('gpt2')", "max_tokens=512", "pad_token_id=0", "key = k @ q"]
+    "plain",
+    [
+        "tokenizer = load('gpt2')",
+        "max_tokens=512",
+        "pad_token_id=0",
+        "key = k @ q",
+        "def login(token: str, secret: None):",
+        "InvalidTokenError: it has expired",
+        "prepare.py --text-key body",
+    ],
 )
 def test_ordinary_code_is_not(plain):
     assert text.redact(plain) == plain
@@ -51,6 +65,21 @@ def test_command_lines():
         "--tokenizer",
         "gpt2",
     )
+
+
+def test_a_key_in_a_command_is_masked_unless_it_names_a_field():
+    words = ["--openai-key", "a", "--comet_key=b", "--label_key=c", "--sort-key", "d"]
+    assert text.redact_command(words) == ("--openai-key", "***", "--comet_key=***", *words[3:])
+
+
+def test_the_values_of_secret_variables_are_found():
+    secret = {
+        "HF_TOKEN": "hunter2hunter2",
+        "COMET_KEY": "Zx81-abcd",
+        "DB_PASSWORD": "correct horse",
+    }
+    plain = {"HF_TOKEN_PATH": "/home/token", "TOKENIZERS_PARALLELISM": "false", "USER": "hunter2x"}
+    assert text.secrets_in(secret | plain) == set(secret.values())
 
 
 @given(st.binary())

@@ -90,7 +90,10 @@ class Identity:
         script, arguments = os.path.basename(sys.argv[0]), script_arguments(restart_args)
         self.call = call
         key = {
-            "folder": [reads.first_folder, os.path.normpath(os.path.join(reads.first_folder, sys.argv[0]))],
+            "folder": [
+                reads.first_folder,
+                os.path.normpath(os.path.join(reads.first_folder, sys.argv[0])),
+            ],
             "arguments": arguments,
             "world": world,
             "task": [[os.environ.get(name) for name in _TASKS], trial() if world == 1 else None],

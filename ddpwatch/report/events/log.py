@@ -83,7 +83,7 @@ class EventLog:
     """Any thread may call `emit`, which never blocks on I/O. All sinks get events in one order."""
 
     def __init__(self, folder: Path, identity: RunIdentity, settings: Settings) -> None:
-        text.keep_secret(settings.secrets)
+        text.keep_secret(settings.secrets | text.secrets_in(os.environ))
         log_format = settings.log_format
         self.identity = identity
         self.shares_stderr = True  # with the ranks
