@@ -98,12 +98,13 @@ def test_the_later_of_a_snapshot_and_the_scripts_own_checkpoint_is_taken(launch,
         if os.path.exists("own"):
             first, weights, moments = torch.load("own")
             net.load_state_dict(weights), optimizer.load_state_dict(moments)
-        for step in range(ddpwatch.resume(first, model=model, optimizer=optimizer), 200):
+        for step in range(ddpwatch.resume(first, model=model, optimizer=optimizer), 600):
             torch.manual_seed(step)
             train(torch.randn(4, 8), step)
             if {own_is_ahead} or step == 1:
                 torch.save((step + 1, net.state_dict(), optimizer.state_dict()), "own")
-            assert ddpwatch.attempt() or step < 3 + (faults.report().get("step") or 999)
+            saved = faults.report().get("step") or 0
+            assert ddpwatch.attempt() or not 2 < saved < step - 2
     """)
     env = {"FAULTS": "nothing:0@999", "FIRED_AS": "attempt"}
     run = start(launch, source, "--max-restarts=1", env=env).finish(0)

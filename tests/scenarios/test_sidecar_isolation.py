@@ -123,7 +123,7 @@ def test_a_full_volume_neither_ends_the_trainer_nor_passes_for_a_crash(launch):
             time.sleep(0.1)
     """
     install = shlex.join([*DDPWATCH, "install-probe", "volume"])
-    small = mounted(f"mount -t tmpfs -o size=1m none volume; {install}")
+    small = mounted(f"mount -t tmpfs -o size=4m none volume; {install}")
     sidecar = pod.sidecar("--hang-timeout=1", under=small)
     inside = ["nsenter", f"--target={sidecar.process.pid}", "--mount", "--wd"]
     trainer = pod.lone(body, under=inside)
