@@ -3,9 +3,20 @@
 from dataclasses import replace
 
 from ddpwatch import text
-from ddpwatch.diagnose import children
+from ddpwatch.diagnose import children, phases
+from ddpwatch.diagnose.verdicts import headline
 from ddpwatch.diagnose.waits import Ranks
-from ddpwatch.model import Awaited, Cause, Child, RankSample, State, Tier, Verdict, WaitKind
+from ddpwatch.model import (
+    Awaited,
+    Cause,
+    Child,
+    DeadThread,
+    RankSample,
+    State,
+    Tier,
+    Verdict,
+    WaitKind,
+)
 
 _PAUSE = " If the wait is meant, wrap it in ddpwatch.pause()."
 _SPAWN = (
@@ -23,6 +34,10 @@ COPIED_LOCK_ADVICE = (
 DEATH_ADVICE = (
     "find out why it ended: see its output, and dmesg for the OOM killer. Wait with a timeout, or"
     " use ProcessPoolExecutor, which raises when a worker dies."
+)
+DEAD_THREAD_ADVICE = (
+    "the exception is the cause; the hang only hides it. Fix it, and have the thread hand any"
+    " exception to whoever waits for it, as ThreadPoolExecutor does."
 )
 _EMPTY_LOADER_ADVICE = (
     "this rank's share of the dataset is empty, or smaller than one batch that drop_last=True then"
@@ -145,6 +160,15 @@ def subject(awaited: Awaited) -> str:
     return what + named + mount
 
 
+def death(thread: DeadThread) -> str:
+    """The words that follow a wait's subject."""
+    frame = phases.users_frame(thread.failure.frames)
+    place = f" at {_shown(frame.file.rpartition('/')[2])}:{frame.line}" if frame else ""
+    return (
+        f"; the thread {_shown(thread.name)} used it, and died of {headline(thread.failure)}{place}"
+    )
+
+
 def label(child: Child) -> str:
     return f"pid {child.pid}" + (f", {_shown(child.name)}" if not child.threads else "")
 
@@ -179,6 +203,8 @@ def _most_telling(candidates: list[Child]) -> Child | None:
 def _follow(awaited: Awaited, rank: RankSample, depth: int) -> tuple[str, str]:
     """The wait in words, through any children that it leads to; and the advice for its end."""
     words, advice = subject(awaited), _WORDS[awaited.kind][2]
+    if awaited.dead_thread:
+        return words + death(awaited.dead_thread), DEAD_THREAD_ADVICE
     child = _most_telling([each for each in rank.children if each.pid in awaited.pids])
     if child is None or depth == _MAX_DEPTH:
         return words, advice

@@ -3,7 +3,16 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from ddpwatch.diagnose import child_deadlocks, deadlocks, node_summary, phases, startup, waits, work
+from ddpwatch.diagnose import (
+    child_deadlocks,
+    dead_threads,
+    deadlocks,
+    node_summary,
+    phases,
+    startup,
+    waits,
+    work,
+)
 from ddpwatch.diagnose.holdouts import ELSEWHERE, diagnose_holdouts, works
 from ddpwatch.diagnose.verdicts import are, has_failed, ordered, place, with_clocks
 from ddpwatch.diagnose.waits import Ranks, Wait
@@ -99,6 +108,11 @@ def _never_returns(ranks: Ranks, joined: list[Wait], inside: str) -> Verdict:
         advice = "look at the other nodes' logs, or check that every rank was started."
         unseen = f"{are(absent)} not among this node's processes"
         return replace(_silent(Cause.HOLDOUT_UNSEEN, summary, advice), unseen=unseen)
+    if unread := [number for number, rank in ranks.items() if phases.waits_unread(rank)]:
+        hidden = f"{are(unread)} waiting for a GPU with the GIL held, which hides what was called"
+        summary = f"{inside}; {hidden}" if joined[0].recorded else hidden
+        advice = "compare the ranks' stacks, to see whether they have made the same calls."
+        return _silent(Cause.UNRECORDED_WAIT, summary, advice)
     if not all(wait.recorded for wait in joined):
         advice = (
             "an isend or irecv without a partner, a store key that nobody sets, or NCCL failing to"
@@ -164,9 +178,9 @@ def _at_startup(ranks: Ranks) -> Finding | None:
 
 
 def _on_children(ranks: Ranks, stall: Finding, watched: Collection[int]) -> Finding | None:
-    """The proof, if there is one, that a holdout waits in vain for its own children."""
-    proof = stall.verdict.tier is not Tier.WORKING and child_deadlocks.find(ranks, watched)
-    if not proof:
+    """The proof, if there is one, that a holdout waits in vain for its own children or threads."""
+    proof = child_deadlocks.find(ranks, watched) or dead_threads.find(ranks, watched)
+    if not proof or stall.verdict.tier is Tier.WORKING:
         return None
     direct = [wait for wait in stall.waits if wait.holdouts & set(proof.culprits)]
     verdict = _with_waiters(proof, stall.waits, direct)

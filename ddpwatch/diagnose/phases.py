@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Sequence
 from functools import lru_cache
 
+from ddpwatch.diagnose import gpu_waits
 from ddpwatch.model import Failure, Frame, Phase, RankSample, Thread, Where
 
 _INSTALLED = re.compile(r"/(site|dist)-packages/")
@@ -27,11 +28,9 @@ _DISTRIBUTED = re.compile(
 )
 _DEBUGGER_STOPS = {"interaction", "cmdloop", "_cmdloop", "do_wait_suspend", "_do_wait_suspend"}
 _DEBUGGER_FILE = re.compile(r"(pdb|bdb|pudb|debugger|pydevd)\w*(\.py|/)")
-_SYNCHRONISING = {"item", "cpu", "tolist", "nonzero", "replay"}
+_SYNCHRONISING = {"item", "cpu", "tolist", "nonzero", "replay", "to"}
 _SYNCHRONISING |= {"synchronize", "_cuda_synchronize", "_cuda_emptyCache"}
-_CUDA_NATIVE = re.compile(
-    r"^cu(da)?[A-Z]|^cudnn|^cublas|^p?nccl[A-Z]|^hip[A-Zb]|^hsa_|^rocblas|^miopen"
-)
+_CONVERSIONS = ("float", "int", "bool")
 _STORE_WAIT = re.compile(r"store\w*\.get\(", re.I)
 
 
@@ -121,15 +120,20 @@ def _in_optimizer(frames: Sequence[Frame]) -> bool:
     )
 
 
-def _device_phase(thread: Thread) -> Phase | None:
+def _device_call(rank: RankSample) -> Phase | None:
+    """The wait for a GPU that the rank's own line or native frames show, if they show one."""
+    thread = acting(rank)[0]
+    native = gpu_waits.native_evidence(thread)
+    if thread is None or native is False:
+        return None
     name, code = callee(thread), source(thread)
     to_device = name in ("cuda", "to", "copy_") and "cpu" not in code.rpartition(f".{name}(")[2]
     made_there = name in ("tensor", "as_tensor") and "device" in code
-    if thread.native and not any(_CUDA_NATIVE.search(function) for function in thread.native):
-        return None
     if to_device or made_there or any("HtoD" in function for function in thread.native):
         return Phase.HOST_TO_DEVICE
-    return Phase.DEVICE if thread.native or name in _SYNCHRONISING or name == "to" else None
+    # Only for a tensor on a GPU can these take a second.
+    converts = (thread.tests_truth or name in _CONVERSIONS) and gpu_waits.spins(rank, thread)
+    return Phase.DEVICE if native or converts or name in _SYNCHRONISING else None
 
 
 def phase_key(rank: RankSample) -> object:
@@ -138,12 +142,14 @@ def phase_key(rank: RankSample) -> object:
     Stacks are compared by identity. In a large job equal stacks are one object; others just miss.
     """
     stacks = [
-        (id(t.frames), t.training, t.foreign, t.stale, t.call, t.native) for t in rank.threads
+        (id(t.frames), t.training, t.foreign, t.stale, t.call, t.tests_truth, t.native)
+        for t in rank.threads
     ]
     children = [(id(t.frames), t.stale) for child in rank.children for t in child.threads]
     begun = bool(rank.steps), bool(rank.collectives or rank.heartbeats)
     ended = rank.alive, rank.ended_s is None, rank.has_more_to_do, id(rank.failure)
-    return *stacks, *children, rank.cuda, rank.distributed, begun, ended
+    spins = gpu_waits.spins(rank, None), rank.waiting_s is None, gpu_waits.spins_unread(rank, None)
+    return *stacks, *children, rank.cuda, rank.distributed, begun, ended, spins
 
 
 def phase(rank: RankSample) -> Phase:
@@ -155,14 +161,17 @@ def phase(rank: RankSample) -> Phase:
     destroying = _frame_index(frames, c10d, "destroy_process_group") is not None
     if rank.ended_s is not None or (destroying and not rank.has_more_to_do):
         return Phase.EXIT
+    on_operation = gpu_waits.spins_on_operation(rank, thread)
+    spins = on_operation or gpu_waits.spins_unread(rank, thread)
     if thread is None or not frames:
-        return Phase.UNKNOWN
-    if any(_COMPILER.search(frame.file) for frame in frames):
+        return Phase.DEVICE if spins else Phase.UNKNOWN
+    # A compiler's frames also lie under the launches of its kernels.
+    if not on_operation and any(_COMPILER.search(frame.file) for frame in frames):
         return Phase.COMPILE
     if in_collective(rank):
         return Phase.COLLECTIVE
-    if rank.cuda and not in_engine(frames) and (device := _device_phase(thread)):
-        return device
+    if rank.cuda and not in_engine(frames) and ((device := _device_call(rank)) or spins):
+        return device or Phase.DEVICE
     if any(in_engine([frame]) for frame in frames):
         return Phase.BACKWARD
     if _in_optimizer(frames):
@@ -172,6 +181,17 @@ def phase(rank: RankSample) -> Phase:
     if _frame_index(frames, "/torch/nn/modules/module.py", "_call_impl") is not None:
         return Phase.FORWARD
     return Phase.SCRIPT if rank.steps or rank.collectives or rank.heartbeats else Phase.STARTUP
+
+
+def only_seems_to_wait(rank: RankSample) -> bool:
+    """Whether only its behaviour says that it waits for its GPU. A long native call looks alike."""
+    return rank.phase is Phase.DEVICE and _device_call(rank) is None
+
+
+def waits_unread(rank: RankSample) -> bool:
+    """Whether it waits for its GPU with the GIL held, and its operations could not be read."""
+    on_device = rank.phase in (Phase.DEVICE, Phase.HOST_TO_DEVICE)
+    return on_device and rank.distributed and gpu_waits.spins_unread(rank, None)
 
 
 def in_distributed(thread: Thread) -> bool:

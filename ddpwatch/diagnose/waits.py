@@ -92,14 +92,16 @@ def _set_holdouts(wait: Wait, joined: Mapping[int, bool | None], ranks: Ranks) -
     missing = {rank for rank, has in joined.items() if has is False}
     unknown = {rank for rank, has in joined.items() if has is None}
     wait.absent = unknown - ranks.keys()
-    unknown -= wait.absent
+    # A victim's launch queue fills, and it then holds the GIL. That is no sign of guilt.
+    unread = {rank for rank in unknown - wait.absent if phases.waits_unread(ranks[rank])}
+    unknown -= wait.absent | unread
     frozen = {rank for rank in unknown if ranks[rank].state is State.STOPPED}
     # A rank that can't be asked may be a waiter too, so it is blamed only if nobody else is.
     gone = {rank for rank in unknown if ranks[rank].state is State.EXITED}
     waiting_phases = (Phase.COLLECTIVE, *work.DEVICE_PHASES)
     away = {rank for rank in unknown - gone if ranks[rank].phase not in waiting_phases}
     wait.holdouts = missing | frozen or gone or away or unknown
-    wait.certain = bool(missing or gone) or not (unknown or wait.absent)
+    wait.certain = bool(missing or gone) or not (unknown or unread or wait.absent)
 
 
 def _collectives(ranks: Ranks) -> Iterable[Wait]:
@@ -169,7 +171,7 @@ def _transfers_of(rank: RankSample) -> list[_Transfer]:
 
 def _hides_transfers(rank: RankSample, name: str | None) -> bool:
     """Whether the rank may have posted a send or recv in that group that its sample lacks."""
-    if not rank.fresh or (rank.waiting_s is not None and rank.groups is None):
+    if not rank.is_readable or (rank.waiting_s is not None and rank.groups is None):
         return True
     own = [group for group in rank.groups or () if group.name == name]
     unlisted = rank.waiting_s is not None and any(group.ops is None for group in own)
@@ -262,7 +264,7 @@ def _unrecorded(ranks: Ranks, waiters: set[int]) -> Iterable[Wait]:
 
     def waits(rank: RankSample) -> bool:
         if not rank.distributed or not rank.fresh or not work.stands_still(rank):
-            return False
+            return phases.waits_unread(rank)
         unseen = (
             rank.collectives is None
             or bool(rank.unread)
@@ -274,7 +276,7 @@ def _unrecorded(ranks: Ranks, waiters: set[int]) -> Iterable[Wait]:
     found = {n for n, rank in ranks.items() if n not in waiters and waits(rank)}
     if away and (waiters or found):
         # Graph replays and libraries such as DeepEP wait for peers in kernels of their own.
-        on_device = (n for n, r in ranks.items() if r.cuda and r.distributed and r.fresh)
+        on_device = (n for n, r in ranks.items() if r.cuda and r.distributed)
         found |= {n for n in on_device if n not in waiters and work.blocked(ranks[n])}
     if found and len(ranks) > 1:
         peers = peers_of(ranks, (ranks[n] for n in found))

@@ -106,7 +106,7 @@ def doing(rank: RankSample) -> str | None:
 def blocked(rank: RankSample) -> bool:
     """Whether the rank can do nothing until an operation ends. Having one pending is not enough."""
     activity = rank.activity
-    if not rank.fresh or activity is None or not stands_still(rank):
+    if not rank.is_readable or activity is None or not stands_still(rank):
         return False
     if transfers(rank) or activity.gpu_computing or _threads_compute(rank):
         return False

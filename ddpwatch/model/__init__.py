@@ -26,6 +26,7 @@ from ddpwatch.model.messages import (
     Worker,
 )
 from ddpwatch.model.ranks import (
+    NAMELESS,
     Activity,
     Call,
     Child,
@@ -62,5 +63,5 @@ from ddpwatch.model.verdicts import (
     Verdict,
     Where,
 )
-from ddpwatch.model.waits import Awaited, InitArgs, WaitKind
+from ddpwatch.model.waits import Awaited, DeadThread, InitArgs, WaitKind
 from ddpwatch.model.weights import Fingerprint, Ruin, SharedReport, Unsynced, WeightReport

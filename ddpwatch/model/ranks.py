@@ -7,6 +7,8 @@ from ddpwatch.model.base import StrEnum
 from ddpwatch.model.failures import Failure, Frame
 from ddpwatch.model.waits import Awaited, Idle, InitArgs
 
+NAMELESS = "(unnamed)"  # how a native frame with no symbol begins; its library may follow
+
 
 class State(StrEnum):
     RUNNING = "running"
@@ -42,6 +44,7 @@ class Thread:
     foreign: bool = False  # started by native code, as autograd's threads are
     stale: bool = False  # the last stack seen of a rank that has none now; not evidence
     call: str | None = None  # source of the expression that the innermost frame is evaluating
+    tests_truth: bool = False  # that frame asks whether a value is true, as in `if tensor:`
     native: tuple[str, ...] = ()  # native functions inside the innermost frame, innermost first
     cpu: float | None = None  # cores
     woke: bool | None = None
@@ -49,7 +52,9 @@ class Thread:
     awaits_work: bool = False  # it is in `wait()` on a Work of torch.distributed
     awaits_tasks: bool = False  # it collects the results of a pool that has unfinished tasks
     awaits_process: bool = False  # it waits on a lock or a queue that another process can release
-    started_by_script: bool = False
+    started_by_script: bool = False  # or by an installed trainer; or it may run the script's task
+    started_by_library: bool = False  # if neither is set, its start was not seen
+    joined_at_exit: bool = False  # it is no daemon
     catches: bool = False  # a group has a short timeout, and this thread would survive it
     idle: Idle | None = None  # it waits for work, and no other thread of its process is at any
 
@@ -70,6 +75,7 @@ class Child:
     alarm: bool = False  # a timer's signal may be due
     handles_signals: bool = False  # it has a handler for a signal that another process may send
     exit_code: int | None = None  # negative for a signal
+    of_library: bool = False  # a library started it for its own ends, as a logger does its service
 
     @property
     def is_loader_worker(self) -> bool:
@@ -235,6 +241,11 @@ class RankSample:
     @property
     def alive(self) -> bool:
         return self.state not in (State.EXITED, State.UNREACHABLE)
+
+    @property
+    def is_readable(self) -> bool:
+        """Whether its operations are known, from its probe or else from torch's own server."""
+        return self.fresh or self.groups is not None
 
     @property
     def training_thread(self) -> Thread | None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ddpwatch.model.base import StrEnum
+from ddpwatch.model.failures import Failure
 
 
 class WaitKind(StrEnum):
@@ -38,6 +39,15 @@ class Idle(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
+class DeadThread:
+    """A thread that used what is waited for, and has died of an exception."""
+
+    name: str
+    failure: Failure
+    alone: bool = False  # no other live thread uses it
+
+
+@dataclass(frozen=True, slots=True)
 class Awaited:
     kind: WaitKind
     name: str = ""  # the prompt, path, address, variable, or a loader's settings
@@ -45,6 +55,7 @@ class Awaited:
     pids: tuple[int, ...] = ()  # the processes that are waited for, or that hold the file lock
     certain: bool = False  # it has no timeout, and only `pids` can end it
     helpers: tuple[int, ...] = ()  # the pool's own threads, all of which wait for its workers
+    dead_thread: DeadThread | None = None
 
 
 @dataclass(frozen=True, slots=True)

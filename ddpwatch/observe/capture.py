@@ -30,7 +30,7 @@ def capture(
     """Adds stacks and children to `ranks`. `final`, just before a kill, allows risky methods."""
     number = observer.ask(DetailLevel.OPS, capture=True, final=final)
     proc = observer.heartbeats.proc
-    descendants, _ = observer.descendants()
+    descendants = observer.descendants().descendants
     stats = {pid: proc.stat(pid) for pids in descendants.values() for pid in pids}
     children = {pid: s for pid, s in stats.items() if s and s.state is not State.EXITED}
     pythons = {pid for pid in children if proc.is_python(pid)}

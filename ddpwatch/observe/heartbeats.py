@@ -6,9 +6,11 @@ import itertools
 import os
 import re
 import shutil
+import socket
 import stat
 import tempfile
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -60,6 +62,8 @@ class Heartbeat:
     joining: str = ""  # equal in processes that wait at one store for their first group
     unread: tuple[str, ...] = ()
     threads_cut: bool = False
+    libraries_children: tuple[int, ...] = ()  # with their descendants, these are not the script's
+    fork_server: int | None = None
     alarm: bool = False
     in_loop: bool = False
     exit_handler: bool = False
@@ -139,19 +143,25 @@ def _free_bytes(folder: Path | str) -> int:
         return 0
 
 
+def validate_spans(spans: Sequence[tuple[int, int, int]]) -> None:
+    """Rejects groups whose members could exhaust our memory."""
+    if not all(0 <= n <= MAX_RANKS for span in spans for n in span) or not all(s[2] for s in spans):
+        raise ValueError("a rank is out of range")
+    if sum(len(range(*span)) for span in spans) > 8 * MAX_RANKS:
+        raise ValueError("its groups are too large")
+
+
 def _validate(beat: Heartbeat) -> None:
     """Rejects impossible numbers, which could exhaust our memory or corrupt the ages we compute."""
     spans = [span for group in beat.groups or () for span in group.spans]
     spans += beat.call.spans if beat.call else ()
     spans += [s for f in beat.weights.fingerprints for s in f.members] if beat.weights else ()
+    validate_spans(spans)
     ranks = [beat.rank, beat.world, beat.env_rank, beat.env_local_rank, beat.spawn_index]
     ranks.append(beat.task)
     ranks += (beat.init.rank, beat.init.size) if beat.init else ()
-    numbers = [*(n or 0 for n in ranks), *(n for span in spans for n in span)]
-    if not all(0 <= n <= MAX_RANKS for n in numbers) or not all(step for _, _, step in spans):
+    if not all(0 <= (number or 0) <= MAX_RANKS for number in ranks):
         raise ValueError("a rank is out of range")
-    if sum(len(range(*span)) for span in spans) > 8 * MAX_RANKS:
-        raise ValueError("its groups are too large")
     if not all(abs(n) < 1 << 62 for n in (beat.steps, beat.samples, beat.collectives or 0)):
         raise ValueError("a counter is out of range")
     if beat.at > time.monotonic() + 1:
@@ -281,7 +291,18 @@ class Heartbeats:
             os.close(descriptor)
         raise ValueError("it is not a plain file")
 
-    def _read(self, name: str, limit: int = MAX_BEAT_BYTES) -> bytes:
+    def connect(self, client: socket.socket, name: str) -> None:
+        """Connects to a rank's Unix socket, but not through a link, which could lead to any."""
+        descriptor = os.open(f"{self._beats}/{name}", os.O_PATH | os.O_NOFOLLOW)
+        try:
+            status = os.fstat(descriptor)
+            if not stat.S_ISSOCK(status.st_mode) or status.st_nlink > 1:
+                raise ValueError("it is not a socket")
+            client.connect(f"/proc/self/fd/{descriptor}")
+        finally:
+            os.close(descriptor)
+
+    def read_file(self, name: str, limit: int = MAX_BEAT_BYTES) -> bytes:
         descriptor = self.open(name)
         try:
             if (size := os.fstat(descriptor).st_size) > limit:
@@ -292,7 +313,7 @@ class Heartbeats:
 
     def load(self, sender: ProcessId) -> Heartbeat:
         """Raises OSError if there is no report, and ValueError if it is corrupt."""
-        beat = decode(self._read(f"{sender}.beat"), Heartbeat)
+        beat = decode(self.read_file(f"{sender}.beat"), Heartbeat)
         _validate(beat)
         return beat
 
@@ -305,7 +326,7 @@ class Heartbeats:
     def faulthandler_dump(self, sender: ProcessId) -> str | None:
         """What faulthandler wrote; None if the process never set it up."""
         try:
-            return self._read(f"{sender}.stack", 2 << 20).decode(errors="replace")
+            return self.read_file(f"{sender}.stack", 2 << 20).decode(errors="replace")
         except (OSError, ValueError):
             return None
 
@@ -314,6 +335,6 @@ class Heartbeats:
         return os.path.lexists(f"{self._beats}/{sender}.alarm") or self.is_full()
 
     def forget(self, sender: ProcessId) -> None:
-        for suffix in ("beat", "stack", "tmp", "lock", "proc", "alarm"):
+        for suffix in ("beat", "stack", "tmp", "lock", "proc", "alarm", "socket", "groups"):
             with contextlib.suppress(OSError):
                 os.unlink(f"{self._beats}/{sender}.{suffix}")

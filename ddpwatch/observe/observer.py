@@ -12,6 +12,7 @@ from ddpwatch.observe.activity import ActivityMeter
 from ddpwatch.observe.heartbeats import Heartbeat, Heartbeats
 from ddpwatch.observe.process_table import ProcessTable
 from ddpwatch.observe.rank_assignment import Process
+from ddpwatch.observe.served_recorder import ServedRecorder
 from ddpwatch.observe.spy_cache import SpyCache
 from ddpwatch.observe.wait_reader import Family, WaitReader
 
@@ -34,7 +35,9 @@ class Observer:
         self._meters: dict[int, ActivityMeter] = {}
         self._spies: dict[tuple[int, bool], SpyCache] = {}
         self._waits: dict[int, WaitReader] = {}
-        self._family = Family({}, [])  # as of the last reading
+        self._served: dict[int, ServedRecorder] = {}
+        self._loaded_gpus: set[int] = set()  # those that have shown some load
+        self._family = Family({}, [], {})  # as of the last reading
         self._level, self._captures = DetailLevel.STATUS, 0
         self._detailed_since = self._next_reading = 0.0
         if stacks.py_spy() is None:
@@ -45,7 +48,7 @@ class Observer:
     ) -> int:
         """Tell the probes what to report. Returns the number of the latest capture."""
         if not self._level:
-            self._meters, self._spies, self._waits = {}, {}, {}
+            self._meters, self._spies, self._waits, self._served = {}, {}, {}, {}
             self._detailed_since = self._next_reading = time.monotonic()
         self._level = level
         self._captures += capture
@@ -56,6 +59,9 @@ class Observer:
     def sample(self, workers: Sequence[Worker], gpus: Sequence[GpuSample]) -> list[RankSample]:
         now = time.monotonic()
         self.process_table.update(now, workers, full=False)
+        # Under WSL a GPU's load can read 0 for ever, so 0 counts only once it has read more.
+        self._loaded_gpus.update(g.index for g in gpus if g.utilization or g.memory_utilization)
+        gpus = [gpu for gpu in gpus if gpu.index in self._loaded_gpus]
         if self._level and now >= self._next_reading:
             self._next_reading = now + (0.2 if now - self._detailed_since < 5 else 0.9)
             self._read_meters(now)
@@ -85,14 +91,14 @@ class Observer:
             while above in parents and above not in descendants:
                 above = parents[above]
             descendants.get(above, unowned).append(pid)
-        return Family(descendants, unowned)
+        return Family(descendants, unowned, parents)
 
     def _read_meters(self, now: float) -> None:
         read_at = self._proc.read_at(now)
         if read_at is None:
             self._meters = {}
             return
-        descendants, unowned = self._family = self.descendants()
+        descendants, unowned, _ = self._family = self.descendants()
         tids = {p.pid: p.beat.probe_tid for p in self.process_table.processes.values() if p.beat}
         moved = sockets.socket_bytes(next((beat.store_port for beat in self.beats()), None))
         for process in self.process_table.ranks.values():
@@ -167,6 +173,11 @@ class Observer:
             threads = spy.dump.threads if spy.dump else ()
             if spy.runs_python and not stopped and sample.ended_s is None:
                 sample = replace(sample, reporting=False, still_s=None)  # the probe has failed
+        if sample.fresh or stopped or not sample.reporting or sample.ended_s is not None:
+            self._served.pop(pid, None)
+        else:
+            served = self._served.setdefault(pid, ServedRecorder(self.heartbeats, process.identity))
+            sample = served.add_to(now, sample)
         meter = self._meters.get(pid)
         activity, threads = meter.rates(threads) if meter else (None, threads)
         # Any kernel launch can block behind a wedged GPU, and only native frames show that.
@@ -176,13 +187,19 @@ class Observer:
         if native and native.dump:
             threads = stacks.with_native(threads, native.dump)
         activity = activity and _with_gpu(activity, sample, gpus)
-        return self._add_wait(now, replace(sample, threads=threads, activity=activity), pid)
+        return self._add_wait(now, replace(sample, threads=threads, activity=activity), process)
 
-    def _add_wait(self, now: float, sample: RankSample, pid: int) -> RankSample:
+    def _add_wait(self, now: float, sample: RankSample, process: Process) -> RankSample:
         if not self._proc.local or (_in_distributed(sample) and not sample.init):
             return sample
+        pid, beat = process.pid, process.beat
         reader = self._waits.setdefault(pid, WaitReader(pid, self.heartbeats.has_alarm))
-        return reader.add_to(now, sample, self._family)
+        sample = reader.add_to(now, sample, self._family)
+        if beat is None or not sample.children:
+            return sample
+        services = {beat.fork_server, *self._family.with_descendants(beat.libraries_children)}
+        children = (replace(child, of_library=child.pid in services) for child in sample.children)
+        return replace(sample, children=tuple(children))
 
 
 def _in_distributed(sample: RankSample) -> bool:

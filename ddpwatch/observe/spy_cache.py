@@ -15,16 +15,17 @@ class SpyCache:
     def __init__(self, pid: int, *, native: bool) -> None:
         self._pid, self._native = pid, native
         self._task: Future[None] | None = None
-        self._next_at, self._interval_s = 0.0, 1.0
+        self._next_at, self._interval_s = 0.0, 3.0 if native else 1.0
         self.dump: Dump | None = None
         self.runs_python = False  # if so, a silent probe has failed, and is not just starved
 
     def refresh(self, now: float) -> None:
         busy = self._task is not None and not self._task.done()
-        # A native dump pauses the process, so it is taken once.
-        if not busy and now >= self._next_at and not (self._native and self.dump):
+        # A native dump pauses the process, so it is taken only until one has succeeded.
+        enough = self._native and self.dump is not None and bool(self.dump.threads)
+        if not busy and not enough and now >= self._next_at:
             self._next_at = now + self._interval_s
-            self._interval_s = min(10.0, self._interval_s * 1.5)
+            self._interval_s = min(60.0 if self._native else 10.0, self._interval_s * 1.5)
             self._task = background.start(self._take)
 
     def _take(self) -> None:

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
-from ddpwatch.model import HELPER_ENVIRONMENT, Frame, Thread
+from ddpwatch.model import HELPER_ENVIRONMENT, NAMELESS, Frame, Thread
 from ddpwatch.observe.source_lines import with_source
 
 PTRACE_ADVICE = (
@@ -94,7 +94,9 @@ def parse_spy(traces: Sequence[dict[str, Any]], pid: int) -> Dump:
             address = frame["name"].startswith("0x")
             if frame["filename"].endswith((".py", ">")) or not (frame.get("module") or address):
                 frames.append(_frame(frame["filename"], frame["line"], frame["name"]))
-            elif not frames and not address:
+            elif not frames and address:
+                native.append(f"{NAMELESS} in {os.path.basename(frame['filename'])[:80]}")
+            elif not frames:
                 native.append(frame["name"].partition("(")[0][:120] or frame["name"][:120])
         if frames and _PROBE not in frames[-1].file:
             name, tid = trace.get("thread_name"), trace.get("os_thread_id")

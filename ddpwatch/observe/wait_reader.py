@@ -30,6 +30,13 @@ _ON_PROCESSES = (
 class Family(NamedTuple):
     descendants: dict[int, list[int]]  # of each rank, by its pid
     unowned: list[int]  # the job's processes that are under no rank
+    parents: dict[int, int]
+
+    def with_descendants(self, pids: Sequence[int]) -> set[int]:
+        found = set(pids)
+        while more := {pid for pid, parent in self.parents.items() if parent in found} - found:
+            found |= more
+        return found
 
     def besides(self, pid: int) -> list[int]:
         owned = (each for rank, own in self.descendants.items() for each in (rank, *own))

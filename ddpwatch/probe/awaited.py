@@ -11,7 +11,7 @@ import sys
 from types import FrameType
 from typing import Any, Callable, Dict, Optional
 
-from . import files, frames, source, workers
+from . import files, frames, source, variables, workers
 from .empty_loader import LOADER_FILE
 
 MIN_STILL_S = 0.4
@@ -141,7 +141,9 @@ def _in_library(stack: list[FrameType]) -> _Found:
             return workers.loader(stack)
         for file, functions, reader in _LIBRARY_CALLS:
             if code.co_name in functions and code.co_filename.endswith(file):
-                found = reader(frames.scope(frame)) or found
+                scope = variables.of(frame)
+                if waited := reader(scope):
+                    found = {**waited, "id": id(scope.get("self"))}
     return found
 
 
@@ -189,9 +191,9 @@ def _in_builtin(frame: FrameType) -> _Found:
     if type(value).__module__ == "_thread" or (
         method == "acquire" and type(value).__module__ == "multiprocessing.synchronize"
     ):
-        return {"kind": "lock", "name": name}
+        return {"kind": "lock", "name": name, "id": id(value)}
     if type(value).__module__ == "_queue":
-        return {"kind": "queue", "name": name}
+        return {"kind": "queue", "name": name, "id": id(value)}
     if method == "connect" and _socket("connect", value):
         return {"kind": "connect", "name": _address(source.value_in(frame, first))}
     if method in _SOCKET_CALLS and (found := _socket("socket", value)):
@@ -220,6 +222,7 @@ def _polled_file(frame: FrameType) -> _Found:
 
 
 def read(stack: list[FrameType], still_s: float) -> _Found:
+    """The result's `id`, if it has one, is that of the object on which the thread waits."""
     if not stack or "/torch/distributed/" in stack[0].f_code.co_filename:
         return None
     found = _in_library(stack)

@@ -14,7 +14,7 @@ import sys
 import time
 from typing import Any, Callable
 
-from . import files, frames
+from . import files, frames, variables
 from .wrapping import note_calls
 
 MAX_KEPT, MAX_LISTED = 8, 2000
@@ -30,7 +30,7 @@ def _path(target: Any) -> str | None:
         return os.path.abspath(name)
     for frame in frames.walk(sys._getframe()):
         if frame.f_code.co_name == "_atomic_save":  # Lightning's, which saves into memory first
-            return str(frames.scope(frame).get("filepath"))
+            return str(variables.of(frame).get("filepath"))
     return None
 
 

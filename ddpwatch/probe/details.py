@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import signal
+import threading
 from types import FrameType
 from typing import Any, Iterator
 
@@ -19,11 +20,13 @@ def threads(
     known, idents = frames.python_threads(), frames.distinct(current, training)
     timeouts = [group.timeout_s for group in recorder.known.by_name.values() if group.timeout_s]
     short_timeout = min(timeouts, default=DEFAULT_TIMEOUT_S) < DEFAULT_TIMEOUT_S
+    owners = origins.Owners(current.get(training), known.get(training) is threading.main_thread())
     described = []
     for ident in idents[: frames.MAX_THREADS]:
         frame = current[ident]
         thread = frames.thread(known.get(ident), frame, ident == training)
-        thread["started_by_script"] = origins.started_by_script(known.get(ident))
+        is_scripts = owners.is_scripts(known.get(ident), frame)
+        thread.update(started_by_script=is_scripts is True, started_by_library=is_scripts is False)
         thread["awaits_tasks"] = origins.awaits_tasks(known.get(ident))
         if still_s > MIN_STILL_S:
             thread["awaits_process"] = source.awaits_process(frame, thread["call"])
@@ -37,7 +40,12 @@ def threads(
         described.append(thread)
     if idle and training not in current:  # at Python's own prompt
         described.insert(0, {"name": "MainThread", "training": True, "idle": idle})
-    return {"threads": described, "threads_cut": len(idents) > frames.MAX_THREADS}
+    return {
+        "threads": described,
+        "threads_cut": len(idents) > frames.MAX_THREADS,
+        "libraries_children": owners.libraries_children(),
+        "fork_server": origins.fork_server(),
+    }
 
 
 def wait(stack: list[FrameType], still_s: float) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import weakref
 from types import FrameType
 from typing import Any
 
-from . import frames
+from . import frames, variables
 
 LOADER_FILE = "torch/utils/data/dataloader.py"
 MIN_PASSES = 6
@@ -22,7 +22,7 @@ def _iterator(stack: list[FrameType]) -> object:
     """The innermost DataLoader iterator that the stack is in, or None."""
     for frame in stack:
         if frame.f_code.co_filename.endswith(LOADER_FILE):
-            owner = frames.scope(frame).get("self")
+            owner = variables.of(frame).get("self")
             if "_index_sampler" in frames.fields(owner):
                 return owner
     return None
@@ -81,7 +81,7 @@ class EmptyLoaderWatch:
             # A weak reference tells them apart; an id would not, since the next one reuses it.
             new = self._last is None or self._last() is not iterator
             resets = fields.get("_persistent_workers") and any(
-                frame.f_code.co_name == "_reset" and frames.scope(frame).get("first_iter") is False
+                frame.f_code.co_name == "_reset" and variables.of(frame).get("first_iter") is False
                 for frame in stack
             )
             self._passes[id(fields.get("_dataset"))] += new or bool(resets)

@@ -10,7 +10,7 @@ import time
 from types import FrameType
 from typing import Any, Iterable
 
-from . import files, frames, limits
+from . import files, frames, limits, variables
 
 _STARTED = time.time()
 # Functions that load or save, by the end of their file's path, and their argument for the file.
@@ -49,7 +49,7 @@ def _find(errors: Iterable[BaseException], stack: Iterable[FrameType]) -> tuple[
         code = frame.f_code
         for (file, function), argument in _ARGUMENTS.items():
             if code.co_name == function and code.co_filename.endswith(file):
-                path = _path_of(frames.scope(frame).get(argument))
+                path = _path_of(variables.of(frame).get(argument))
                 if path:
                     return path, f"{file}:{function}"
     # A file that was not found is often only a first try, and never why a disk failed.

@@ -16,6 +16,10 @@ _readable: dict[str, bool] = {}
 _loaded: set[str] = set()  # the files that we have put in linecache
 
 
+def is_probes_thread() -> bool:
+    return get_ident() == guarded_thread
+
+
 def call_with_deadline(call: Callable[[], None], timeout_s: float = READ_TIMEOUT_S) -> None:
     """Runs `call` on another thread, which is left behind if it blocks."""
     done = allocate_lock()
@@ -53,7 +57,7 @@ def _is_readable(file: str) -> bool:
 
 def lines(file: str) -> list[str]:
     if file not in linecache.cache:
-        if get_ident() == guarded_thread and not _is_readable(file):
+        if is_probes_thread() and not _is_readable(file):
             return []
         _loaded.add(file)
     return linecache.getlines(file)

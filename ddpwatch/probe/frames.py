@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dis
 import gc
 import itertools
 import operator
@@ -13,11 +14,11 @@ import zlib
 from types import FrameType, ModuleType
 from typing import Any, Iterable, Iterator
 
-from . import files
+from . import files, variables
 
 MAX_FRAMES, MAX_THREADS, MAX_IDENTICAL_STACKS = 200, 256, 4
 OURS = __file__.rpartition("/")[0]
-_CO_OPTIMIZED = 1  # a function's frame, whose variables are not in a dict
+_TRUTH_TEST = re.compile("IF_(TRUE|FALSE)|TO_BOOL|UNARY_NOT")
 _NOT_A_POSITION = re.compile(r"attempt|restart|retr|pid|port|time|seed|fd|^_", re.I)
 
 
@@ -38,19 +39,6 @@ def walk(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
-
-
-def scope(frame: FrameType) -> dict[str, Any]:
-    """Copies the frame's locals. Before Python 3.13 the frame caches a copy too, which is
-    emptied here, since it would keep the script's tensors alive.
-    """
-    kept, code = frame.f_locals, frame.f_code
-    found = dict(kept)
-    unshared = sys.getrefcount(kept) <= 3 and frame.f_trace is None
-    if type(kept) is dict and code.co_flags & _CO_OPTIMIZED and unshared:
-        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
-            kept.pop(name, None)
-    return found
 
 
 def describe(places: Iterable[tuple[FrameType, int]], source: bool) -> list[dict[str, Any]]:
@@ -91,6 +79,12 @@ def expression(frame: FrameType) -> str | None:
     return text(b"".join(lines).decode(errors="replace"), 1000) or None
 
 
+def _tests_truth(frame: FrameType) -> bool:
+    """Whether the frame asks if a value is true. For a tensor on a GPU, that waits for the GPU."""
+    instruction = dis.opname[frame.f_code.co_code[max(frame.f_lasti, 0)]]
+    return bool(_TRUTH_TEST.search(instruction))
+
+
 def python_threads() -> dict[int, threading.Thread]:
     # threading.enumerate() takes a lock that the script's threads take too.
     active = dict(getattr(threading, "_active", {}))
@@ -124,8 +118,10 @@ def thread(known: threading.Thread | None, frame: FrameType, training: bool) -> 
         "tid": known.native_id if known else None,
         "training": training,
         "foreign": known is None,
+        "joined_at_exit": known is not None and not known.daemon,
         "frames": stack(frame, source=True),
         "call": expression(frame),
+        "tests_truth": _tests_truth(frame),
         "timer": _timer_calls(known),
     }
 
@@ -139,7 +135,7 @@ def position(frames: Iterable[FrameType]) -> str:
     numbers = []
     for frame in frames:
         if not frame.f_code.co_filename.startswith(OURS):
-            own = scope(frame)
+            own = variables.of(frame)
             inner = [fields(value) for name, value in own.items() if not name.startswith("_")]
             numbers += [
                 (name, value)

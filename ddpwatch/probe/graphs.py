@@ -1,4 +1,4 @@
-"""CUDA graphs: a replay is progress, and no recorder may query an event during a capture."""
+"""GPU graphs: a replay is progress, and no recorder may query an event during a capture."""
 
 from __future__ import annotations
 
@@ -10,9 +10,11 @@ from typing import Any, Callable
 
 from . import torch_api
 
+CLASSES = (("torch.cuda.graphs", "CUDAGraph"), ("torch.accelerator.graphs", "Graph"))
+
 
 class Graphs:
-    """Wraps CUDAGraph's methods, since torch's own hooks fire only once a capture is live.
+    """Wraps a graph's methods, since torch's own hooks fire only once a capture is live.
     The wrappers run on the script's threads; no capture begins while the recorder holds `lock`.
     """
 
@@ -26,19 +28,31 @@ class Graphs:
     def capturing(self) -> bool:
         return bool(self._began_ns)
 
-    def was_captured(self, created_ns: int) -> bool:
-        return any(began <= created_ns <= ended for began, ended in list(self._captures))
+    @property
+    def captures(self) -> list[tuple[int, int]]:
+        """When the latest captures began and ended, in nanoseconds."""
+        return list(self._captures)
 
-    def install(self, replayed: Callable[[], None]) -> bool:
-        """False if torch has not yet defined CUDAGraph."""
-        graph_class = torch_api.graph_class()
+    def was_captured(self, created_ns: int) -> bool:
+        return any(began <= created_ns <= ended for began, ended in self.captures)
+
+    def install(
+        self,
+        module: str,
+        name: str,
+        replayed: Callable[[], None],
+        before_capture: Callable[[], None],
+    ) -> bool:
+        """False if torch has not yet defined that class."""
+        graph_class = torch_api.graph_class(module, name)
         if graph_class is None:
-            return False
+            return torch_api.is_fully_imported()  # an older torch has no such class
         begin, end, launch = graph_class.capture_begin, graph_class.capture_end, graph_class.replay
 
         def capture_begin(graph: object, *args: Any, **kwargs: Any) -> Any:
             with self.lock:
                 self._began_ns[id(graph)] = time_ns()
+                before_capture()
             try:
                 return begin(graph, *args, **kwargs)
             except BaseException:

@@ -9,7 +9,7 @@ from time import monotonic
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from . import awaited, details, ending, exceptions, files, frames, origins, torch_api
+from . import awaited, dead_threads, details, ending, exceptions, files, frames, origins, torch_api
 from .empty_loader import EmptyLoaderWatch
 from .identity import environment
 from .idle import IdleReader
@@ -177,8 +177,8 @@ class HeartbeatWriter:
         if detail:
             report.update(details.threads(current, training, recorder, report["still_s"], idle))
             if probe.is_rank:
-                frame, final = current.get(training), bool(request.get("final"))
-                report.update(self._rank_details(now, frame, training, detail, final))
+                final = bool(request.get("final"))
+                report.update(self._rank_details(now, current, training, detail, final))
         else:
             stack = frames.stack(current.get(training), source=False)
             report["threads"] = [{"name": "MainThread", "training": True, "frames": stack}]
@@ -213,15 +213,18 @@ class HeartbeatWriter:
         return {"cuda": cuda, "gpu_uuids": self._gpus, "versions": self._versions}
 
     def _rank_details(
-        self, now: float, frame: FrameType | None, training: int, detail: int, final: bool
+        self, now: float, current: dict[int, FrameType], training: int, detail: int, final: bool
     ) -> dict[str, Any]:
         probe = self._probe
-        stack, still_s = list(frames.walk(frame)), now - self._sampler.moved_at
+        stack, still_s = list(frames.walk(current.get(training))), now - self._sampler.moved_at
         found: dict[str, Any] = {"environment": environment()}
         probe.guarded(lambda: found.update(details.wait(stack, still_s)), None)
         progress = probe.steps + probe.heartbeats
         empty = probe.guarded(lambda: self._empty_loader.sample(stack, progress), None)
-        found["awaited"] = empty or probe.guarded(lambda: awaited.read(stack, still_s), None)
+        found["awaited"] = wait = empty or probe.guarded(lambda: awaited.read(stack, still_s), None)
+        if wait and (key := wait.pop("id", None)):
+            others = [frame for ident, frame in current.items() if ident != training]
+            wait["dead_thread"] = probe.guarded(lambda: dead_threads.behind(key, others), None)
         if probe.identity.distributed and still_s > 1:
             found["timeout_s"] = torch_api.group_timeout(None)
         if probe.identity.distributed and detail >= DETAIL_OPS:

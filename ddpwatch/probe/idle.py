@@ -12,7 +12,7 @@ import sys
 from types import FrameType
 from typing import Any
 
-from . import awaited, files, frames, listening, origins, source
+from . import awaited, files, frames, listening, origins, source, variables
 
 USER, REQUEST = "user", "request"
 _INSIDE_TORCH = re.compile(r"/torch/(nn|autograd|optim|cuda|utils/data|distributed/(?!elastic))")
@@ -121,7 +121,7 @@ def _in_zmq(frame: FrameType) -> bool:
 def _selected(frame: FrameType) -> list[int]:
     """The descriptors that the frame waits on, in a selector or in `select.select`."""
     if _file(frame).endswith("/selectors.py"):
-        table = vars(frames.scope(frame).get("self", frames)).get("_fd_to_key")
+        table = vars(variables.of(frame).get("self", frames)).get("_fd_to_key")
         return list(table)[: listening.MAX_DESCRIPTORS] if type(table) is dict else []
     call = getattr(source.syntax(frame), "value", None)
     if not isinstance(call, ast.Call) or getattr(call.func, "attr", "") != "select":

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import signal
 from _thread import allocate_lock
+from typing import Iterator
 
 THREAD_NAME = "ddpwatch-probe"
 _PR_SET_NAME, _PR_SET_PTRACER = 15, 0x59616D61
@@ -18,6 +21,19 @@ def allow_tracer(pid: int) -> None:
 def name_thread() -> None:
     """By this name the watchdog knows that a process has a probe that can answer."""
     _libc.prctl(_PR_SET_NAME, THREAD_NAME.encode(), *map(ctypes.c_ulong, (0, 0, 0)))
+
+
+@contextlib.contextmanager
+def signals_kept() -> Iterator[None]:
+    """Keeps signals from the threads that native code starts, and undoes its change to SIGPIPE."""
+    action = ctypes.create_string_buffer(256)
+    _libc.sigaction(signal.SIGPIPE, None, action)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        _libc.sigaction(signal.SIGPIPE, action, None)
 
 
 _callbacks: list[object] = []  # keeps each ctypes callback alive while it is queued or running

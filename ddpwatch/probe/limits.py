@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 
-_RLIMIT_FSIZE, _RLIMIT_NOFILE = 1, 7
+_RLIMIT_FSIZE, _RLIMIT_NPROC, _RLIMIT_NOFILE, _RLIMIT_AS = 1, 6, 7, 9
 _SPARE_DESCRIPTORS = 16
 _libc = ctypes.PyDLL(None)
 
@@ -16,9 +16,21 @@ def _read(resource: int) -> ctypes.Array[ctypes.c_long]:
     return limits
 
 
-def file_size() -> int | None:
-    soft: int = _read(_RLIMIT_FSIZE)[0]
+def _soft(resource: int) -> int | None:
+    soft: int = _read(resource)[0]
     return soft if soft >= 0 else None
+
+
+def file_size() -> int | None:
+    return _soft(_RLIMIT_FSIZE)
+
+
+def processes() -> int | None:
+    return _soft(_RLIMIT_NPROC)
+
+
+def address_space() -> int | None:
+    return _soft(_RLIMIT_AS)
 
 
 def allow_more_files() -> None:

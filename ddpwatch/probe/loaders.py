@@ -7,7 +7,7 @@ import sys
 import weakref
 from typing import Any, Callable, NamedTuple
 
-from . import frames
+from . import frames, variables
 from .wrapping import note_calls
 
 
@@ -34,7 +34,7 @@ def _note(loader: Any) -> None:
     wrapper: Callable[[], Any] = type(None)
     for frame in itertools.islice(frames.walk(sys._getframe()), 6):
         if frame.f_code.co_filename.endswith("accelerate/data_loader.py"):
-            wrapper = weakref.ref(frames.scope(frame)["self"])
+            wrapper = weakref.ref(variables.of(frame)["self"])
             break
     _made[key] = Loader(weakref.ref(loader, lambda _: _made.pop(key, None)), wrapper)
 

@@ -78,8 +78,11 @@ class Mailbox:
         probed = os.path.exists(os.path.join(self._folder, f"{parent}-{started}.stack"))
         return probed and theirs == {entry for entry in own if entry.startswith(_RANK_VARS)}
 
+    def path(self, suffix: str) -> str:
+        return f"{self._folder}/{self.name}{suffix}"
+
     def _create(self, suffix: str) -> int:
-        path = f"{self._folder}/{self.name}{suffix}"
+        path = self.path(suffix)
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
         try:
             return os.open(path, flags, 0o660)
@@ -98,7 +101,7 @@ class Mailbox:
         return self._request
 
     def send(self, message: dict[str, Any], suffix: str = ".beat") -> None:
-        path = f"{self._folder}/{self.name}"
+        path = self.path("")
         if self.has_sidecar:
             self._hold_lock(path)
         data = _encode(message).encode()

@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import errno
 import faulthandler
+import functools
 import os
 import signal
 import sys
@@ -18,10 +19,12 @@ from typing import TYPE_CHECKING, Any, Callable, TypeVar
 
 from . import (
     alarms,
+    dead_threads,
     ending,
     exceptions,
     files,
     frames,
+    graphs,
     libc,
     loaders,
     origins,
@@ -36,6 +39,7 @@ from .heartbeat_writer import HeartbeatWriter
 from .identity import RankIdentity
 from .mailbox import Mailbox
 from .recorder import Recorder
+from .recorder_server import RecorderServer
 from .step_timer import StepTimer
 from .weights.checks import WeightChecks
 
@@ -70,8 +74,13 @@ class Probe:
             self.weights.hook_wrappers,
             lambda: torch_api.hook_scalers(self._before_scaler_update),
             loaders.hook,
+            origins.note_tasks,
+            origins.note_children,
             lambda: torch_api.hook_worlds(self._world_begins),
-            lambda: self._graphs.install(self.heartbeat),
+            *(
+                functools.partial(self._graphs.install, *kind, self.heartbeat, self._capture_begins)
+                for kind in graphs.CLASSES
+            ),
             self.checkpoints.hook,
         ]
         self._owns_faulthandler = not faulthandler.is_enabled()
@@ -86,6 +95,7 @@ class Probe:
         self.lock = RLock()
         self.main = get_ident()
         self.recorder = Recorder(self._graphs)
+        self._server = RecorderServer(self.mailbox, self.recorder, self._graphs)
         self.counted_at: float | None = None
         self._served: dict[str, Any] = {}  # the last request that was acted on
         self.step_timer = StepTimer()
@@ -106,6 +116,7 @@ class Probe:
         self.has_compiled_steps = self.restored = self.warned = self._exited_in_loop = False
         self.checkpoints.saves.clear()
         self.weights.reset()
+        dead_threads.forget()
 
     # Hooks, which run in the script's threads
 
@@ -164,7 +175,11 @@ class Probe:
 
     def _world_begins(self) -> None:
         self.recorder.begin_world()
+        self._server.withdraw()
         self._start()
+
+    def _capture_begins(self) -> None:
+        self._server.withdraw()
 
     def heartbeat(self) -> None:
         self.heartbeats += 1
@@ -181,6 +196,7 @@ class Probe:
             self._start()
             self.stepping_threads.add(get_ident())
             if self.steps < 8:
+                self.guarded(origins.note_step, None)
                 found = self.guarded(lambda: torch_api.optimizer_devices(optimizer), self.devices)
                 self.devices = self.devices | found
             if self.steps == 1:
@@ -261,6 +277,7 @@ class Probe:
                 self.identity.refresh()
                 if self.identity.distributed:
                     self.recorder.poll(monotonic())
+                    self._server.refresh()
                     if torch_api.release() > torch_api.NEWEST_TESTED:
                         self.recorder.check_entries()
             finally:
@@ -367,6 +384,9 @@ class Probe:
         if request is not self._served or not self._writer.moves(request):
             self._served = request
             self._serve(request)
+        with self.lock:
+            if not self.finalizing:
+                self._server.refresh()
 
     def _serve(self, request: dict[str, Any]) -> None:
         self._allow_tracer(request)

@@ -143,14 +143,7 @@ class Recorder:
         overwritten = [self.counters[key] for key in self._overwritten if key in self.counters]
         result = []
         for name, (members, default) in torch_api.groups().items():
-            info = self.known.by_name.get(name)
-            shared = {
-                "name": name,
-                "default": default,
-                "spans": spans(members),
-                "store": info.store if info else "",
-                "foreign": bool(info and info.foreign),
-            }
+            shared = self.identify(name, members, default)
             lists = [pair for pair in self._lists.get(name, ()) if self._is_current(name, pair[0])]
             for key, listed in lists:
                 valid = complete and dumped.get(key) == self.counters.get(key)
@@ -162,6 +155,26 @@ class Recorder:
                 highest = max((enqueued for enqueued, _ in overwritten), default=0)
                 result.append({**shared, "ops": [] if valid else None, "overwritten": highest})
         return result
+
+    def identify(self, name: str, members: list[int], default: bool) -> dict[str, Any]:
+        info = self.known.by_name.get(name)
+        return {
+            "name": name,
+            "default": default,
+            "spans": spans(members),
+            "store": info.store if info else "",
+            "foreign": bool(info and info.foreign),
+        }
+
+    def is_reused(self, name: str) -> bool:
+        """Whether a destroyed group may have had this name."""
+        info = self.known.by_name.get(name)
+        return self._worlds > 1 or bool(info and info.reused)
+
+    @property
+    def world_began_ns(self) -> int:
+        """Entries that were made before this time are of an earlier world."""
+        return 0 if self._clock_was_set else self._world_began_ns
 
     def _is_current(self, name: str, key: Key) -> bool:
         """False for the key of a destroyed group whose name was used again."""
@@ -215,7 +228,7 @@ class Recorder:
             why = f"the backend {recorder!r} does not tell torch when an operation finishes"
             self.known.unread.setdefault(recorder, why)
         named: dict[str, dict[int, list[Entry]]] = {}
-        began_ns = 0 if self._clock_was_set else self._world_began_ns
+        began_ns = self.world_began_ns
         for entry in (entry for entry in found if entry["time_created_ns"] >= began_ns):
             by_number = named.setdefault(entry["process_group"][0], {})
             by_number.setdefault(entry["pg_id"], []).append(entry)
@@ -224,13 +237,13 @@ class Recorder:
             key = recorder, max(named.get(name, ()), default=-1)
             if key not in self.counters:
                 continue
-            own, info = named[name][key[1]], self.known.by_name.get(name)
+            own = named[name][key[1]]
             ops = entries.operations(own, members, now_ns)
             # Entries carry wall-clock times, so after a clock step a live op could seem stale.
             if self._clock_was_set:
                 ops = [{**op, "age_s": monotonic() - self._changed[key]} for op in ops]
             kept, cut = entries.select(ops)
-            reused = self._worlds > 1 or bool(info and info.reused) or len(named[name]) > 1
+            reused = self.is_reused(name) or len(named[name]) > 1
             cut = cut or (wrapped and any(map(entries.is_live, ops[:1])))
             untracked = hooked and entries.is_untracked(own[-1])
             flags = {"reused": reused, "cut": cut, "untracked": untracked}

@@ -11,7 +11,7 @@ import warnings
 from types import FrameType, FunctionType
 from typing import Any, Iterable
 
-from . import files, frames, torch_api
+from . import files, frames, torch_api, variables
 
 _PARSED_FILENAME = "<ddpwatch>"
 _STANDARD = os.path.dirname(os.__file__)
@@ -218,7 +218,7 @@ def value_in(frame: FrameType, node: Any) -> Any:
         return None
     if any(isinstance(part, (ast.Subscript, ast.Call)) for part in ast.walk(node)):
         return None
-    value = _value(node, {**frame.f_globals, **frames.scope(frame)})
+    value = _value(node, {**frame.f_globals, **variables.of(frame)})
     return None if value is _UNKNOWN else value
 
 
@@ -261,7 +261,7 @@ def awaits_work(frame: FrameType, expression: str | None) -> bool:
         or any(keyword.arg == "async_op" for keyword in receiver.keywords)
     ):
         return True
-    return torch_api.is_work(_value(receiver, {**frame.f_globals, **frames.scope(frame)}))
+    return torch_api.is_work(_value(receiver, {**frame.f_globals, **variables.of(frame)}))
 
 
 def awaits_process(frame: FrameType, expression: str | None) -> bool:
@@ -271,5 +271,5 @@ def awaits_process(frame: FrameType, expression: str | None) -> bool:
     receiver = _receiver(frame, expression, (".acquire()", ".get()", ".join()"))
     if receiver is None:
         return False
-    value = _value(receiver, {**frame.f_globals, **frames.scope(frame)})
+    value = _value(receiver, {**frame.f_globals, **variables.of(frame)})
     return value is not _UNKNOWN and type(value).__module__ not in ("_thread", "_queue")

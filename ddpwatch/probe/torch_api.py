@@ -6,6 +6,7 @@ exit. So such calls are made only under the probe's lock, for which the exit wai
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import itertools
 import json
@@ -16,6 +17,7 @@ from types import FrameType
 from typing import Any, Callable, Iterable
 
 from . import frames as stacks
+from . import variables
 from .files import real_open
 
 NEWEST_TESTED = (2, 16)
@@ -26,6 +28,7 @@ _OWN_DUMPS = {
     "xccl": "_dump_xccl_trace_json",
 }
 _NATIVE = "torch._C._distributed_c10d"
+_LOG_ERRORS = 2
 _LAUNCHERS = (b"torchrun", b"torch.distributed.run", b"torch.distributed.launch")
 _C10D = "torch.distributed.distributed_c10d"
 _OPTIMIZER_FILE = "optim/optimizer.py"
@@ -41,6 +44,10 @@ def _get(module: str, name: str) -> Any:
 
 def imported() -> bool:
     return "torch" in sys.modules
+
+
+def is_fully_imported() -> bool:
+    return not getattr(_get("torch", "__spec__"), "_initializing", True)
 
 
 def is_torchrun() -> bool:
@@ -144,8 +151,8 @@ def steps_of(optimizer: Any) -> int:
     return int(count) if on_cpu or isinstance(count, (int, float)) else 0
 
 
-def graph_class() -> Any:
-    return _get("torch.cuda.graphs", "CUDAGraph")
+def graph_class(module: str, name: str) -> Any:
+    return _get(module, name)
 
 
 def hook_worlds(hook: Callable[[], None]) -> bool:
@@ -256,6 +263,22 @@ def recording(recorder: str, entries: bool) -> dict[str, Any]:
     return dict(json.loads(_get(_NATIVE, "_dump_fr_trace_json")(entries, False, backend=recorder)))
 
 
+def serve_recorders(path: str) -> bool:
+    """Starts torch's worker server on a Unix socket. False if this torch has none."""
+    server_class = _get(_NATIVE, "_WorkerServer")
+    if server_class is None:
+        return False
+    library = ctypes.PyDLL("libc10.so", os.RTLD_NOLOAD)
+    log_level = ctypes.c_int.in_dll(library, "FLAGS_caffe2_log_level")
+    before, log_level.value = log_level.value, _LOG_ERRORS  # it warns that it is listening
+    try:
+        # Never freed: that would join its threads, which a forked child does not have.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(server_class(path)))
+    finally:
+        log_level.value = before
+    return True
+
+
 def is_work(value: object) -> bool:
     return issubclass(type(value), _get(_NATIVE, "Work") or ())
 
@@ -273,11 +296,11 @@ def rank_in_frames(frames: Iterable[FrameType]) -> dict[str, int | None]:
     for frame in frames:
         code = frame.f_code
         if code.co_name == "init_process_group" and code.co_filename.endswith(_C10D_FILE):
-            scope = stacks.scope(frame)
+            scope = variables.of(frame)
             found["rank"] = _integer(scope.get("rank"), os.environ.get("RANK"))
             found["world"] = _integer(scope.get("world_size"), os.environ.get("WORLD_SIZE"))
         elif code.co_name == "_wrap" and code.co_filename.endswith(_SPAWN_FILE):
-            found["spawn_index"] = _integer(stacks.scope(frame).get("i"))
+            found["spawn_index"] = _integer(variables.of(frame).get("i"))
     return found
 
 
@@ -286,7 +309,7 @@ def init_scope(frames: Iterable[FrameType]) -> dict[str, Any] | None:
     for frame in frames:
         code = frame.f_code
         if code.co_name == "init_process_group" and code.co_filename.endswith(_C10D_FILE):
-            return stacks.scope(frame)
+            return variables.of(frame)
     return None
 
 
@@ -336,7 +359,7 @@ def blocking_call(frames: Iterable[FrameType]) -> dict[str, Any] | None:
         name = frame.f_code.co_name
         if not frame.f_code.co_filename.endswith(_C10D_FILE):
             continue
-        scope = stacks.scope(frame)
+        scope = variables.of(frame)
         if name in ("send", "recv"):
             return _transfer(name, scope)
         if name == "init_process_group":
@@ -362,7 +385,7 @@ def destroys_world(frames: Iterable[FrameType]) -> bool | None:
     for frame in frames:
         code = frame.f_code
         if code.co_name == "destroy_process_group" and code.co_filename.endswith(_C10D_FILE):
-            group = stacks.scope(frame).get("group")
+            group = variables.of(frame).get("group")
             return group is None or default_group() is None or group is default_group()
     return None
 

@@ -119,7 +119,7 @@ class ProbeDir(Heartbeats):
         self._present: set[ProcessId] = set()
         self._lock(folder)
         try:
-            memory = decode(self._read(REQUEST, 1 << 20), SidecarState)
+            memory = decode(self.read_file(REQUEST, 1 << 20), SidecarState)
         except (OSError, ValueError):
             memory = SidecarState()
         memory = memory if 0 <= memory.attempt < 1 << 30 else SidecarState()
@@ -213,7 +213,7 @@ class ProbeDir(Heartbeats):
                 path.unlink()
 
     def relayed(self, proxy: ProcessId) -> bytes:
-        return self._read(f"{proxy}.proc")
+        return self.read_file(f"{proxy}.proc")
 
     def forget(self, sender: ProcessId) -> None:
         super().forget(sender)

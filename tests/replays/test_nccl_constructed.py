@@ -262,8 +262,8 @@ def test_replays_are_counted_and_no_entry_is_dumped_during_a_capture(bench, monk
         capture_begin = capture_end = replay = lambda self: "torch's"
 
     replays, graphs, graph = [], Graphs(), Graph()
-    monkeypatch.setattr(torch_api, "graph_class", lambda: Graph)
-    graphs.install(lambda: replays.append(1))
+    monkeypatch.setattr(torch_api, "graph_class", lambda *_: Graph)
+    graphs.install("", "", lambda: replays.append(1), int)
     assert graph.capture_begin() == "torch's"
     own = spec(SLEEP, [DONE, entry("send 0->1", 10, False, p2p=1)], (10, 10), world(2))
     recorder = bench.recorder(own, 0, graphs)

@@ -1,11 +1,11 @@
 """Principle 1: a wait is hopeless only if nothing in the job could end it."""
 
 from ddpwatch import text
-from ddpwatch.diagnose import phases, threads, work
+from ddpwatch.diagnose import gpu_waits, phases, threads, work
 from ddpwatch.diagnose.gate import own_children
 from ddpwatch.diagnose.hangs import Finding
 from ddpwatch.diagnose.waits import Ranks
-from ddpwatch.model import Phase, RankSample, State, Thread, Tier
+from ddpwatch.model import Cause, Phase, RankSample, State, Thread, Tier
 
 # In these phases a library waits for a worker or a lock file; it is not a timed wait of the script.
 _LIBRARY_WAITS = (Phase.LOADER, Phase.COMPILE)
@@ -23,6 +23,10 @@ def objection(finding: Finding, ranks: Ranks) -> str | None:
         # must be waiting for it, or the short limit does not apply.
         holdout = verdict.tier is Tier.SILENT or (verdict.tier is Tier.STUCK and rank.rank in named)
         on_children = finding.on_children and rank.rank in named
+        # Nothing that a rank's CPU does can finish an operation that is queued on every GPU.
+        queued = verdict.cause == Cause.COLLECTIVE_NEVER_ENDS and rank.rank in verdict.waiting
+        if queued and gpu_waits.gpu_may_wait(rank) and not work.doing(rank):
+            continue
         if rank.alive and (what := _could_act(rank, holdout, on_children)):
             return f"rank {rank.rank} {what}"
     return None
@@ -36,7 +40,8 @@ def _could_act(rank: RankSample, holdout: bool, on_children: bool) -> str | None
     if what := own_children.could_end_wait(rank) if on_children else could_continue(rank, holdout):
         return what
     helpers = rank.awaited.helpers if on_children and rank.awaited else ()
-    for thread in () if died else threads.others(rank):
+    holds_gil = not rank.fresh and rank.phase in work.DEVICE_PHASES
+    for thread in () if died or holds_gil else threads.others(rank):
         if thread.tid in helpers:
             continue
         if thread.awaits_tasks:
@@ -51,8 +56,8 @@ def could_continue(rank: RankSample, holdout: bool) -> str | None:
     """How its training thread could go on with no peer's help, if it could."""
     thread, frames = phases.acting(rank)
     if rank.ended_s is not None and (not frames or phases.joins_at_exit(frames)):
-        died = rank.raised_fatally
-        return "has an exit handler to run" if rank.exit_handler and not (died or holdout) else None
+        runs = rank.exit_handler and not (rank.raised_fatally or threads.blocks_exit(rank))
+        return "has an exit handler to run" if runs and not holdout else None
     activity = rank.activity
     if activity and work.computes(activity) and not work.waits_spin(rank):
         return "uses its CPU, with no device to wait for"

@@ -21,7 +21,15 @@ def objection(finding: Finding, ranks: Ranks) -> str | None:
     for rank in (rank for rank in ranks.values() if rank.alive):
         if what := _unread_gpu(rank) or (proof and _guess(rank, ranks)):
             return f"rank {rank.rank} {what}"
+        if proof and _could_end_it(rank, finding) and phases.only_seems_to_wait(rank):
+            return f"rank {rank.rank} may be in a long native call, and not in a wait for its GPU"
     return None
+
+
+def _could_end_it(rank: RankSample, finding: Finding) -> bool:
+    """Whether the stall would end if this rank went on."""
+    awaited = any(rank.rank in wait.holdouts for wait in finding.waits)
+    return awaited or rank.rank not in waits.all_waiters(finding.waits)
 
 
 def _unread_gpu(rank: RankSample) -> str | None:

@@ -5,7 +5,7 @@ from ddpwatch.model import Child, RankSample, State
 
 
 def _could_act(child: Child, awaited: bool) -> str | None:
-    if child.state is State.EXITED:
+    if child.state is State.EXITED or (child.of_library and not awaited):
         return None
     if child.alarm:
         return "has an alarm set"

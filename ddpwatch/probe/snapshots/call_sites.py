@@ -12,7 +12,7 @@ import sys
 from types import CodeType, FrameType
 from typing import Any, Iterator, NamedTuple
 
-from .. import files, frames, source
+from .. import files, frames, source, variables
 
 _COUNTERS = ("enumerate", "zip", "islice")
 _ITERATING = ("FOR_ITER", "GET_ITER", "YIELD_FROM", "SEND")
@@ -55,7 +55,7 @@ def loop_variables(frame: FrameType) -> str:
     """Digests the variables of the loops around the call, such as the number of a fold."""
     found: list[object] = []
     for each in filter(source.is_scripts, frames.walk(frame)):
-        scope = frames.scope(each)
+        scope = variables.of(each)
         for node, block in source.statements_around(each, each.f_lineno) or ():
             if isinstance(node, (ast.For, ast.While)) and block is node.body:
                 counter = node.target if isinstance(node, ast.For) else node.test

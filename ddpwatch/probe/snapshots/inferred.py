@@ -17,7 +17,7 @@ from time import monotonic
 from types import FrameType
 from typing import Any, Callable
 
-from .. import frames, torch_api
+from .. import frames, torch_api, variables
 from . import models, named, objects
 from .call_sites import CountedLoop
 from .encoding import Encoder
@@ -195,7 +195,7 @@ class Inferred:
         frame = next((f for f in frames.walk(sys._getframe()) if f.f_code is loop.code), None)
         if frame is None or frame.f_lineno not in loop.body:
             return None
-        scope = frame.f_globals if loop.code.co_name == "<module>" else frames.scope(frame)
+        scope = frame.f_globals if loop.code.co_name == "<module>" else variables.of(frame)
         turn = scope.get(loop.variable, frame.f_globals.get(loop.variable))
         if type(turn) is int and self._turns[-1:] != [turn]:
             self._turns = [*self._turns[-1:], turn]
@@ -240,7 +240,7 @@ class Inferred:
         frame, self._frame, self._traced_since = self._frame, None, None
         if frame:
             frame.f_trace = None
-            frames.scope(frame)
+            variables.of(frame)
         self._scope = None
 
     def _on_call(self, frame: FrameType, _event: str, _argument: object) -> None:
