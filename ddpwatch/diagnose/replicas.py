@@ -43,7 +43,12 @@ class Series:
 
     @property
     def suspect(self) -> bool:
-        return bool(self._open) and self._patience == 1
+        return bool(self._open) and self._patience == 1 and self.is_ddps
+
+    @property
+    def is_ddps(self) -> bool:
+        """False for parameters outside DDP, of which each rank may have its own by design."""
+        return self._latest is None or not self._latest.first.outside
 
     def add(self, ranks: Spans, fingerprint: Fingerprint) -> None:
         if fingerprint.step > self._compared:
@@ -73,7 +78,7 @@ class Series:
         prints = list(readings)
         rewritten = [each.rewritten for each in prints]
         # A rank that trained alone and then sent its weights is at another step than it seems.
-        offset = len({each.sequence for each in prints}) > 1 and any(rewritten)
+        offset = len({each.lone_steps for each in prints}) > 1
         if offset or any(len(each.sums) != 8 * len(names) for each in prints):
             return
         if min(rewritten) > self._rewritten:
@@ -110,7 +115,7 @@ class Series:
         ranks, all_odd = text.name_ranks(odd), len(odd) == sum(map(len, first.readings.values()))
         how = f"between {ranks}" if all_odd else f"on {ranks} from the rest"
         summary = f"`{first.parameter}` differs {how}, as first seen at step {step}"
-        certain = lasts != LASTS_NO_SYNC and (lasts == LASTS or latest.first.sees_rewrites)
+        certain = lasts != LASTS_NO_SYNC and self.is_ddps
         return Ruin(
             Cause.REPLICAS_DIVERGED,
             summary,
@@ -147,6 +152,12 @@ def _explain(first: _Difference, latest: _Difference) -> tuple[int, str]:
     few_collectives = counted and (now.sequence or 0) - (before.sequence or 0) < (
         now.step - before.step
     )
+    if now.outside:
+        return LASTS_UNAVERAGED, (
+            "the optimizer trains it, but it is in no module that DDP wraps, so its gradient is not"
+            " averaged. Make it part of the wrapped model. If each rank is meant to have its own,"
+            " nothing is wrong."
+        )
     if now.unsynced is Unsynced.NO_SYNC and (before.unsynced or few_collectives):
         return LASTS_NO_SYNC, (
             "the last forward pass of each step runs under no_sync(), so no gradient is averaged."
@@ -172,7 +183,9 @@ def _explain(first: _Difference, latest: _Difference) -> tuple[int, str]:
             "some ranks have skipped an optimizer.step() that the others took. Decide on all ranks"
             " together, with an all_reduce of the condition."
         )
-    writers = [r for each, ranks in latest.readings.items() if each.rewritten for r in ranks]
+    fewest = min(each.versions for each in prints)
+    changed = [each for each in prints if each.rewritten or each.versions > fewest]
+    writers = [rank for each in changed for rank in latest.readings[each]]
     if writers:
         return LASTS, (
             f"weights were changed outside the optimizer on {text.name_ranks(writers)}. Load or"

@@ -43,13 +43,14 @@ class RuinFinder:
     def __init__(self) -> None:
         self._series: dict[str, Series] = {}
         self._last: Sequence[SharedReport] = ()
+        self._diverged: Ruin | None = None  # of parameters that DDP must keep equal
         self.found: dict[Cause, Ruin] = {}
 
     @property
     def unsound(self) -> str | None:
         """Why no rescue may be made of the weights. One that is not finite is refused anyway."""
-        if ruin := self.found.get(Cause.REPLICAS_DIVERGED):
-            return ruin.summary
+        if self._diverged:
+            return self._diverged.summary
         suspect = any(series.suspect for series in self._series.values())
         return "the ranks' weights differ" if suspect else None
 
@@ -57,11 +58,16 @@ class RuinFinder:
         if reports != self._last:
             self._last = reports
             self._compare(now, reports)
-        diverged = (series.ruin(now, ended=ended) for series in self._series.values())
-        ruins = (_not_finite(reports), _skipped(reports), next(filter(None, diverged), None))
+        self._diverged = self._diverged or self._find_drift(now, ended, is_ddps=True)
+        drift = self._diverged or self._find_drift(now, ended, is_ddps=False)
+        ruins = (_not_finite(reports), _skipped(reports), drift)
         new = [ruin for ruin in ruins if ruin and ruin.cause not in self.found]
         self.found |= {ruin.cause: ruin for ruin in new}
         return new
+
+    def _find_drift(self, now: float, ended: bool, *, is_ddps: bool) -> Ruin | None:
+        chosen = (series for series in self._series.values() if series.is_ddps == is_ddps)
+        return next(filter(None, (series.ruin(now, ended=ended) for series in chosen)), None)
 
     def _compare(self, now: float, reports: Iterable[SharedReport]) -> None:
         changed = {}

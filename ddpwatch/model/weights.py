@@ -27,8 +27,10 @@ class Fingerprint:
     half: bool = False  # some have 16 bits
     earlier_steps: int = 0  # to add to `step`, for people
     sequence: int | None = None  # collectives issued in DDP's group
+    lone_steps: int = 0  # steps in which that group had no collective
     rewritten: int = 0  # the last step after which weights changed outside the optimizer
-    sees_rewrites: bool = True
+    versions: int = 0  # the sum of these parameters' counts of changes in place
+    outside: bool = False  # these parameters are in no DDP module
     unsynced: Unsynced | None = None
     rate: float | None = None  # the first group's learning rate
 

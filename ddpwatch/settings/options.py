@@ -179,7 +179,7 @@ OPTIONS = (
     Option("--max-stall", parse_duration, "T", "end a job with no progress, even if it is busy"),
     _choice("--on-overheat", "warn|kill", "what to do about a GPU near shutdown (warn)"),
     _choice("--check-weights", "off|warn|kill", "what to do about ruined weights (warn)"),
-    Option("--check-weights-cuda", _switch, "", "check weights on a GPU, which none has yet run"),
+    Option("--check-weights-cuda", _switch, "", "check weights that are on a GPU (on)"),
     _choice("--log-format", "auto|console|json", "of events on stderr (console on a terminal)"),
     Option("--log-to", _urls, "URL", "a tcp, syslog+tcp/udp or otlp+http(s) collector; repeatable"),
     Option("--metrics", _address, "HOST:PORT", "serve /metrics, /healthz and /status"),

@@ -18,7 +18,7 @@ class Settings:
     max_stall_s: float | None = None
     on_overheat: str = "warn"
     check_weights: str = "warn"
-    check_weights_cuda: bool = False
+    check_weights_cuda: bool = True
     log_format: str = "auto"
     log_to: tuple[str, ...] = field(default=(), repr=False)
     metrics: Address | None = None

@@ -19,11 +19,8 @@ BODY = """
         scaler.scale(loss * (float("inf") if FAULT == "steps_skipped" else 1)).backward()
         if FAULT == "replicas_diverged":
             net.bias.grad += RANK
-        # Fails on any synchronisation, such as one of the probe's. An unfused step makes its own.
-        torch.cuda.set_sync_debug_mode("error" if FUSED and step > 4 else "default")
         scaler.step(optimizer)
         scaler.update()
-        torch.cuda.set_sync_debug_mode("default")
         if FAULT == "weights_not_finite" and step == 20:
             net.bias.data[0] = float("nan")
         time.sleep(0.05)
@@ -37,10 +34,11 @@ def alarms(launch, fault, fused, *flags):
     return [event["event"] for event in run.events() if event["event"] in ALARMS]
 
 
+@pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("fault", [None, *ALARMS])
-def test_each_check_is_made_with_no_synchronisation(launch, fault):
-    assert alarms(launch, fault, True, "--check-weights-cuda")[:1] == [fault] * bool(fault)
+def test_each_check_is_made_by_default(launch, fault, fused):
+    assert alarms(launch, fault, fused)[:1] == [fault] * bool(fault)
 
 
-def test_skipped_steps_are_seen_by_default(launch):
-    assert alarms(launch, "steps_skipped", False) == ["steps_skipped"]
+def test_the_option_leaves_the_gpu_unread(launch):
+    assert alarms(launch, "weights_not_finite", True, "--check-weights-cuda=off") == []

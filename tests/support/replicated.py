@@ -255,7 +255,7 @@ def nan():
 def one_element_overflows():
     model = net()
     model.spare = nn.Parameter(torch.ones(3))
-    train(model, after=lambda step: step == 20 and model.spare.data[2].fill_(-INF))
+    train(model, after=lambda step: step == 20 and model.spare.data[2].fill_(INF))
 
 
 @case
@@ -275,54 +275,57 @@ def nan_in_a_shard():
     train(model, steps=9, before=lambda step: step == 4 and model[0].weight.grad.mul_(NAN))
 
 
-class OnGpu(nn.Parameter):
-    is_cpu, is_cuda = False, True
+@case
+def ok_a_class_is_masked_in_mid_run():
+    model = net()
+    model.scores = nn.Parameter(torch.ones(3))
+    train(DDP(model, find_unused_parameters=True), after=lambda n: n == 20 and mask(model.scores))
 
 
-class Late:
-    """A CUDA event that the GPU reaches some steps later."""
-
-    def __init__(self):
-        self.queries = 0
-
-    def query(self):
-        self.queries += 1
-        return self.queries > 3
+def mask(parameter):
+    parameter.data[1:] = -INF
 
 
-def on_a_stand_in_gpu(allowed):
-    reader = sys.modules["_ddpwatch_probe.weights.cuda"]
-    reader.DeviceReader._allocate = lambda _: torch.empty(reader.BUFFER_BYTES, dtype=torch.uint8)
-    reader.DeviceReader._record = lambda *_: Late()
-    checks.configure({"cuda": allowed, "interval_s": 1})
-    checks.configure = lambda _: None  # the watchdog's own setting is off
-    model = DDP(net())
-    for parameter in model.parameters():
-        parameter.__class__ = OnGpu
-    return model
+def with_a_temperature(ignored=False, **options):
+    model, temperature = DDP(net()), nn.Parameter(torch.ones(1))
+    temperature._ddp_ignored = ignored
+    optimizer = torch.optim.SGD([*model.parameters(), temperature], lr=0.02)
+    hooks = {name: lambda _, use=use: use([temperature.grad]) for name, use in options.items()}
+    train(lambda x: model(x) * temperature, optimizer, **hooks)
 
 
 @case
-def ok_on_a_gpu():
-    train(on_a_stand_in_gpu(True), steps=72)
+def trained_outside_ddp():
+    with_a_temperature()
 
 
 @case
-def ok_a_gpu_is_left_alone_by_default():
-    model = on_a_stand_in_gpu(False)
-    train(model.module)
+def ok_outside_ddp_but_averaged_by_hand():
+    with_a_temperature(before=average)
 
 
 @case
-def bypass_on_a_gpu():
-    model = on_a_stand_in_gpu(True)
-    train(model.module)
+def ok_outside_ddp_and_marked_as_the_ranks_own():
+    with_a_temperature(ignored=True)
 
 
 @case
-def nan_on_a_gpu():
-    model = on_a_stand_in_gpu(True)
-    train(model, before=lambda step: step == 20 and [p.grad.fill_(NAN) for p in model.parameters()])
+def ok_a_profiler_and_a_dispatch_mode_see_no_read():
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Recording(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            assert "aten.cat" not in str(function)
+            return function(*args, **(kwargs or {}))
+
+    model = net()
+    optimizer = sgd(model)
+    train(model, optimizer, steps=2)
+    with Recording():
+        train(model, optimizer, steps=4)
+    with torch.profiler.profile() as profile:
+        train(model, optimizer, steps=4)
+    assert "aten::cat" not in {event.name for event in profile.events()}
 
 
 def scaled(overflows, steps=80, fused=False, **options):
@@ -363,8 +366,7 @@ with open(f"reports-{rank}.jsonl", "w") as file:
         torch.manual_seed(rank)
         reports.clear()
         checks.reset()
-        vars(checks).pop("configure", None)
-        checks.configure({"cuda": False, "interval_s": 1})
+        checks.configure({"cuda": True, "interval_s": 1})
         each()
         print(
             json.dumps({"case": each.__name__, "error": checks.error, "reports": reports}),

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import gc
-import sys
 import weakref
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from .. import frames
 from ..wrapping import note_calls
+from . import reading
 from .replicas import Wrappers
 from .scaler import SkipCounter
 from .tracker import Tracker
@@ -51,34 +50,17 @@ class WeightChecks:
 
     # For trackers and counters
 
-    def captures_graph(self) -> bool:
-        return self._probe.captures_graph
+    def may_read(self, tensor: Any) -> bool:
+        is_hidden = not (self._probe.captures_graph or reading.is_observed())
+        return is_hidden and reading.is_allowed(tensor, self._cuda)
 
-    def may_use_cuda(self) -> bool:
-        return self._cuda and not self.captures_graph()
-
-    def steps(self) -> int:
-        """Of all optimizers; -1 if some are compiled, and so not all counted."""
-        return -1 if self._probe.has_compiled_steps else self._probe.steps
+    def replicas_differ(self) -> bool:
+        return self._probe.unsound() is not None
 
     def next_ordinal(self, signature: int) -> int:
         """Tells apart the trials of one model that a process trains one after another."""
         self._ordinals[signature] += 1
         return self._ordinals[signature]
-
-    def name_of(self, parameter: Any) -> str | None:
-        """Its longest name in any module. This searches the heap, so it is only for a fault."""
-        kind = sys.modules["torch"].nn.Module
-        # Not isinstance, which would run the code of any proxy object.
-        modules = [
-            m for m in gc.get_objects() if issubclass(type(m), kind) and "_modules" in vars(m)
-        ]
-        children = {id(child) for module in modules for child in module._modules.values()}
-        roots = (module for module in modules if id(module) not in children)
-        names = [name for root in roots for name, p in root.named_parameters() if p is parameter]
-        wrappers = ("module", "_orig_mod", "_fsdp_wrapped_module")
-        parts = max(names, key=len, default="").split(".")
-        return frames.text(".".join(part for part in parts if part not in wrappers), 120) or None
 
     # Hooks
 
@@ -111,8 +93,8 @@ class WeightChecks:
         try:
             if self._on:
                 if (counter := self._scalers.get(scaler)) is None:
-                    counter = self._scalers[scaler] = SkipCounter(self, scaler)
-                counter.before_update(scaler)
+                    counter = self._scalers[scaler] = SkipCounter()
+                counter.before_update(scaler, self.interval_s, self.may_read)
                 self._skipped = self._skipped or counter.ruinous
         except Exception as error:
             self._give_up(error)

@@ -25,11 +25,8 @@ class FiniteRecord:
         self.confirmed = False
         self._step, self._since = 0, 0.0
 
-    def note_finite(self, index: int, start: int, length: int) -> None:
-        self._at_first[index, start, length] = FINITE
-
-    def note(self, window: Window, values: Sequence[float], total: float, step: int) -> None:
-        place, worst = window[:3], FINITE if math.isfinite(total) else _worst(values)
+    def note(self, window: Window, values: Sequence[float], step: int) -> None:
+        place, worst = window[:3], FINITE if math.isfinite(sum(values)) else _worst(values)
         # A trained parameter that is NaN throughout is no placeholder, but a spoilt checkpoint.
         spoilt = worst == NAN and window.trained and all(map(math.isnan, values))
         usual = self._at_first.get(place, FINITE if spoilt else worst)
@@ -54,4 +51,4 @@ class FiniteRecord:
 def _worst(values: Sequence[float]) -> int:
     if any(map(math.isnan, values)):
         return NAN
-    return INFINITE if any(map(math.isinf, values)) else FINITE
+    return INFINITE if math.inf in values else FINITE  # scripts set masks to minus infinity

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import weakref
 import zlib
@@ -10,7 +9,7 @@ from typing import Any, Sequence
 
 from .. import frames, torch_api
 from ..recorder import spans
-from . import memory
+from . import names, reading
 
 # torch's own hooks that give every rank the same gradient. Any other may differ by design.
 _AVERAGING_HOOKS = (".default_hooks", ".powerSGD_hook", ".quantization_hooks")
@@ -31,20 +30,28 @@ class Wrappers:
         found: Replicas | None = None
         indices = {id(parameter): index for index, parameter in enumerate(parameters)}
         for wrapper, averaged in list(self.averaged.items()):
-            names = {indices[i]: name for i, name in _names(wrapper).items() if i in indices}
+            named = {indices[i]: name for i, name in _names(wrapper).items() if i in indices}
             members = (
                 sys.modules["torch.distributed"].get_process_group_ranks(wrapper.process_group)
-                if names
+                if named
                 else []
             )
             if len(members) > 1 and (found is None or found.members == spans(members)):
                 found = found or Replicas(wrapper, spans(members))
                 found.wrappers.append(weakref.ref(wrapper))
-                found.names.update(names)
-                found.late |= {index for index in names if id(parameters[index]) not in averaged}
+                found.names.update(named)
+                found.late |= {index for index in named if id(parameters[index]) not in averaged}
         if found:
+            wrapped = {id(each) for wrapper in self.averaged for each in wrapper.parameters()}
+            outside = [i for i, p in enumerate(parameters) if id(p) not in wrapped and _is_plain(p)]
+            found.outside = names.find(parameters, outside) if outside else {}
             found.identify(parameters)
         return found
+
+
+def _is_plain(parameter: Any) -> bool:
+    """False for a shard, and for a parameter that is marked as each rank's own."""
+    return reading.local(parameter) is parameter and not getattr(parameter, "_ddp_ignored", False)
 
 
 def _names(wrapper: Any) -> dict[int, str]:
@@ -53,9 +60,7 @@ def _names(wrapper: Any) -> dict[int, str]:
     ignored = {
         id(parameter)
         for name, parameter in named
-        if name in wrapper.parameters_to_ignore
-        or getattr(parameter, "_ddp_ignored", False)
-        or memory.local(parameter) is not parameter
+        if name in wrapper.parameters_to_ignore or not _is_plain(parameter)
     }
     return {
         id(parameter): frames.text(name.replace("_orig_mod.", ""), 120)
@@ -72,12 +77,15 @@ class Replicas:
         self.wrappers: list[weakref.ref[Any]] = []
         self.names: dict[int, str] = {}  # by the parameter's index in the optimizer
         self.late: set[int] = set()  # frozen or absent when DDP was made
-        self.signature = 0
+        self.outside: dict[int, str] = {}  # the optimizer's parameters that are in no DDP module
+        self.signature = self.outside_signature = 0
 
     def identify(self, parameters: Sequence[Any]) -> None:
         listed = [(i, name, str(parameters[i].shape)) for i, name in sorted(self.names.items())]
         identity = (self._store, self.members, listed, len(parameters))
         self.signature = zlib.crc32(repr(identity).encode())
+        shapes = [(index, str(parameters[index].shape)) for index in sorted(self.outside)]
+        self.outside_signature = zlib.crc32(repr(shapes).encode())
 
     def _live(self) -> list[Any]:
         return [wrapper for reference in self.wrappers if (wrapper := reference()) is not None]
@@ -104,6 +112,8 @@ class Replicas:
 
     def sequence(self) -> int | None:
         """How many collectives this rank has issued in DDP's group."""
-        with contextlib.suppress(Exception):  # not every backend counts them
-            return int(self._live()[0].process_group._get_sequence_number_for_group())
-        return None
+        wrapper: Any = self.wrappers[0]()
+        try:
+            return int(wrapper.process_group._get_sequence_number_for_group())
+        except Exception:  # not every backend counts them, and the wrapper may be gone
+            return None

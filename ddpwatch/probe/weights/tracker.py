@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import binascii
 import collections
+import contextlib
 import math
 import weakref
 import zlib
@@ -12,17 +13,17 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple, Sequence
 
 from .. import torch_api
-from . import memory
-from .cuda import DeviceReader
+from . import names, reading
 from .finite import FiniteRecord
-from .memory import Sentinel
 from .replicas import Replicas
+from .rewrites import RewriteWatch
 
 if TYPE_CHECKING:
     from .checks import WeightChecks
 
 MAX_TENSORS, MAX_ELEMENTS = 64, 4096  # in one check
-KEPT_FINGERPRINTS = 4
+KEPT_FINGERPRINTS = 8
+EARLY_CHECKS = 8  # each time that the number of steps doubles, so that a brief job is checked too
 
 
 class Window(NamedTuple):
@@ -63,7 +64,7 @@ class Tracker:
 
     def __init__(self, checks: WeightChecks, optimizer: Any) -> None:
         self._checks, self.optimizer = checks, weakref.ref(optimizer)
-        self.steps = self._rewritten = 0
+        self.steps = 0
         self._earlier_steps = max(0, torch_api.steps_of(optimizer) - 1)  # before a checkpoint
         self._in_step = True
         self._due, self._checked = 1, (0, monotonic())
@@ -71,9 +72,10 @@ class Tracker:
         self._replicas: Replicas | None = None
         self._origin = ""
         self._counted_from = 0  # the step after which these replicas were first seen
-        self._sentinels: list[Sentinel] = []
-        self._device = DeviceReader()
-        self._pending: tuple[int, list[Window], dict[str, Any] | None] | None = None
+        self._sequence: int | None = None  # of DDP's group, at the last step
+        self._lone_steps = 0  # in which that group had no collective
+        self._rewrites: RewriteWatch | None = None
+        self._watched = (0, 0)  # the group and position of the parameter that it watches
         self.finite = FiniteRecord()
         self.fingerprints: collections.deque[dict[str, Any]] = collections.deque(
             maxlen=KEPT_FINGERPRINTS
@@ -83,53 +85,42 @@ class Tracker:
         """By now the last update is whole, even if other ranks had to send parts of it."""
         if self._in_step:  # a subclass's step calls its base class's, and both run the hooks
             return
-        self._in_step, groups = True, optimizer.param_groups
-        for sentinel in self._sentinels:
-            if not _holds(sentinel, groups) or sentinel.now.raw != sentinel.after_update:
-                self._note_rewrite(optimizer)
-                break
+        self._in_step = True
+        if self._rewrites and (tensor := self._watched_tensor(optimizer)) is not None:
+            self._rewrites.before_step(tensor, self.steps - self._counted_from)
         if self.steps >= self._due:
-            self.check(optimizer)
-        elif self._pending or self.finite.suspect:
-            self._follow_up(optimizer)
+            self._check(optimizer)
 
     def after_step(self, optimizer: Any) -> None:
         if not self._in_step:
             return
-        self._in_step, groups = False, optimizer.param_groups
+        self._in_step = False
         self.steps += 1
         if self._layout is None or self._layout[0] != self._checks.wrappers.made:
             self._bind(optimizer)
-        for sentinel in self._sentinels:
-            if not _holds(sentinel, groups):
-                self._choose_sentinels(optimizer)
-                break
-            sentinel.after_update = sentinel.now.raw
-            if sentinel.first.value & sentinel.exponent == sentinel.exponent:
-                self._read_head(optimizer, sentinel.index)
-                self._choose_sentinels(optimizer)
-                break
+        elif self._replicas and self._sequence is not None:
+            before, self._sequence = self._sequence, self._replicas.sequence()
+            self._lone_steps += before == self._sequence
+        if self._rewrites and (tensor := self._watched_tensor(optimizer)) is not None:
+            self._rewrites.after_step(tensor)
 
-    def _note_rewrite(self, optimizer: Any) -> None:
-        before = [sentinel.after_update for sentinel in self._sentinels]
-        self._choose_sentinels(optimizer)
-        if before != [sentinel.after_update for sentinel in self._sentinels]:
-            self._rewritten = self.steps - self._counted_from
+    def _is_readable(self, tensor: Any) -> bool:
+        return self._checks.may_read(tensor) and reading.is_dense(tensor)
 
-    def _choose_sentinels(self, optimizer: Any) -> None:
-        """The first and the last parameter that are trained, and finite where they are read."""
-        groups, self._sentinels = optimizer.param_groups, []
-        sizes = [len(group["params"]) for group in groups]
-        for order in (1, -1):
-            places = ((g, p) for g in range(len(groups))[::order] for p in range(sizes[g])[::order])
-            for _, (g, p) in zip(range(MAX_TENSORS), places):
-                parameter = groups[g]["params"][p]
-                tensor = memory.local(parameter)
-                if parameter.requires_grad and tensor.is_cpu and memory.readable(tensor):
-                    sentinel = Sentinel(tensor, g, p, sum(sizes[:g]) + p)
-                    if sentinel.finite:
-                        self._sentinels.append(sentinel)
-                        break
+    def _watched_tensor(self, optimizer: Any) -> Any:
+        group, position = self._watched
+        with contextlib.suppress(IndexError):
+            tensor = reading.local(optimizer.param_groups[group]["params"][position])
+            return tensor if self._is_readable(tensor) else None
+
+    def _watch_rewrites(self, optimizer: Any) -> None:
+        trained = (
+            (group, position)
+            for group, each in enumerate(optimizer.param_groups)
+            for position, parameter in enumerate(each["params"])
+            if parameter.requires_grad
+        )
+        self._rewrites, self._watched = RewriteWatch(), next(trained, (0, 0))
 
     def _bind(self, optimizer: Any) -> None:
         """At the first step, and again if there is a new DDP or the parameters have changed."""
@@ -138,11 +129,11 @@ class Tracker:
             self.finite = FiniteRecord()
         self._layout = self._checks.wrappers.made, len(parameters)
         self._replicas = replicas = self._checks.wrappers.replicas_of(parameters)
-        self._choose_sentinels(optimizer)
+        self._sequence = replicas.sequence() if replicas else None
         if replicas and not (before and before.wrappers == replicas.wrappers):
             # Ranks are compared only if they came to this step by the same collectives.
-            self._origin = f"{self._checks.next_ordinal(replicas.signature)}-{replicas.sequence()}"
-            self._counted_from, self._rewritten = self.steps - 1, 0
+            self._origin = f"{self._checks.next_ordinal(replicas.signature)}-{self._sequence}"
+            self._counted_from, self._lone_steps, self._rewrites = self.steps - 1, 0, None
             self._due, self._checked = self.steps, (self.steps - 1, monotonic())
 
     def keep_pace(self) -> None:
@@ -154,62 +145,57 @@ class Tracker:
         """A multiple of a power of two, so that ranks whose pace differs still meet."""
         step, (then, at) = self.steps - self._counted_from, self._checked
         wanted = (self.steps - then) * self._checks.interval_s / max(monotonic() - at, 1e-6)
-        stride = 1 << max(0, min(step.bit_length() - 1, math.ceil(math.log2(max(1.0, wanted)))))
+        most = (step // EARLY_CHECKS).bit_length() - 1
+        stride = 1 << max(0, min(most, math.ceil(math.log2(max(1.0, wanted)))))
         return self._counted_from + (step // stride + 1) * stride
 
-    def check(self, optimizer: Any) -> None:
-        self._follow_up(optimizer)
+    def _check(self, optimizer: Any) -> None:
         self._due, self._checked = self._next_due(), (self.steps, monotonic())
         parameters = parameters_of(optimizer)
         if self._layout and self._layout[1] != len(parameters):
             self._bind(optimizer)
-        elif not self._sentinels and parameters and parameters[0].is_cpu:
-            self._choose_sentinels(optimizer)
         step, replicas = self.steps - self._counted_from, self._replicas
         indices, length = share(step, len(parameters))
-        windows = [_window(parameters, index, length, step) for index in indices]
-        compared = replicas and replicas.must_be_equal()
-        facts = self._facts(replicas, optimizer, step) if replicas and compared else None
-        self._read(parameters, [window for window in windows if window], facts)
+        readable = (i for i in indices if self._is_readable(reading.local(parameters[i])))
+        windows = [_window(parameters[index], index, length, step) for index in readable]
+        values = self._read(parameters, windows)
+        if windows and replicas and replicas.must_be_equal():
+            may_differ = replicas.unsynced() or self._lone_steps or self._checks.replicas_differ()
+            if may_differ and self._rewrites is None:
+                self._watch_rewrites(optimizer)
+            facts = self._facts(replicas, optimizer, step)
+            facts["versions"] = sum(parameters[window.parameter]._version for window in windows)
+            readings = list(zip(windows, values))
+            self._add_fingerprint(replicas.names, readings, facts)
+            series = f"{facts['series']}-{replicas.outside_signature:x}"
+            outside = {**facts, "series": series, "outside": True}
+            self._add_fingerprint(replicas.outside, [r for r in readings if r[0].trained], outside)
 
     def check_last(self, optimizer: Any) -> None:
-        """As the script ends. A GPU is left alone then."""
-        if not self._in_step and self._sentinels:
-            self._due = self.steps
-            self.before_step(optimizer)
-            self._in_step = False
+        """As the script ends. A GPU that still has work is left alone, since it may be hung."""
+        tensors = map(reading.local, parameters_of(optimizer))
+        by_device = {tensor.device: tensor for tensor in tensors if self._checks.may_read(tensor)}
+        if not self._in_step and all(map(reading.is_idle, by_device.values())):
+            self._check(optimizer)
 
-    def _follow_up(self, optimizer: Any) -> None:
-        pending = None if self._checks.captures_graph() else self._pending
-        if pending and (data := self._device.result()) is not None:
-            self._pending = None
-            self._take(*pending, data)
-        if (suspect := self.finite.suspect) and not self.finite.confirmed:
-            parameters = parameters_of(optimizer)
-            tensor = memory.local(parameters[suspect[0]]) if suspect[0] < len(parameters) else None
-            if (
-                tensor is not None
-                and memory.readable(tensor)
-                and tensor.numel() >= sum(suspect[1:])
-            ):
-                self._read(parameters, [Window(*suspect, str(tensor.dtype), True)], None)
+    def _read(self, parameters: list[Any], windows: list[Window]) -> list[list[float]]:
+        """Reads the windows, and again the one that was last seen not to be finite."""
+        windows = [*windows, *self._suspect_window(parameters)]
+        found = reading.read([(reading.local(parameters[w.parameter]), *w[1:3]) for w in windows])
+        for window, values in zip(windows, found):
+            self.finite.note(window, values, self._earlier_steps + self.steps)
+        if (suspect := self.finite.suspect) and not self.finite.name:
+            known = self._replicas.names.get(suspect[0]) if self._replicas else None
+            self.finite.name = known or names.find(parameters, [suspect[0]])[suspect[0]]
+        return found
 
-    def _read_head(self, optimizer: Any, index: int) -> None:
-        """The first element of a sentinel was finite before this update, and is not now."""
-        parameters = parameters_of(optimizer)
-        self.finite.note_finite(index, 0, 1)
-        dtype = str(parameters[index].dtype)
-        self._read(parameters, [Window(index, 0, 1, dtype, True)], None)
-
-    def _read(
-        self, parameters: list[Any], windows: list[Window], facts: dict[str, Any] | None
-    ) -> None:
-        pieces = [(memory.local(parameters[w.parameter]), w.start, w.length) for w in windows]
-        if all(piece[0].is_cpu for piece in pieces):
-            self._take(self.steps, windows, facts, [memory.read(*piece) for piece in pieces])
-        elif self._pending is None and self._checks.may_use_cuda():
-            self._device.begin(pieces)
-            self._pending = self.steps, windows, facts
+    def _suspect_window(self, parameters: list[Any]) -> list[Window]:
+        suspect = self.finite.suspect
+        if suspect is None or self.finite.confirmed or suspect[0] >= len(parameters):
+            return []
+        tensor = reading.local(parameters[suspect[0]])
+        is_there = self._is_readable(tensor) and tensor.numel() >= sum(suspect[1:])
+        return [Window(*suspect, str(tensor.dtype), True)] if is_there else []
 
     def _facts(self, replicas: Replicas, optimizer: Any, step: int) -> dict[str, Any]:
         rate = optimizer.param_groups[0].get("lr")
@@ -219,67 +205,45 @@ class Tracker:
             "step": step,
             "earlier_steps": self._earlier_steps + self._counted_from,
             "sequence": replicas.sequence(),
-            "rewritten": self._rewritten,
-            "sees_rewrites": bool(self._sentinels),
+            "lone_steps": self._lone_steps,
+            "rewritten": self._rewrites.last_step() if self._rewrites else 0,
             "unsynced": replicas.unsynced(),
             "rate": rate if type(rate) is float and math.isfinite(rate) else None,
         }
 
-    def _take(
-        self, steps: int, windows: list[Window], facts: dict[str, Any] | None, data: list[bytes]
+    def _add_fingerprint(
+        self,
+        named: dict[int, str],
+        readings: list[tuple[Window, list[float]]],
+        facts: dict[str, Any],
     ) -> None:
-        sums, kept, replicas = array.array("f"), [], self._replicas
-        for window, raw in zip(windows, data):
-            values = memory.values(raw, window.dtype)
-            total = sum(values)
-            self.finite.note(window, values, total, self._earlier_steps + steps)
-            if facts and replicas and window.parameter in replicas.names:
-                sums.extend(_sum_and_norm(values, total))
-                kept.append(window)
-        if self.finite.suspect and not self.finite.name:
-            self.finite.name = self._name(self.finite.suspect[0])
-        if facts and replicas and kept:
-            self.fingerprints.append(
-                {
-                    **facts,
-                    "at": monotonic(),
-                    "sums": binascii.b2a_base64(sums.tobytes(), newline=False).decode(),
-                    "names": [replicas.names[window.parameter] for window in kept],
-                    "late": [n for n, w in enumerate(kept) if w.parameter in replicas.late],
-                    "half": any(window.dtype.endswith("16") for window in kept),
-                }
-            )
-
-    def _name(self, index: int) -> str:
-        optimizer, replicas = self.optimizer(), self._replicas
-        if replicas and index in replicas.names:
-            return replicas.names[index]
-        found = optimizer and self._checks.name_of(parameters_of(optimizer)[index])
-        return found or f"parameter {index} of the optimizer"
+        kept = [(window, values) for window, values in readings if window.parameter in named]
+        if not kept or self._replicas is None:
+            return
+        sums = array.array("f", [each for _, values in kept for each in _sum_and_norm(values)])
+        self.fingerprints.append(
+            {
+                **facts,
+                "at": monotonic(),
+                "sums": binascii.b2a_base64(sums.tobytes(), newline=False).decode(),
+                "names": [named[window.parameter] for window, _ in kept],
+                "late": [n for n, (w, _) in enumerate(kept) if w.parameter in self._replicas.late],
+                "half": any(window.dtype.endswith("16") for window, _ in kept),
+            }
+        )
 
 
-def _holds(sentinel: Sentinel, groups: list[dict[str, Any]]) -> bool:
-    """Whether the sentinel's memory is still its parameter's."""
-    try:
-        parameter = groups[sentinel.group]["params"][sentinel.position]
-        return bool(getattr(parameter, "_local_tensor", parameter).data_ptr() == sentinel.address)
-    except (IndexError, RuntimeError):
-        return False
-
-
-def _window(parameters: list[Any], index: int, length: int, step: int) -> Window | None:
-    parameter = parameters[index]
-    tensor = memory.local(parameter)
-    if not (tensor.is_cpu or tensor.is_cuda) or not memory.readable(tensor):
-        return None
+def _window(parameter: Any, index: int, length: int, step: int) -> Window:
+    tensor = reading.local(parameter)
     elements = tensor.numel()
     start = window_start(step, elements, length) if elements > length else 0
     trained = parameter.is_leaf and parameter.grad is not None
     return Window(index, start, min(length, elements - start), str(tensor.dtype), trained)
 
 
-def _sum_and_norm(values: Sequence[float], total: float) -> tuple[float, float]:
+def _sum_and_norm(values: Sequence[float]) -> tuple[float, float]:
     """Two numbers, since a softmax's gradients leave the sum of its bias as it is."""
+    total = sum(values)
     if total == -math.inf:  # a mask
         values = [value for value in values if value != -math.inf]
         total = sum(values)

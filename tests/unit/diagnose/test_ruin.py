@@ -51,6 +51,12 @@ def test_one_sighting_is_no_alarm_but_bars_a_rescue_until_the_ranks_agree():
     assert not tell(finder, 32, [1, 1]) and not finder.unsound
 
 
+def test_a_parameter_outside_ddp_is_named_but_neither_ends_the_job_nor_bars_a_rescue():
+    finder = ruin.RuinFinder()
+    (found,) = [r for step in (1, 32, 128) for r in tell(finder, step, [1, 2], outside=True)]
+    assert "no module that DDP wraps" in found.advice and not found.certain and not finder.unsound
+
+
 def test_a_fast_job_gets_some_seconds_to_average_its_weights():
     finder = ruin.RuinFinder()
     assert not tell(finder, 1, [1, 2], now=0) + tell(finder, 512, [1, 2], now=1)

@@ -1,11 +1,10 @@
 import math
 import random
-import struct
 from types import SimpleNamespace
 
 import pytest
 
-from ddpwatch.probe.weights import memory, scaler, tracker
+from ddpwatch.probe.weights import reading, scaler, tracker
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -24,33 +23,26 @@ def test_windows_cover_a_tensor():
     assert {tracker.window_start(16 * n, 1000, 64) for n in range(200)} == set(range(0, 1000, 64))
 
 
-def test_each_dtype_is_decoded():
-    numbers = (1.5, -2.0, math.inf)
-    single = struct.pack("3f", *numbers)
-    assert memory.values(single, "torch.float32") == numbers
-    assert memory.values(struct.pack("3d", *numbers), "torch.float64") == numbers
-    assert memory.values(struct.pack("3e", *numbers), "torch.float16") == numbers
-    halves = b"".join(single[start + 2 : start + 4] for start in (0, 4, 8))
-    assert memory.values(halves, "torch.bfloat16") == numbers
+def test_elements_of_any_dtype_and_layout_are_read_in_the_order_of_their_storage():
+    torch = pytest.importorskip("torch")
+    numbers = torch.arange(24.0).view(1, 2, 3, 4)
+    tensors = [numbers.to(kind) for kind in (torch.bfloat16, torch.float64, torch.float16)]
+    tensors += [numbers.to(memory_format=torch.channels_last), torch.nn.Parameter(numbers)[0, 1]]
+    assert all(map(reading.is_dense, tensors)) and not reading.is_dense(numbers[..., ::2])
+    found = reading.read([(tensor, 1, 3) for tensor in tensors])
+    assert found == [[1, 2, 3]] * 3 + [[12, 1, 13], [13, 14, 15]]
 
 
-@pytest.mark.parametrize(
-    ("stepping", "torch_optimizer", "ruinous"),
-    [(False, True, 26), (True, True, 0), (False, False, 0)],
-)
-def test_on_a_gpu_a_skip_is_an_update_with_no_step(monkeypatch, stepping, torch_optimizer, ruinous):
-    monkeypatch.setattr(scaler, "_are_torch_optimizers", lambda _: torch_optimizer)
-    flag = SimpleNamespace(is_cpu=False)  # it has no item(), which would wait for the GPU
-    gradscaler = SimpleNamespace(
-        _init_scale=65536.0,
-        _backoff_factor=0.5,
-        _growth_factor=2.0,
-        _growth_interval=2000,
-        _per_optimizer_states={1: {"found_inf_per_device": {"cuda:0": flag}}},
-    )
-    steps = iter(range(100) if stepping else [5] * 100)
-    checks = SimpleNamespace(may_use_cuda=lambda: False, steps=lambda: next(steps))
-    counter = scaler.SkipCounter(checks, gradscaler)
-    for _ in range(100):
-        counter.before_update(gradscaler)
-    assert counter.ruinous == ruinous
+def test_a_scalers_flags_are_read_rarely_until_they_show_a_skip():
+    reads, skipped = [], False
+    flag = SimpleNamespace(item=lambda: reads.append(1) or skipped)
+    states = {1: {"found_inf_per_device": {"cuda:0": flag}}}
+    gradscaler = SimpleNamespace(_per_optimizer_states=states, get_scale=lambda: 1e-9)
+    counter = scaler.SkipCounter()
+    for _ in range(10_000):
+        counter.before_update(gradscaler, math.inf, bool)
+    assert len(reads) < 100 and not counter.ruinous
+    skipped = True
+    for _ in range(2_000):
+        counter.before_update(gradscaler, math.inf, bool)
+    assert counter.ruinous == scaler.MIN_SKIPS
