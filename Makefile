@@ -34,9 +34,10 @@ test-long: bytecode
 
 # A second environment, of some gigabytes: PyPI has only a CUDA build of the newest torch.
 NEWEST_TESTS = $(BIN)/python tests/versions/run.py --uv --torch=$(NEWEST_TORCH) --keep=$(NEWEST)
+NEWEST_LIBRARIES = $(shell grep -hE '^(accelerate|lightning|transformers|wandb)=' requirements-dev.txt requirements-trainers.txt)
 
 $(NEWEST)/installed: .venv/installed
-	$(NEWEST_TESTS) --only-build
+	$(NEWEST_TESTS) --only-build --with $(NEWEST_LIBRARIES)
 	touch $@
 
 test-newest: $(NEWEST)/installed bytecode

@@ -3,19 +3,17 @@
 import pytest
 
 from tests.support import nccl
-from tests.support.jobs import IMPATIENT, blame, ended, job, marked, unharmed
+from tests.support.jobs import blame, ended, job, marked, unharmed
 
+IMPATIENT = "--hang-timeout=4"
 pytestmark = pytest.mark.skipif(not nccl.AVAILABLE, reason="needs torch 2.16: make test-newest")
 
 
 @pytest.fixture
 def start(launch):
     def run(body, *flags, ranks=3, **env):
-        script = job(body).replace('group("gloo")', f'group("{nccl.BACKEND}")')
-        script = script.replace('say("trained")', "torch.cuda.synchronize()")
-        script = script.replace('say("finished")', 'torch.cuda.synchronize(); say("finished")')
         env = {**nccl.environment(launch.folder), **env}
-        return launch.torchrun("import nccl_stand_in\n" + script, *flags, ranks=ranks, env=env)
+        return launch.warm(nccl.script(job(body)), *flags, ranks=ranks, env=env)
 
     return run
 
@@ -77,7 +75,7 @@ def test_the_holdout_is_named_and_not_the_ranks_that_spin(start, fault, kind):
             {fault}  # here
         train(3)
     """
-    verdict = ended(start(body, *IMPATIENT, ranks=2, STAND_IN_PROXY=1), 124)
+    verdict = ended(start(body, IMPATIENT, ranks=2, STAND_IN_PROXY=1), 124)
     assert (verdict["cause"], verdict["culprits"]) == (kind, [1])
     assert marked(verdict)
 
@@ -115,7 +113,7 @@ def test_nccls_timeout_aborts_the_waiter_and_the_saved_verdict_names_the_holdout
 
 
 def test_a_backend_whose_waits_cannot_be_seen_gets_one_warning_and_no_blame(start):
-    run = start("time.sleep(999 * RANK)\ntrain(1)", *IMPATIENT, ranks=2, STAND_IN_UNTRACKED=1)
+    run = start("time.sleep(999 * RANK)\ntrain(1)", IMPATIENT, ranks=2, STAND_IN_UNTRACKED=1)
     verdict = ended(run, 124)
     assert (verdict["culprits"], verdict["suspects"]) == ([], [1])
     (warning,) = run.events("torch_limited")

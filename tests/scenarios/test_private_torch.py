@@ -40,6 +40,18 @@ RELIED_ON = {
     ),
     "torch.cuda._initialized is False": (2, 4),
     "{'capture_begin', 'capture_end', 'replay'} <= set(vars(torch.cuda.graphs.CUDAGraph))": (2, 4),
+    "{'capture_begin', 'capture_end', 'replay'} <= set(vars(torch.accelerator.graphs.Graph))": (
+        2,
+        13,
+    ),
+    "C._WorkerServer": (2, 4),
+    "ctypes.c_int.in_dll(ctypes.PyDLL('libc10.so', os.RTLD_NOLOAD), 'FLAGS_caffe2_log_level')": (
+        2,
+        4,
+    ),
+    "torch._C._autograd._profiler_enabled() is False": (2, 4),
+    "torch._C._len_torch_dispatch_stack() == 0 and torch._C.DisableTorchFunction": (2, 4),
+    "group._get_sequence_number_for_group() and torch.ones(1)._version == 0": (2, 4),
     "not torch.version.cuda or torch._C._cuda_getDeviceCount": (2, 4),
     "not torch.version.cuda or torch._C._cuda_hasPrimaryContext": (
         2,
@@ -57,7 +69,7 @@ RELIED_ON = {
     "SubprocessHandler._popen": (2, 4),
 }
 PROGRAM = """
-import inspect, json, os, sys
+import ctypes, inspect, json, os, sys
 os.environ["TORCH_FR_BUFFER_SIZE"] = "9"
 import torch, torch._compile
 import torch.distributed as dist

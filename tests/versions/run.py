@@ -26,11 +26,17 @@ def chosen(torch):
     return listed("any_torch.txt") + (listed("with_recorder.txt") if has_recorder else [])
 
 
-def build(folder, torch, with_uv):
+def build(folder, torch, with_uv, more):
     python = folder / "bin" / "python"
     if not python.exists():
         venv.create(folder, system_site_packages=not torch, symlinks=True, with_pip=not with_uv)
-    wanted = [*([f"torch=={torch}"] if torch else []), *FOR_TESTS, "--editable", f"{ROOT}[otlp]"]
+    wanted = [
+        *([f"torch=={torch}"] if torch else []),
+        *FOR_TESTS,
+        *more,
+        "--editable",
+        f"{ROOT}[otlp]",
+    ]
     # uv writes no bytecode unless asked, and torch is then several times slower to import.
     uv = [sys.executable, "-m", "uv", "pip", "install", "--compile-bytecode", "--python", python]
     install = uv if with_uv else [python, "-m", "pip", "install"]
@@ -40,7 +46,7 @@ def build(folder, torch, with_uv):
 
 
 def run(folder, arguments):
-    python = build(folder, arguments.torch, arguments.uv)
+    python = build(folder, arguments.torch, arguments.uv, arguments.more)
     if arguments.only_build:
         return 0
     found, of_python = subprocess.check_output([python, "-c", _SAY_VERSIONS], text=True).split()
@@ -64,6 +70,7 @@ def main():
     parser.add_argument("--torch", help="a release; by default, the one that this Python has")
     parser.add_argument("--keep", help="a folder for the environment, which is then used again")
     parser.add_argument("--uv", action="store_true", help="install with this Python's uv")
+    parser.add_argument("--with", dest="more", nargs="*", default=[], help="more packages")
     parser.add_argument("--only-build", action="store_true", help="run no test")
     parser.add_argument("--jobs", type=int, default=2, help="tests at a time")
     arguments = parser.parse_args()

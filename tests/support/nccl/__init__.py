@@ -37,3 +37,11 @@ def environment(scratch):
     machine = StandIn(scratch, count=1)
     machine.set(0, utilization=100, memory_utilization=0)
     return {**machine.env, "PYTHONPATH": str(folder()), "STAND_IN_GPU": uuid_of(0)[4:]}
+
+
+def script(source, packages=None):
+    """The script, on the stand-in in place of gloo. It finds the stand-in in `packages`."""
+    path = f"import sys; sys.path.append({str(packages or folder())!r}); import nccl_stand_in\n"
+    source = source.replace('group("gloo")', f'group("{BACKEND}")')
+    source = source.replace('say("trained")', "torch.cuda.synchronize()")
+    return path + source.replace('say("finished")', 'torch.cuda.synchronize(); say("finished")')

@@ -5,6 +5,10 @@ at once, and the CPU stalls later: in `torch.cuda.synchronize()`, in a barrier, 
 which the host is about to read. Those waits spin. Finished operations are noticed once a second, a
 timeout aborts the process, and a dead peer is not noticed at all.
 
+`float(tensor)`, `tensor.item()` and `if tensor:` wait in the same way. `launch_kernel` waits with the
+GIL held, as a compiled kernel's launch does once the queue is full. After `cut_link()`, no operation
+finishes.
+
 STAND_IN_RESTS=1 lets waits sleep, STAND_IN_PROXY=1 adds a spinning proxy thread, and
 STAND_IN_UNTRACKED=1 gives a Work no result future. STAND_IN_GPU is the UUID that the probe reports.
 """
@@ -28,6 +32,12 @@ _c.stream.restype = _c.operations.restype = ctypes.c_void_p
 _c.add.argtypes = ctypes.c_void_p, ctypes.c_int
 _c.cudaStreamSynchronize.restype = _c.wait_on_host.restype = ctypes.c_bool
 _c.wait_on_host.argtypes = (ctypes.py_object,)
+_with_gil = ctypes.PyDLL(_c._name)
+_with_gil.read_on_host.restype = ctypes.py_object
+_with_gil.read_on_host.argtypes = ctypes.py_object, ctypes.py_object
+launch_kernel = _with_gil.cuLaunchKernel
+_link_is_cut = threading.Event()
+cut_link = _link_is_cut.set
 _local, _finished, _backends = threading.local(), queue.SimpleQueue(), []
 _running = threading.Lock()  # held while one of the threads below calls into torch, and at exit
 
@@ -90,6 +100,8 @@ class UntrackedWork(Work):
             self.wait = _c.wait_on_host
 
     def _launch(self, call):
+        if _link_is_cut.is_set():
+            return
         try:
             inner = call(*self._arguments)
         except RuntimeError:
@@ -155,11 +167,21 @@ def _at_exit():
     _running.acquire()
 
 
+def _wait_for_reads():
+    """The methods are native, so that a stack shows only their caller."""
+    as_method = ctypes.pythonapi.PyInstanceMethod_New
+    as_method.restype, as_method.argtypes = ctypes.py_object, (ctypes.py_object,)
+    for name in ("__bool__", "__float__", "item"):
+        read = functools.partial(_with_gil.read_on_host, getattr(torch.Tensor, name))
+        setattr(torch.Tensor, name, as_method(read))
+
+
 def _create(*arguments):
     if not _backends:
         _native_thread(_watchdog)
         atexit.register(_at_exit)
         torch.cuda.synchronize = functools.partial(_c.cudaStreamSynchronize)  # dynamo hashes it
+        _wait_for_reads()
         if os.environ.get("STAND_IN_PROXY"):
             _c.start_proxy()
         if probe := sys.modules.get("_ddpwatch_probe.torch_api"):

@@ -4,7 +4,12 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdlib.h>
+#include <time.h>
 #include <unistd.h>
+
+void *PyEval_SaveThread(void);
+void PyEval_RestoreThread(void *state);
+void *PyObject_CallFunctionObjArgs(void *callable, ...);
 
 static _Thread_local atomic_int *queued;
 static atomic_int in_flight;
@@ -30,6 +35,33 @@ bool cudaStreamSynchronize(void) {
 
 /* As Work.wait, which is passed a timeout. */
 bool wait_on_host(void *timeout) { return cudaStreamSynchronize(); }
+
+/* As `float(tensor)` and `if tensor:` do. It is called with the GIL. */
+void *read_on_host(void *method, void *tensor) {
+    if (atomic_load(stream())) {
+        void *state = PyEval_SaveThread();
+        cudaStreamSynchronize();
+        PyEval_RestoreThread(state);
+    }
+    return PyObject_CallFunctionObjArgs(method, tensor, NULL);
+}
+
+static void spin_for(int seconds) {
+    time_t end = time(NULL) + seconds;
+    while (atomic_load(stream()) && time(NULL) <= end)
+        sched_yield();
+}
+
+/* A compiled kernel's launch into a full queue. It is called with the GIL, and holds it for that
+   many seconds at a time. In between it lets go, since the streams here are threads of Python's. */
+void cuLaunchKernel(int seconds) {
+    while (atomic_load(stream())) {
+        void *state = PyEval_SaveThread();
+        spin_for(1);
+        PyEval_RestoreThread(state);
+        spin_for(seconds);
+    }
+}
 
 static void *spin(void *unused) {
     for (;;)
