@@ -1,4 +1,4 @@
-"""A library's threads and children keep no dead job alive, and the script's are never overlooked."""
+"""A library's threads and children keep no dead job alive. The script's are never overlooked."""
 
 import textwrap
 

@@ -44,6 +44,7 @@ RELIED_ON = {
         2,
         13,
     ),
+    "torch.distributed._composable_state._module_state_mapping is not None": (2, 4),
     "C._WorkerServer": (2, 4),
     "ctypes.c_int.in_dll(ctypes.PyDLL('libc10.so', os.RTLD_NOLOAD), 'FLAGS_caffe2_log_level')": (
         2,
@@ -71,7 +72,7 @@ RELIED_ON = {
 PROGRAM = """
 import ctypes, inspect, json, os, sys
 os.environ["TORCH_FR_BUFFER_SIZE"] = "9"
-import torch, torch._compile
+import torch, torch._compile, torch.distributed._composable_state
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent as Agent

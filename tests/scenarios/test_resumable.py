@@ -307,6 +307,37 @@ SHARDED = """
 """
 
 
+def test_a_snapshot_after_an_evaluation_leaves_gathered_weights_as_they_are(launch):
+    source = script("""
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+        model = net = nn.Sequential(nn.Linear(8, 12), nn.Linear(12, 1))
+        fully_shard(net, mesh=init_device_mesh("cpu", (2,)), reshard_after_forward=False)
+        optimizer, gathered = torch.optim.Adam(net.parameters(), lr=0.01), None
+        for step in resumable(range(150), model=model, optimizer=optimizer):
+            assert gathered is None or net[0].weight is gathered
+            train(torch.randn(4, 8), step)
+            with torch.no_grad():
+                net(rows)
+            gathered = net[0].weight
+    """)
+    assert_exact(launch, source, "kill:1@30", ranks=2)
+
+
+def test_a_shuffled_list_of_views_is_restored_without_a_write_into_their_base(launch):
+    source = script("""
+        total = torch.zeros(1)
+        batches, sums = [(x, x[0]) for x in rows.split(4)], {"total": total}
+        for epoch in resumable(range(6), model=model, optimizer=optimizer, batches=batches, sums=sums):
+            random.shuffle(batches)
+            for index, (x, first) in resumable(enumerate(batches)):
+                train(x, 40 * epoch + index)
+                total += first[0]
+        faults.result(rows, total)
+    """)
+    assert_exact(launch, source, "kill:0@50")
+
+
 def test_a_sharded_rescue_loads_at_other_world_sizes_if_it_is_asked_for(launch):
     source = script(SHARDED)
     first = start(launch, source, "--name=wide", "--rescue=kept", faults="raise:3", ranks=4).finish(

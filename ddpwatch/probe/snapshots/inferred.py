@@ -18,7 +18,7 @@ from types import FrameType
 from typing import Any, Callable
 
 from .. import frames, torch_api, variables
-from . import models, named, objects
+from . import aliases, models, named, objects
 from .call_sites import CountedLoop
 from .encoding import Encoder
 from .host import Host
@@ -54,6 +54,7 @@ class Inferred:
         self._inner = {
             n: _reference(models.unwrap(o)) for n, o in given.items() if models.is_module(o)
         }
+        self._first_tensors = aliases.FirstTensors(given)
         self.session = Session(host, self._capture, resumes=resumes)
         self.schedule = self.session.schedule
         self._around, self._gradients = named.Surroundings(), Gradients()
@@ -114,7 +115,7 @@ class Inferred:
             kept = {
                 n: o for n, o in given.items() if not (is_resized and objects.belongs_to_rank(o))
             }
-            restorer.restore_all(kept, states)
+            restorer.restore_all(kept, states, saved.get("replaced", ()))
             Trainables(given.values()).restore(saved["training"], restorer, modes=False)
             if not is_resized:
                 self._around.restore(saved["around"], restorer)
@@ -298,6 +299,7 @@ class Inferred:
         state = {
             "objects": [{**states, **self._after_update.get("objects", {})}],
             "around": self._after_update.get("around") or self._around.state(),
+            "replaced": self._first_tensors.replaced(given),
             "training": trainables.state(self._gradients),
         }
         tree = encoder.document(state)

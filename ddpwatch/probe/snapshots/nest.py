@@ -13,7 +13,7 @@ from time import monotonic
 from typing import Any, Generator, Iterator
 
 from .. import frames
-from . import named, objects, positions
+from . import aliases, named, objects, positions
 from .encoding import Encoder
 from .host import Host
 from .job import JobFolder
@@ -33,6 +33,7 @@ class LoopLevel:
         self.key, self.iterable, self.objects = key, iterable, named_objects
         trainables = Trainables(named_objects.values())
         self.layout, self.has_optimizer = trainables.layout(), bool(trainables.optimizers)
+        self.first_tensors = aliases.FirstTensors(named_objects)
         self.index = self.first_index = 0  # of the item that is being worked on, or is next
         self.began = monotonic()
         self.sample: object = None  # of its first item
@@ -262,10 +263,17 @@ class Nest:
     def _trainables(self) -> Trainables:
         return Trainables(thing for level in self.levels for thing in level.objects.values())
 
+    def _replaced(self) -> list[str]:
+        return [path for each in self.levels for path in each.first_tensors.replaced(each.objects)]
+
     def _small_state(self, iterable: object = None) -> dict[str, Any] | None:
         try:
             copies = [objects.light_copies(level.objects) for level in self.levels]
-            return {"objects": copies, "around": self._around.state(iterable)}
+            return {
+                "objects": copies,
+                "replaced": self._replaced(),
+                "around": self._around.state(iterable),
+            }
         except Exception as error:
             self.schedule.refuse(f"the state can't be read: {error!r}")
             return None
@@ -297,6 +305,7 @@ class Nest:
                 {name: objects.state_of(thing) for name, thing in level.objects.items()}
                 for level in self.levels
             ],
+            "replaced": self._replaced(),
             "levels": records,
             "iterable": objects.state_of(iterable) if is_stateful else None,
             "around": self._around.state(iterable),
@@ -339,15 +348,15 @@ class Nest:
 
     def _restore_small(self, small: dict[str, Any] | None, iterable: object = None) -> None:
         if small:
-            self._restore_objects(small["objects"])
+            self._restore_objects(small)
             if not self._is_resized:
                 self._around.restore(small["around"], self._restorer, iterable)
 
-    def _restore_objects(self, states: list[dict[str, Any]], but: tuple[Any, ...] = ()) -> None:
+    def _restore_objects(self, state: dict[str, Any], but: tuple[Any, ...] = ()) -> None:
         """`but` has the iterables that are in use, and have their place already."""
-        for level, saved in zip(self.levels, states):
+        for level, saved in zip(self.levels, state["objects"]):
             chosen = {n: o for n, o in level.objects.items() if not self._is_left_alone(o, but)}
-            self._restorer.restore_all(chosen, saved)
+            self._restorer.restore_all(chosen, saved, state.get("replaced", ()))
 
     def _is_left_alone(self, thing: Any, in_use: tuple[Any, ...]) -> bool:
         if not objects.belongs_to_rank(thing):
@@ -371,7 +380,8 @@ class Nest:
             self.levels[-2].trained = saved["levels"][depth - 2]["trained"]
         if not is_innermost:
             loaders = tuple(filter(objects.is_loader, level.objects.values()))
-            self._restore_objects([{}] * (depth - 1) + [saved["objects"][depth - 1]], but=loaders)
+            own = [{}] * (depth - 1) + [saved["objects"][depth - 1]]
+            self._restore_objects({**saved, "objects": own}, but=loaders)
         self._restore_small(record["start"], level.iterable)
         level.start = self._small_state(level.iterable)
         level.index = level.first_index = record["index"]
@@ -397,7 +407,7 @@ class Nest:
         return positions.skip(iterator, level.index - 1, self._host.heartbeat)
 
     def _arrive(self, level: LoopLevel, iterator: Iterator[Any], saved: dict[str, Any]) -> None:
-        self._restore_objects(saved["objects"], but=(level.iterable, positions.source_of(iterator)))
+        self._restore_objects(saved, but=(level.iterable, positions.source_of(iterator)))
         self._trainables().restore(saved["training"], self._restorer, modes=not self._is_given)
         if not self._is_resized:
             self._around.restore(saved["around"], self._restorer, level.iterable)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import collections
 import sys
-from typing import Any
+from typing import Any, Sequence
 
-from . import generators, models, shards
+from . import aliases, generators, models, shards
 from .encoding import LARGE_BYTES, SCALARS, Inner, Learnt, SavedTensor
 from .models import is_a, is_module, is_optimizer, torch
 from .parts import RescueError
@@ -42,6 +42,11 @@ def members(thing: Any) -> list[Any]:
 
 def state_of(thing: Any) -> Any:
     """Its tensors are the live ones."""
+    with shards.as_sharded():
+        return _state_of(thing)
+
+
+def _state_of(thing: Any) -> Any:
     if not has_state(thing):
         return _plain(thing)
     if is_module(thing):
@@ -66,7 +71,7 @@ def _plain(value: Any) -> Any:
     if type(value) in SCALARS or not members(value):
         return value
     if has_state(value):
-        return Inner(state_of(value))
+        return Inner(_state_of(value))
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     return [_plain(item) for item in value]
@@ -146,8 +151,12 @@ class Restorer:
         self._devices: dict[str, Any] = {"cpu": torch().device("cpu")}
         self._written: set[int] = set()
 
-    def restore_all(self, objects: dict[str, Any], states: dict[str, Any]) -> None:
-        self._written = set()
+    def restore_all(
+        self, objects: dict[str, Any], states: dict[str, Any], replaced: Sequence[str] = ()
+    ) -> None:
+        """`replaced` are the slots whose live tensors must not be written. See aliases.py."""
+        live = aliases.slots(objects) if replaced else {}
+        self._written = {_address(live[path]) for path in replaced if path in live}
         for name in sorted(filter(states.__contains__, objects), key=lambda n: _turn(objects[n])):
             try:
                 self.restore(objects[name], states[name])
@@ -286,9 +295,7 @@ class Restorer:
             return False
         if not torch().is_tensor(live):
             return bool(live.flags.writeable) and self._claim(id(live))
-        return (
-            live.is_leaf and 0 not in live.stride() and self._claim(shards.local(live).data_ptr())
-        )
+        return live.is_leaf and 0 not in live.stride() and self._claim(_address(live))
 
     def _claim(self, address: int) -> bool:
         """At first, one tensor or list may stand in several places, as in `[torch.zeros(1)] * 3`
@@ -296,6 +303,11 @@ class Restorer:
         is_first = address not in self._written
         self._written.add(address)
         return is_first
+
+
+def _address(value: Any) -> int:
+    is_dense = torch().is_tensor(value) and not value.is_sparse
+    return int(shards.local(value).data_ptr()) if is_dense else id(value)
 
 
 def _turn(thing: Any) -> int:

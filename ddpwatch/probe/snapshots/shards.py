@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from typing import Any, Callable
+import weakref
+from typing import Any, Callable, Iterator
 
+from .. import frames
 from .models import torch
 from .parts import RescueError
+
+_FSDP_STATES = "torch.distributed._composable_state"
 
 
 def _library() -> Any:
@@ -19,6 +24,36 @@ def is_sharded(tensor: object) -> bool:
 
 def local(tensor: Any) -> Any:
     return tensor._local_tensor if is_sharded(tensor) else tensor
+
+
+def _gathered_groups() -> list[Any]:
+    """Lists FSDP2's groups of parameters that are unsharded, as the root's are after evaluation."""
+    registry = getattr(sys.modules.get(_FSDP_STATES), "_module_state_mapping", {})
+    found = {}
+    for entry in list(registry.values()):
+        fields = frames.fields(entry() if isinstance(entry, weakref.ref) else entry)
+        for group in fields.get("_fsdp_param_groups", [fields.get("_fsdp_param_group")]):
+            if group is not None and not group.is_sharded:
+                found[id(group)] = group
+    return list(found.values())
+
+
+@contextlib.contextmanager
+def as_sharded() -> Iterator[None]:
+    """Has FSDP2's modules show their shards, and leaves what they have gathered as it is.
+
+    state_dict() would free that. A rank that took a snapshot would then gather it again, and hang
+    if a peer had missed the snapshot.
+    """
+    with contextlib.ExitStack() as undo:
+        for group in _gathered_groups():
+            undo.callback(setattr, group, "_sharded_state", group._sharded_state)
+            group._sharded_state = type(group._sharded_state).SHARDED
+            for each in group.fsdp_params:
+                shown = getattr(each._module_info.module, each._module_info.param_name)
+                undo.callback(each._setattr_on_modules, shown)
+                each._setattr_on_modules(each.sharded_param)
+        yield
 
 
 def _placement(placement: Any) -> list[Any]:

@@ -48,7 +48,8 @@ class Trainables:
         self.modules = list(filter(is_module, found))
         self.optimizers = list(filter(is_optimizer, found))
         self.has_other_objects = len(found) > len(self.modules) + len(self.optimizers)
-        held = {id(p): p for module in self.modules for p in module.parameters()}
+        with shards.as_sharded():
+            held = {id(p): p for module in self.modules for p in module.parameters()}
         trained = {id(p): p for each in self.optimizers for p in models.trained_by(each)}
         self._loose = [parameter for key, parameter in trained.items() if key not in held]
         self._trained = list(trained.values())

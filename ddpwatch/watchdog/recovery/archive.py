@@ -93,7 +93,11 @@ class RescueArchive:
         return all(f"{parts.RETIRED}{last.session}.{rank}" in names for rank in own)
 
     def size_in_memory(self, job: str) -> int:
-        return sum(path.lstat().st_size for path in (self.memory / job).iterdir())
+        size = 0
+        for path in (self.memory / job).iterdir():
+            with contextlib.suppress(FileNotFoundError):  # the ranks replace their files meanwhile
+                size += path.lstat().st_size
+        return size
 
     def free(self, job: str) -> None:
         """Deletes a retired job's snapshots from memory."""
@@ -115,7 +119,11 @@ class RescueArchive:
                 heads = _lock(locks, memory, name, in_memory[name])
                 is_whole = _is_whole(_heads(disk, name, on_disk.get(name, [])) | heads)
                 is_spread = any(head["nodes"] > 1 for head in heads.values())
-                if not (is_whole or is_spread) or not self._write_set(memory, disk, name, heads):
+                if not (is_whole or is_spread):
+                    continue
+                parts.make_folder(str(disk))
+                locks.enter_context(parts.draft(str(disk)))  # it tells `sweep` that we were killed
+                if not self._write_set(memory, disk, name, heads):
                     continue
             if str(name) in (wanted, since) or not is_spread:
                 break
@@ -123,7 +131,6 @@ class RescueArchive:
         return newest(disk)
 
     def _write_set(self, memory: Path, disk: Path, name: SetName, heads: dict[int, Head]) -> bool:
-        parts.make_folder(str(disk))
         stored = {}
         for rank, head in heads.items():
             if not (disk / name.head_file(rank)).exists() or not head.get("ward"):
@@ -203,8 +210,8 @@ class RescueArchive:
         with contextlib.suppress(OSError):
             remove_drafts(self.disk)
             for job in filter(parts.JOB_NAME.fullmatch, parts.names_in(str(self.disk))):
-                with contextlib.suppress(OSError):  # it may be another user's
-                    if remove_drafts(self.disk / job) and not parts.sets_in(str(self.disk / job)):
+                with contextlib.suppress(OSError, RescueError):  # another user's, or damaged
+                    if remove_drafts(self.disk / job) and newest(self.disk / job) is None:
                         shutil.rmtree(self.disk / job)
 
     def delete(self, job: str) -> None:

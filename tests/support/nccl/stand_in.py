@@ -5,9 +5,9 @@ at once, and the CPU stalls later: in `torch.cuda.synchronize()`, in a barrier, 
 which the host is about to read. Those waits spin. Finished operations are noticed once a second, a
 timeout aborts the process, and a dead peer is not noticed at all.
 
-`float(tensor)`, `tensor.item()` and `if tensor:` wait in the same way. `launch_kernel` waits with the
-GIL held, as a compiled kernel's launch does once the queue is full. After `cut_link()`, no operation
-finishes.
+`float(tensor)`, `tensor.item()` and `if tensor:` wait in the same way. `launch_kernel` waits with
+the GIL held, as a compiled kernel's launch does once the queue is full. After `cut_link()`, no
+operation finishes.
 
 STAND_IN_RESTS=1 lets waits sleep, STAND_IN_PROXY=1 adds a spinning proxy thread, and
 STAND_IN_UNTRACKED=1 gives a Work no result future. STAND_IN_GPU is the UUID that the probe reports.
