@@ -91,4 +91,7 @@ def others(rank: RankSample) -> list[Thread]:
 
 def blocks_exit(rank: RankSample) -> bool:
     """Whether Python must join a thread that can't end by itself, before any exit handler runs."""
-    return any(thread.joined_at_exit and is_idle(thread) for thread in others(rank))
+    joined = (
+        t for t in rank.threads if t.joined_at_exit and t.started_by_script and not t.training
+    )
+    return any(map(is_idle, joined))

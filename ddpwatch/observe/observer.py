@@ -194,12 +194,10 @@ class Observer:
             return sample
         pid, beat = process.pid, process.beat
         reader = self._waits.setdefault(pid, WaitReader(pid, self.heartbeats.has_alarm))
-        sample = reader.add_to(now, sample, self._family)
-        if beat is None or not sample.children:
-            return sample
-        services = {beat.fork_server, *self._family.with_descendants(beat.libraries_children)}
-        children = (replace(child, of_library=child.pid in services) for child in sample.children)
-        return replace(sample, children=tuple(children))
+        started = self._family.with_descendants(beat.libraries_children if beat else ())
+        return reader.add_to(
+            now, sample, self._family, {*started, beat.fork_server if beat else None}
+        )
 
 
 def _in_distributed(sample: RankSample) -> bool:

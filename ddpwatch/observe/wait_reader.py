@@ -1,7 +1,7 @@
 """Adds the kernel's view to what a blocked rank waits for, and follows it to other processes."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -87,7 +87,10 @@ class WaitReader:
         self._reading: _WaitReading | None = None
         self._idle: dict[int, _Idleness] = {}  # used only by the task
 
-    def add_to(self, now: float, sample: RankSample, family: Family) -> RankSample:
+    def add_to(
+        self, now: float, sample: RankSample, family: Family, libraries: Container[object]
+    ) -> RankSample:
+        """`libraries` has the pids of the processes that libraries have started."""
         thread = sample.training_thread
         # A loader wakes every few seconds, and a file lock is polled, so stillness is no guide.
         still = (sample.still_s or 0) >= INTERVAL_S
@@ -100,7 +103,7 @@ class WaitReader:
         if wait and self._task is None and now >= self._next_at:
             self._idle = self._idle if self._asked_of is self._wait else {}
             self._asked_of, self._next_at = self._wait, now + INTERVAL_S
-            self._task = background.start(lambda: self._read(sample, family))
+            self._task = background.start(lambda: self._read(sample, family, libraries))
         reading = self._reading
         if reading is None or now - reading.at > MAX_AGE_S:
             return sample
@@ -108,7 +111,9 @@ class WaitReader:
             sample, awaited=reading.awaited, init=reading.init, children=reading.children
         )
 
-    def _read(self, sample: RankSample, family: Family) -> _WaitReading:
+    def _read(
+        self, sample: RankSample, family: Family, libraries: Container[object]
+    ) -> _WaitReading:
         own = family.descendants.get(self._pid, [])
         pid, now, thread = self._pid, time.monotonic(), sample.training_thread
         if sample.init:
@@ -128,7 +133,10 @@ class WaitReader:
             awaited = replace(awaited, certain=awaited.certain or kernel.certain)
         if len(own) > MAX_CHILDREN or not awaited.pids:
             return _WaitReading(now, replace(awaited, certain=False))
-        children = self._children(awaited, own)
+        children = tuple(
+            replace(child, of_library=child.pid in libraries)
+            for child in self._children(awaited, own)
+        )
         if awaited.certain and not all(map(_is_idle, _orphans(pid, family.unowned))):
             awaited = replace(awaited, certain=False)  # it may yet signal a child, or the rank
         return _WaitReading(now, awaited, children=children)

@@ -7,6 +7,7 @@ import dis
 import gc
 import itertools
 import operator
+import os
 import re
 import sys
 import threading
@@ -112,10 +113,15 @@ def _timer_calls(thread: object) -> str | None:
     return text(getattr(getattr(function, "__code__", None), "co_filename", ""), 1000)
 
 
+def _native_id(known: threading.Thread) -> int | None:
+    """After a fork, Python's record of the main thread may still have the parent's number."""
+    return os.getpid() if known is threading.main_thread() else known.native_id
+
+
 def thread(known: threading.Thread | None, frame: FrameType, training: bool) -> dict[str, Any]:
     return {
         "name": text(known.name) if known else "native thread",
-        "tid": known.native_id if known else None,
+        "tid": _native_id(known) if known else None,
         "training": training,
         "foreign": known is None,
         "joined_at_exit": known is not None and not known.daemon,

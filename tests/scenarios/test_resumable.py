@@ -328,7 +328,7 @@ def test_a_shuffled_list_of_views_is_restored_without_a_write_into_their_base(la
     source = script("""
         total = torch.zeros(1)
         batches, sums = [(x, x[0]) for x in rows.split(4)], {"total": total}
-        for epoch in resumable(range(6), model=model, optimizer=optimizer, batches=batches, sums=sums):
+        for epoch in resumable(range(6), net=net, optimizer=optimizer, data=batches, sums=sums):
             random.shuffle(batches)
             for index, (x, first) in resumable(enumerate(batches)):
                 train(x, 40 * epoch + index)

@@ -80,8 +80,13 @@ def blame(verdict):
 
 def marked(verdict):
     """Whether the verdict points at a line that ends in `# here`."""
-    lines = [Path(w["file"]).read_text().splitlines()[w["line"] - 1] for w in verdict["where"]]
-    return any(line.endswith("# here") for line in lines)
+    return any(_line_at(where).endswith("# here") for where in verdict["where"])
+
+
+def _line_at(where):
+    """A warm job's script has a relative path, so its line is taken from the verdict."""
+    path = Path(where["file"])
+    return path.read_text().splitlines()[where["line"] - 1] if path.is_absolute() else where["code"]
 
 
 def unharmed(run, ranks=2, pause_s=1.0):

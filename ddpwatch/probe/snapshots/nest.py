@@ -380,7 +380,7 @@ class Nest:
             self.levels[-2].trained = saved["levels"][depth - 2]["trained"]
         if not is_innermost:
             loaders = tuple(filter(objects.is_loader, level.objects.values()))
-            own = [{}] * (depth - 1) + [saved["objects"][depth - 1]]
+            own: list[dict[str, Any]] = [{}] * (depth - 1) + [saved["objects"][depth - 1]]
             self._restore_objects({**saved, "objects": own}, but=loaders)
         self._restore_small(record["start"], level.iterable)
         level.start = self._small_state(level.iterable)

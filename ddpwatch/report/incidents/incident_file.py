@@ -11,7 +11,17 @@ from pathlib import Path
 import msgspec
 
 from ddpwatch import text
-from ddpwatch.model import SCHEMA, Awaited, Frame, Incident, RankSample, Thread, decode, encode
+from ddpwatch.model import (
+    SCHEMA,
+    Awaited,
+    Failure,
+    Frame,
+    Incident,
+    RankSample,
+    Thread,
+    decode,
+    encode,
+)
 
 FILE, STACKS, PAGE = "incident.json", "stacks.txt", "report.html"
 MAX_BYTES = 256 << 20
@@ -29,15 +39,28 @@ def _threads(threads: tuple[Thread, ...]) -> tuple[Thread, ...]:
     )
 
 
+def _failure(failure: Failure) -> Failure:
+    return replace(
+        failure,
+        message=text.redact(failure.message),
+        frames=_frames(failure.frames),
+        causes=tuple(map(text.redact, failure.causes)),
+        file=failure.file and replace(failure.file, path=text.redact(failure.file.path)),
+    )
+
+
 def _awaited(awaited: Awaited | None) -> Awaited | None:
     return awaited and replace(
-        awaited, name=text.redact(awaited.name), mount=text.redact(awaited.mount)
+        awaited,
+        name=text.redact(awaited.name),
+        mount=text.redact(awaited.mount),
+        dead_thread=(dead := awaited.dead_thread) and replace(dead, failure=_failure(dead.failure)),
     )
 
 
 def scrub(rank: RankSample) -> RankSample:
     """Mask secrets in source lines, messages, prompts and paths, before a verdict quotes them."""
-    failure, init = rank.failure, rank.init
+    init = rank.init
     return replace(
         rank,
         threads=_threads(rank.threads),
@@ -47,14 +70,7 @@ def scrub(rank: RankSample) -> RankSample:
         ),
         awaited=_awaited(rank.awaited),
         init=init and replace(init, host=text.redact(init.host), path=text.redact(init.path)),
-        failure=failure
-        and replace(
-            failure,
-            message=text.redact(failure.message),
-            frames=_frames(failure.frames),
-            causes=tuple(map(text.redact, failure.causes)),
-            file=failure.file and replace(failure.file, path=text.redact(failure.file.path)),
-        ),
+        failure=rank.failure and _failure(rank.failure),
     )
 
 

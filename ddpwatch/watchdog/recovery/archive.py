@@ -82,6 +82,12 @@ class RescueArchive:
         names = parts.names_in(str(self.memory / job))
         return any(name.startswith(parts.FINISHED) for name in names)
 
+    def is_void(self, job: str) -> bool:
+        """Whether it has no whole set, as when its attempt failed during the first snapshot."""
+        with contextlib.suppress(OSError, RescueError):
+            return newest(self.memory / job) is None and newest(self.disk / job) is None
+        return False
+
     def is_retired(self, job: str) -> bool:
         """Whether the job still takes up memory, though all its ranks have begun another loop."""
         folder = self.memory / job

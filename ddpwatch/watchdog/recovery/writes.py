@@ -129,7 +129,8 @@ class RescueWrites:
     def _conclude(self, succeeded: bool, last: str | None, since: str | None) -> list[Written]:
         archive = self._archive
         jobs = sorted(archive.jobs(), key=lambda job: job == last)
-        if not succeeded or not all(map(archive.has_finished, jobs)):
+        unfinished = [job for job in jobs if not archive.has_finished(job)]
+        if not succeeded or any(job == last or not archive.is_void(job) for job in unfinished):
             for job in jobs if self._context.mode is not Mode.SIDECAR else ():  # it may still train
                 archive.remove_unfinished(job)
             return [

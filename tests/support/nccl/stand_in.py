@@ -173,6 +173,7 @@ def _wait_for_reads():
     as_method.restype, as_method.argtypes = ctypes.py_object, (ctypes.py_object,)
     for name in ("__bool__", "__float__", "item"):
         read = functools.partial(_with_gil.read_on_host, getattr(torch.Tensor, name))
+        read.__name__ = name
         setattr(torch.Tensor, name, as_method(read))
 
 
