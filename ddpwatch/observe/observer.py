@@ -107,7 +107,7 @@ class Observer:
                 # A rank may be waiting for any process of the job, not only for its own children.
                 others = descendants[process.pid] + unowned
                 meter = self._meters.setdefault(process.pid, ActivityMeter(process.pid, self._proc))
-                meter.read(read_at, threads, others, tids, moved)
+                meter.read(read_at, threads, others, self._libraries_of(process), tids, moved)
 
     def _sample(
         self,
@@ -194,9 +194,13 @@ class Observer:
             return sample
         pid, beat = process.pid, process.beat
         reader = self._waits.setdefault(pid, WaitReader(pid, self.heartbeats.has_alarm))
-        started = self._family.with_descendants(beat.libraries_children if beat else ())
-        return reader.add_to(
-            now, sample, self._family, {*started, beat.fork_server if beat else None}
+        server = beat.fork_server if beat else None
+        return reader.add_to(now, sample, self._family, {*self._libraries_of(process), server})
+
+    def _libraries_of(self, process: Process) -> set[int]:
+        """The pids of the processes that libraries have started in that rank."""
+        return self._family.with_descendants(
+            process.beat.libraries_children if process.beat else ()
         )
 
 

@@ -43,11 +43,21 @@ def _wrong_name(program, result):
     return None
 
 
+def _kept_alive(result):
+    """An actor of the script's has a line of the script, so one without is a library's."""
+    for event in result.named("stall_detected")[-1:] if result.code is None else ():
+        if (event["unless"] or "").endswith("that may yet act"):
+            return f"kept alive: {event['message']}"
+    return None
+
+
 def failure(program, result):
     """What ddpwatch did wrong, if anything. The words before the colon are its kind."""
     for event in result.named("watchdog_error", "probe_error", *ALARMS):
         return f"own error: {event['message']}"
-    return (_wrong_name if program.fault else _harm)(program, result)
+    if program.fault:
+        return _wrong_name(program, result) or _kept_alive(result)
+    return _harm(program, result)
 
 
 def _smaller(program):

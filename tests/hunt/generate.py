@@ -10,7 +10,9 @@ from tests.hunt.program import (
     COLLECTIVES,
     HALTS,
     HELPERS,
+    IN_LIBRARY,
     LAST_ACTS,
+    LIBRARIES,
     PAUSES,
     TRANSFERS,
     Group,
@@ -122,7 +124,7 @@ class _Builder:
         theirs = ours = self.collective(group)
         if self.rng.random() < 0.3:
             theirs, ours = Op("recv", group, first), Op("send", group, second)
-        body = (ours,) if kind == "timer" else (self.pause(), ours)
+        body = (ours,) if kind in ("timer", *IN_LIBRARY) else (self.pause(), ours)
         self.add(first, Op(kind, handle=handle, seconds=self.pause_s, body=body))
         for rank in {second} if theirs.kind == "recv" else set(group.members) - {first}:
             self.add(rank, theirs)
@@ -150,6 +152,11 @@ class _Builder:
     def idle_threads(self):
         self.add(self.rng.choice(self.ranks), Op("idle_threads"))
 
+    def library(self):
+        """wandb is the rarest, since it takes seconds to start."""
+        (kind,) = self.rng.choices(LIBRARIES, weights=(4, 4, 2, 1))
+        self.add(self.rng.choice(self.ranks), Op(kind))
+
     def finish(self):
         barrier, late = Op("barrier", self.everyone), self.rng.choice(self.ranks)
         if self.pause_s == BRIEF_S:
@@ -160,10 +167,26 @@ class _Builder:
 
 
 _B = _Builder
-PLAIN = (_B.together, _B.steps, _B.relay, _B.overlap, _B.helper, _B.groups_again, _B.idle_threads)
+PLAIN = (
+    _B.together,
+    _B.steps,
+    _B.relay,
+    _B.overlap,
+    _B.helper,
+    _B.groups_again,
+    _B.idle_threads,
+    _B.library,
+)
 SLOW = (
     *(_B.together, _B.relay, _B.overlap, _B.groups_again, _B.finish),
-    *(_B.helper, _B.outside_party, _B.foreign_group, _B.caught_timeout, _B.caught_timeout),
+    *(
+        _B.helper,
+        _B.helper,
+        _B.outside_party,
+        _B.foreign_group,
+        _B.caught_timeout,
+        _B.caught_timeout,
+    ),
 )
 _FIXED = ("reinit", "barrier", *LAST_ACTS, "try_all_reduce", "try_broadcast")
 

@@ -4,10 +4,20 @@ from dataclasses import dataclass, replace
 
 COLLECTIVES = ("all_reduce", "broadcast", "all_gather", "barrier")
 TRANSFERS = ("send", "recv")
-PAUSES = ("sleep", "compute", "write", "child")
-HELPERS = ("thread", "timer", "pool")
+PAUSES = ("sleep", "compute", "write", "child", "second_reader")
+IN_LIBRARY = ("library_in_pool", "task_in_library")  # a library's function runs before the body
+HELPERS = ("thread", "timer", "pool", *IN_LIBRARY)
+LIBRARIES = ("fsspec", "tqdm", "fork_server", "wandb")
 LAST_ACTS = ("at_exit", "outlive")  # their body runs after the script's last line
-HALTS = ("raise_in_try", "raise_beside_thread", "leave", "block")
+HALTS = (
+    "raise_in_try",
+    "raise_beside_thread",
+    "raise_beside_heartbeat",
+    "leave",
+    "leave_beside_thread",
+    "dead_reader",
+    "block",
+)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ import textwrap
 from tests.hunt.program import COLLECTIVES, flat
 
 _PRELUDE = """\
-import atexit, os, sys, threading, time
+import asyncio, atexit, os, queue, sys, threading, time, types
+import fsspec.asyn, multiprocessing.forkserver
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 import torch
@@ -48,6 +49,25 @@ def await_call(name):
 
 def idle():
     threading.Event().wait()
+
+def beat():
+    while True:
+        time.sleep(0.5)
+
+def read_from(*delays):
+    batches = queue.Queue()
+    def read(seconds):
+        time.sleep(seconds)  # None raises
+        batches.put(1)
+    for seconds in delays:
+        threading.Thread(target=read, args=[seconds]).start()
+    batches.get()
+
+def after(future, body):
+    done = threading.Event()
+    thread = threading.Thread(target=lambda: (body(), done.set()))
+    future.add_done_callback(lambda _: thread.start())
+    return types.SimpleNamespace(join=done.wait)
 
 def report():
     {sync}
@@ -140,6 +160,28 @@ class _Renderer:
                     f"{name}.submit(body)",
                     f"{name}.join = {name}.shutdown",
                 ]
+            case "library_in_pool":
+                call = f"fsspec.asyn.sync, fsspec.asyn.get_loop(), asyncio.sleep, {op.seconds}"
+                return [*body, f"{name} = after(ThreadPoolExecutor(1).submit({call}), body)"]
+            case "task_in_library":
+                task = f"asyncio.sleep({op.seconds}), fsspec.asyn.get_loop()"
+                return [*body, f"{name} = after(asyncio.run_coroutine_threadsafe({task}), body)"]
+            case "fsspec":
+                return ["fsspec.asyn.get_loop()"]
+            case "tqdm":
+                return ["import tqdm", "bar = tqdm.tqdm(total=9)"]
+            case "fork_server":
+                return ["multiprocessing.forkserver.ensure_running()"]
+            case "wandb":
+                return ["import wandb", "wandb.run or wandb.init(mode='offline')"]
+            case "second_reader":
+                return [f"read_from(None, {op.seconds})"]
+            case "dead_reader":
+                return ["read_from(None)"]
+            case "raise_beside_heartbeat":
+                return ["threading.Thread(target=beat).start()", "raise ValueError('planted')"]
+            case "leave_beside_thread":
+                return ["threading.Thread(target=idle).start()", "sys.exit()"]
             case "join":
                 return [f"{name}.join()"]
             case "at_exit":

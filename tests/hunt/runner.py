@@ -33,7 +33,7 @@ BLOCKED_S = 5.0  # --hang-timeout for a rank that blocks, which is no deadlock
 
 def warm_up():
     os.environ["STAND_IN_RESTS"] = "1"
-    warm.warm_up("numpy.random")
+    warm.warm_up("numpy.random", "fsspec.asyn", "tqdm", "wandb")
     if nccl.AVAILABLE:
         sys.path.append(str(nccl.folder()))
         with tempfile.TemporaryDirectory() as scratch:

@@ -34,6 +34,10 @@ def upload_and_wait():
 def start_service():
     subprocess.Popen("while :; do sleep 1; done", shell=True)
 
+def start_writer(pause_s):
+    loop = f"until [ -e reported ]; do head -c 150000 /dev/zero > log; sleep {pause_s}; done"
+    subprocess.Popen(loop, shell=True)
+
 def host(function):
     threading.Thread(target=function, daemon=True).start()
     while True:
@@ -46,7 +50,7 @@ def installed(launch):
     """Lines that make a script import `library` from a site-packages."""
     (launch.folder / "site-packages").mkdir()
     (launch.folder / "site-packages/library.py").write_text(LIBRARY)
-    return "import os, sys; sys.path.append(os.path.abspath('site-packages')); import library\n"
+    return f"import sys; sys.path.append('{launch.folder}/site-packages'); import library\n"
 
 
 BESIDE = {
@@ -141,6 +145,19 @@ def test_a_loaders_deadlock_is_proved_beside_a_bar_a_service_and_a_server(
 ):
     verdict = ended(launch.run(installed + LOADER.replace("METHOD", method)), 124)
     assert blame(verdict) == ("deadlock", "fork_deadlock", [0]) and marked(verdict)
+
+
+def test_a_librarys_rare_bursts_are_no_work_but_its_steady_writing_is(launch, installed):
+    source = installed + job(
+        "RANK or library.start_writer(PAUSE_S)\nRANK or library.upload()\ntrain(1)"
+    )
+    bursts, steady = (
+        launch.within(name).warm(source.replace("PAUSE_S", pause_s), "--hang-timeout=12", ranks=2)
+        for name, pause_s in (("bursts", "10"), ("steady", "0.2"))
+    )
+    assert blame(ended(bursts, 124)) == ("silent", "holdout_blocked", [0])
+    (steady.folder / "reported").touch()
+    unharmed(steady)
 
 
 PREFETCH = """

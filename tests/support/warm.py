@@ -35,7 +35,12 @@ from ddpwatch.watchdog.context import Mode, RunContext, Target
 from ddpwatch.watchdog.run import Watchdog
 from tests.support.harness import ROOT, Run, wait_for
 
-QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "offline", "DO_NOT_TRACK": "1"}
+QUIET = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "WANDB_MODE": "offline",
+    "DO_NOT_TRACK": "1",
+    "WANDB_ERROR_REPORTING": "false",
+}
 
 
 def warm_up(*modules):
