@@ -93,7 +93,9 @@ def _all_joined(ranks: Ranks, found: list[Wait]) -> tuple[Verdict, set[int]]:
     if busy:
         verdict = diagnose_holdouts(ranks, busy)
         return (_undecided(verdict, ()) if len(busy) == len(members) else verdict), set(busy)
-    return _never_returns(ranks, joined, inside), members
+    # The last member may have come only just now, and be through before the others have noticed.
+    through = {number for wait in joined for number in wait.joined if ranks[number].alive}
+    return _never_returns(ranks, joined, inside), members | through
 
 
 def _never_returns(ranks: Ranks, joined: list[Wait], inside: str) -> Verdict:

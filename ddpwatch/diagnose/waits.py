@@ -19,6 +19,7 @@ class Wait:
     detail: str = ""
     waiters: set[int] = field(default_factory=set)
     holdouts: set[int] = field(default_factory=set)
+    joined: set[int] = field(default_factory=set)  # also those for whom it has finished
     absent: set[int] = field(default_factory=set)  # members that are not in the snapshot
     certain: bool = True  # the holdouts are known not to have joined
     recorded: bool = True
@@ -89,6 +90,7 @@ def _joined(member: RankSample, group: Group, op: Op, some_started: bool) -> boo
 
 
 def _set_holdouts(wait: Wait, joined: Mapping[int, bool | None], ranks: Ranks) -> None:
+    wait.joined = {rank for rank, has in joined.items() if has}
     missing = {rank for rank, has in joined.items() if has is False}
     unknown = {rank for rank, has in joined.items() if has is None}
     wait.absent = unknown - ranks.keys()

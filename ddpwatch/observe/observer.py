@@ -59,9 +59,7 @@ class Observer:
     def sample(self, workers: Sequence[Worker], gpus: Sequence[GpuSample]) -> list[RankSample]:
         now = time.monotonic()
         self.process_table.update(now, workers, full=False)
-        # Under WSL a GPU's load can read 0 for ever, so 0 counts only once it has read more.
-        self._loaded_gpus.update(g.index for g in gpus if g.utilization or g.memory_utilization)
-        gpus = [gpu for gpu in gpus if gpu.index in self._loaded_gpus]
+        gpus = self.trusted(gpus)
         if self._level and now >= self._next_reading:
             self._next_reading = now + (0.2 if now - self._detailed_since < 5 else 0.9)
             self._read_meters(now)
@@ -69,6 +67,11 @@ class Observer:
             self._sample(now, rank, process, workers, gpus)
             for rank, process in sorted(self.process_table.ranks.items())
         ]
+
+    def trusted(self, gpus: Sequence[GpuSample]) -> list[GpuSample]:
+        """Under WSL a GPU's load can read 0 for ever, so 0 counts only once it has read more."""
+        self._loaded_gpus.update(g.index for g in gpus if g.utilization or g.memory_utilization)
+        return [gpu for gpu in gpus if gpu.index in self._loaded_gpus]
 
     def beats(self) -> list[Heartbeat]:
         """The ranks' latest reports. Trouble in reading them shows as the first one's error."""

@@ -4,6 +4,7 @@ Every dump here is constructed from torch's source; no GPU made it. Each healthy
 a hung one that looks like it.
 """
 
+import itertools
 import json
 import time
 from dataclasses import replace
@@ -13,11 +14,16 @@ import pytest
 
 from ddpwatch.diagnose import blind_spots, errors, gpu_health, phases, policy, work
 from ddpwatch.model import Activity, Call, Frame, GpuSample, Group, Retry, Tier, Xid, decode
+from ddpwatch.observe import stacks
+from ddpwatch.observe.heartbeats import Heartbeats
+from ddpwatch.observe.observer import Observer
+from ddpwatch.observe.spy_cache import SpyCache
 from ddpwatch.probe import entries, torch_api
 from ddpwatch.probe.graphs import Graphs
 from ddpwatch.probe.recorder import Recorder
 from ddpwatch.settings import Settings
-from tests.support.samples import ENGINE, TORCH, blame, line, rank, verdict_of
+from tests.support.harness import wait_for
+from tests.support.samples import ENGINE, TORCH, blame, group, line, op, rank, verdict_of, working
 
 C10D = f"{TORCH}/distributed/distributed_c10d.py"
 SPINS = Activity(cpu=1.0, native_cpu=1.0, socket_io=115, gpu_busy=True, gpu_computing=False)
@@ -283,6 +289,48 @@ def test_a_kernel_that_never_ends_is_ended_only_on_readings(function):
 
     assert outcome(SPINS) == ("stuck_on_device", policy.Due.END)
     assert outcome(Activity(cpu=1.0)) == ("stuck_on_device", policy.Due.REPORT)
+
+
+def test_a_wait_is_known_on_any_line_unless_named_native_frames_deny_it():
+    def outcome(*native):
+        pending = [group(range(2), op(11), backend="nccl2")]
+        ranks = [
+            rank(n, line(5, "kernel(x)"), cuda=True, for_s=61, activity=SPINS, groups=pending)
+            for n in range(2)
+        ]
+        ranks = [replace(r, threads=(replace(r.threads[0], native=native),)) for r in ranks]
+        ranks = [replace(r, phase=phases.phase(r)) for r in ranks]
+        ranks = [replace(r, worked_s=0.0, quiet_s=0.0) if work.doing(r) else r for r in ranks]
+        verdict = verdict_of(*ranks)
+        return verdict.tier, policy.due(verdict, ranks, Settings(), 60) is policy.Due.END
+
+    assert outcome() == outcome("sched_yield", "(unnamed) in ?") == (Tier.STUCK, True)
+    assert outcome("dgemm_kernel") == (Tier.WORKING, False)
+
+
+def test_a_wait_that_the_last_member_has_just_finished_has_not_lasted():
+    waiter = rank(0, *BARRIER[0], for_s=900, groups=[group(range(2), op(11))])
+    late = working(rank(1, groups=[group(range(2), op(11, done=True))], for_s=0.2))
+    verdict = verdict_of(waiter, late)
+    assert not policy.due(verdict, [waiter, late], Settings(hang_timeout_s=60), 1)
+
+
+def test_a_load_of_zero_counts_only_once_the_gpu_has_shown_more(tmp_path):
+    observer = Observer(Heartbeats(tmp_path), dict)
+    idle = GpuSample(0, "GPU-0", utilization=0, memory_utilization=0)
+    assert observer.trusted([idle]) == []
+    observer.trusted([replace(idle, utilization=40)])
+    assert observer.trusted([idle]) == [idle]
+
+
+def test_a_failed_native_dump_is_tried_again_and_a_good_one_is_kept(monkeypatch):
+    dumps = [stacks.Dump(rank(0).threads), stacks.Dump(error="failed to unwind")]
+    monkeypatch.setattr(stacks, "spy", lambda *_, **__: dumps.pop())
+    cache, clock = SpyCache(1, native=True), itertools.count(step=100)
+    wait_for(lambda: cache.refresh(next(clock)) or (cache.dump and cache.dump.threads))
+    task = cache._task
+    cache.refresh(next(clock))
+    assert cache._task is task
 
 
 def test_cuda_ranks_without_readings_are_named():

@@ -39,9 +39,9 @@ def compute(seconds):
 layers = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
 layers = torch.compile(layers, backend=compiler) if HOLDS_GIL_S else layers
 if HOLDS_GIL_S:  # the first launch after backward, which may come before the next forward pass
-    from torch.optim.optimizer import register_optimizer_step_pre_hook
+    from torch.optim.optimizer import register_optimizer_step_post_hook
     scale = torch.compile(lambda x: 2 * x, backend=compiler)
-    register_optimizer_step_pre_hook(lambda *_: scale(rows) is None or None)
+    register_optimizer_step_post_hook(lambda *_: scale(rows))
 rows = torch.randn(160, 8)
 """
 LIBRARIES = {

@@ -118,3 +118,49 @@ def test_a_secret_variable_that_an_error_quotes_reaches_no_file(launch):
     assert "*** was refused" in run.events("rank_crashed")[0]["message"]
     files = (path for path in (launch.folder / "ddpwatch-runs").rglob("*") if path.is_file())
     assert [path for path in files if b"hunter2" in path.read_bytes()] == []
+
+
+def test_a_profiler_that_is_written_in_python_keeps_every_variable_bound(launch):
+    script = """
+        import profile, sys, threading, torch
+        probe = sys.modules["_ddpwatch_probe"]
+        sys.setswitchinterval(1e-5)
+
+        def read(main):
+            while True:
+                for frame in probe.frames.walk(sys._current_frames()[main]):
+                    probe.variables.of(frame)
+
+        def count(total=0):
+            for number in range(3000):
+                total += abs(number)
+            return total
+
+        threading.Thread(target=read, args=[threading.get_ident()], daemon=True).start()
+        print(profile.Profile().runcall(count))
+    """
+    assert launch.warm(script).finish(0).stdout == "4498500\n"
+
+
+@pytest.mark.parametrize("flag", ["--rescue=kept", "--check-weights=kill"])
+def test_a_trained_model_is_exported_and_compiled_whole(launch, flag):
+    script = """
+        import torch
+        model, x = torch.nn.Linear(8, 1), torch.randn(4, 8)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for _ in range(20):
+            model(x).sum().backward()
+            optimizer.step()
+        torch.export.export(model.eval(), (x,), strict=True)
+        torch.compile(model, fullgraph=True, backend="eager")(x)
+    """
+    assert not launch.warm(script, flag).finish(0).events("probe_error")
+
+
+def test_both_kinds_of_graph_are_followed(launch):
+    script = """
+        import torch, torch.distributed.fsdp, wave
+        kinds = [torch.cuda.CUDAGraph, getattr(torch.accelerator, "Graph", torch.cuda.CUDAGraph)]
+        assert all("_ddpwatch_probe" in kind.replay.__code__.co_filename for kind in kinds)
+    """
+    launch.run(script).finish(0)
