@@ -91,7 +91,7 @@ def _not_finite(reports: Sequence[SharedReport]) -> Ruin | None:
         Cause.WEIGHTS_NOT_FINITE,
         f"`{first.parameter}` holds NaN or infinity on {text.name_ranks(ranks)}, as first seen at"
         f" step {first.step}",
-        "go back to a checkpoint from before that step. Look for a batch whose loss divides by"
+        "go back to a checkpoint from well before that step. Look for a batch whose loss divides by"
         " zero or takes log(0), or lower the learning rate; clip_grad_norm_ with"
         " error_if_nonfinite=True stops at the first bad gradient.",
         spans_of(ranks),
