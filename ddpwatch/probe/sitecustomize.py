@@ -13,6 +13,9 @@ def _start():
     try:
         # tuple() keeps linters from dropping this check: older Pythons do run this file.
         if tuple(sys.version_info) >= (3, 8) and "_ddpwatch_probe" not in sys.modules:
+            # This raises in a subinterpreter, which would abort if it ended beside our thread.
+            signals = __import__("_signal")
+            signals.set_wakeup_fd(signals.set_wakeup_fd(-1))
             __import__("_ddpwatch_probe").start(os.path.join(here, "beats"))
     except Exception:
         pass  # The watchdog says so when a rank never reports.

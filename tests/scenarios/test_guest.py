@@ -164,3 +164,8 @@ def test_both_kinds_of_graph_are_followed(launch):
         assert all("_ddpwatch_probe" in kind.replay.__code__.co_filename for kind in kinds)
     """
     launch.run(script).finish(0)
+
+
+def test_a_subinterpreter_ends_as_it_does_without_the_probe(launch):
+    pytest.importorskip("_testcapi")
+    same_with_and_without(launch, "import _testcapi; print(_testcapi.run_in_subinterp('pass'))")
