@@ -20,7 +20,7 @@ def native_evidence(thread: Thread | None) -> bool | None:
     return None if not functions or any(f.startswith(NAMELESS) for f in functions) else False
 
 
-def gpu_may_wait(rank: RankSample) -> bool:
+def _gpu_may_wait(rank: RankSample) -> bool:
     """Whether the rank runs no Python, while its GPU is not seen to be idle or to compute."""
     activity = rank.activity
     if not rank.cuda or activity is None or (rank.still_s or 0) < STILL_S:
@@ -28,10 +28,15 @@ def gpu_may_wait(rank: RankSample) -> bool:
     return activity.gpu_busy is not False and not activity.gpu_computing
 
 
+def gpu_spins(rank: RankSample) -> bool:
+    """Whether the rank runs no Python, while its GPU is busy and touches no memory."""
+    return _gpu_may_wait(rank) and rank.activity is not None and bool(rank.activity.gpu_busy)
+
+
 def spins(rank: RankSample, thread: Thread | None) -> bool:
     """Whether the rank behaves as in a wait for its GPU, and no native frame says otherwise."""
     uses_cpu = rank.activity is not None and rank.activity.cpu >= SPINNING_CORES
-    return uses_cpu and gpu_may_wait(rank) and native_evidence(thread) is not False
+    return uses_cpu and _gpu_may_wait(rank) and native_evidence(thread) is not False
 
 
 def spins_on_operation(rank: RankSample, thread: Thread | None) -> bool:
@@ -41,5 +46,4 @@ def spins_on_operation(rank: RankSample, thread: Thread | None) -> bool:
 
 def spins_unread(rank: RankSample, thread: Thread | None) -> bool:
     """Whether it spins beside a busy GPU, and holds the GIL, so that its recorder is unread."""
-    busy = rank.activity is not None and bool(rank.activity.gpu_busy)
-    return busy and rank.reporting and not rank.is_readable and spins(rank, thread)
+    return gpu_spins(rank) and rank.reporting and not rank.is_readable and spins(rank, thread)

@@ -97,6 +97,10 @@ class ServedRecorder:
         text = self._heartbeats.read_file(f"{self._sender}{GROUPS_SUFFIX}")
         description = decode(text, _Description)
         validate_spans([span for group in description.groups for span in group.spans])
+        if not all(
+            hooked or name in ("gloo", "nccl") for name, hooked in description.recorders.items()
+        ):
+            return  # the server would answer with gloo's recorder
         dumps = {
             name: _dump(self._heartbeats, self._sender, name) for name in description.recorders
         }

@@ -6,7 +6,7 @@ import sys
 from types import FrameType, TracebackType
 from typing import Any
 
-from . import certainty, failed_file, frames
+from . import certainty, failed_file, frames, secret_values
 
 MAX_CAUSES = 8
 
@@ -35,7 +35,7 @@ def mark(error: BaseException | None) -> object:
 
 def _message(error: BaseException, limit: int) -> str:
     try:
-        message = str(error)
+        message = secret_values.masked(str(error))
     except Exception:
         message = "(its __str__ failed)"
     if len(message) > limit:  # keep the end too: a relayed traceback names its error there

@@ -53,8 +53,12 @@ def _caller(skipped: object = None) -> str | None:
             return PYTHON
         if frame.f_code is not skipped and (owner := _owner_of(frame)):
             return owner
-    thread = frames.python_threads().get(threading.get_ident())
-    return _threads.get(thread) if thread else None
+    return _starter(frames.python_threads().get(threading.get_ident()))
+
+
+def _starter(thread: threading.Thread | None) -> str | None:
+    """None if its start was not seen. A subclass's own `__hash__` is never called."""
+    return _threads.get(thread) if thread and type(thread).__hash__ is object.__hash__ else None
 
 
 def note_starts() -> None:
@@ -107,7 +111,8 @@ def note_exit_handlers() -> None:
     @functools.wraps(register)
     def wrapper(*arguments: Any, **keywords: Any) -> Any:
         global has_exit_handler
-        has_exit_handler |= _caller() == SCRIPT
+        caller = sys._getframe().f_back
+        has_exit_handler |= caller is not None and source.is_scripts(caller)
         return register(*arguments, **keywords)
 
     atexit.register = wrapper
@@ -121,16 +126,12 @@ def _packages_inside_script(stack: Iterable[FrameType]) -> list[str]:
 
 def note_step() -> None:
     """Is called in an optimizer's step. A package that only started this thread is no trainer."""
-    launcher = _threads.get(threading.current_thread())
+    launcher = _starter(frames.python_threads().get(threading.get_ident()))
     _steppers.update(set(_packages_inside_script(frames.walk(sys._getframe()))) - {launcher})
 
 
 def started_by_script(thread: threading.Thread | None) -> bool:
-    return thread is not None and _is_noted(thread) and _threads[thread] == SCRIPT
-
-
-def _is_noted(thread: threading.Thread) -> bool:
-    return type(thread).__hash__ is object.__hash__ and thread in _threads
+    return _starter(thread) == SCRIPT
 
 
 def awaits_tasks(thread: threading.Thread | None) -> bool:
@@ -168,7 +169,8 @@ class Owners:
             return True
         if thread is threading.main_thread():
             return any(_owner_of(each) in self._scripts for each in stack)
-        return _threads[thread] in self._scripts if thread and _is_noted(thread) else None
+        starter = _starter(thread)
+        return None if starter is None else starter in self._scripts
 
     def libraries_children(self) -> list[int]:
         return [pid for pid, owner in list(_children) if owner not in self._scripts]

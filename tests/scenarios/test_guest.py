@@ -112,9 +112,15 @@ def test_a_mocked_open_does_not_blind_the_probe(launch):
     assert not run.finish(0).events("probe_error")
 
 
-def test_a_secret_variable_that_an_error_quotes_reaches_no_file(launch):
-    script = "import os, torch\nraise ValueError(f'{os.environ[\"COMET_KEY\"]} was refused')"
-    run = launch.warm(script, env={"COMET_KEY": "Zx81hunter2"}).finish(1)
+@pytest.mark.parametrize("only_in_rank", [False, True])
+def test_a_secret_variable_that_an_error_quotes_reaches_no_file(launch, only_in_rank):
+    script = """
+        import os, torch
+        os.environ.setdefault("COMET_KEY", open(".env").read())
+        raise ValueError(os.environ["COMET_KEY"] + " was refused")
+    """
+    (launch.folder / ".env").write_text("Zx81hunter2")
+    run = launch.warm(script, env={} if only_in_rank else {"COMET_KEY": "Zx81hunter2"}).finish(1)
     assert "*** was refused" in run.events("rank_crashed")[0]["message"]
     files = (path for path in (launch.folder / "ddpwatch-runs").rglob("*") if path.is_file())
     assert [path for path in files if b"hunter2" in path.read_bytes()] == []

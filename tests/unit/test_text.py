@@ -121,3 +121,8 @@ def test_secrets_that_we_were_given_are_masked_whatever_they_look_like(monkeypat
         text.redact("rain in training: ann sent p@ssw to a1b2c3d4e5f6g7")
         == "*** in training: ann sent *** to ***"
     )
+
+
+def test_the_probe_and_the_watchdog_take_the_same_variables_for_secret():
+    assert text._SECRET_VARIABLE.pattern == secret_values.SECRET_VARIABLE
+    assert text._HARMLESS_VALUE.pattern == secret_values.HARMLESS_VALUE

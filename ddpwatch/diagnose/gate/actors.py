@@ -25,7 +25,7 @@ def objection(finding: Finding, ranks: Ranks) -> str | None:
         on_children = finding.on_children and rank.rank in named
         # Nothing that a rank's CPU does can finish an operation that is queued on every GPU.
         queued = verdict.cause == Cause.COLLECTIVE_NEVER_ENDS and rank.rank in verdict.waiting
-        if queued and gpu_waits.gpu_may_wait(rank) and not work.doing(rank):
+        if queued and gpu_waits.gpu_spins(rank) and not work.doing(rank):
             continue
         if rank.alive and (what := _could_act(rank, holdout, on_children)):
             return f"rank {rank.rank} {what}"

@@ -20,7 +20,11 @@ def is_allowed(tensor: Any, gpus: bool) -> bool:
     """Whether its device may be read. A script can ask torch to complain of each wait for a GPU."""
     if tensor.device.type not in _GPUS:
         return bool(tensor.is_cpu)
-    return gpus and not (tensor.is_cuda and sys.modules["torch"].cuda.get_sync_debug_mode())
+    cuda = sys.modules["torch"].cuda
+    is_barred = tensor.is_cuda and (
+        cuda.get_sync_debug_mode() or cuda.is_current_stream_capturing()
+    )
+    return gpus and not is_barred
 
 
 def is_observed() -> bool:
