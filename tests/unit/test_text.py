@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from ddpwatch import settings, text
 from ddpwatch.model import members_of
+from ddpwatch.probe import secret_values
 from ddpwatch.probe.recorder import spans
 
 
