@@ -27,8 +27,8 @@ from ddpwatch import model as m
 from ddpwatch.cluster import members, packing, straggler_counts
 from ddpwatch.cluster.client import ClusterClient
 from ddpwatch.cluster.codec import MessageCodec
-from ddpwatch.diagnose import node_summary
-from ddpwatch.diagnose.restarts import Restarts
+from ddpwatch.diagnose.decide.restarts import Restarts
+from ddpwatch.diagnose.evidence import node_summary
 from ddpwatch.jobs.signals import Signals
 from ddpwatch.model import RunIdentity
 from ddpwatch.model.nodes import NodeConfig, NodeStatus

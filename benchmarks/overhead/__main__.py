@@ -11,7 +11,7 @@ from statistics import median
 
 from benchmarks.peers import launchers
 from benchmarks.peers.trial import ROOT, Stage, Trial
-from ddpwatch.probe.libc import THREAD_NAME
+from ddpwatch.probe.system.libc import THREAD_NAME
 from tests.support import nccl
 
 WORKLOAD = Path(__file__).with_name("workload.py")

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from ddpwatch.model.nodes import NodeConfig
-from ddpwatch.probe.tasks import Task
+from ddpwatch.probe.system.tasks import Task
 from ddpwatch.settings import Address
 
 PORT_OFFSET = 137  # clear of the neighbouring ports that people pick for a second job

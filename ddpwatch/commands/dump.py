@@ -6,10 +6,11 @@ from argparse import Namespace
 import psutil
 
 from ddpwatch import text
-from ddpwatch.diagnose import divergence
-from ddpwatch.diagnose.outliers import find_outliers
+from ddpwatch.diagnose.evidence import stack_split
+from ddpwatch.diagnose.evidence.outliers import find_outliers
 from ddpwatch.model import Exit, UsageError
-from ddpwatch.observe import stacks, unwatched
+from ddpwatch.observe import stacks
+from ddpwatch.observe.processes import unwatched
 from ddpwatch.report import console
 from ddpwatch.report.incidents import incident_file
 from ddpwatch.settings import Settings
@@ -42,7 +43,7 @@ def main(arguments: Namespace, _settings: Settings) -> int:
     for site in sites:
         at = console.source_line(site.where) if site.where else "(no stack)"
         lines.append(f"  {text.name_ranks(site.ranks)}  {at}")
-    if parting := divergence.describe(divergence.find(ranks)):
+    if parting := stack_split.describe(stack_split.find(ranks)):
         lines.append(f"stacks part {parting}")
     if len(ranks) > 1:
         lines.append(f"odd one out: {text.name_ranks(odd)}" if odd else "no rank stands out")

@@ -7,9 +7,9 @@ says why only on stderr. So the ranks' stacks decide who made the odd call, not 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ddpwatch.diagnose import phases
+from ddpwatch.diagnose.evidence import phases
+from ddpwatch.diagnose.evidence.waits import Ranks
 from ddpwatch.diagnose.verdicts import minority, place
-from ddpwatch.diagnose.waits import Ranks
 from ddpwatch.model import Frame, Phase, RankSample
 
 SUDDEN_S = 60.0  # an abort after a longer wait may be a backend's timeout

@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ddpwatch import text
-from ddpwatch.diagnose import aborts, errors, gpu_health, phases, waits
+from ddpwatch.diagnose import aborts, errors, gpu_health
 from ddpwatch.diagnose.errors.distributed import MISMATCH_ADVICE
+from ddpwatch.diagnose.evidence import phases, waits
+from ddpwatch.diagnose.evidence.waits import Ranks
 from ddpwatch.diagnose.verdicts import ONE_CALL_MORE, headline, left_early, ordered, place
-from ddpwatch.diagnose.waits import Ranks
 from ddpwatch.model import Cause, Phase, RankSample, Retry, Snapshot, State, Tier, Verdict
 
 TOGETHER_S = 0.5  # the order of failures that are this close together means nothing

@@ -3,19 +3,12 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from ddpwatch.diagnose import (
-    crashes,
-    divergence,
-    gate,
-    gpu_health,
-    hangs,
-    mismatch_advice,
-    nodes,
-    phases,
-    ruin,
-)
+from ddpwatch.diagnose import crashes, gate, gpu_health, nodes
+from ddpwatch.diagnose.alarms import ruin
+from ddpwatch.diagnose.evidence import phases, stack_split
+from ddpwatch.diagnose.evidence.waits import Ranks
+from ddpwatch.diagnose.hangs import findings, mismatch_advice
 from ddpwatch.diagnose.verdicts import ordered, with_sites
-from ddpwatch.diagnose.waits import Ranks
 from ddpwatch.model import Cause, Phase, RankSample, Retry, Snapshot, State, Tier, Verdict
 
 
@@ -31,13 +24,13 @@ def diagnose(snapshot: Snapshot) -> Verdict | None:
         found = _overheating(snapshot) if snapshot.overheating else crashes.diagnose(seen, snapshot)
         verdict = nodes.explain(found, seen, snapshot)
     else:
-        finding = hangs.diagnose(seen)
+        finding = findings.diagnose(seen)
         if finding is None or finding.verdict.tier is Tier.PAUSED:
             return finding.verdict if finding else None
         located = nodes.explain(finding.verdict, seen, snapshot)
         verdict = gate.review(replace(finding, verdict=located), ranks)
-    sides = divergence.find(_involved(verdict, seen))
-    verdict = replace(verdict, divergence=divergence.describe(sides))
+    sides = stack_split.find(_involved(verdict, seen))
+    verdict = replace(verdict, divergence=stack_split.describe(sides))
     verdict = mismatch_advice.refine(verdict, sides, snapshot.blocks)
     return nodes.locate(with_sites(gpu_health.explain(verdict, snapshot), ranks), snapshot)
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from ddpwatch import text
 from ddpwatch.diagnose import crashes
+from ddpwatch.diagnose.evidence.waits import Ranks
 from ddpwatch.diagnose.verdicts import are, ordered
-from ddpwatch.diagnose.waits import Ranks
 from ddpwatch.model import Cause, RankSample, Retry, Snapshot, Tier, Verdict
 
 STALL_AFTER_SILENCE_S = 5.0  # a stall this soon after a node fell silent is blamed on that node

@@ -5,8 +5,9 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from ddpwatch import text
-from ddpwatch.diagnose import errors, phases, work
-from ddpwatch.diagnose.waits import Ranks, Wait, all_waiters
+from ddpwatch.diagnose import errors
+from ddpwatch.diagnose.evidence import phases, work
+from ddpwatch.diagnose.evidence.waits import Ranks, Wait, all_waiters
 from ddpwatch.model import Failure, Phase, RankSample, Site, Tier, Verdict, Where
 
 MAX_CALLERS = 3

@@ -26,7 +26,7 @@ from ddpwatch.doctor.checks import (
 from ddpwatch.doctor.torch_facts import TorchFacts
 from ddpwatch.model import GpuSample, decode
 from ddpwatch.observe.gpu.monitor import GpuMonitor
-from ddpwatch.observe.sockets import socket_bytes
+from ddpwatch.observe.resources.sockets import socket_bytes
 from ddpwatch.observe.stacks import PTRACE_ADVICE, py_spy, spy
 from ddpwatch.text import count, duration, last_line, shorten
 
@@ -36,7 +36,7 @@ MIB, GIB = 2**20, 2**30
 # py-spy's target. It allows ptrace as the probe does in a rank, and exits when its stdin closes.
 _TEST_PROCESS = """
 import os
-from ddpwatch.probe.libc import allow_tracer
+from ddpwatch.probe.system.libc import allow_tracer
 allow_tracer(os.getppid())
 def stands_still():
     os.write(1, b".")

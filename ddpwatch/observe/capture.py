@@ -9,10 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from ddpwatch.model import Child, DetailLevel, RankSample, State, Thread, Worker
-from ddpwatch.observe import procfs, stacks
+from ddpwatch.observe import stacks
 from ddpwatch.observe.heartbeats import Heartbeat, ProcessId
 from ddpwatch.observe.observer import Observer
-from ddpwatch.probe.libc import THREAD_NAME
+from ddpwatch.observe.processes import procfs
+from ddpwatch.probe.system.libc import THREAD_NAME
 
 PROBE_REPLY_S, PY_SPY_S, NATIVE_PY_SPY_S = 1.5, 3.0, 4.0
 STACK_SIGNAL = signal.SIGRTMIN + 7  # on which the probe has faulthandler dump all stacks

@@ -29,8 +29,8 @@ from ddpwatch.model import (
     decode,
     encode,
 )
-from ddpwatch.observe import procfs
 from ddpwatch.observe.alerts import Alerts
+from ddpwatch.observe.processes import procfs
 
 PACKAGE, REQUEST = "_ddpwatch_probe", "request.json"
 MAX_BEAT_BYTES = 8 << 20

@@ -7,14 +7,16 @@ from dataclasses import replace
 
 from ddpwatch.model import DetailLevel, GpuSample, RankSample, State, WeightReport, Worker
 from ddpwatch.model.ranks import Activity, Thread, World
-from ddpwatch.observe import procfs, sockets, stacks
-from ddpwatch.observe.activity import ActivityMeter
+from ddpwatch.observe import stacks
 from ddpwatch.observe.heartbeats import Heartbeat, Heartbeats
-from ddpwatch.observe.process_table import ProcessTable
-from ddpwatch.observe.rank_assignment import Process
+from ddpwatch.observe.processes import procfs
+from ddpwatch.observe.processes.process_table import ProcessTable
+from ddpwatch.observe.processes.rank_assignment import Process
+from ddpwatch.observe.resources import sockets
+from ddpwatch.observe.resources.activity import ActivityMeter
 from ddpwatch.observe.served_recorder import ServedRecorder
 from ddpwatch.observe.spy_cache import SpyCache
-from ddpwatch.observe.wait_reader import Family, WaitReader
+from ddpwatch.observe.waits.wait_reader import Family, WaitReader
 
 FRESH_HEARTBEAT_S, FRESH_STEADY_S = 1.5, 2.5
 NATIVE_AFTER_S = 5.0

@@ -1,4 +1,4 @@
-"""Reads the Flight Recorder of a rank that holds the GIL. See probe/recorder_server.py."""
+"""Reads the Flight Recorder of a rank that holds the GIL. See probe/recorder/server.py."""
 
 import contextlib
 import http.client
@@ -14,8 +14,8 @@ from urllib.parse import quote
 from ddpwatch import background
 from ddpwatch.model import Group, Op, RankSample, decode, encode, members_of
 from ddpwatch.observe.heartbeats import Heartbeats, ProcessId, validate_spans
-from ddpwatch.probe import entries
-from ddpwatch.probe.recorder_server import GROUPS_SUFFIX, SOCKET_SUFFIX
+from ddpwatch.probe.recorder import entries
+from ddpwatch.probe.recorder.server import GROUPS_SUFFIX, SOCKET_SUFFIX
 
 INTERVAL_S, MAX_AGE_S, TIMEOUT_S = 1.0, 6.0, 3.0
 MAX_DUMP_BYTES = 64 << 20

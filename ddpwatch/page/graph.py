@@ -5,8 +5,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from ddpwatch import text
-from ddpwatch.diagnose import waits
-from ddpwatch.diagnose.waits import Wait
+from ddpwatch.diagnose.evidence import waits
+from ddpwatch.diagnose.evidence.waits import Wait
 from ddpwatch.model import Tier
 from ddpwatch.page.view import IncidentView, doing
 

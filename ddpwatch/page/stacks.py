@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ddpwatch import text
-from ddpwatch.diagnose import phases
+from ddpwatch.diagnose.evidence import phases
 from ddpwatch.diagnose.verdicts import headline
 from ddpwatch.model import Frame, RankSample, Thread, Where
 from ddpwatch.page.view import IncidentView

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from ddpwatch import text
-from ddpwatch.diagnose import waits
+from ddpwatch.diagnose.evidence import waits
 from ddpwatch.model import Group, Op, RankSample, Tier, members_of
 from ddpwatch.page.view import IncidentView, doing
 

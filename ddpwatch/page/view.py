@@ -5,7 +5,9 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from ddpwatch import text
-from ddpwatch.diagnose import deadlocks, gate, phases, waits
+from ddpwatch.diagnose import gate
+from ddpwatch.diagnose.evidence import phases, waits
+from ddpwatch.diagnose.hangs import deadlocks
 from ddpwatch.model import Excerpt, Group, Incident, RankSample, State, Tier, Where
 from ddpwatch.report import console
 

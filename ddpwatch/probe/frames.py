@@ -15,7 +15,8 @@ import zlib
 from types import FrameType, ModuleType
 from typing import Any, Iterable, Iterator
 
-from . import files, variables
+from . import files
+from .stacks import variables
 
 MAX_FRAMES, MAX_THREADS, MAX_IDENTICAL_STACKS = 200, 256, 4
 OURS = __file__.rpartition("/")[0]

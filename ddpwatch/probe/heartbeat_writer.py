@@ -9,12 +9,14 @@ from time import monotonic
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from . import awaited, dead_threads, details, ending, exceptions, files, frames, origins, torch_api
-from .empty_loader import EmptyLoaderWatch
+from . import files, frames, torch_api
+from .hooks import dead_threads, ending, origins
 from .identity import environment
-from .idle import IdleReader
 from .pace import Pace
-from .thread_sampler import TrainingThreadSampler
+from .stacks import awaited, details, exceptions
+from .stacks.empty_loader import EmptyLoaderWatch
+from .stacks.idle import IdleReader
+from .stacks.thread_sampler import TrainingThreadSampler
 
 if TYPE_CHECKING:
     from .probe import Probe

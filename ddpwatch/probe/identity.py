@@ -8,7 +8,9 @@ import sys
 import weakref
 from typing import Any
 
-from . import frames, init_args, tasks, torch_api
+from . import frames, torch_api
+from .stacks import init_args
+from .system import tasks
 
 _REPORTED_PREFIX = re.compile(r"(NCCL|CUDA|CUDNN|CUBLAS|TORCH|PYTORCH|GLOO|OMP|FI|UCX)_")
 _STORE_ADDRESS = ("MASTER_ADDR", "MASTER_PORT")

@@ -17,30 +17,18 @@ from _thread import RLock, get_ident, get_native_id, start_new_thread
 from time import monotonic, sleep
 from typing import TYPE_CHECKING, Any, Callable, TypeVar
 
-from . import (
-    alarms,
-    dead_threads,
-    ending,
-    exceptions,
-    files,
-    frames,
-    graphs,
-    libc,
-    loaders,
-    origins,
-    reads,
-    source,
-    torch_api,
-    trainers,
-)
-from .checkpoints import CheckpointLog
-from .graphs import Graphs
+from . import files, frames, torch_api, trainers
 from .heartbeat_writer import HeartbeatWriter
+from .hooks import dead_threads, ending, graphs, loaders, origins, reads, sigalrm
+from .hooks.checkpoints import CheckpointLog
+from .hooks.graphs import Graphs
 from .identity import RankIdentity
 from .mailbox import Mailbox
-from .recorder import Recorder
-from .recorder_server import RecorderServer
+from .recorder.reader import Recorder
+from .recorder.server import RecorderServer
+from .stacks import exceptions, source
 from .step_timer import StepTimer
+from .system import libc
 from .weights.checks import WeightChecks
 
 if TYPE_CHECKING:
@@ -138,7 +126,7 @@ class Probe:
             trainers.wrap(sys.modules[name], self.named_recovery)
         sys.exit = ending.NotingExit(self._note_exit)
         origins.note_starts()
-        alarms.note_alarms(self._alarm_set)
+        sigalrm.note_alarms(self._alarm_set)
         atexit.register(self._at_exit)
         origins.note_exit_handlers()
         # Runs before Python joins the script's threads, and in forked children, which skip atexit.
@@ -412,19 +400,19 @@ class Probe:
     def _serve_sidecar(self, request: dict[str, Any]) -> None:
         host, log = request.get("gpu_sampler") or ("", "")
         if host == self.mailbox.name and log != self._gpu_log:
-            from . import gpu_helper
+            from .sidecar import gpu_helper
 
             self._gpu_log = log
             gpu_helper.start(self._folder, host, os.path.basename(log))
         if self.mailbox.name in request.get("deputies", ()):
-            from . import sidecar_proxy
+            from .sidecar import proxy
 
             if request.get("ending"):
                 trains = bool(self._may_train() or self.heartbeats)
-                self._shutdown = self._shutdown or sidecar_proxy.TrainerShutdown(request, trains)
+                self._shutdown = self._shutdown or proxy.TrainerShutdown(request, trains)
                 self._shutdown.poll(request)
             if request.get("look"):
-                copies = sidecar_proxy.relay(request["ranks"])
+                copies = proxy.relay(request["ranks"])
                 with self.lock:
                     self.mailbox.send(copies, ".proc")
 

@@ -17,8 +17,8 @@ from types import FrameType
 from typing import Any, Callable, Iterable
 
 from . import frames as stacks
-from . import variables
 from .files import real_open
+from .stacks import variables
 
 NEWEST_TESTED = (2, 16)
 # Backends with a recorder and dump function of their own. From 2.15 torch's hook records gloo.

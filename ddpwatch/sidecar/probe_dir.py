@@ -13,8 +13,8 @@ from pathlib import Path
 
 from ddpwatch import attempt
 from ddpwatch.model import DetailLevel, UsageError, decode
-from ddpwatch.observe import procfs
 from ddpwatch.observe.heartbeats import REQUEST, Heartbeats, ProcessId, copy_probe
+from ddpwatch.observe.processes import procfs
 
 SIDECAR_LOCK, CLAIMED_BYTE = "sidecar.lock", 0x64647077  # must match the probe's constants
 GPU_PACKAGE = "_ddpwatch_gpus"

@@ -6,9 +6,9 @@ from collections.abc import Collection
 from pathlib import Path
 
 from ddpwatch.background import call_with_deadline
-from ddpwatch.observe import procfs
 from ddpwatch.observe.heartbeats import ProcessId
-from ddpwatch.observe.procfs import Proc
+from ddpwatch.observe.processes import procfs
+from ddpwatch.observe.processes.procfs import Proc
 
 
 def _variable(pid: int, name: bytes) -> str:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from ddpwatch.model import State, decode
 from ddpwatch.observe.heartbeats import ProcessId
-from ddpwatch.observe.procfs import Proc, Stat
-from ddpwatch.probe.open_files import OpenFile
+from ddpwatch.observe.processes.procfs import Proc, Stat
+from ddpwatch.probe.system.open_files import OpenFile
 from ddpwatch.sidecar.probe_dir import ProbeDir
 
 MAX_COPY_AGE_S = 2.0

@@ -7,8 +7,8 @@ from collections import deque
 from pathlib import Path
 
 from ddpwatch.model import DetailLevel, Exit, Outcome, Worker
-from ddpwatch.observe import procfs
 from ddpwatch.observe.heartbeats import Heartbeat, ProcessId
+from ddpwatch.observe.processes import procfs
 from ddpwatch.sidecar import process_tree
 from ddpwatch.sidecar.probe_dir import ProbeDir, runs_here
 from ddpwatch.sidecar.relay import Relay

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Protocol
 
-from ddpwatch.diagnose import node_summary, policy, ruin
+from ddpwatch.diagnose.alarms import ruin
+from ddpwatch.diagnose.decide import policy
+from ddpwatch.diagnose.decide.policy import Due
+from ddpwatch.diagnose.decide.stall import Clock, Stall
 from ddpwatch.diagnose.diagnosis import diagnose
+from ddpwatch.diagnose.evidence import node_summary
 from ddpwatch.diagnose.gate import timeouts
-from ddpwatch.diagnose.policy import Due
-from ddpwatch.diagnose.stall import Clock, Stall
 from ddpwatch.model import (
     Action,
     Decision,

@@ -4,10 +4,12 @@ import signal
 from collections.abc import Callable
 from dataclasses import replace
 
-from ddpwatch.diagnose import gate, policy
-from ddpwatch.diagnose.forecast import forecast
-from ddpwatch.diagnose.restarts import Restarts
+from ddpwatch.diagnose import gate
+from ddpwatch.diagnose.decide import policy
+from ddpwatch.diagnose.decide.forecast import forecast
+from ddpwatch.diagnose.decide.restarts import Restarts
 from ddpwatch.model import Cause, End, Outcome
+from ddpwatch.watchdog.alarms.trends import Trends
 from ddpwatch.watchdog.context import Mode, RunContext
 from ddpwatch.watchdog.errors import contained
 from ddpwatch.watchdog.exit_code_fallback import ExitCodeFallback
@@ -17,7 +19,6 @@ from ddpwatch.watchdog.multinode.session import ClusterSession
 from ddpwatch.watchdog.node import Node
 from ddpwatch.watchdog.one_node import OneNode
 from ddpwatch.watchdog.recovery.rescues import Rescues
-from ddpwatch.watchdog.trends import Trends
 
 TICK_S = 0.25
 # While every rank moves as usual. Other nodes wait for this one's ticks, so those are closer.

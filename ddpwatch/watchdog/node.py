@@ -6,11 +6,12 @@ import time
 from dataclasses import replace
 
 from ddpwatch import text
-from ddpwatch.diagnose import blind_spots, node_summary, ruin
+from ddpwatch.diagnose.alarms import blind_spots, ruin
+from ddpwatch.diagnose.alarms.stragglers import Stragglers
+from ddpwatch.diagnose.decide.stall import Clock
+from ddpwatch.diagnose.evidence import node_summary
+from ddpwatch.diagnose.evidence.history import RankHistory
 from ddpwatch.diagnose.gate import grace
-from ddpwatch.diagnose.history import RankHistory
-from ddpwatch.diagnose.stall import Clock
-from ddpwatch.diagnose.stragglers import Stragglers
 from ddpwatch.model import (
     AlarmEvent,
     Decision,
@@ -26,7 +27,7 @@ from ddpwatch.model import (
 from ddpwatch.model.nodes import NodeSummary, SnapshotRequest
 from ddpwatch.observe.capture import capture
 from ddpwatch.observe.observer import Observer
-from ddpwatch.observe.reach import Reach
+from ddpwatch.observe.processes.reach import Reach
 from ddpwatch.report.incidents import incident_file
 from ddpwatch.watchdog.context import Mode, RunContext, Target
 from ddpwatch.watchdog.errors import contained

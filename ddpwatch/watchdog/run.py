@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from ddpwatch import text
-from ddpwatch.diagnose.restarts import Restarts
+from ddpwatch.diagnose.decide.restarts import Restarts
 from ddpwatch.jobs import reaper
 from ddpwatch.jobs.command import CommandJob
 from ddpwatch.jobs.job import LaunchError
@@ -23,6 +23,7 @@ from ddpwatch.model import (
     UsageError,
 )
 from ddpwatch.settings import display
+from ddpwatch.watchdog.alarms.weights import ask_for_checks
 from ddpwatch.watchdog.context import RunContext, Target
 from ddpwatch.watchdog.errors import contained
 from ddpwatch.watchdog.job_view import Conclusion
@@ -32,7 +33,6 @@ from ddpwatch.watchdog.multinode.session import ClusterSession
 from ddpwatch.watchdog.node import Node
 from ddpwatch.watchdog.recovery.rescues import Rescues
 from ddpwatch.watchdog.shutdown import Shutdown
-from ddpwatch.watchdog.weights import ask_for_checks
 
 LEFTOVERS_S = 0.5  # for what outlives the ranks of a job that was told to stop
 _SURVIVOR = "a process survived SIGKILL"

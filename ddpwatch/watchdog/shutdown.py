@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable, Iterable
 
 from ddpwatch import text
+from ddpwatch.diagnose.evidence.work import SUBSTANTIAL_CORES
 from ddpwatch.diagnose.gate import Grace, grace
-from ddpwatch.diagnose.work import SUBSTANTIAL_CORES
 from ddpwatch.model import DetailLevel, Effort, Event, EventName
-from ddpwatch.observe.writes import LARGE_BYTES, RECENT_S, Writes
-from ddpwatch.probe.open_files import OpenFile
+from ddpwatch.observe.resources.writes import LARGE_BYTES, RECENT_S, Writes
+from ddpwatch.probe.system.open_files import OpenFile
 from ddpwatch.watchdog.context import RunContext
 from ddpwatch.watchdog.errors import contained
 from ddpwatch.watchdog.multinode.restart import WRITE_BEFORE_SIGNAL_S

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache
 
 from ddpwatch.background import call_with_deadline
-from ddpwatch.diagnose import blocks, divergence
+from ddpwatch.diagnose.evidence import blocks, stack_split
 from ddpwatch.model import Block, Snapshot
 from ddpwatch.report.incidents import excerpts
 
@@ -15,8 +15,8 @@ MAX_FRAMES = 64
 
 def with_blocks(snapshot: Snapshot) -> Snapshot:
     """With those that can be read in time, since the script may be on a mount that is dead."""
-    sides = divergence.find(snapshot.ranks)
-    frames = [frame for side in sides for frame in divergence.deciding_frames(side)][:MAX_FRAMES]
+    sides = stack_split.find(snapshot.ranks)
+    frames = [frame for side in sides for frame in stack_split.deciding_frames(side)][:MAX_FRAMES]
     found: dict[str, tuple[Block, ...]] = {}
     pid = next((rank.pid for rank in snapshot.ranks if rank.alive), None)
 

@@ -8,7 +8,7 @@ import psutil
 
 from ddpwatch.jobs.reaper import Reaper
 from ddpwatch.model import Outcome, State, Verdict, Worker
-from ddpwatch.observe import procfs
+from ddpwatch.observe.processes import procfs
 
 
 class WatchedProcess:

@@ -21,12 +21,12 @@ from ddpwatch.model.waits import Idle
 from ddpwatch.observe.heartbeats import Heartbeats
 from ddpwatch.probe import ONLY_WATCHED
 from ddpwatch.settings import Settings
+from ddpwatch.watchdog.alarms.weights import ask_for_checks
 from ddpwatch.watchdog.context import Mode, RunContext, Target
 from ddpwatch.watchdog.errors import contained
 from ddpwatch.watchdog.monitor import TICK_S
 from ddpwatch.watchdog.node import Node
 from ddpwatch.watchdog.one_node import OneNode
-from ddpwatch.watchdog.weights import ask_for_checks
 from ddpwatch.watcher.process import Descendants, WatchedProcess
 
 EXIT_POLL_S = 0.05

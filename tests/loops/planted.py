@@ -74,16 +74,16 @@ def _with_point(owner, name, place):
 
 def _use_one_slot():
     """Writes over the last whole part, whose head then names bytes of two snapshots."""
-    writer = _snapshots("writer").Writer
+    writer = _snapshots("storage.writer").Writer
     writer._turn = property(lambda _: 0, lambda *_: None)
 
 
 # What each safeguard's absence looks like. The generator must notice every one.
 SAFEGUARDS = {
-    "generators": lambda: setattr(_snapshots("generators"), "restore_globals", lambda _: None),
-    "gradients": lambda: setattr(_snapshots("training").Gradients, "are_spent", lambda *_: True),
-    "loaders": lambda: setattr(_snapshots("generators"), "restore_loader", lambda *_: None),
-    "frozen": lambda: setattr(_snapshots("writer"), "_checksums", lambda _: torch.zeros(1)),
+    "generators": lambda: setattr(_snapshots("state.generators"), "restore_globals", lambda _: None),
+    "gradients": lambda: setattr(_snapshots("state.training").Gradients, "are_spent", lambda *_: True),
+    "loaders": lambda: setattr(_snapshots("state.generators"), "restore_loader", lambda *_: None),
+    "frozen": lambda: setattr(_snapshots("storage.writer"), "_checksums", lambda _: torch.zeros(1)),
     "identity": lambda: (
         setattr(
             _snapshots("recovery").Recovery,
@@ -100,9 +100,9 @@ if WATCHED:
     _schedule = _snapshots("schedule")
     _schedule.POLL_S, _schedule.LEAD_S, _schedule.MIN_PERIOD_S = 0.01, 0.02, 0.02
     _schedule.MAX_SHARE, _schedule.RANKS_A_SECOND = 0.5, 1000
-    _snapshots("writer").LARGE_BYTES = 256
-    _with_point(_snapshots("writer")._Slot, "fill", "snapshot")
-    _with_point(_snapshots("writer").Writer, "commit", "snapshot")
-    _with_point(_snapshots("objects").Restorer, "restore", "restore")
+    _snapshots("storage.writer").LARGE_BYTES = 256
+    _with_point(_snapshots("storage.writer")._Slot, "fill", "snapshot")
+    _with_point(_snapshots("storage.writer").Writer, "commit", "snapshot")
+    _with_point(_snapshots("state.objects").Restorer, "restore", "restore")
     if without := os.environ.get("WITHOUT"):
         SAFEGUARDS[without]()

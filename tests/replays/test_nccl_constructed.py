@@ -12,15 +12,19 @@ from types import SimpleNamespace
 
 import pytest
 
-from ddpwatch.diagnose import blind_spots, errors, gpu_health, phases, policy, work
+from ddpwatch.diagnose import errors, gpu_health
+from ddpwatch.diagnose.alarms import blind_spots
+from ddpwatch.diagnose.decide import policy
+from ddpwatch.diagnose.evidence import phases, work
 from ddpwatch.model import Activity, Call, Frame, GpuSample, Group, Retry, Tier, Xid, decode
 from ddpwatch.observe import stacks
 from ddpwatch.observe.heartbeats import Heartbeats
 from ddpwatch.observe.observer import Observer
 from ddpwatch.observe.spy_cache import SpyCache
-from ddpwatch.probe import entries, torch_api
-from ddpwatch.probe.graphs import Graphs
-from ddpwatch.probe.recorder import Recorder
+from ddpwatch.probe import torch_api
+from ddpwatch.probe.hooks.graphs import Graphs
+from ddpwatch.probe.recorder import entries
+from ddpwatch.probe.recorder.reader import Recorder
 from ddpwatch.settings import Settings
 from tests.support.harness import wait_for
 from tests.support.samples import ENGINE, TORCH, blame, group, line, op, rank, verdict_of, working

@@ -13,7 +13,7 @@ import pytest
 
 from ddpwatch.model import Activity, Group, Tier, decode
 from ddpwatch.probe import torch_api
-from ddpwatch.probe.recorder import Recorder
+from ddpwatch.probe.recorder.reader import Recorder
 from tests.support.samples import blame, line, rank, verdict_of
 
 SPINNING = Activity(cpu=1.0, native_cpu=1.0, socket_io=115, gpu_busy=True, gpu_computing=False)

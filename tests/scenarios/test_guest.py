@@ -135,7 +135,7 @@ def test_a_profiler_that_is_written_in_python_keeps_every_variable_bound(launch)
         def read(main):
             while True:
                 for frame in probe.frames.walk(sys._current_frames()[main]):
-                    probe.variables.of(frame)
+                    probe.stacks.variables.of(frame)
 
         def count(total=0):
             for number in range(3000):

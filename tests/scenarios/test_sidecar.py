@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from ddpwatch.observe import procfs
+from ddpwatch.observe.processes import procfs
 from tests.support.harness import DDPWATCH, wait_for
 from tests.support.jobs import blame, job, marked
 from tests.support.pods import HANG, Pod, clean, finished

@@ -6,7 +6,7 @@ import uuid
 
 import pytest
 
-from ddpwatch.probe import cgroups
+from ddpwatch.probe.system import cgroups
 from tests.support.harness import DDPWATCH, wait_for
 from tests.support.rescued import FAULTS, assert_exact, results, script, start, steps, undisturbed
 

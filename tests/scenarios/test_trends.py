@@ -11,7 +11,7 @@ import uuid
 
 import pytest
 
-from ddpwatch.probe import cgroups
+from ddpwatch.probe.system import cgroups
 from tests.support.harness import DDPWATCH, wait_for
 from tests.support.nvml import THERMAL, StandIn, uuid_of
 

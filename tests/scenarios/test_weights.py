@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from ddpwatch.diagnose import ruin
+from ddpwatch.diagnose.alarms import ruin
 from ddpwatch.model import WeightReport, decode, members_of
 from tests.support.harness import ROOT
 

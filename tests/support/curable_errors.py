@@ -26,7 +26,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
-from ddpwatch.probe import exceptions
+from ddpwatch.probe.stacks import exceptions
 
 STATE = {"weight": torch.ones(1 << 19)}  # 2 MiB
 CASES = {}

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ddpwatch.diagnose.diagnosis import diagnose
 from ddpwatch.model import Activity, Frame, Group, Op, RankSample, Snapshot, State, Thread
-from ddpwatch.probe.recorder import spans
+from ddpwatch.probe.recorder.reader import spans
 
 TORCH = "/venv/lib/python3.11/site-packages/torch"
 COLLECTIVE = Frame(f"{TORCH}/distributed/distributed_c10d.py", 3000, "all_reduce", "work.wait()")

@@ -2,8 +2,8 @@
 
 import random
 
-from ddpwatch.diagnose import slow_lines, slowdowns
-from ddpwatch.diagnose.slowdowns import SlowdownFinder
+from ddpwatch.diagnose.alarms import slow_lines, slowdowns
+from ddpwatch.diagnose.alarms.slowdowns import SlowdownFinder
 from ddpwatch.model import Frame
 from ddpwatch.model.trends import CpuUse
 

@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 
 from ddpwatch import settings, text
 from ddpwatch.model import members_of
-from ddpwatch.probe import secret_values
-from ddpwatch.probe.recorder import spans
+from ddpwatch.probe.recorder.reader import spans
+from ddpwatch.probe.stacks import secret_values
 
 
 @pytest.mark.parametrize(

@@ -8,13 +8,13 @@ the job is being ended: `moved` before the first signal, and `Grace` after it.
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from ddpwatch.diagnose.evidence.waits import Ranks
 from ddpwatch.diagnose.gate import actors, groups, guesses, stale, timeouts
 from ddpwatch.diagnose.gate.grace import Grace
 from ddpwatch.diagnose.gate.second_look import moved
-from ddpwatch.diagnose.hangs import Finding
-from ddpwatch.diagnose.holdouts import diagnose_holdouts, works
+from ddpwatch.diagnose.hangs.findings import Finding
+from ddpwatch.diagnose.hangs.holdouts import diagnose_holdouts, works
 from ddpwatch.diagnose.verdicts import ordered, with_clocks
-from ddpwatch.diagnose.waits import Ranks
 from ddpwatch.model import Tier, Verdict
 
 __all__ = ["PRINCIPLES", "Grace", "admit", "moved", "review"]

@@ -1,10 +1,10 @@
 """Principle 1: a wait is hopeless only if nothing in the job could end it."""
 
 from ddpwatch import text
-from ddpwatch.diagnose import gpu_waits, phases, threads, work
+from ddpwatch.diagnose.evidence import gpu_waits, phases, threads, work
+from ddpwatch.diagnose.evidence.waits import Ranks
 from ddpwatch.diagnose.gate import own_children
-from ddpwatch.diagnose.hangs import Finding
-from ddpwatch.diagnose.waits import Ranks
+from ddpwatch.diagnose.hangs.findings import Finding
 from ddpwatch.model import Cause, Phase, RankSample, State, Thread, Tier
 
 # In these phases a library waits for a worker or a lock file; it is not a timed wait of the script.

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator
 
-from ddpwatch.diagnose import phases, threads, work
+from ddpwatch.diagnose.evidence import phases, threads, work
 from ddpwatch.diagnose.gate import actors
 from ddpwatch.model import Effort, RankSample, Thread
 

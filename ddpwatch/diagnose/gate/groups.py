@@ -5,9 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 
-from ddpwatch.diagnose import waits
-from ddpwatch.diagnose.hangs import Finding
-from ddpwatch.diagnose.waits import Ranks
+from ddpwatch.diagnose.evidence import waits
+from ddpwatch.diagnose.evidence.waits import Ranks
+from ddpwatch.diagnose.hangs.findings import Finding
 from ddpwatch.model import Group, RankSample, Spans, members_of
 
 # As new_group and split_group make them: a count or a hash, perhaps with more after a colon.

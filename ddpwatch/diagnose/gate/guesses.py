@@ -1,8 +1,8 @@
 """Principle 3: a short limit needs each waiting thread to be known to wait for a peer."""
 
-from ddpwatch.diagnose import phases, threads, waits, work
-from ddpwatch.diagnose.hangs import Finding
-from ddpwatch.diagnose.waits import Ranks
+from ddpwatch.diagnose.evidence import phases, threads, waits, work
+from ddpwatch.diagnose.evidence.waits import Ranks
+from ddpwatch.diagnose.hangs.findings import Finding
 from ddpwatch.model import RankSample, Thread, Tier, members_of
 
 # torch.distributed's own waits that a store, a server or a timer ends.

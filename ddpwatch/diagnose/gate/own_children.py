@@ -1,6 +1,6 @@
 """Principle 1, for a rank that waits on its own children: who could yet end that wait."""
 
-from ddpwatch.diagnose import children
+from ddpwatch.diagnose.evidence import children
 from ddpwatch.model import Child, RankSample, State
 
 

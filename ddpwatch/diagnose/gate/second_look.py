@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ddpwatch.diagnose import phases, work
+from ddpwatch.diagnose.evidence import phases, work
 from ddpwatch.diagnose.verdicts import place
 from ddpwatch.model import RankSample, Tier, Verdict
 

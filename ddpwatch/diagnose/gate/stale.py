@@ -6,7 +6,7 @@ was captured in a graph and never ran.
 
 from dataclasses import replace
 
-from ddpwatch.diagnose.waits import Ranks
+from ddpwatch.diagnose.evidence.waits import Ranks
 from ddpwatch.model import Group, Op, RankSample
 
 

@@ -2,9 +2,9 @@
 
 from ddpwatch import text
 from ddpwatch.diagnose import crashes
-from ddpwatch.diagnose.hangs import Finding
+from ddpwatch.diagnose.evidence.waits import Ranks
+from ddpwatch.diagnose.hangs.findings import Finding
 from ddpwatch.diagnose.verdicts import has_failed
-from ddpwatch.diagnose.waits import Ranks
 from ddpwatch.model import Snapshot, State, Tier, Verdict
 
 TORCH_TIMEOUT_S = 600.0  # torch's shortest default; a script that sets less may expect it to fire

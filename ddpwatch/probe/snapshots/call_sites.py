@@ -12,7 +12,8 @@ import sys
 from types import CodeType, FrameType
 from typing import Any, Iterator, NamedTuple
 
-from .. import files, frames, source, variables
+from .. import files, frames
+from ..stacks import source, variables
 
 _COUNTERS = ("enumerate", "zip", "islice")
 _ITERATING = ("FOR_ITER", "GET_ITER", "YIELD_FROM", "SEND")

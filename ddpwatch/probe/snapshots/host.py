@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Iterator
 
 from .. import frames
 from . import signals
-from .finder import Places
-from .models import torch
+from .state.models import torch
+from .storage.finder import Places
 
 if TYPE_CHECKING:
     from ..probe import Probe

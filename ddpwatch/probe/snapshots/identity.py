@@ -14,9 +14,10 @@ from time import time
 from types import ModuleType
 from typing import Any, Iterator
 
-from .. import frames, reads
+from .. import frames
+from ..hooks import reads
 from .call_sites import digest
-from .models import torch
+from .state.models import torch
 
 _PER_RANK_ARGUMENTS = ("--local_rank", "--local-rank")
 _TASKS = ("SLURM_ARRAY_TASK_ID", "PBS_ARRAY_INDEX", "LSB_JOBINDEX", "SGE_TASK_ID")

@@ -17,18 +17,20 @@ from time import monotonic
 from types import FrameType
 from typing import Any, Callable
 
-from .. import frames, torch_api, variables
-from . import aliases, models, named, objects
+from .. import frames, torch_api
+from ..stacks import variables
+from . import named
 from .call_sites import CountedLoop
-from .encoding import Encoder
 from .host import Host
 from .job import JobFolder
-from .models import torch
-from .objects import Restorer
-from .parts import RescueError
-from .rescue_file import RescueFile
 from .session import Declined, Session
-from .training import Gradients, Trainables
+from .state import aliases, models, objects
+from .state.encoding import Encoder
+from .state.models import torch
+from .state.objects import Restorer
+from .state.training import Gradients, Trainables
+from .storage.parts import RescueError
+from .storage.rescue_file import RescueFile
 
 MAX_UPDATES_TRACED = 200
 _FORWARD_PASSES = ("_call_impl", "compile_wrapper")

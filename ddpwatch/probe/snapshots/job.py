@@ -8,15 +8,15 @@ import json
 import os
 from typing import Any
 
-from .. import reads
-from . import parts
-from .encoding import Encoder
-from .finder import Finder, Found
+from ..hooks import reads
 from .host import Host
 from .identity import Identity
-from .parts import Head, SetName
 from .peers import Peers
-from .writer import SHARED_FILE, SHARED_FOLDER, Writer
+from .state.encoding import Encoder
+from .storage import parts
+from .storage.finder import Finder, Found
+from .storage.parts import Head, SetName
+from .storage.writer import SHARED_FILE, SHARED_FOLDER, Writer
 
 
 class JobFolder:

@@ -5,17 +5,17 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
-from .. import loaders
-from . import generators, models, objects, shards
-from .encoding import Encoder
+from ..hooks import loaders
 from .host import Host
 from .identity import Identity
-from .objects import Restorer
-from .parts import RescueError
 from .peers import world_size
 from .session import Declined
-from .training import Trainables
-from .writer import SMALL_BYTES
+from .state import generators, models, objects, shards
+from .state.encoding import Encoder
+from .state.objects import Restorer
+from .state.training import Trainables
+from .storage.parts import RescueError
+from .storage.writer import SMALL_BYTES
 
 SMALL_TENSORS = 200
 

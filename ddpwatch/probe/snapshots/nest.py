@@ -13,15 +13,16 @@ from time import monotonic
 from typing import Any, Generator, Iterator
 
 from .. import frames
-from . import aliases, named, objects, positions
-from .encoding import Encoder
+from . import named, positions
 from .host import Host
 from .job import JobFolder
-from .models import is_module, is_optimizer, wrapped_optimizers
-from .objects import Restorer
-from .parts import RescueError
 from .session import Declined, Session
-from .training import Gradients, Trainables
+from .state import aliases, objects
+from .state.encoding import Encoder
+from .state.models import is_module, is_optimizer, wrapped_optimizers
+from .state.objects import Restorer
+from .state.training import Gradients, Trainables
+from .storage.parts import RescueError
 
 _END = object()
 

@@ -15,7 +15,7 @@ from time import monotonic, sleep
 from typing import Any, Callable, Iterable, Iterator
 
 from .. import torch_api
-from .parts import CHUNK_BYTES, RescueError
+from .storage.parts import CHUNK_BYTES, RescueError
 
 _PREFIX = "ddpwatch/snapshots"
 _LONGEST_NAP_S = 0.05

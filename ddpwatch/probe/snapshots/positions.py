@@ -8,7 +8,7 @@ from time import monotonic
 from typing import Any, Callable, Iterator
 
 from .call_sites import digest
-from .models import is_a, torch
+from .state.models import is_a, torch
 
 _SAMPLED = 256
 

@@ -10,13 +10,15 @@ from time import monotonic
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Callable, Iterator, TypeVar
 
-from .. import reads, torch_api
-from . import call_sites, models, named, signals
+from .. import torch_api
+from ..hooks import reads
+from . import call_sites, named, signals
 from .host import Host
 from .inferred import Inferred
 from .nest import Nest
-from .parts import RescueError
-from .training import Trainables
+from .state import models
+from .state.training import Trainables
+from .storage.parts import RescueError
 
 if TYPE_CHECKING:
     from ..probe import Probe

@@ -6,7 +6,7 @@ import sys
 from types import FrameType
 from typing import Any, Iterator
 
-from .. import reads
+from ..hooks import reads
 from . import call_sites
 from .nest import Nest
 from .recovery import Recovery

@@ -8,14 +8,14 @@ import json
 from typing import Callable, Iterator
 
 from . import job
-from .encoding import Encoder
-from .finder import Found
 from .host import Host
 from .identity import Identity
-from .parts import Head, RescueError
 from .schedule import Schedule
-from .wards import Ward
-from .writer import SMALL_BYTES
+from .state.encoding import Encoder
+from .storage.finder import Found
+from .storage.parts import Head, RescueError
+from .storage.wards import Ward
+from .storage.writer import SMALL_BYTES
 
 GUESSED_BYTES_PER_S, GUESSED_S_PER_TENSOR = 6e9, 2e-5  # until the cost has been measured
 

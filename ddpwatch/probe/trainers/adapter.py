@@ -9,7 +9,7 @@ import re
 import sys
 from typing import TYPE_CHECKING, Any, Callable, Iterator
 
-from ..snapshots.parts import RescueError
+from ..snapshots.storage.parts import RescueError
 from .ledger import Ledger, Record
 
 if TYPE_CHECKING:

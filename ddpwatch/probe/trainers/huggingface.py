@@ -8,8 +8,9 @@ import sys
 import zipfile
 from typing import Any, Callable
 
-from ..snapshots import call_sites, models, objects
-from ..snapshots.training import Trainables
+from ..snapshots import call_sites
+from ..snapshots.state import models, objects
+from ..snapshots.state.training import Trainables
 from .adapter import BaseAdapter, replaced
 
 STATE_FILE = "trainer_state.json"

@@ -12,12 +12,14 @@ import shutil
 from time import monotonic
 from typing import Any, Callable, Dict
 
-from ..snapshots import job, objects, parts
+from ..snapshots import job
 from ..snapshots.host import Host
 from ..snapshots.identity import Identity
-from ..snapshots.parts import RescueError, SetName
 from ..snapshots.peers import world_size
 from ..snapshots.schedule import Schedule
+from ..snapshots.state import objects
+from ..snapshots.storage import parts
+from ..snapshots.storage.parts import RescueError, SetName
 
 MAX_OWN = 4  # records of the script's own checkpoints
 WRITES_A_STEP = 64

@@ -6,10 +6,11 @@ import os
 import zipfile
 from typing import Any, Callable
 
-from ..snapshots import models, objects, positions, signals
-from ..snapshots.models import torch
+from ..snapshots import positions, signals
 from ..snapshots.named import Surroundings
-from ..snapshots.training import Trainables
+from ..snapshots.state import models, objects
+from ..snapshots.state.models import torch
+from ..snapshots.state.training import Trainables
 from . import lightning_logs
 from .adapter import BaseAdapter, replaced
 

@@ -6,8 +6,8 @@ import csv
 import os
 from typing import Any
 
-from ..snapshots import objects
-from ..snapshots.models import is_a, torch
+from ..snapshots.state import objects
+from ..snapshots.state.models import is_a, torch
 
 
 def runs_of(trainer: Any) -> list[Any]:

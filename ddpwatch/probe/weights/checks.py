@@ -9,7 +9,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from .. import frames
-from ..wrapping import note_calls
+from ..hooks.wrapping import note_calls
 from . import reading
 from .replicas import Wrappers
 from .scaler import SkipCounter

@@ -8,7 +8,7 @@ import zlib
 from typing import Any, Sequence
 
 from .. import frames, torch_api
-from ..recorder import spans
+from ..recorder.reader import spans
 from . import names, reading
 
 # torch's own hooks that give every rank the same gradient. Any other may differ by design.

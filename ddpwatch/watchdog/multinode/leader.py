@@ -13,7 +13,7 @@ from ddpwatch.cluster.client import ClusterClient
 from ddpwatch.cluster.members import LOST_S, Answer, Member
 from ddpwatch.cluster.membership import Membership
 from ddpwatch.cluster.state import record_result
-from ddpwatch.diagnose.stragglers import BLOCK_S, Stragglers
+from ddpwatch.diagnose.alarms.stragglers import BLOCK_S, Stragglers
 from ddpwatch.model import DetailLevel, End, Event, Outcome, Snapshot, Verdict
 from ddpwatch.model.nodes import (
     AttemptResult,

@@ -6,15 +6,15 @@ from dataclasses import replace
 from ddpwatch.cluster import members, packing, straggler_counts
 from ddpwatch.cluster.client import ClusterClient
 from ddpwatch.cluster.members import Answer
-from ddpwatch.diagnose import node_summary
+from ddpwatch.diagnose.evidence import node_summary
 from ddpwatch.model import End, Event, EventName, Outcome, Snapshot, Verdict, spans_of
 from ddpwatch.model.nodes import AttemptResult, LeaderCommand, SnapshotRequest, VerdictReport
+from ddpwatch.watchdog.alarms.weights import ask_for_checks
 from ddpwatch.watchdog.context import Mode, RunContext
 from ddpwatch.watchdog.job_view import Conclusion, Detection
 from ddpwatch.watchdog.multinode.leader import Leader
 from ddpwatch.watchdog.multinode.session import ClusterSession
 from ddpwatch.watchdog.node import Node
-from ddpwatch.watchdog.weights import ask_for_checks
 
 
 class ClusterMonitor:

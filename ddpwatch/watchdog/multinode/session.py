@@ -10,13 +10,13 @@ from ddpwatch.cluster import node_config
 from ddpwatch.cluster.client import ClusterClient
 from ddpwatch.cluster.members import LOST_S
 from ddpwatch.cluster.state import attempt_on_joining
-from ddpwatch.diagnose import blind_spots
-from ddpwatch.diagnose.restarts import Restarts
+from ddpwatch.diagnose.alarms import blind_spots
+from ddpwatch.diagnose.decide.restarts import Restarts
 from ddpwatch.jobs.job import Rendezvous
 from ddpwatch.model import Decision, Effort, Event, EventName, RankSample
 from ddpwatch.model.nodes import AttemptResult, LeaderCommand, NodeConfig, NodeStage, NodeStatus
 from ddpwatch.observe.heartbeats import Heartbeat
-from ddpwatch.probe import tasks
+from ddpwatch.probe.system import tasks
 from ddpwatch.watchdog.context import Mode, RunContext
 
 RANKS_APPEAR_S = 2.0  # for all of a node's ranks to report, once they have joined their group

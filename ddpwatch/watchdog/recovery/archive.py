@@ -16,8 +16,8 @@ from typing import Any
 
 import psutil
 
-from ddpwatch.probe.snapshots import parts
-from ddpwatch.probe.snapshots.parts import Head, RescueError, SetName
+from ddpwatch.probe.snapshots.storage import parts
+from ddpwatch.probe.snapshots.storage.parts import Head, RescueError, SetName
 
 MAX_UNCONFIRMED = 3  # sets kept by a node that can't see whether the other nodes have theirs
 ABANDONED_AFTER_S = 6 * 3600

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from ddpwatch import background, text
-from ddpwatch.diagnose.checkpoints import CheckpointHistory, Remedy
+from ddpwatch.diagnose.decide.checkpoints import CheckpointHistory, Remedy
 from ddpwatch.model import CheckpointUse, Event, EventName, RescueReport
 from ddpwatch.watchdog.context import Mode, RunContext, Target
 from ddpwatch.watchdog.node import Node

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ddpwatch.probe.snapshots import parts
+from ddpwatch.probe.snapshots.storage import parts
 from ddpwatch.watchdog.recovery.archive import Rescue
 
 FILE, FORMAT = "rescue.pt", 1

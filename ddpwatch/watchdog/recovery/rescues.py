@@ -17,7 +17,7 @@ from ddpwatch.model import (
     RescueResult,
 )
 from ddpwatch.observe.heartbeats import ProcessId
-from ddpwatch.probe.snapshots.parts import JOB_NAME
+from ddpwatch.probe.snapshots.storage.parts import JOB_NAME
 from ddpwatch.watchdog.context import Mode, RunContext, Target
 from ddpwatch.watchdog.errors import contained
 from ddpwatch.watchdog.node import Node

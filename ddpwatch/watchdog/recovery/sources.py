@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ddpwatch.model import EventName, UsageError, decode
-from ddpwatch.probe.snapshots import parts
-from ddpwatch.probe.snapshots.parts import RescueError
+from ddpwatch.probe.snapshots.storage import parts
+from ddpwatch.probe.snapshots.storage.parts import RescueError
 from ddpwatch.report import run_finder, run_records
 from ddpwatch.settings import Settings
 from ddpwatch.watchdog.recovery import archive, export

@@ -13,7 +13,7 @@ from pathlib import Path
 from ddpwatch import text
 from ddpwatch.background import TaskQueue
 from ddpwatch.model import Event, EventName, KeptEvent
-from ddpwatch.probe.snapshots.parts import RescueError
+from ddpwatch.probe.snapshots.storage.parts import RescueError
 from ddpwatch.watchdog.context import Mode, RunContext
 from ddpwatch.watchdog.recovery import export
 from ddpwatch.watchdog.recovery.archive import Rescue, RescueArchive

@@ -3,8 +3,8 @@
 import pytest
 
 from ddpwatch.cluster import node_config
-from ddpwatch.probe import tasks
-from ddpwatch.probe.tasks import Task
+from ddpwatch.probe.system import tasks
+from ddpwatch.probe.system.tasks import Task
 
 
 def variables(words):

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddpwatch.diagnose.checkpoints import CheckpointHistory
+from ddpwatch.diagnose.decide.checkpoints import CheckpointHistory
 from ddpwatch.model import CheckpointUse, WorkAtRisk
 
 SAVES = [

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from ddpwatch.diagnose import errors
-from ddpwatch.diagnose.restarts import Restarts
+from ddpwatch.diagnose.decide.restarts import Restarts
 from ddpwatch.model import Action, Failure, GpuSample, Retry, Snapshot, State, Tier
 from ddpwatch.settings import Settings
 from tests.support.samples import blame, line, rank, verdict_of

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ddpwatch.diagnose import errors
-from ddpwatch.diagnose.restarts import Restarts
+from ddpwatch.diagnose.decide.restarts import Restarts
 from ddpwatch.model import Action, Cause, Failure, Frame, Retry, Snapshot, State
 from ddpwatch.model.failures import FailedFile
 from ddpwatch.settings import Settings

@@ -1,6 +1,6 @@
 import pytest
 
-from ddpwatch.diagnose.forecast import forecast
+from ddpwatch.diagnose.decide.forecast import forecast
 from ddpwatch.model import Cause, Tier, Verdict
 from ddpwatch.settings import Settings
 from tests.support.samples import rank

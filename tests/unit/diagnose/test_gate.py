@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from ddpwatch.diagnose import gate, policy
+from ddpwatch.diagnose import gate
+from ddpwatch.diagnose.decide import policy
+from ddpwatch.diagnose.decide.policy import Due
 from ddpwatch.diagnose.gate import grace, timeouts
-from ddpwatch.diagnose.policy import Due
 from ddpwatch.model import Activity, Effort, Failure, Frame, Snapshot, State, Thread, Tier, World
 from ddpwatch.settings import Settings
 from tests.support.samples import (

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from ddpwatch.diagnose.gpu_alarms import GpuAlarms
+from ddpwatch.diagnose.alarms.gpu_alarms import GpuAlarms
 from ddpwatch.diagnose.gpu_health import broken, explain, gpus_of, is_hot
 from ddpwatch.model import (
     Failure,

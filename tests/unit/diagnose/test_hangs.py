@@ -4,9 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from ddpwatch.diagnose import blind_spots, node_summary, policy, work
-from ddpwatch.diagnose.history import RankHistory
-from ddpwatch.diagnose.policy import Due
+from ddpwatch.diagnose.alarms import blind_spots
+from ddpwatch.diagnose.decide import policy
+from ddpwatch.diagnose.decide.policy import Due
+from ddpwatch.diagnose.evidence import node_summary, work
+from ddpwatch.diagnose.evidence.history import RankHistory
 from ddpwatch.model import Activity, DetailLevel, Failure, Frame, Phase, State, Thread, Tier, World
 from ddpwatch.settings import Settings
 from tests.support.samples import (

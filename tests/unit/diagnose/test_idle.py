@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from ddpwatch.diagnose import node_summary, policy
-from ddpwatch.diagnose.history import RankHistory
-from ddpwatch.diagnose.stall import Clock
+from ddpwatch.diagnose.decide import policy
+from ddpwatch.diagnose.decide.stall import Clock
+from ddpwatch.diagnose.evidence import node_summary
+from ddpwatch.diagnose.evidence.history import RankHistory
 from ddpwatch.model import DetailLevel, EventName, Frame, Thread, Tier
 from ddpwatch.model.waits import Idle
 from ddpwatch.settings import Settings

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddpwatch.diagnose import blocks, divergence
 from ddpwatch.diagnose.diagnosis import diagnose
+from ddpwatch.diagnose.evidence import blocks, stack_split
 from ddpwatch.model import Block, Frame, Snapshot
 from ddpwatch.watchdog.source_blocks import with_blocks
 from tests.support.samples import COLLECTIVE, ENGINE, TORCH, group, op, rank
@@ -145,7 +145,7 @@ def test_a_trainers_own_loop_gets_no_join(first, second, words):
 def test_a_forked_rank_is_compared_from_where_it_began():
     started = Frame("/usr/lib/python3.11/multiprocessing/process.py", 1, "run")
     parent, child = library("main:1", "work:2", "save"), library("work:3", "step")
-    sides = divergence.find([rank(0, *parent), rank(1, *child, started, *library("main:2"))])
+    sides = stack_split.find([rank(0, *parent), rank(1, *child, started, *library("main:2"))])
     assert [(side.frames[0].function, side.call) for side in sides] == [
         ("work", "save"),
         ("work", "step"),
@@ -157,7 +157,7 @@ STACKS = st.lists(st.sampled_from(["a:1", "a:2", "b:1", "wrapper:1", "_c:1"]), m
 
 @given(st.lists(STACKS, min_size=1, max_size=5))
 def test_each_rank_is_on_one_side_and_sides_share_their_first_function(stacks):
-    sides = divergence.find([rank(n, *library("main", *calls)) for n, calls in enumerate(stacks)])
+    sides = stack_split.find([rank(n, *library("main", *calls)) for n, calls in enumerate(stacks)])
     assert bool(sides) == (len(set(map(tuple, stacks))) > 1)
     if sides:
         assert sorted(n for side in sides for n in side.numbers) == list(range(len(stacks)))

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from ddpwatch.diagnose import policy
-from ddpwatch.diagnose.policy import Due
+from ddpwatch.diagnose.decide import policy
+from ddpwatch.diagnose.decide.policy import Due
 from ddpwatch.model import Failure, RankSample, State, Tier
 from ddpwatch.settings import Settings
 from tests.support.samples import COLLECTIVE, blame, group, line, op, rank, verdict_of

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from ddpwatch.diagnose import ruin
+from ddpwatch.diagnose.alarms import ruin
 from ddpwatch.model import Cause, Fingerprint, WeightReport, members_of
 from ddpwatch.model.weights import NotFinite
 

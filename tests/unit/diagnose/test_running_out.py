@@ -6,8 +6,8 @@ import random
 
 import pytest
 
-from ddpwatch.diagnose.growth import UsageHistory
-from ddpwatch.diagnose.next_checkpoint import NextCheckpoint, may_yet_rotate
+from ddpwatch.diagnose.alarms.growth import UsageHistory
+from ddpwatch.diagnose.alarms.next_checkpoint import NextCheckpoint, may_yet_rotate
 from ddpwatch.model.trends import SavedFile
 
 LIMIT = 10**9

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from ddpwatch.diagnose import slowdowns
-from ddpwatch.diagnose.step_times import StepTimes
+from ddpwatch.diagnose.alarms import slowdowns
+from ddpwatch.diagnose.alarms.step_times import StepTimes
 from ddpwatch.model import AlarmEvent, Frame
 from ddpwatch.model.trends import Slowdown, SlowLine
 from tests.support.step_simulator import COMPUTE, EVALUATE, LOADER, QUEUED, READ, simulate

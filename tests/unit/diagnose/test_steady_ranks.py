@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from ddpwatch.diagnose import node_summary
-from ddpwatch.diagnose.history import RankHistory
+from ddpwatch.diagnose.evidence import node_summary
+from ddpwatch.diagnose.evidence.history import RankHistory
 from ddpwatch.model import RankSample, State
 from ddpwatch.observe.heartbeats import Heartbeat
 from ddpwatch.observe.observer import _from_beat

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from ddpwatch.diagnose.stragglers import Stragglers
+from ddpwatch.diagnose.alarms.stragglers import Stragglers
 from ddpwatch.model import GpuSample, RankSample, State, Throttle
 
 

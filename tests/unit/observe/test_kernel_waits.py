@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ddpwatch.observe import descriptors, syscalls
-from ddpwatch.probe.init_args import parse_method
+from ddpwatch.observe.waits import descriptors, syscalls
+from ddpwatch.probe.stacks.init_args import parse_method
 
 MOUNTS = """\
 1 0 254:0 / / rw - ext4 /dev/vda rw

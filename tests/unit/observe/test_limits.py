@@ -6,9 +6,9 @@ import time
 import pytest
 
 from ddpwatch.model import CheckpointUse
-from ddpwatch.observe.cpu_waits import CpuMeter
-from ddpwatch.observe.disks import Disks
-from ddpwatch.probe.memory_limits import MACHINE, MemoryLimits
+from ddpwatch.observe.resources.cpu_waits import CpuMeter
+from ddpwatch.observe.resources.disks import Disks
+from ddpwatch.probe.system.memory_limits import MACHINE, MemoryLimits
 
 PID, GIB = os.getpid(), 1 << 30
 V2_STAT = f"anon {GIB}\nfile {6 * GIB}\nshmem {GIB}\nanon_thp 7\n"

@@ -1,8 +1,8 @@
 """Which process is which rank."""
 
-from ddpwatch.observe import rank_assignment
 from ddpwatch.observe.heartbeats import Heartbeat, ProcessId
-from ddpwatch.observe.rank_assignment import Process
+from ddpwatch.observe.processes import rank_assignment
+from ddpwatch.observe.processes.rank_assignment import Process
 
 
 def process(pid, *ancestors, **beat):

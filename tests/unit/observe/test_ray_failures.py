@@ -4,9 +4,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ddpwatch.model import Failure, Frame
-from ddpwatch.observe import ray_failures
 from ddpwatch.observe.heartbeats import Heartbeat, ProcessId
-from ddpwatch.observe.rank_assignment import Process
+from ddpwatch.observe.processes import ray_failures
+from ddpwatch.observe.processes.rank_assignment import Process
 
 MESSAGE = """\
 Training failed due to worker errors:

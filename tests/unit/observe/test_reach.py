@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from ddpwatch.observe import reach
 from ddpwatch.observe.heartbeats import Heartbeat, ProcessId
-from ddpwatch.observe.rank_assignment import Process
+from ddpwatch.observe.processes import reach
+from ddpwatch.observe.processes.rank_assignment import Process
 from ddpwatch.probe import identity
 
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from ddpwatch.probe import frames
-from ddpwatch.probe.empty_loader import LOADER_FILE, MIN_PASSES, EmptyLoaderWatch
+from ddpwatch.probe.stacks.empty_loader import LOADER_FILE, MIN_PASSES, EmptyLoaderWatch
 
 ITERATOR = """
 class Iterator:

@@ -1,7 +1,8 @@
 import os
 import threading
 
-from ddpwatch.probe import exceptions, failed_file, files
+from ddpwatch.probe import files
+from ddpwatch.probe.stacks import exceptions, failed_file
 
 
 def file_of(argument, error=None, fatal=True):

@@ -11,8 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from ddpwatch.probe import files, source
-from ddpwatch.probe.idle import IdleReader
+from ddpwatch.probe import files
+from ddpwatch.probe.stacks import source
+from ddpwatch.probe.stacks.idle import IdleReader
 
 START = """\
 import asyncio, http.server, queue, select, socket, socketserver, threading, time

@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from ddpwatch.probe import awaited, files, frames, source
+from ddpwatch.probe import files, frames
+from ddpwatch.probe.stacks import awaited, source
 
 
 @pytest.fixture

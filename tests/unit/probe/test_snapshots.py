@@ -10,11 +10,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ddpwatch.probe.snapshots import parts, peers
-from ddpwatch.probe.snapshots.encoding import Decoder, Encoder
-from ddpwatch.probe.snapshots.objects import Restorer
+from ddpwatch.probe.snapshots import peers
 from ddpwatch.probe.snapshots.rounds import RoundCall, Rounds
-from ddpwatch.probe.snapshots.writer import _chunks
+from ddpwatch.probe.snapshots.state.encoding import Decoder, Encoder
+from ddpwatch.probe.snapshots.state.objects import Restorer
+from ddpwatch.probe.snapshots.storage import parts
+from ddpwatch.probe.snapshots.storage.writer import _chunks
 from ddpwatch.watchdog.recovery import export
 from ddpwatch.watchdog.recovery.archive import Rescue
 

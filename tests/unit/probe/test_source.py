@@ -7,7 +7,8 @@ import weakref
 
 import pytest
 
-from ddpwatch.probe import exceptions, frames, source, torch_api
+from ddpwatch.probe import frames, torch_api
+from ddpwatch.probe.stacks import exceptions, source
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ PROGRAM = """
 import sys, weakref
 if sys.version_info < (3, 8):
     sys.exit()
-from _ddpwatch_probe import variables
+from _ddpwatch_probe.stacks import variables
 
 class Thing:
     pass

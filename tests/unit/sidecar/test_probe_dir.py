@@ -12,9 +12,11 @@ from hypothesis import strategies as st
 
 from ddpwatch import cli
 from ddpwatch.model import UsageError
-from ddpwatch.observe import procfs, stacks
+from ddpwatch.observe import stacks
 from ddpwatch.observe.heartbeats import MAX_BEAT_BYTES, ProcessId
-from ddpwatch.probe import mailbox, sidecar_proxy
+from ddpwatch.observe.processes import procfs
+from ddpwatch.probe import mailbox
+from ddpwatch.probe.sidecar import proxy
 from ddpwatch.sidecar import probe_dir, process_tree
 from ddpwatch.sidecar.relay import Relay
 from ddpwatch.sidecar.termination_log import VARIABLE, TerminationLog
@@ -140,7 +142,7 @@ def test_a_forged_stack_cannot_quote_a_secret_file(tmp_path):
 
 def test_a_relayed_proc_reads_like_our_own_until_it_is_stale(tmp_path, shared):
     me, relay = identity(os.getpid()), Relay(shared)
-    (tmp_path / f"beats/{me}.proc").write_text(json.dumps(sidecar_proxy.relay([str(me)])))
+    (tmp_path / f"beats/{me}.proc").write_text(json.dumps(proxy.relay([str(me)])))
     relay.refresh(time.monotonic(), [me])
     assert relay.stat(me.pid).started == me.started
     assert me.pid in relay.thread_ids(me.pid)

@@ -1,0 +1,1 @@
+"""Trouble in a job that still makes progress."""

@@ -1,0 +1,1 @@
+"""When to report, end or restart a job."""

@@ -1,0 +1,1 @@
+"""What the ranks' samples show, before any verdict is drawn from them."""

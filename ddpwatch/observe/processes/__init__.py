@@ -1,0 +1,1 @@
+"""Finds the job's processes, and tells which of them are ranks."""

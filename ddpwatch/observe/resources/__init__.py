@@ -1,0 +1,1 @@
+"""Measures the job's use of CPU, memory, disks and the network."""

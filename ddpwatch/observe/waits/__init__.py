@@ -1,0 +1,1 @@
+"""Asks the kernel what a blocked thread waits for."""

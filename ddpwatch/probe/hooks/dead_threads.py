@@ -1,0 +1,62 @@
+"""Remembers the threads that have died of an exception, and the queues and events they used."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import sys
+import threading
+from types import FrameType
+from typing import Any, Callable, Iterable, NamedTuple
+
+from .. import frames
+from ..stacks import exceptions, source, variables
+
+_SYNCHRONISING = ("queue", "_queue", "threading", "_thread")
+
+
+class _Death(NamedTuple):
+    name: str
+    failure: dict[str, Any]
+    used: set[int]  # the ids of what it could have woken another thread with
+
+
+_deaths: collections.deque[_Death] = collections.deque(maxlen=8)
+forget = _deaths.clear
+
+
+def _used(stack: Iterable[FrameType]) -> set[int]:
+    """The queues, events and locks that these frames name, directly or as an attribute."""
+    values: list[Any] = []
+    for frame in filter(source.is_own, stack):
+        values += variables.of(frame).values()
+        values += map(frame.f_globals.get, frame.f_code.co_names)
+    values += [inner for value in values for inner in frames.fields(value).values()]
+    return {id(v) for v in values if any(k.__module__ in _SYNCHRONISING for k in type(v).__mro__)}
+
+
+def _report(invoke_hook: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
+    error = sys.exc_info()[1]
+    if error is not None and not isinstance(error, SystemExit):
+        with contextlib.suppress(Exception):
+            used = _used(frame for frame, _ in exceptions.raised_in(error))
+            _deaths.append(_Death(frames.text(thread.name), exceptions.failure(error, True), used))
+    del error
+    invoke_hook(thread)
+
+
+def follow(thread: threading.Thread) -> None:
+    """Hooks this one thread, since a script may replace threading.excepthook."""
+    fields = vars(thread)
+    if invoke_hook := fields.get("_invoke_excepthook"):
+        fields["_invoke_excepthook"] = functools.partial(_report, invoke_hook)
+
+
+def behind(awaited: int, others: Iterable[FrameType]) -> dict[str, Any] | None:
+    """The dead thread that used the object of that id. `others` are the live threads' frames."""
+    death = next((death for death in list(_deaths) if awaited in death.used), None)
+    if death is None:
+        return None
+    alone = not any(awaited in _used(frames.walk(frame)) for frame in others)
+    return {"name": death.name, "failure": death.failure, "alone": alone}

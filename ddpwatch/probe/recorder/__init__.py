@@ -1,0 +1,1 @@
+"""Reads torch's Flight Recorder."""

@@ -1,0 +1,1 @@
+"""What a probe does on behalf of a sidecar."""

@@ -1,0 +1,1 @@
+"""Reads the named objects' state, and puts it back."""

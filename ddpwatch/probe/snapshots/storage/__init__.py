@@ -1,0 +1,1 @@
+"""Writes snapshots, and finds and fetches them again."""

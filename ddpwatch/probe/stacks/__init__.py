@@ -1,0 +1,1 @@
+"""Reads frames and exceptions, without running any of the script's code."""

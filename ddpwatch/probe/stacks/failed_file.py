@@ -1,0 +1,96 @@
+"""The file that an exception is about, and the state of its disk, which libraries often hide."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import stat
+import time
+from types import FrameType
+from typing import Any, Iterable
+
+from .. import files, frames
+from ..system import limits
+from . import variables
+
+_STARTED = time.time()
+# Functions that load or save, by the end of their file's path, and their argument for the file.
+_ARGUMENTS = {
+    ("/torch/serialization.py", "load"): "f",
+    ("/torch/serialization.py", "save"): "f",
+    ("/torch/jit/_serialization.py", "load"): "f",
+    ("/checkpoint/state_dict_loader.py", "load"): "checkpoint_id",
+    ("/checkpoint/state_dict_loader.py", "_load_state_dict"): "storage_reader",
+    ("/checkpoint/state_dict_saver.py", "_save_state_dict"): "storage_writer",
+    ("/safetensors/torch.py", "load_file"): "filename",
+    ("/safetensors/torch.py", "save_file"): "filename",
+    ("/transformers/modeling_utils.py", "load_state_dict"): "checkpoint_file",
+    ("/utilities/cloud_io.py", "_load"): "path_or_url",
+    ("/utilities/cloud_io.py", "_atomic_save"): "filepath",
+    ("/numpy/lib/_npyio_impl.py", "load"): "file",
+    ("/numpy/lib/_npyio_impl.py", "save"): "file",
+}
+_OPEN_FILES = (io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
+
+
+def _path_of(value: Any) -> str | None:
+    """Runs no code of the script's. A URL is not taken, since it may hold credentials."""
+    if type(value) in _OPEN_FILES:
+        value = value.name
+    elif "path" in frames.fields(value):  # a storage reader or writer, or a file of fsspec's
+        value = frames.fields(value)["path"]
+    if type(value).__module__.partition(".")[0] == "pathlib":
+        value = str(value)
+    return value if type(value) is str and value and "://" not in value else None
+
+
+def _find(errors: Iterable[BaseException], stack: Iterable[FrameType]) -> tuple[str, str] | None:
+    """The path, and the call that had it."""
+    for frame in stack:
+        code = frame.f_code
+        for (file, function), argument in _ARGUMENTS.items():
+            if code.co_name == function and code.co_filename.endswith(file):
+                path = _path_of(variables.of(frame).get(argument))
+                if path:
+                    return path, f"{file}:{function}"
+    # A file that was not found is often only a first try, and never why a disk failed.
+    named = (e for e in errors if isinstance(e, OSError) and not isinstance(e, FileNotFoundError))
+    path = next(filter(None, (_path_of(error.filename) for error in named)), None)
+    return (path, "") if path else None
+
+
+def _measure(path: str, facts: dict[str, Any]) -> None:
+    with contextlib.suppress(OSError, ValueError):
+        status = os.stat(path)
+        if stat.S_ISREG(status.st_mode):
+            facts.update(size_bytes=status.st_size, changed_since_start=status.st_mtime >= _STARTED)
+    with contextlib.suppress(OSError, ValueError):
+        disk = os.statvfs(path if os.path.exists(path) else os.path.dirname(path))
+        # File systems that keep no such count report a total of 0.
+        if disk.f_blocks:
+            facts["free_bytes"] = disk.f_bavail * disk.f_frsize
+        if disk.f_files:
+            facts["free_inodes"] = disk.f_favail
+
+
+def _measure_with_deadline(path: str) -> dict[str, Any]:
+    """On another thread, since a dead mount blocks for good. What came in time is returned."""
+    facts: dict[str, Any] = {}
+    files.call_with_deadline(lambda: _measure(path, facts))
+    return dict(facts)
+
+
+def describe(errors: Iterable[BaseException], stack: Iterable[FrameType]) -> dict[str, Any] | None:
+    """For a chain of exceptions and their frames. Never raises, and has a deadline."""
+    with contextlib.suppress(Exception):
+        found = _find(errors, stack)
+        if found:
+            path = os.path.abspath(found[0])
+            return {
+                "path": frames.text(path, 1000),
+                "call": found[1],
+                "size_limit_bytes": limits.file_size(),
+                **_measure_with_deadline(path),
+            }
+    return None

@@ -1,0 +1,1 @@
+"""Reads the process's limits and files from the operating system."""

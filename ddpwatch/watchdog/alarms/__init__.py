@@ -1,0 +1,1 @@
+"""Watches a running job for trouble other than hangs and crashes."""
