@@ -13,6 +13,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ddpwatch.background import write_atomically
 from ddpwatch.model import (
@@ -30,6 +31,10 @@ from ddpwatch.model import (
     encode,
 )
 from ddpwatch.observe.alerts import Alerts
+from ddpwatch.probe.protocol import VERSION, Request
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 from ddpwatch.observe.processes import procfs
 
 PACKAGE, REQUEST = "_ddpwatch_probe", "request.json"
@@ -46,6 +51,7 @@ class Heartbeat:
     """One report of one probe. RankSample says what most of the fields mean."""
 
     at: float  # on the machine's monotonic clock
+    format: int = VERSION  # of the protocol that the probe speaks
     steady: bool = False  # it moves as usual, so the next report may take a second
     progress_at: float | None = None  # when the probe last saw a counter move
     counted_at: float | None = None  # when `steps` or `heartbeats` last went up
@@ -61,6 +67,7 @@ class Heartbeat:
     store: str = ""
     joining: str = ""  # equal in processes that wait at one store for their first group
     unread: tuple[str, ...] = ()
+    losses: tuple[str, ...] = ()  # from the hooks that this torch has no place for
     threads_cut: bool = False
     libraries_children: tuple[int, ...] = ()  # with their descendants, these are not the script's
     fork_server: int | None = None
@@ -177,7 +184,7 @@ class Heartbeats:
     def __init__(self, folder: Path) -> None:
         self._folder, self._beats = folder, folder / "beats"
         self.alerts = Alerts()
-        self._request: dict[str, object] = {
+        self._request: Request = {
             "alerts": self.alerts.name,
             "watcher": os.getpid(),
             "namespace": os.stat("/proc/self/ns/pid").st_ino,
@@ -242,7 +249,7 @@ class Heartbeats:
                 return True
         return False
 
-    def tell(self, **changes: object) -> None:
+    def tell(self, **changes: "Unpack[Request]") -> None:
         """Update the request that every probe reads, and rewrite it if it was tampered with."""
         self._request.update(changes)
         request, path = encode(self._request), f"{self._beats}/{REQUEST}"

@@ -13,6 +13,7 @@ from . import files, frames, torch_api
 from .hooks import dead_threads, ending, origins
 from .identity import environment
 from .pace import Pace
+from .protocol import VERSION, Request
 from .stacks import awaited, details, exceptions
 from .stacks.empty_loader import EmptyLoaderWatch
 from .stacks.idle import IdleReader
@@ -21,7 +22,6 @@ from .stacks.thread_sampler import TrainingThreadSampler
 if TYPE_CHECKING:
     from .probe import Probe
 
-FORMAT = 1
 CLEANUP_COLLECTIVES = 2  # an exception handler may run this many just to clean up
 DETAIL_THREADS, DETAIL_OPS = 1, 2
 
@@ -41,7 +41,7 @@ class HeartbeatWriter:
         self._versions: dict[str, str] = {}
         self._in_flight: tuple[object, int] = (None, 0)  # exception mark, collectives by then
 
-    def moves(self, request: dict[str, Any]) -> bool:
+    def moves(self, request: Request) -> bool:
         """Takes a sample in place of a heartbeat. False if one is due, or the rank has stopped."""
         probe = self._probe
         if self._pace.is_due(monotonic()):
@@ -111,7 +111,7 @@ class HeartbeatWriter:
         cuda = torch_api.cuda_initialized() and not probe.identity.inherited_group
         self._sampler.count_waits(current.get(training), pending, cuda)
 
-    def _compose(self, now: float, request: dict[str, Any]) -> dict[str, Any]:
+    def _compose(self, now: float, request: Request) -> dict[str, Any]:
         probe = self._probe
         stacks = request.get("stacks", 0)
         capture, self.stacks_sent = stacks != self.stacks_sent, stacks
@@ -143,7 +143,7 @@ class HeartbeatWriter:
         report = {
             **probe.identity.describe(),
             **gpus_and_versions,
-            "format": FORMAT,
+            "format": VERSION,
             "namespace": probe.mailbox.namespace,
             "parent": os.getppid(),
             "job": probe.job,
@@ -189,6 +189,7 @@ class HeartbeatWriter:
             report.update(ended_s=max(0.0, now - probe.ended_at), environment=environment())
         report["waiting_s"] = waiting_s
         report["unread"] = sorted(set(recorder.known.unread.values()))[:4]
+        report["losses"] = probe.losses
         report["error"] = probe.error or probe.weights.error
         return report
 

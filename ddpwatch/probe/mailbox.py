@@ -7,9 +7,10 @@ import faulthandler
 import json
 import os
 import signal
-from typing import Any
+from typing import Any, cast
 
 from .files import real_open
+from .protocol import Request
 
 REQUEST = "request.json"
 SIDECAR_LOCK = "sidecar.lock"  # beside the probe, if `install-probe` put it there
@@ -55,7 +56,7 @@ class Mailbox:
         self.name = f"{os.getpid()}-{_start_ticks('self')}"
         self.has_sidecar = os.path.lexists(os.path.join(os.path.dirname(folder), SIDECAR_LOCK))
         self._lock_descriptor: int | None = None
-        self._request: dict[str, Any] = {}
+        self._request: Request = {}
         self._version: tuple[int, int] | None = None
         self._alarm_marked = False
 
@@ -90,13 +91,13 @@ class Mailbox:
             os.unlink(path)
             return os.open(path, flags, 0o660)
 
-    def request(self) -> dict[str, Any]:
+    def request(self) -> Request:
         path = self._request_path
         with contextlib.suppress(OSError, ValueError, TypeError, RecursionError):
             status = os.lstat(path)
             if (status.st_ino, status.st_mtime_ns) != self._version:
                 with real_open(path, "rb", opener=lambda p, f: os.open(p, f | _SAFE_FLAGS)) as file:
-                    self._request = dict(json.loads(file.read(1 << 20)))
+                    self._request = cast(Request, dict(json.loads(file.read(1 << 20))))
                 self._version = status.st_ino, status.st_mtime_ns  # so a failed read is tried again
         return self._request
 

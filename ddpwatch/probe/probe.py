@@ -2,28 +2,26 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import errno
 import faulthandler
-import functools
 import os
 import signal
 import sys
-import threading
 
 # Bound now: gevent and eventlet later replace these in their modules with greenlets' own.
 from _thread import RLock, get_ident, get_native_id, start_new_thread
 from time import monotonic, sleep
 from typing import TYPE_CHECKING, Any, Callable, TypeVar
 
-from . import files, frames, torch_api, trainers
+from . import changes, files, frames, torch_api, trainers
 from .heartbeat_writer import HeartbeatWriter
-from .hooks import dead_threads, ending, graphs, loaders, origins, reads, sigalrm
+from .hooks import dead_threads, ending, origins, reads
 from .hooks.checkpoints import CheckpointLog
 from .hooks.graphs import Graphs
 from .identity import RankIdentity
 from .mailbox import Mailbox
+from .protocol import Request
 from .recorder.reader import Recorder
 from .recorder.server import RecorderServer
 from .stacks import exceptions, source
@@ -55,28 +53,34 @@ class Probe:
         self.checkpoints = CheckpointLog(lambda: self.steps + self.heartbeats, self._before_save)
         self.recovery: Recovery | None = None
         self.weights = WeightChecks(self)
-        self._pending_hooks: list[Callable[[], bool]] = [
-            lambda: torch_api.hook_optimizers(
-                self.weights.before_step, self._stepped, self._compiled
-            ),
-            self.weights.hook_wrappers,
-            lambda: torch_api.hook_scalers(self._before_scaler_update),
-            loaders.hook,
-            origins.note_tasks,
-            origins.note_children,
-            lambda: torch_api.hook_worlds(self._world_begins),
-            *(
-                functools.partial(self._graphs.install, *kind, self.heartbeat, self._capture_begins)
-                for kind in graphs.CLASSES
-            ),
-            self.checkpoints.hook,
-        ]
         self._owns_faulthandler = not faulthandler.is_enabled()
         self._stack_fd: int | None = None
         self._forked = False
         self.job: str | None = None
+        self.losses: list[str] = []  # from the hooks that this torch has no place for
         self._torchrun = torch_api.is_torchrun()
         self._reset()
+        self._installer = changes.Installer(self._listeners(), self.guarded)
+
+    def _listeners(self) -> changes.Listeners:
+        notes_reads = self.mailbox.request().get("rescue", {}).get("notes_reads", False)
+        return changes.Listeners(
+            weights=self.weights,
+            checkpoints=self.checkpoints,
+            graphs=self._graphs,
+            compiled=self._compiled,
+            notes_reads=notes_reads and not self._torchrun,
+            stepped=self._stepped,
+            scaler_updates=self._before_scaler_update,
+            world_begins=self._world_begins,
+            graph_replayed=self.heartbeat,
+            capture_begins=self._capture_begins,
+            exit_called=self._note_exit,
+            alarm_set=self._alarm_set,
+            script_ended=self._script_ended,
+            process_exits=self._at_exit,
+            forked=self._after_fork,
+        )
 
     def _reset(self) -> None:
         self.mailbox = Mailbox(self._folder)
@@ -85,7 +89,7 @@ class Probe:
         self.recorder = Recorder(self._graphs)
         self._server = RecorderServer(self.mailbox, self.recorder, self._graphs)
         self.counted_at: float | None = None
-        self._served: dict[str, Any] = {}  # the last request that was acted on
+        self._served: Request = {}  # the last request that was acted on
         self.step_timer = StepTimer()
         self.identity = RankIdentity(self.main, self._forked, self._torchrun)
         self.stepping_threads: set[int] = set()
@@ -116,22 +120,11 @@ class Probe:
         self._stack_fd = self.mailbox.open_stack_file(self._owns_faulthandler)
         with contextlib.suppress(OSError):
             reads.first_folder = os.getcwd()
-        if self.mailbox.request().get("rescue", {}).get("notes_reads") and not self._torchrun:
-            reads.install()
+        self._installer.install()
         sys.meta_path.insert(0, self)
-        self.find_spec("")
-        for name in (
-            trainers.ADAPTERS.keys() & sys.modules.keys() if self._adapts_trainers() else ()
-        ):
-            trainers.wrap(sys.modules[name], self.named_recovery)
-        sys.exit = ending.NotingExit(self._note_exit)
-        origins.note_starts()
-        sigalrm.note_alarms(self._alarm_set)
-        atexit.register(self._at_exit)
-        origins.note_exit_handlers()
-        # Runs before Python joins the script's threads, and in forked children, which skip atexit.
-        getattr(threading, "_register_atexit", id)(self._script_ended)
-        os.register_at_fork(after_in_child=self._after_fork)
+        if self._adapts_trainers():
+            for name in trainers.ADAPTERS.keys() & sys.modules.keys():
+                trainers.wrap(sys.modules[name], self.named_recovery)
         if torch_api.imported() or not self.mailbox.is_helper():
             self._start()
         else:
@@ -147,9 +140,8 @@ class Probe:
         """Gets a turn on the importing thread, where adding a hook is safe."""
         if name == "torch":
             self._start()
-        if self._pending_hooks and torch_api.imported():
-            due, self._pending_hooks = self._pending_hooks, []  # so no other thread adds one again
-            self._pending_hooks += [hook for hook in due if not self.guarded(hook, True)]
+        if torch_api.imported():
+            self._installer.install()
         if name in trainers.ADAPTERS and self._adapts_trainers():
             return self.guarded(lambda: trainers.find_spec(name, self, self.named_recovery), None)
         return None
@@ -191,6 +183,7 @@ class Probe:
                 self.restored = self.guarded(lambda: torch_api.steps_of(optimizer), 0) > 1
             if self.steps == 2:
                 self.guarded(self._check_recorders, None)
+                self.losses = self._installer.losses()
             request = self.mailbox.request()
             self.guarded(lambda: self.weights.configure(request.get("weights")), None)
             if request.get("rescue", {}).get("unchanged"):
@@ -221,7 +214,7 @@ class Probe:
         return self._start_recovery()
 
     def _await_request(
-        self, wanted: Callable[[dict[str, Any]], bool], limit_s: float = WATCHDOG_REPLY_S
+        self, wanted: Callable[[Request], bool], limit_s: float = WATCHDOG_REPLY_S
     ) -> None:
         deadline = monotonic() + limit_s
         while not wanted(self.mailbox.request()) and monotonic() < deadline:
@@ -353,7 +346,7 @@ class Probe:
             # Uneven, so that samples don't fall at the same point of every step.
             sleep(self._period_s * (0.8 + 0.4 * (monotonic() * 7919 % 1)))
 
-    def _allow_tracer(self, request: dict[str, Any]) -> None:
+    def _allow_tracer(self, request: Request) -> None:
         ours = request.get("namespace") == self.mailbox.namespace
         if ours and request["watcher"] != self._watcher:
             self._watcher = request["watcher"]
@@ -376,7 +369,7 @@ class Probe:
             if not self.finalizing:
                 self._server.refresh()
 
-    def _serve(self, request: dict[str, Any]) -> None:
+    def _serve(self, request: Request) -> None:
         self._allow_tracer(request)
         self.is_rank = self.mailbox.name in request.get("ranks", ())
         # Each heartbeat costs CPU, so on a node with many ranks they are rarer until a stall.
@@ -397,7 +390,7 @@ class Probe:
             self._writer.send()
             self._announced = identity
 
-    def _serve_sidecar(self, request: dict[str, Any]) -> None:
+    def _serve_sidecar(self, request: Request) -> None:
         host, log = request.get("gpu_sampler") or ("", "")
         if host == self.mailbox.name and log != self._gpu_log:
             from .sidecar import gpu_helper

@@ -97,7 +97,7 @@ def verdict_lines(
         table.append(("stacks part", verdict.divergence))
     if verdict.suspects:
         suspects = text.name_ranks(verdict.suspects)
-        table.append(("suspects", f"{suspects}: the evidence names no one culprit"))
+        table.append(("suspects", f"{suspects}: the cause is likely there, but this is not proved"))
     for field in ("unless", "nodes", "gpu", "unseen"):
         if value := getattr(verdict, field):
             table.append((field, value))

@@ -10,10 +10,15 @@ import struct
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ddpwatch import attempt
 from ddpwatch.model import DetailLevel, UsageError, decode
 from ddpwatch.observe.heartbeats import REQUEST, Heartbeats, ProcessId, copy_probe
+from ddpwatch.probe.protocol import Request
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 from ddpwatch.observe.processes import procfs
 
 SIDECAR_LOCK, CLAIMED_BYTE = "sidecar.lock", 0x64647077  # must match the probe's constants
@@ -125,9 +130,9 @@ class ProbeDir(Heartbeats):
         memory = memory if 0 <= memory.attempt < 1 << 30 else SidecarState()
         # A pod that replaces another has a new folder, and is told how many came before it.
         self.memory = replace(memory, attempt=max(memory.attempt, attempt()))
-        self._request.update(
-            attempt=self.memory.attempt, launchers=self.memory.launchers, ending=self.memory.ending
-        )
+        self._request["attempt"] = self.memory.attempt
+        self._request["launchers"] = self.memory.launchers
+        self._request["ending"] = self.memory.ending
         try:
             _make_heartbeat_folder(folder)
             self.ask(DetailLevel.STATUS, [], 0, final=False)
@@ -164,7 +169,7 @@ class ProbeDir(Heartbeats):
         """A full folder can't be moved, since it is the only one that the trainer shares."""
         return False
 
-    def tell(self, **changes: object) -> None:
+    def tell(self, **changes: "Unpack[Request]") -> None:
         try:
             super().tell(**changes)
         except OSError as error:  # each tick tries again

@@ -240,6 +240,9 @@ class Node:
             if far := self._reach.update(now, self.workers[0].pid, stalled=stalled):
                 self._events.once(blind_spots.out_of_reach(far.reason, far.remedy))
         self._warn_of_blind_spots()
+        for beat in self.observer.beats():
+            if event := blind_spots.of_probe(beat.format, beat.losses):
+                self._events.once(event)
         if error := next((beat.error for beat in self.observer.beats() if beat.error), None):
             message = f"the probe met an error, and may see less: {text.redact(error)}"
             self._events.once(Event(EventName.PROBE_ERROR, message))

@@ -80,8 +80,12 @@ def _use_one_slot():
 
 # What each safeguard's absence looks like. The generator must notice every one.
 SAFEGUARDS = {
-    "generators": lambda: setattr(_snapshots("state.generators"), "restore_globals", lambda _: None),
-    "gradients": lambda: setattr(_snapshots("state.training").Gradients, "are_spent", lambda *_: True),
+    "generators": lambda: setattr(
+        _snapshots("state.generators"), "restore_globals", lambda _: None
+    ),
+    "gradients": lambda: setattr(
+        _snapshots("state.training").Gradients, "are_spent", lambda *_: True
+    ),
     "loaders": lambda: setattr(_snapshots("state.generators"), "restore_loader", lambda *_: None),
     "frozen": lambda: setattr(_snapshots("storage.writer"), "_checksums", lambda _: torch.zeros(1)),
     "identity": lambda: (

@@ -14,7 +14,7 @@ MODULES = ("torch.distributed.optim", "torch.distributed.tensor.parallel")
 # Kills the watchdog as it writes a rescue. Its guardian then ends the ranks.
 KILL_IN_WRITE = """
 import json, os
-from ddpwatch.probe.snapshots import parts
+from ddpwatch.probe.snapshots.storage import parts
 faults, write_all, visits = json.loads(os.environ["FAULTS"]), parts.write_all, [0]
 def dying(descriptor, data):
     fired = sum(name.startswith("fired-") for name in os.listdir())

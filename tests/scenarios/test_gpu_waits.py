@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(not nccl.AVAILABLE, reason="needs torch 2.16: ma
 
 # No native dump succeeds, and the default limit for a stuck job is 6 s in place of 60 s.
 PRELUDE = """
-from ddpwatch.diagnose import policy
+from ddpwatch.diagnose.decide import policy
 from ddpwatch.observe import stacks
 policy.STUCK_S, spy = 6.0, stacks.spy
 stacks.spy = lambda pid, native=False, **k: stacks.Dump(error="no") if native else spy(pid, **k)

@@ -188,7 +188,7 @@ def test_the_exception_of_a_dead_thread_is_the_cause_of_a_wait_for_it(launch, in
 
 def test_a_dead_thread_beside_a_slow_one_is_named_and_the_job_is_left_alone(launch, installed):
     source = installed + job(PREFETCH.replace("FAILING", "[True, False]"))
-    prelude = "from ddpwatch.diagnose import policy; policy.REPORT_S = 6"
+    prelude = "from ddpwatch.diagnose.decide import policy; policy.REPORT_S = 6"
     run = launch.warm(source, ranks=2, prelude=prelude)
     assert "died of OSError" in run.await_event("stall_detected")["message"]
     (run.folder / "reported").touch()
@@ -211,10 +211,10 @@ def test_a_heartbeat_thread_keeps_no_rank_alive_that_has_died_of_an_exception(la
     body = """
         def beat():
             while not threading.Event().wait(0.5):
-                print("alive", flush=True)
+                pass
 
+        threading.Thread(target=beat).start()
         if RANK == 1:
-            threading.Thread(target=beat).start()
             raise ValueError("bad batch")  # here
         train(1)
     """

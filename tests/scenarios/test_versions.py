@@ -70,7 +70,8 @@ def test_a_long_computation_and_a_phase_without_steps_are_left_alone(launch):
 def test_each_recorder_of_this_build_answers_and_leaves_cuda_alone(launch):
     script = """
         import json, torch
-        from ddpwatch.probe import recorder, torch_api
+        from ddpwatch.probe import torch_api
+        from ddpwatch.probe.recorder import reader as recorder
         torch.distributed.init_process_group(
             "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
         )
@@ -123,3 +124,18 @@ def test_a_torch_newer_than_any_tested_is_checked(launch, dump, said):
     assert len(messages) == bool(said)
     for message in messages:
         assert all(words in message for words in (said, "99.0.0 is newer", "no deadlock is proved"))
+
+
+def test_a_hook_that_this_torch_has_no_place_for_is_said_once(launch):
+    script = """
+        import os, time, torch
+        optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))])
+        while not os.path.exists("said"):
+            optimizer.step()
+            time.sleep(0.05)
+    """
+    prelude = "import torch; del torch.utils.data.DataLoader.check_worker_number_rationality"
+    run = launch.warm(script, prelude=prelude)
+    assert "snapshots lack the loaders' generators" in run.await_event("torch_limited")["message"]
+    (launch.folder / "said").touch()
+    assert len(run.finish(0).events("torch_limited")) == 1

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ddpwatch import text
 from ddpwatch.model import Event, EventName, GpuSample, RankSample
+from ddpwatch.probe.protocol import VERSION
 from ddpwatch.probe.torch_api import NEWEST_TESTED
 
 SILENT_PROBE_S = 10.0
@@ -34,6 +35,21 @@ def never_reported(ranks: Sequence[int], full: str | None = None) -> Event:
 def out_of_reach(reason: str, remedy: str) -> Event:
     message = f"{reason}, so a hang may go unseen, and is NOT ended. {remedy}"
     return Event(EventName.PROBE_MISSING, message)
+
+
+def of_probe(version: int, losses: Sequence[str]) -> Event | None:
+    """`losses` come from the hooks for which the rank's torch has no place."""
+    if version != VERSION:
+        message = (
+            "the trainer's probe is from another release of ddpwatch, so some faults may be missed."
+            " Run `ddpwatch install-probe` from the same image as the sidecar"
+        )
+        return Event(EventName.PROBE_ERROR, message)
+    if not losses:
+        return None
+    lost = text.printable("; ".join(losses))
+    message = f"this torch lacks a function that ddpwatch relies on, so {lost}. Upgrade ddpwatch"
+    return Event(EventName.TORCH_LIMITED, message)
 
 
 def no_store() -> Event:

@@ -28,7 +28,9 @@ class Principle:
 
 
 PRINCIPLES = {
-    1: Principle("Anyone who could still act acquits.", objection=actors.objection),
+    1: Principle(
+        "End no job that a thread or a process could unblock.", objection=actors.objection
+    ),
     2: Principle("A group is what its members agree on.", groups.admit, groups.objection),
     3: Principle("Know what a thread waits for.", objection=guesses.objection),
     4: Principle("Evidence that contradicts itself is no evidence.", stale.admit),

@@ -16,6 +16,8 @@ def objection(finding: Finding, ranks: Ranks) -> str | None:
     if finding.mismatch:
         return None  # no later call can mend it
     named = {*verdict.culprits, *verdict.suspects}
+    # A rank that has died of an exception fails the job as a crash does. No thread can undo that.
+    has_failed = any(ranks[number].raised_fatally for number in verdict.culprits)
     for rank in sorted(ranks.values(), key=lambda rank: rank.rank not in named):
         if rank.state is State.UNREACHABLE and not rank.left:
             return f"rank {rank.rank}, which can't be seen from here, may be at work"
@@ -27,12 +29,12 @@ def objection(finding: Finding, ranks: Ranks) -> str | None:
         queued = verdict.cause == Cause.COLLECTIVE_NEVER_ENDS and rank.rank in verdict.waiting
         if queued and gpu_waits.gpu_spins(rank) and not work.doing(rank):
             continue
-        if rank.alive and (what := _could_act(rank, holdout, on_children)):
+        if rank.alive and (what := _could_act(rank, holdout, on_children, has_failed)):
             return f"rank {rank.rank} {what}"
     return None
 
 
-def _could_act(rank: RankSample, holdout: bool, on_children: bool) -> str | None:
+def _could_act(rank: RankSample, holdout: bool, on_children: bool, has_failed: bool) -> str | None:
     """`on_children` says that its training thread is proved to wait for its own children."""
     died = rank.raised_fatally
     if not died and (doing := work.doing(rank)):
@@ -41,7 +43,7 @@ def _could_act(rank: RankSample, holdout: bool, on_children: bool) -> str | None
         return what
     helpers = rank.awaited.helpers if on_children and rank.awaited else ()
     holds_gil = not rank.fresh and rank.phase in work.DEVICE_PHASES
-    for thread in () if died or holds_gil else threads.others(rank):
+    for thread in () if died or has_failed or holds_gil else threads.others(rank):
         if thread.tid in helpers:
             continue
         if thread.awaits_tasks:

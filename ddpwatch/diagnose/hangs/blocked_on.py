@@ -101,8 +101,8 @@ _WORDS = {
     WaitKind.PIPE: (
         "the other end of a pipe",
         "",
-        "a read ends only when something is written or every copy of the writing end is closed,"
-        " this process's own included; a write, when something is read.",
+        "the process at the other end neither writes nor reads. See its stack, and close this"
+        " process's own copy of that end, so that a read ends when the other process does.",
     ),
     WaitKind.LOCK: (
         "a lock",

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from ddpwatch import text
-from ddpwatch.jobs.standby.memory import free_memory
 from ddpwatch.jobs.standby.process import RankLaunchSpec, Standby
 from ddpwatch.jobs.standby.rank import import_recorder
 from ddpwatch.model import Event, EventName
+from ddpwatch.probe.system.memory_limits import ADDRESS_SPACE, MemoryLimits
 
 MIN_FREE_BYTES = 1 << 30  # for each standby, which uses about a quarter of this
 _SOURCE, _PACKAGE = Path(__file__).with_name("rank"), "_ddpwatch_standby"
@@ -192,7 +192,8 @@ class Standbys:
                 self._emit(unavailable(rank.refusal))
 
     def _memory_shortage(self) -> str | None:
-        free = free_memory()
+        limits = MemoryLimits(os.getpid()).read()
+        free = min((limit.free for limit in limits if limit.name != ADDRESS_SPACE), default=0)
         if free >= MIN_FREE_BYTES * len(self._ranks):
             return None
         return f"only {free / 2**30:.1f} GiB of memory is free, and it takes 1 GiB for each rank"

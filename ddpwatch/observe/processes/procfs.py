@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ddpwatch.model import State
-from ddpwatch.probe.system import open_files
+from ddpwatch.probe.system import cgroups, open_files
 from ddpwatch.probe.system.open_files import OpenFile
 
 TICK_S = 1 / os.sysconf("SC_CLK_TCK")
@@ -180,12 +180,8 @@ def read_whole(path: str) -> str:
 
 def oom_kills() -> int | None:
     """How often the OOM killer has struck: in our cgroup if that can be read, else anywhere."""
-    for line in LOCAL._read("self/cgroup").splitlines():
-        if line.startswith("0::"):
-            try:
-                events = Path("/sys/fs/cgroup", line[3:].lstrip("/"), "memory.events").read_text()
-            except OSError:
-                break
+    for folder in cgroups.folders(os.getpid(), "memory")[:1]:
+        if events := cgroups.read(folder / "memory.events"):
             return _numbers(events, " ").get("oom_kill")
     try:
         return _numbers(Path("/proc/vmstat").read_text(), " ").get("oom_kill")

@@ -107,7 +107,7 @@ def with_sockets(pid: int, init: InitArgs) -> InitArgs:
         listening=any(
             s.state == descriptors.LISTENING and s.local[1] == init.port for s in sockets
         ),
-        # Without leave to list its descriptors, a process seems to have no sockets.
+        # Without permission to list its descriptors, a process seems to have no sockets.
         reached=any(s.peer[1] == init.port for s in connected) if LOCAL.open_targets(pid) else None,
     )
 

@@ -1,4 +1,4 @@
-"""The system call that a thread is blocked in, from /proc. Reading it needs leave to ptrace."""
+"""The system call that a thread is blocked in, from /proc. Reading it needs ptrace permission."""
 
 import platform
 from dataclasses import dataclass

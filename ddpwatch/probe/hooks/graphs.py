@@ -10,8 +10,6 @@ from typing import Any, Callable
 
 from .. import torch_api
 
-CLASSES = (("torch.cuda.graphs", "CUDAGraph"), ("torch.accelerator.graphs", "Graph"))
-
 
 class Graphs:
     """Wraps a graph's methods, since torch's own hooks fire only once a capture is live.

@@ -11,6 +11,7 @@ from typing import Any, Iterable
 
 from .. import frames
 from ..files import real_open
+from ..protocol import Request
 from ..system import libc, open_files
 
 MAX_GRACE_S = 330.0  # longer than any grace that a sidecar gives
@@ -103,7 +104,7 @@ class TrainerShutdown:
     The probe's thread creates it when the sidecar asks, and then polls it.
     """
 
-    def __init__(self, request: dict[str, Any], trains: bool) -> None:
+    def __init__(self, request: Request, trains: bool) -> None:
         if os.path.basename(request["termination_log"]) == "termination-log":
             with contextlib.suppress(OSError):
                 flags = os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW | os.O_NONBLOCK
@@ -120,7 +121,7 @@ class TrainerShutdown:
         while _signal_descendants(0) and monotonic() - self._began < QUICK_EXIT_S:
             sleep(0.01)
 
-    def poll(self, request: dict[str, Any]) -> None:
+    def poll(self, request: Request) -> None:
         """Exits once the sidecar ends the grace period, or nothing is left to wait for."""
         overdue = request.get("kill") or monotonic() - self._began > MAX_GRACE_S
         if overdue or not (self._handles_sigterm or _signal_descendants(0)):

@@ -28,7 +28,7 @@ def merged(saved: dict[str, Any]) -> dict[str, Any]:
 def identify(host: Host, call: dict[str, Any], named: dict[str, Any]) -> Identity:
     trainables = Trainables(named.values())
     layout = [sorted(named), trainables.layout()]
-    restart_args = host.settings.get("restart_args", [])
+    restart_args = list(host.settings.get("restart_args", []))
     return Identity(call, layout, trainables.settings(), world_size(), restart_args)
 
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Callable, Iterator, TypeVar
 
 from .. import torch_api
 from ..hooks import reads
+from ..protocol import RescueRequest
 from . import call_sites, named, signals
 from .host import Host
 from .inferred import Inferred
@@ -223,7 +224,7 @@ class Recovery:
         if self._current:
             self._current.schedule.refuse(f"an error of ddpwatch's own: {error!r}")
 
-    def poll(self, settings: dict[str, Any]) -> None:
+    def poll(self, settings: RescueRequest) -> None:
         host, current = self.host, self._current
         host.asked, host.keep = settings.get("ask", 0), settings.get("keep", 0)
         if current is None or current.schedule.refusal:

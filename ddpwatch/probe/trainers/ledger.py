@@ -63,7 +63,9 @@ class Ledger:
         self, call: dict[str, Any], layout: object, settings: object, asked: str | None
     ) -> None:
         host = self._host
-        identity = Identity(call, layout, settings, world_size(), host.settings["restart_args"])
+        identity = Identity(
+            call, layout, settings, world_size(), list(host.settings["restart_args"])
+        )
         met = job.meet(host, identity, None)
         assert not isinstance(met, str)
         self.job, found = met

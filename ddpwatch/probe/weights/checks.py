@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from .. import frames
 from ..hooks.wrapping import note_calls
+from ..protocol import WeightsRequest
 from . import reading
 from .replicas import Wrappers
 from .scaler import SkipCounter
@@ -39,7 +40,7 @@ class WeightChecks:
         self._ordinals: collections.Counter[int] = collections.Counter()
         self._skipped = 0
 
-    def configure(self, settings: dict[str, Any] | None) -> None:
+    def configure(self, settings: WeightsRequest | None) -> None:
         self._on = settings is not None and self.error is None
         if settings:
             self._cuda, self.interval_s = bool(settings["cuda"]), float(settings["interval_s"])

@@ -156,9 +156,6 @@ def parse(data: bytes) -> Incident:
         raise ValueError(f"it is damaged ({error}); copy it again") from None
     finally:
         gc.enable()
-    if b'"phase_s"' not in data:  # the earliest files lack it, and the default of 0 misleads
-        ranks = tuple(replace(rank, phase_s=rank.quiet_s) for rank in incident.ranks)
-        return replace(incident, ranks=ranks)
     return incident
 
 

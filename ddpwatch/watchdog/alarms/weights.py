@@ -3,6 +3,7 @@
 import contextlib
 
 from ddpwatch.observe.heartbeats import Heartbeats
+from ddpwatch.probe.protocol import WeightsRequest
 from ddpwatch.settings import Settings
 
 INTERVAL_S = 1.0
@@ -10,7 +11,7 @@ NODES_A_SECOND = 8  # whose fingerprints the leader reads
 
 
 def ask_for_checks(settings: Settings, heartbeats: Heartbeats, nodes: int = 1) -> None:
-    how = {
+    how: WeightsRequest = {
         "cuda": settings.check_weights_cuda,
         "interval_s": max(INTERVAL_S, nodes / NODES_A_SECOND),
     }

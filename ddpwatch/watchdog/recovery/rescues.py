@@ -6,6 +6,7 @@ import signal
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ddpwatch import text
 from ddpwatch.model import (
@@ -17,6 +18,7 @@ from ddpwatch.model import (
     RescueResult,
 )
 from ddpwatch.observe.heartbeats import ProcessId
+from ddpwatch.probe.protocol import RescueRequest
 from ddpwatch.probe.snapshots.storage.parts import JOB_NAME
 from ddpwatch.watchdog.context import Mode, RunContext, Target
 from ddpwatch.watchdog.errors import contained
@@ -25,6 +27,9 @@ from ddpwatch.watchdog.recovery import sources
 from ddpwatch.watchdog.recovery.archive import RescueArchive
 from ddpwatch.watchdog.recovery.checkpoints import Checkpoints
 from ddpwatch.watchdog.recovery.writes import RescueWrites, Written
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 PERIOD_S = 600.0
 SAVE_LIMIT_S, SIGNAL_LIMIT_S = 60.0, 20.0  # a scheduler may kill 30 s after its signal
@@ -51,7 +56,7 @@ class Rescues:
         self._writes = RescueWrites(context, RescueArchive(target.heartbeats.snapshots, disk))
         self._checkpoints = Checkpoints(context, target)
         self._period_s = PERIOD_S if settings.rescue_every_s is None else settings.rescue_every_s
-        self._request: dict[str, object] = {
+        self._request: RescueRequest = {
             "run": secrets.token_hex(8),
             "dir": None if is_sidecar and not settings.rescue else str(disk),
             "unchanged": bool(settings.rescue or settings.resume_from),
@@ -78,10 +83,10 @@ class Rescues:
         self._pruned: str | None = None
         self._tell()
 
-    def _tell(self, **changes: object) -> None:
+    def _tell(self, **changes: "Unpack[RescueRequest]") -> None:
         self._request.update(changes)
         with contextlib.suppress(OSError):  # the folder is made again for each attempt
-            self._heartbeats.tell(rescue=dict(self._request))
+            self._heartbeats.tell(rescue=self._request.copy())
 
     def begin_attempt(self) -> None:
         self._at_risk = self._context.at_risk.steps if self._context.at_risk else 0

@@ -10,7 +10,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ddpwatch.jobs.standby import pool
-from ddpwatch.jobs.standby.memory import free_memory
 from ddpwatch.jobs.standby.rank import import_recorder, priority
 from ddpwatch.jobs.standby.rank.preload import Preload
 
@@ -118,20 +117,3 @@ def test_jobs_that_can_have_no_standbys(monkeypatch, flags, python, said):
     usual = {"run_path": False, "no_python": False, "max_restarts": 1}
     reason = pool.unusable(argparse.Namespace(**usual | flags))
     assert said in reason if said else reason is None
-
-
-@pytest.mark.parametrize(
-    ("line", "folder", "limit", "stat"),
-    [
-        ("0::/job/step", "job", "memory.max", "anon 600\nfile 9999\nshmem 100"),
-        ("4:memory:/job/step", "memory/job", "memory.limit_in_bytes", "total_rss 700\ncache 9999"),
-    ],
-)
-def test_free_memory_is_bounded_by_an_outer_cgroup(tmp_path, line, folder, limit, stat):
-    (tmp_path / "own").write_text(line)
-    assert free_memory(tmp_path, tmp_path / "own") > 1000
-    for group, size in ((tmp_path / folder, "1000"), (tmp_path / folder / "step", "max")):
-        group.mkdir(parents=True)
-        (group / limit).write_text(size)
-        (group / "memory.stat").write_text(stat)
-    assert free_memory(tmp_path, tmp_path / "own") == 300

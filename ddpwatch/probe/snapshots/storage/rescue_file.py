@@ -14,6 +14,7 @@ import sys
 import zipfile
 from typing import Any
 
+from ...protocol import RescueRequest
 from .. import identity
 from ..peers import Peers
 from ..state import models
@@ -88,7 +89,7 @@ def _as_saved(value: Any) -> Any:
 class RescueFile:
     """After `find`, `state` is the file's contents if there is one for this job."""
 
-    def __init__(self, peers: Peers, objects: dict[str, Any], settings: dict[str, Any]) -> None:
+    def __init__(self, peers: Peers, objects: dict[str, Any], settings: RescueRequest) -> None:
         self._peers, self._objects, self._settings = peers, objects, settings
         self.state: dict[str, Any] | None = None
         self.path = ""
@@ -120,7 +121,9 @@ class RescueFile:
             parts.check_private(given)
             self.state, self.path = _load(given, given), given
             return
-        job = _job_digest(self._objects, settings.get("restart_args", []), self._peers.size == 1)
+        job = _job_digest(
+            self._objects, list(settings.get("restart_args", [])), self._peers.size == 1
+        )
         names = (n for n in parts.names_in(folder) if n.startswith("rescue") and n.endswith(".pt"))
         for path in (f"{folder}/{name}" for name in sorted(names, reverse=True)):
             comment = _comment(path) if os.access(path, os.R_OK) else {"folder": "another user's"}
