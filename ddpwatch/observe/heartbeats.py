@@ -51,10 +51,10 @@ class Heartbeat:
     """One report of one probe. RankSample says what most of the fields mean."""
 
     at: float  # on the machine's monotonic clock
-    format: int = VERSION  # of the protocol that the probe speaks
     steady: bool = False  # it moves as usual, so the next report may take a second
     progress_at: float | None = None  # when the probe last saw a counter move
     counted_at: float | None = None  # when `steps` or `heartbeats` last went up
+    format: int = VERSION  # of the protocol that the probe speaks
     parent: int = 0
     job: str | None = None  # under a sidecar, the topmost Python process of its ancestry
     probe_tid: int = 0

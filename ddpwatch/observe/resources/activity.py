@@ -16,7 +16,7 @@ _RUNTIME_THREADS = ("pt_nccl", "pt_tcpstore", "cuda", "NCCL")
 
 
 @dataclass(frozen=True, slots=True)
-class _Totals:
+class _Usage:
     """Of some processes and threads together."""
 
     at: float
@@ -32,12 +32,12 @@ class _Reading:
     wakeups: dict[int, int]
 
 
-class _Window:
+class _RateWindow:
     def __init__(self, length_s: float) -> None:
         self._length_s = length_s
-        self.totals: deque[_Totals] = deque()
+        self.totals: deque[_Usage] = deque()
 
-    def add(self, totals: _Totals) -> None:
+    def add(self, totals: _Usage) -> None:
         self.totals.append(totals)
         while len(self.totals) > 2 and totals.at - self.totals[1].at >= self._length_s:
             self.totals.popleft()
@@ -62,7 +62,7 @@ class ActivityMeter:
     def __init__(self, pid: int, proc: Proc) -> None:
         self._pid, self._proc = pid, proc
         self._readings: deque[_Reading] = deque()  # one for each of the script's totals
-        self._scripts, self._libraries = _Window(WINDOW_S), _Window(LIBRARY_WINDOW_S)
+        self._scripts, self._libraries = _RateWindow(WINDOW_S), _RateWindow(LIBRARY_WINDOW_S)
 
     def read(
         self,
@@ -106,7 +106,7 @@ class ActivityMeter:
         pids: Sequence[int],
         probe_tids: Mapping[int, int],
         sockets: Mapping[int, int] | None,
-    ) -> _Totals:
+    ) -> _Usage:
         """A child's counters pass to its parent when it is reaped, so these sums don't fall."""
         proc = self._proc
         stats = {pid: stat for pid in pids if (stat := proc.stat(pid))}
@@ -114,9 +114,9 @@ class ActivityMeter:
         io = sum(map(proc.io_bytes, pids))
         io -= sum(proc.io_bytes(pid, probe_tids[pid]) for pid in pids if pid in probe_tids)
         if sockets is None:
-            return _Totals(now, cpu_s, io, None)
+            return _Usage(now, cpu_s, io, None)
         inodes = (inode for pid in pids for inode in proc.socket_inodes(pid))
-        return _Totals(
+        return _Usage(
             now, cpu_s, io, {inode: sockets[inode] for inode in inodes if inode in sockets}
         )
 

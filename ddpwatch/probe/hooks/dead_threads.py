@@ -16,13 +16,13 @@ from ..stacks import exceptions, source, variables
 _SYNCHRONISING = ("queue", "_queue", "threading", "_thread")
 
 
-class _Death(NamedTuple):
+class _ThreadDeath(NamedTuple):
     name: str
     failure: dict[str, Any]
     used: set[int]  # the ids of what it could have woken another thread with
 
 
-_deaths: collections.deque[_Death] = collections.deque(maxlen=8)
+_deaths: collections.deque[_ThreadDeath] = collections.deque(maxlen=8)
 forget = _deaths.clear
 
 
@@ -41,7 +41,9 @@ def _report(invoke_hook: Callable[[threading.Thread], None], thread: threading.T
     if error is not None and not isinstance(error, SystemExit):
         with contextlib.suppress(Exception):
             used = _used(frame for frame, _ in exceptions.raised_in(error))
-            _deaths.append(_Death(frames.text(thread.name), exceptions.failure(error, True), used))
+            _deaths.append(
+                _ThreadDeath(frames.text(thread.name), exceptions.failure(error, True), used)
+            )
     del error
     invoke_hook(thread)
 

@@ -8,7 +8,7 @@ import weakref
 import pytest
 
 from ddpwatch.probe import frames, torch_api
-from ddpwatch.probe.stacks import exceptions, source
+from ddpwatch.probe.stacks import exceptions, source, variables
 
 
 @pytest.fixture
@@ -92,7 +92,7 @@ def test_reading_a_frames_variables_keeps_none_alive():
 
     tensor = Tensor()
     alive = weakref.ref(tensor)
-    seen = "tensor" in frames.scope(sys._getframe())
+    seen = "tensor" in variables.of(sys._getframe())
     del tensor
     freed = alive() is None
     assert seen and freed

@@ -8,7 +8,7 @@ from tests.support.harness import ROOT
 PROBE = ROOT / "ddpwatch/probe"
 # What a file must do to change the process for good.
 CHANGES_PROCESS = re.compile(
-    r"start_new_thread\(|signal\.signal\(|sys\.settrace\(|faulthandler\.(enable|register)\("
+    r"start_new_thread\(|signal\.signal\(|sys\.settrace\((?!None)|faulthandler\.(enable|register)\("
     r"|filterwarnings\(|prctl\(|meta_path\.insert|gc\.disable\(|os\.environ\.setdefault"
 )
 

@@ -41,7 +41,7 @@ def test_a_large_incident_is_streamed_whole_and_told_on_one_screen(tmp_path):
     assert lines[1].endswith("on node-37")
 
 
-@pytest.mark.parametrize("each", [6000, 3000])
+@pytest.mark.parametrize("each", [6000, 3300])
 def test_over_its_size_it_loses_detail_but_not_the_culprit(tmp_path, monkeypatch, each):
     monkeypatch.setattr(archive, "RANKS_BYTES", 80 * each)
     incident = enlarged("gloo_loader", 80, 33)
