@@ -161,15 +161,15 @@ def test_a_librarys_rare_bursts_are_no_work_but_its_steady_writing_is(launch, in
 
 
 PREFETCH = """
-import queue
+import queue, types
 
 def prefetch(fails):
     if fails:
         raise OSError("the image is truncated; password: hunter2")
     library.upload()
-    batches.put(1)
+    loader.queues[0].put(1)
 
-batches = queue.Queue()
+loader = types.SimpleNamespace(queues=[batches := queue.Queue()])
 if RANK == 1:
     for fails in FAILING:
         threading.Thread(target=prefetch, args=[fails], name="reader").start()

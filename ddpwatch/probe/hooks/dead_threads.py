@@ -13,7 +13,8 @@ from typing import Any, Callable, Iterable, NamedTuple
 from .. import frames
 from ..stacks import exceptions, source, variables
 
-_SYNCHRONISING = ("queue", "_queue", "threading", "_thread")
+_SYNCHRONISING = ("queue", "_queue", "threading", "_thread", "multiprocessing.queues")
+DEPTH, MAX_ITEMS = 2, 64  # how far attributes and items are followed
 
 
 class _ThreadDeath(NamedTuple):
@@ -26,13 +27,20 @@ _deaths: collections.deque[_ThreadDeath] = collections.deque(maxlen=8)
 forget = _deaths.clear
 
 
+def _parts(value: Any) -> Iterable[Any]:
+    return value[:MAX_ITEMS] if type(value) in (list, tuple) else frames.fields(value).values()
+
+
 def _used(stack: Iterable[FrameType]) -> set[int]:
-    """The queues, events and locks that these frames name, directly or as an attribute."""
+    """The queues, events and locks that these frames name, directly or as an attribute or item."""
     values: list[Any] = []
     for frame in filter(source.is_own, stack):
         values += variables.of(frame).values()
         values += map(frame.f_globals.get, frame.f_code.co_names)
-    values += [inner for value in values for inner in frames.fields(value).values()]
+    level = values
+    for _ in range(DEPTH):
+        level = [inner for value in level for inner in _parts(value)]
+        values = values + level
     return {id(v) for v in values if any(k.__module__ in _SYNCHRONISING for k in type(v).__mro__)}
 
 

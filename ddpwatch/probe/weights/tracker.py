@@ -89,7 +89,7 @@ class Tracker:
         if self._rewrites and (tensor := self._watched_tensor(optimizer)) is not None:
             self._rewrites.before_step(tensor, self.steps - self._counted_from)
         if self.steps >= self._due:
-            self._check(optimizer)
+            self.check(optimizer)
 
     def after_step(self, optimizer: Any) -> None:
         if not self._in_step:
@@ -149,7 +149,7 @@ class Tracker:
         stride = 1 << max(0, min(most, math.ceil(math.log2(max(1.0, wanted)))))
         return self._counted_from + (step // stride + 1) * stride
 
-    def _check(self, optimizer: Any) -> None:
+    def check(self, optimizer: Any) -> None:
         self._due, self._checked = self._next_due(), (self.steps, monotonic())
         parameters = parameters_of(optimizer)
         if self._layout and self._layout[1] != len(parameters):
@@ -176,7 +176,7 @@ class Tracker:
         tensors = map(reading.local, parameters_of(optimizer))
         by_device = {tensor.device: tensor for tensor in tensors if self._checks.may_read(tensor)}
         if not self._in_step and all(map(reading.is_idle, by_device.values())):
-            self._check(optimizer)
+            self.check(optimizer)
 
     def _read(self, parameters: list[Any], windows: list[Window]) -> list[list[float]]:
         """Reads the windows, and again the one that was last seen not to be finite."""
