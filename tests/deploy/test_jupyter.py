@@ -63,7 +63,7 @@ class Kernel(Run):
         variables = {
             "JUPYTER_PATH": folder,
             "IPYTHONDIR": folder,
-            "TEST_TOKEN": self.token,
+            "TEST_MARK": self.token,
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": free_port(),
             "GLOO_SOCKET_IFNAME": "lo",

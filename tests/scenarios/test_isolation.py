@@ -13,7 +13,7 @@ BLOCKED_LOADER = """
 
     def load(batch):
         # An orphan that has none of the job's variables.
-        token = "TEST_TOKEN=" + os.environ["TEST_TOKEN"]
+        token = "TEST_MARK=" + os.environ["TEST_MARK"]
         subprocess.run(["env", "-i", token, "sh", "-c", "sleep 999 &"] if ORPHAN else ["true"])
         print("loading", os.environ["DDPWATCH_JOB"], flush=True)
         time.sleep(999)  # so it never notices that its parent has gone

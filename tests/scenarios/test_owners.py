@@ -35,7 +35,7 @@ def start_service():
     subprocess.Popen("while :; do sleep 1; done", shell=True)
 
 def start_writer(pause_s):
-    loop = f"until [ -e reported ]; do head -c 150000 /dev/zero > log; sleep {pause_s}; done"
+    loop = f"until [ -e reported ]; do head -c 50000 /dev/zero > log; sleep {pause_s}; done"
     subprocess.Popen(loop, shell=True)
 
 def host(function):

@@ -74,7 +74,7 @@ def test_a_daemon_that_ignores_sigterm_and_has_no_environment_is_swept(launch):
     script = """
         import os, signal, subprocess, time
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        token = "TEST_TOKEN=" + os.environ["TEST_TOKEN"]
+        token = "TEST_MARK=" + os.environ["TEST_MARK"]
         subprocess.run(["env", "-i", token, "setsid", "-f", "sleep", "999"])
         time.sleep(999)
     """

@@ -72,7 +72,7 @@ class Run:
         self.env = {
             **inherited,
             "DDPWATCH_CONFIG": "off",
-            "TEST_TOKEN": self.token,
+            "TEST_MARK": self.token,
             "TMPDIR": str(folder),
             "GLOO_SOCKET_IFNAME": "lo",
             "OMP_NUM_THREADS": "1",
@@ -146,7 +146,7 @@ class Run:
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
-                if process.environ().get("TEST_TOKEN") == self.token:
+                if process.environ().get("TEST_MARK") == self.token:
                     found.append(process)
         return found
 

@@ -237,13 +237,12 @@ class Inferred:
                 self._after_update = {"objects": copies, "around": self._around.state()}
 
     def _stop_tracing(self) -> None:
-        """Before Python 3.13, a traced frame keeps a copy of its variables, which is emptied."""
         if sys.gettrace() == self._on_call:
             sys.settrace(None)
         frame, self._frame, self._traced_since = self._frame, None, None
         if frame:
             frame.f_trace = None
-            variables.of(frame)
+            variables.drop_copy(frame)
         self._scope = None
 
     def _on_call(self, frame: FrameType, _event: str, _argument: object) -> None:
@@ -254,7 +253,6 @@ class Inferred:
         elif self._loop is None and frame.f_code.co_name in _FORWARD_PASSES:
             with contextlib.suppress(Declined):
                 if len(set(self._counts)) == 1 and self._is_training_forward(frame):
-                    frame.f_trace = self._on_line  # so that no other thread empties its variables
                     self._stop_tracing()
                     self._take(self._first_step + self._counts[0])
 

@@ -47,3 +47,13 @@ def of(frame: FrameType) -> dict[str, Any]:
                 value.cell_contents if name in shared and type(value) is CellType else value
             )
     return found
+
+
+def drop_copy(frame: FrameType) -> None:
+    """Empties the copy that tracing has left in a frame. Only its own thread may call this."""
+    code = frame.f_code
+    if sys.version_info < (3, 13) and code.co_flags & _CO_OPTIMIZED:
+        copy = frame.f_locals
+        if sys.getrefcount(copy) <= 3:  # otherwise the script holds it, from `locals()`
+            for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+                copy.pop(name, None)
