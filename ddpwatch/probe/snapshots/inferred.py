@@ -240,10 +240,10 @@ class Inferred:
         if sys.gettrace() == self._on_call:
             sys.settrace(None)
         frame, self._frame, self._traced_since = self._frame, None, None
+        self._scope = None
         if frame:
             frame.f_trace = None
             variables.drop_copy(frame)
-        self._scope = None
 
     def _on_call(self, frame: FrameType, _event: str, _argument: object) -> None:
         if self._dynamo_callback():  # dynamo would compile whatever this calls
