@@ -59,6 +59,8 @@ SITE = -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 	DS_ACCELERATOR=cpu $(@D)/bin/pip install --quiet -r requirements-$*.txt
 	touch $@
 
+# py-spy is a program, so they find it on PATH.
+test-trainers: export PATH := $(PATH):$(BIN)
 test-trainers: .venv-trainers/installed .venv-oldest/installed bytecode
 	.venv-trainers/bin/python -m pytest -q -n 2 tests/trainers
 	.venv-oldest/bin/python -m pytest --disable-plugin-autoload -p xdist -q -n $(JOBS) tests/scenarios/test_trainers.py
