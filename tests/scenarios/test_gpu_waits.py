@@ -11,11 +11,11 @@ from tests.support.pods import Pod, clean, finished
 
 pytestmark = pytest.mark.skipif(not nccl.AVAILABLE, reason="needs torch 2.16: make test-newest")
 
-# No native dump succeeds, and the default limit for a stuck job is 6 s in place of 60 s.
+# No native dump succeeds, and the default limits are some seconds in place of a minute.
 PRELUDE = """
 from ddpwatch.diagnose.decide import policy
 from ddpwatch.observe import stacks
-policy.STUCK_S, spy = 6.0, stacks.spy
+policy.STUCK_S, policy.REPORT_S, spy = 6.0, 5.0, stacks.spy
 stacks.spy = lambda pid, native=False, **k: stacks.Dump(error="no") if native else spy(pid, **k)
 """
 _START = """
@@ -27,6 +27,10 @@ def in_each_step():
     if next(steps) == 8:
         torch.cuda.synchronize()
         FAULT
+
+def once_told():
+    while not os.path.exists("go"):
+        time.sleep(0.1)
 
 def compiler(graph, _inputs):
     return lambda *inputs: (nccl_stand_in.launch_kernel(HOLDS_GIL_S), graph(*inputs))[1]
@@ -120,7 +124,9 @@ def test_an_all_reduce_that_never_ends_is_ended_by_default(under_trainer, holds_
 
 @EAGER_AND_COMPILED
 def test_a_lone_barrier_is_proved(under_trainer, holds_gil_s):
-    run = under_trainer("RANK == 2 and dist.barrier()  # here", holds_gil_s, ranks=3)
+    run = under_trainer("RANK == 2 and (once_told(), dist.barrier())  # here", holds_gil_s, ranks=3)
+    run.await_event("stall_detected")  # by now, victims that hold the GIL have fallen silent
+    (run.folder / "go").touch()
     verdict = ended(run, 124)
     assert blame(verdict) == ("deadlock", "collective_mismatch", [2]) and marked(verdict)
     assert run.incidents()[-1]["ranks"][0]["fresh"] == (not holds_gil_s)
