@@ -33,7 +33,7 @@ class Launcher:
 
     def within(self, name):
         (self.folder / name).mkdir(exist_ok=True)
-        return Launcher(self.folder / name, self.runs)
+        return type(self)(self.folder / name, self.runs)
 
     def command(self, *words, env=None, **popen):
         self.runs.append(Run(self.folder, words, env, **popen))
@@ -88,9 +88,19 @@ def tmp_path(request, tmp_path_factory):
     return tmp_path_factory.mktemp(name[:15])
 
 
+class ColdLauncher(Launcher):
+    """Starts each job with the real launcher. A fork cannot use CUDA once its parent has."""
+
+    def warm(self, script, *flags, watched=True, ranks=1, modules=(), **options):
+        if watched:
+            return self.torchrun(script, *flags, ranks=ranks, **options)
+        words = [f"--nproc-per-node={ranks}", f"--master-port={free_port()}", self.script(script)]
+        return self.command(sys.executable, "-m", "torch.distributed.run", *words, **options)
+
+
 @pytest.fixture
 def launch(tmp_path, request):
-    launcher = Launcher(tmp_path)
+    launcher = (ColdLauncher if request.path.parent.name == "gpu" else Launcher)(tmp_path)
     yield launcher
     for run in launcher.runs:
         run.close()

@@ -23,7 +23,8 @@ HEADINGS = (
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks.snapshots", description=__doc__)
 parser.add_argument("--device", default="cpu")
-device = parser.parse_args().device
+parser.add_argument("--quick", action="store_true", help="no trainers, and no 50,000 tensors")
+arguments = parser.parse_args()
 
 
 def row(*cells: object) -> None:
@@ -43,18 +44,19 @@ def run(script: str, *words: object, options: tuple[str, ...] | None = ()) -> di
     return json.loads(done.stdout.splitlines()[-1])
 
 
-row("Library, with 38 MB of state", "Snapshots", "Longest stall (ms)", "Share of the time")
-row(*["---"] * 4)
-for library in ("Trainer", "Lightning"):
-    plain = run("trainers.py", library, TRAINER_S / 4, options=None)
-    found = run("trainers.py", library, TRAINER_S, options=("--rescue=kept",))
-    share = found["share"] - plain["share"]
-    row(library, found["stalls"], f"{found['stall_s'] * 1e3:.0f}", f"{share:.2%}")
-print()
+if not arguments.quick:
+    row("Library, with 38 MB of state", "Snapshots", "Longest stall (ms)", "Share of the time")
+    row(*["---"] * 4)
+    for library in ("Trainer", "Lightning"):
+        plain = run("trainers.py", library, TRAINER_S / 4, options=None)
+        found = run("trainers.py", library, TRAINER_S, options=("--rescue=kept",))
+        share = found["share"] - plain["share"]
+        row(library, found["stalls"], f"{found['stall_s'] * 1e3:.0f}", f"{share:.2%}")
+    print()
 row(*HEADINGS)
 row(*["---"] * len(HEADINGS))
-for megabytes, tensors, snapshots in SIZES:
-    found = run("workload.py", megabytes, tensors, snapshots, device)
+for megabytes, tensors, snapshots in SIZES[: -1 if arguments.quick else None]:
+    found = run("workload.py", megabytes, tensors, snapshots, arguments.device)
     row(
         f"{megabytes} MB",
         f"{tensors:,}",

@@ -1,7 +1,8 @@
-"""Snapshots of a model on CUDA. The ranks share one GPU, so they talk through gloo."""
+"""Snapshots of a model on CUDA. The ranks talk through NCCL, and share one GPU."""
 
 import pytest
 
+from tests.support.gpu_jobs import AS_TWO_NODES
 from tests.support.rescued import (
     COUNTED,
     EPOCHS,
@@ -58,13 +59,19 @@ CASES = {
 }
 
 
+def on_nccl(source):
+    return AS_TWO_NODES + source.replace('init_process_group("gloo")', 'init_process_group("nccl")')
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_a_job_ends_with_its_undisturbed_result(launch, loaded_gpu, name):
-    assert_exact(launch, *CASES[name], ranks=2, env=CUDA)
+    source, faults = CASES[name]
+    assert_exact(launch, on_nccl(source), faults, ranks=2, env=CUDA)
 
 
 @pytest.mark.parametrize("source", [EPOCHS, SHARDED], ids=["epochs", "fsdp2"])
 def test_a_preempted_job_goes_on_where_it_was(launch, loaded_gpu, source):
+    source = on_nccl(source)
     first = start(launch, source, "--rescue=kept", faults="preempt!:0@7", ranks=2, env=CUDA)
     (step,) = steps(first.finish(143), "rescue_kept")
     last = start(launch, source, "--rescue=kept", ranks=2, env=CUDA).finish(0)
@@ -73,5 +80,5 @@ def test_a_preempted_job_goes_on_where_it_was(launch, loaded_gpu, source):
 
 
 def test_with_the_option_off_no_tensor_on_the_gpu_is_read(launch, loaded_gpu):
-    run = start(launch, EPOCHS, "--rescue-cuda=off", env=CUDA).finish(0)
+    run = start(launch, EPOCHS, "--rescue-cuda=off", ranks=2, env=CUDA).finish(0)
     assert "--rescue-cuda is off" in run.events("rescue_failed")[0]["reason"]

@@ -6,6 +6,12 @@ from pathlib import Path
 LIMIT_S = 90
 IMPATIENT = ("--hang-timeout", "8")
 
+# NCCL refuses two ranks on one GPU, and so do the trainers, unless they take them for two nodes.
+AS_TWO_NODES = """
+import os
+os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1", GROUP_RANK=os.environ["RANK"])
+os.environ["NCCL_HOSTID"] = "host-" + os.environ["RANK"]
+"""
 _START = """\
 import os, signal, time
 import torch

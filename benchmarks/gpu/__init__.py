@@ -1,0 +1,1 @@
+"""What ddpwatch costs a job that keeps a GPU busy: `python -m benchmarks.gpu`."""
