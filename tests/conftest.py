@@ -1,17 +1,14 @@
 import os
 import re
 import signal
-import sys
-import textwrap
-from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 from ddpwatch.settings import files
-from tests.support.harness import DDPWATCH, Run, free_port, release_ports
+from tests.support.harness import release_ports
+from tests.support.launcher import Launcher
 from tests.support.nodes import Loopback, Namespaces
-from tests.support.warm import WarmRun
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -23,45 +20,6 @@ for _number in (signal.SIGQUIT, signal.SIGHUP):
     signal.signal(_number, signal.SIG_DFL)
 
 WEIGHT_ALARM = re.compile(rb'"event":"(replicas_diverged|weights_not_finite|steps_skipped)"')
-
-
-class Launcher:
-    """Starts commands in a scratch folder. A script is a Path, or its source."""
-
-    def __init__(self, folder, runs=None):
-        self.folder, self.runs = folder, [] if runs is None else runs
-
-    def within(self, name):
-        (self.folder / name).mkdir(exist_ok=True)
-        return type(self)(self.folder / name, self.runs)
-
-    def command(self, *words, env=None, **popen):
-        self.runs.append(Run(self.folder, words, env, **popen))
-        return self.runs[-1]
-
-    def ddpwatch(self, *words, **options):
-        return self.command(*DDPWATCH, *words, **options)
-
-    def script(self, script, name="train.py"):
-        source = script.read_text() if isinstance(script, Path) else textwrap.dedent(script)
-        (self.folder / name).write_text(source)
-        return self.folder / name
-
-    def torchrun(self, script, *flags, ranks=2, **options):
-        static = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-        words = [f"--nproc-per-node={ranks}", *static, *flags, self.script(script)]
-        return self.ddpwatch("torchrun", *words, **options)
-
-    def warm(self, script, *flags, args=(), watched=True, **options):
-        """Like `torchrun`, but the job is forked from a process that has imported torch."""
-        words = [self.script(script).name, *args]
-        self.runs.append(WarmRun(self.folder, words, flags if watched else None, **options))
-        return self.runs[-1]
-
-    def run(self, script, *flags, env=None, **options):
-        env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), **(env or {})}
-        words = [*flags, "run", "--", sys.executable, self.script(script)]
-        return self.ddpwatch(*words, env=env, **options)
 
 
 @pytest.fixture(autouse=True)
@@ -88,19 +46,11 @@ def tmp_path(request, tmp_path_factory):
     return tmp_path_factory.mktemp(name[:15])
 
 
-class ColdLauncher(Launcher):
-    """Starts each job with the real launcher. A fork cannot use CUDA once its parent has."""
-
-    def warm(self, script, *flags, watched=True, ranks=1, modules=(), **options):
-        if watched:
-            return self.torchrun(script, *flags, ranks=ranks, **options)
-        words = [f"--nproc-per-node={ranks}", f"--master-port={free_port()}", self.script(script)]
-        return self.command(sys.executable, "-m", "torch.distributed.run", *words, **options)
-
-
 @pytest.fixture
 def launch(tmp_path, request):
-    launcher = (ColdLauncher if request.path.parent.name == "gpu" else Launcher)(tmp_path)
+    # A fork can't use CUDA once its parent has.
+    is_cold = request.node.get_closest_marker("cold") or request.path.parent.name == "gpu"
+    launcher = Launcher(tmp_path, bool(is_cold))
     yield launcher
     for run in launcher.runs:
         run.close()

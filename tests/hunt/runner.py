@@ -25,7 +25,8 @@ from ddpwatch.settings import Settings
 from ddpwatch.watchdog.context import Mode, RunContext, Target
 from ddpwatch.watchdog.run import Watchdog
 from tests.hunt import render
-from tests.support import nccl, warm
+from tests.hunt.forked_job import ForkedJob, fork, play
+from tests.support import forks, nccl
 
 HEALTHY_LIMIT_S, FAULTY_LIMIT_S = 120.0, 25.0
 BLOCKED_S = 5.0  # --hang-timeout for a rank that blocks, which is no deadlock
@@ -33,7 +34,7 @@ BLOCKED_S = 5.0  # --hang-timeout for a rank that blocks, which is no deadlock
 
 def warm_up():
     os.environ["STAND_IN_RESTS"] = "1"
-    warm.warm_up("numpy.random", "fsspec.asyn", "tqdm", "wandb")
+    forks.warm_up("numpy.random", "fsspec.asyn", "tqdm", "wandb")
     if nccl.AVAILABLE:
         sys.path.append(str(nccl.folder()))
         with tempfile.TemporaryDirectory() as scratch:
@@ -43,12 +44,7 @@ def warm_up():
 def _play_outsider(name):
     atexit._clear()
     os.environ["RANK"] = name
-    return warm.play("train.py")
-
-
-class ForkedJob(warm.ForkedJob):
-    def variables(self, number, port):
-        return {"RANK": number}  # each program makes its own worlds
+    return play("train.py")
 
 
 def _watch(program, folder, without):
@@ -62,7 +58,7 @@ def _watch(program, folder, without):
     gate.PRINCIPLES.pop(without, None)
     Saver._draw = lambda *_: None  # a page costs more than a whole program
     # Started before the watchdog, so they are not the job's.
-    outsiders = [warm.fork(lambda name=name: _play_outsider(name)) for name in parties]
+    outsiders = [fork(lambda name=name: _play_outsider(name)) for name in parties]
     settings = Settings(hang_timeout_s=BLOCKED_S if program.fault == "block" else None)
     try:
         signals, reaper = Signals(), Reaper()
@@ -114,7 +110,7 @@ def run_all(programs, jobs, without=None):
             if len(running) < jobs and (program := next(programs, None)):
                 folder = Path(tempfile.mkdtemp(prefix="hunt-"))
                 limit_s = FAULTY_LIMIT_S if program.fault else HEALTHY_LIMIT_S
-                pid = warm.fork(lambda p=program, f=folder: _watch(p, f, without))
+                pid = fork(lambda p=program, f=folder: _watch(p, f, without))
                 running[pid] = program, folder, time.monotonic() + limit_s
             elif not running:
                 return

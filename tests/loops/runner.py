@@ -3,11 +3,12 @@
 import json
 import re
 import shutil
+import subprocess
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.support.warm import WarmRun
+from tests.support.launcher import Launcher
 
 STEP_S = 0.012
 MODULES = ("torch.distributed.optim", "torch.distributed.tensor.parallel")
@@ -42,7 +43,8 @@ def _results(*runs):
 
 
 def _finished(folder, loop, options, **more):
-    run = WarmRun(folder, ["train.py"], options, loop.ranks, modules=MODULES, **more)
+    more |= {"watched": options is not None, "ranks": loop.ranks, "modules": MODULES}
+    run = Launcher(folder).job(loop.source, *options or (), **more)
     try:
         run.process.wait(120)
     finally:
@@ -79,11 +81,10 @@ def _judge(loop, folder, without):
 def run(loop, without=None, keep=False):
     """`without` names a safeguard to turn off. With `keep`, a failure's folder is left."""
     folder = Path(tempfile.mkdtemp(prefix=f"loop-{loop.seed}-"))
-    (folder / "train.py").write_text(loop.source)
     shutil.copy(Path(__file__).with_name("planted.py"), folder)
     try:
         outcome = _judge(loop, folder, without)
-    except AssertionError:
+    except subprocess.TimeoutExpired:
         outcome = Outcome("it did not end")
     if keep and (outcome.problem or outcome.refusal):
         print(f"seed {loop.seed} is in {folder}")

@@ -3,12 +3,9 @@
 import json
 import sys
 
-import pytest
-
 from tests.support.harness import ROOT
 
 
-@pytest.mark.long
 def test_the_cluster_benchmark_reaches_its_verdict(launch):
     run = launch.command(sys.executable, ROOT / "benchmarks/cluster.py", "--one", "16").finish(0)
     assert "rank 13 called barrier" in run.stderr

@@ -74,7 +74,6 @@ def test_a_corrupt_heartbeat(launch):
         ends_with_one_warning(watchdog, trainer, "is corrupt")
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(
     ("program", "words"),
     [(None, "py-spy is not installed"), ("exec /bin/sleep 6", "py-spy did not answer")],

@@ -1,12 +1,9 @@
 """The short form of the chaos soak in tests/soak."""
 
-import pytest
-
 from tests.soak.chaos import Chaos
 from tests.soak.faults import plan
 
 
-@pytest.mark.long
 def test_a_job_comes_through_a_deadlock_a_kill_a_freeze_and_an_exception(launch):
     faults = plan(11, 4)
     assert [fault.kind for fault in faults] == ["mismatch", "SIGKILL", "SIGSTOP", "exception"]

@@ -64,7 +64,6 @@ def test_a_restart_that_loads_nothing_is_told_before_it_overwrites(launch):
     assert 1 < summary["redone_s"] < summary["lost_s"]
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("fault", ["raise ValueError", "time.sleep(600)"])
 def test_a_fault_right_after_a_save_names_the_file_by_its_last_name(launch, fault):
     script = f"""
@@ -77,7 +76,6 @@ def test_a_fault_right_after_a_save_names_the_file_by_its_last_name(launch, faul
     assert re.search(r"at risk .* the last checkpoint, ckpt\.pt", run.stderr)
 
 
-@pytest.mark.long
 def test_restart_args_resume_it_from_each_kind_of_checkpoint(launch):
     flags = ["--max-restarts=3", "--restart-args", "--resume 'the last one'"]
     run = launch.run(BY_FLAG, *flags, env={"FAULTS": 3}).finish(0)
@@ -86,7 +84,6 @@ def test_restart_args_resume_it_from_each_kind_of_checkpoint(launch):
     assert run.events("job_summary")[0]["redone_s"] > 0.5
 
 
-@pytest.mark.long
 def test_warm_ranks_get_the_restart_args_once(launch):
     script = """
         import sys, os, time, ddpwatch, torch
@@ -133,7 +130,7 @@ NANO = """
 def test_a_checkpoint_that_a_restart_would_destroy_is_kept(launch, how):
     import torch
 
-    run = launch.warm(NANO, "--max-restarts=1", env={"HOW": how}).finish(1)
+    run = launch.job(NANO, "--max-restarts=1", env={"HOW": how}).finish(1)
     (event,) = run.events("checkpoint_kept")
     kept = Path(event["kept_as"])
     assert event["path"].endswith("checkpoint-80" if how == "rotates" else "out/ckpt.pt")
@@ -143,7 +140,7 @@ def test_a_checkpoint_that_a_restart_would_destroy_is_kept(launch, how):
 
 @pytest.mark.parametrize("how", ["resumes", "deletes"])
 def test_nothing_is_kept_of_a_checkpoint_that_is_loaded_or_was_deleted(launch, how):
-    run = launch.warm(NANO, "--max-restarts=1", env={"HOW": how}).finish(1)
+    run = launch.job(NANO, "--max-restarts=1", env={"HOW": how}).finish(1)
     assert not run.events("checkpoint_kept") and not list(launch.folder.rglob("checkpoints"))
     if how == "deletes":
         assert run.incidents()[0]["at_risk"]["checkpoint"] is None
@@ -159,7 +156,7 @@ def test_a_script_that_has_resume_is_not_advised_to_add_it(launch):
             optimizer.step()
         assert ddpwatch.attempt()
     """
-    (event,) = launch.warm(script, "--max-restarts=1").finish(0).events("restart_from_scratch")
+    (event,) = launch.job(script, "--max-restarts=1").finish(0).events("restart_from_scratch")
     assert "left no snapshot" in event["message"] and "ddpwatch.resum" not in event["message"]
 
 
@@ -178,7 +175,7 @@ def test_a_script_that_has_resume_is_not_advised_to_add_it(launch):
 def test_an_error_that_the_text_makes_certain_gets_no_restart(launch, line, attempts):
     script = "import os, ddpwatch\nrank, save = 0, lambda a: a\nfor loss in []: pass\n"
     script += "for _ in range(9): ddpwatch.heartbeat()\n"
-    run = launch.warm(script + line, "--max-restarts=2").finish(1)
+    run = launch.job(script + line, "--max-restarts=2").finish(1)
     assert len(run.events("job_started")) == attempts
 
 

@@ -6,8 +6,6 @@ import signal
 import sys
 import textwrap
 
-import pytest
-
 from tests.support.jobs import blame, ended, unharmed
 
 START = """\
@@ -210,7 +208,6 @@ LOADER = """
 """
 
 
-@pytest.mark.long
 def test_a_loaders_worker_that_was_forked_after_openmp(launch):
     hung = launch.within("hung").run(LOADER)
     timed = launch.within("timed").run(LOADER, env={"TIMEOUT": 13})

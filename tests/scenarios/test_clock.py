@@ -15,7 +15,6 @@ def clock(tmp_path):
     return WallClock(tmp_path)
 
 
-@pytest.mark.long
 def test_a_jump_ends_no_wait_and_hides_no_deadlock(launch, clock):
     script = """
         if RANK == 1:

@@ -1,11 +1,8 @@
 """The rank that failed first is named, not its victims."""
 
-import pytest
-
 from tests.support.jobs import blame, ended, job, marked
 
 
-@pytest.mark.long
 def test_a_cudnn_error_in_backward(launch):
     body = """
         def fail(_):
@@ -21,7 +18,6 @@ def test_a_cudnn_error_in_backward(launch):
     assert run.incidents()[0]["versions"]["torch"].startswith("2.")
 
 
-@pytest.mark.long
 def test_a_killed_rank_and_its_helpers(launch):
     body = """
         if RANK == 1:
@@ -46,7 +42,6 @@ def test_a_rank_that_finishes_early_is_blamed_though_it_exits_0(launch):
     assert blame(verdict) == ("crash", "holdout_ended", [1])
 
 
-@pytest.mark.long
 def test_gloo_aborts_the_receivers_of_a_wrong_size_but_the_sender_is_blamed(launch):
     body = """
         if RANK == 0:

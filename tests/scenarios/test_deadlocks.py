@@ -1,11 +1,8 @@
 """Jobs that can never finish are ended on default settings."""
 
-import pytest
-
 from tests.support.jobs import blame, ended, job, marked
 
 
-@pytest.mark.long
 def test_uneven_batches_are_told_once_after_the_ranks_are_gone(launch):
     body = """
         signal.signal(signal.SIGTERM, lambda *_: None)
@@ -36,7 +33,6 @@ def test_one_rank_uses_another_group(launch):
     assert marked(verdict)
 
 
-@pytest.mark.long
 def test_both_send_first_so_neither_is_blamed(launch):
     verdict = ended(launch.torchrun(job("dist.send(torch.ones(4), 1 - RANK)  # here")), 124)
     assert blame(verdict) == ("deadlock", "wait_cycle", [])
@@ -44,7 +40,6 @@ def test_both_send_first_so_neither_is_blamed(launch):
     assert marked(verdict)
 
 
-@pytest.mark.long
 def test_one_rank_alone_creates_a_group(launch):
     body = """
         if RANK == 0:
@@ -74,7 +69,6 @@ def test_an_exception_hidden_by_finally_is_shown_without_its_secret(launch):
         assert "hunter2" not in path.read_text()
 
 
-@pytest.mark.long
 def test_a_script_that_ended_early_but_lingers(launch):
     body = """
         if RANK == 1:
@@ -85,7 +79,6 @@ def test_a_script_that_ended_early_but_lingers(launch):
     assert blame(ended(launch.torchrun(job(body)), 124)) == ("deadlock", "holdout_ended", [1])
 
 
-@pytest.mark.long
 def test_fsdp_on_a_device_mesh(launch):
     body = """
         from torch.distributed.device_mesh import init_device_mesh

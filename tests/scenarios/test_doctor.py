@@ -37,7 +37,6 @@ def await_first_round(run):
     assert started(), run.stdout + run.stderr
 
 
-@pytest.mark.long
 def test_without_a_gpu_the_stress_test_runs_on_the_cpu_and_passes(launch):
     run = launch.ddpwatch("doctor", "--stress", "1", "--json", env=NO_GPU).finish(0)
     report, found = json.loads(run.stdout), statuses(run)
@@ -50,7 +49,6 @@ def test_without_a_gpu_the_stress_test_runs_on_the_cpu_and_passes(launch):
     assert run.events("job_finished") and not run.processes()
 
 
-@pytest.mark.long
 def test_ctrl_c_during_the_stress_test_leaves_nothing_running(launch):
     run = launch.ddpwatch("doctor", "--stress", "1h", env=NO_GPU)
     await_first_round(run)
@@ -60,7 +58,6 @@ def test_ctrl_c_during_the_stress_test_leaves_nothing_running(launch):
     assert "Traceback" not in run.stderr
 
 
-@pytest.mark.long
 def test_a_rank_that_dies_under_stress_is_a_problem_with_a_verdict(launch):
     run = launch.ddpwatch("doctor", "--stress", "1h", "--json", env=NO_GPU)
     await_first_round(run)

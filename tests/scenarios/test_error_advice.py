@@ -6,7 +6,6 @@ import subprocess
 import sys
 
 import msgspec
-import pytest
 
 from ddpwatch.diagnose import errors
 from ddpwatch.model import Failure
@@ -104,7 +103,6 @@ def test_a_script_with_no_descriptor_left_is_still_heard(launch):
     launch.within("cured").run(script.replace("(64,", "(1024,")).finish(0)
 
 
-@pytest.mark.long
 def test_lightnings_words_for_unused_parameters(launch):
     script = """
         import lightning, torch

@@ -44,7 +44,6 @@ def test_the_first_report_is_the_whole_report_beside_its_json(launch):
     assert run.finish(0).stdout.count("finished") == 2
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(
     ("form", "as_json", "as_text"), [("auto", 1, 1), ("json", 1, 0), ("console", 0, 1)]
 )

@@ -5,7 +5,6 @@ import pytest
 from tests.support.jobs import blame, ended, job, marked, unharmed
 
 
-@pytest.mark.long
 def test_whoever_could_still_act_is_named_at_once_and_the_job_is_left_alone(launch):
     body = """
         side, once = dist.new_group(), dist.new_group(timeout=timedelta(seconds=5))
@@ -76,7 +75,6 @@ JOIN = """
 """
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(
     ("start", "actor"),
     [
@@ -109,7 +107,6 @@ if RANK == 1:
     unharmed(run)
 
 
-@pytest.mark.long
 def test_an_exit_handler_that_waits_its_turn_can_act(launch):
     body = """
         import atexit
@@ -128,7 +125,6 @@ def test_an_exit_handler_that_waits_its_turn_can_act(launch):
     unharmed(run)
 
 
-@pytest.mark.long
 def test_a_deadlock_in_async_work_beside_idle_threads_and_an_old_exception(launch):
     body = """
         import multiprocessing, queue
@@ -159,7 +155,6 @@ def test_a_deadlock_in_async_work_beside_idle_threads_and_an_old_exception(launc
     assert marked(verdict)
 
 
-@pytest.mark.long
 def test_a_rank_that_wraps_a_lost_connection_is_a_victim(launch):
     body = """
         try:
@@ -173,7 +168,6 @@ def test_a_rank_that_wraps_a_lost_connection_is_a_victim(launch):
     assert (*blame(verdict), verdict["waiting"]) == ("crash", "exit_code", [1], [0])
 
 
-@pytest.mark.long
 def test_a_hang_in_destroying_a_subgroup_is_restarted(launch):
     body = """
         class Blocks(dict):

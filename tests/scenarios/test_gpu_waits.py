@@ -92,7 +92,7 @@ def start(launch):
         options |= {"env": nccl.environment(launch.folder), "prelude": PRELUDE + prelude}
         # The stand-in's gradients arrive after the update, so its replicas do drift apart.
         flags = "--check-weights=off", *flags
-        return launch.warm(nccl.script(source), *flags, ranks=ranks, **options)
+        return launch.job(nccl.script(source), *flags, ranks=ranks, **options)
 
     return run
 

@@ -18,7 +18,6 @@ def same_with_and_without(launch, script):
     return watched
 
 
-@pytest.mark.long
 def test_a_step_is_compiled_whole_once_and_is_still_progress(launch):
     script = """
         import sys, time, torch
@@ -106,7 +105,7 @@ def test_a_mocked_open_does_not_blind_the_probe(launch):
                     time.sleep(0.5)
         assert not opener.called
     """
-    run = launch.warm(script)
+    run = launch.job(script)
     run.await_event("job_paused")
     (launch.folder / "seen").touch()
     assert not run.finish(0).events("probe_error")
@@ -120,7 +119,7 @@ def test_a_secret_variable_that_an_error_quotes_reaches_no_file(launch, only_in_
         raise ValueError(os.environ["COMET_KEY"] + " was refused")
     """
     (launch.folder / ".env").write_text("Zx81hunter2")
-    run = launch.warm(script, env={} if only_in_rank else {"COMET_KEY": "Zx81hunter2"}).finish(1)
+    run = launch.job(script, env={} if only_in_rank else {"COMET_KEY": "Zx81hunter2"}).finish(1)
     assert "*** was refused" in run.events("rank_crashed")[0]["message"]
     files = (path for path in (launch.folder / "ddpwatch-runs").rglob("*") if path.is_file())
     assert [path for path in files if b"hunter2" in path.read_bytes()] == []
@@ -145,7 +144,7 @@ def test_a_profiler_that_is_written_in_python_keeps_every_variable_bound(launch)
         threading.Thread(target=read, args=[threading.get_ident()], daemon=True).start()
         print(profile.Profile().runcall(count))
     """
-    assert launch.warm(script).finish(0).stdout == "4498500\n"
+    assert launch.job(script).finish(0).stdout == "4498500\n"
 
 
 @pytest.mark.parametrize("flag", ["--rescue=kept", "--check-weights=kill"])
@@ -160,7 +159,7 @@ def test_a_trained_model_is_exported_and_compiled_whole(launch, flag):
         torch.export.export(model.eval(), (x,), strict=True)
         torch.compile(model, fullgraph=True, backend="eager")(x)
     """
-    assert not launch.warm(script, flag).finish(0).events("probe_error")
+    assert not launch.job(script, flag).finish(0).events("probe_error")
 
 
 def test_both_kinds_of_graph_are_followed(launch):

@@ -127,7 +127,6 @@ def test_the_user_is_warned_before_torchs_timeout_ends_a_working_job(launch):
     unharmed(run)
 
 
-@pytest.mark.long
 def test_compiling_is_work_and_the_probe_changes_no_graph_and_no_result(launch):
     script = """
         import torch
@@ -207,7 +206,6 @@ def test_snooze_and_its_end(launch):
     )
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(
     "how", ["Ctrl+Z", "a scheduler stops everything", "a scheduler stops the ranks"]
 )

@@ -95,7 +95,6 @@ def serve_then_hang(first, runs):
     assert len(first.incidents()) == 1
 
 
-@pytest.mark.long
 def test_ranks_that_wait_in_a_broadcast_for_the_next_request(launch):
     run = launch.torchrun(job(RANKS), LIMITS[0])
     serve_then_hang(run, [run])

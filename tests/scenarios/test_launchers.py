@@ -32,7 +32,6 @@ SPAWN = """
 """
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(
     ("method", "fault", "code", "expected"),
     [
@@ -50,7 +49,6 @@ def test_mp_spawn(launch, method, fault, code, expected):
     assert [rank["rank"] for rank in run.incidents()[0]["ranks"]] == [0, 1]
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("culprit", [0, 1])
 def test_spawned_ranks_that_join_and_fail_between_two_ticks(launch, culprit):
     waits = """
@@ -148,7 +146,6 @@ TRANSFORMERS = """
 """
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("framework", ["lightning", "accelerate", "transformers"])
 def test_a_framework_hung_and_then_healthy(launch, framework):
     # On CPUs, `accelerate launch` starts several ranks only through this flag.

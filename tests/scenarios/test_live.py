@@ -88,7 +88,6 @@ def status(launch, *flags, code=0):
     return json.loads(launch.ddpwatch("status", "--json", *flags).finish(code).stdout)
 
 
-@pytest.mark.long
 def test_top_and_metrics_follow_a_job_into_a_hang_and_out(launch, terminal):
     body = """
         def await_file(name):

@@ -6,7 +6,6 @@ import textwrap
 import pytest
 
 from tests.support.jobs import job
-from tests.support.tiers import long_except
 
 CURED = 'CURED = os.environ["DDPWATCH_ATTEMPT"] == "1"\n'
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "CUDA_VISIBLE_DEVICES": ""}
@@ -153,7 +152,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", long_except(CASES, "a metric"))
+@pytest.mark.parametrize("name", CASES)
 def test_following_the_advice_cures_the_script(launch, name):
     script, advice, divergence = CASES[name]
     run = launch.torchrun(script, "--max-restarts=1", env=OFFLINE).finish(0)

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(not nccl.AVAILABLE, reason="needs torch 2.16: ma
 def start(launch):
     def run(body, *flags, ranks=3, **env):
         env = {**nccl.environment(launch.folder), **env}
-        return launch.warm(nccl.script(job(body)), *flags, ranks=ranks, env=env)
+        return launch.job(nccl.script(job(body)), *flags, ranks=ranks, env=env)
 
     return run
 

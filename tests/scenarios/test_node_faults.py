@@ -39,7 +39,6 @@ def test_a_killed_node_is_named(cluster):
     assert "can't go on without node 1" in runs[0].incidents()[-1]["outcome"]
 
 
-@pytest.mark.long
 def test_a_frozen_node_is_named(cluster):
     runs = training(cluster, *IMPATIENT, nodes=2)
     runs[1].signal_all(signal.SIGSTOP)
@@ -47,7 +46,6 @@ def test_a_frozen_node_is_named(cluster):
     assert states(runs[0]) == [False, True]
 
 
-@pytest.mark.long
 def test_with_the_leader_killed_each_node_saves_its_own(cluster):
     runs = training(cluster)
     runs[0].signal_all(signal.SIGKILL)
@@ -60,7 +58,6 @@ def test_with_the_leader_killed_each_node_saves_its_own(cluster):
         assert runs[node].events("store_lost")
 
 
-@pytest.mark.long
 def test_a_partition_ends_both_sides_and_restarts_neither(namespaces):
     runs = training(namespaces, *IMPATIENT)
     namespaces.cut(2)
@@ -84,7 +81,6 @@ def test_a_network_fault_that_passes_ends_nothing(namespaces):
         unharmed(run, ranks=1)
 
 
-@pytest.mark.long
 def test_a_frozen_watchdog_does_not_end_its_working_ranks(loopback):
     script = job("""
         stop = torch.zeros(1)
@@ -108,7 +104,6 @@ def test_a_frozen_watchdog_does_not_end_its_working_ranks(loopback):
         unharmed(run, ranks=1)
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("end", [signal.SIGTERM, pytest.param(9, marks=pytest.mark.slow)])
 def test_an_elastic_job_grows_and_shrinks(loopback, end):
     def start(node):
@@ -130,7 +125,6 @@ def test_an_elastic_job_grows_and_shrinks(loopback, end):
     wait_for(lambda: not second.processes())
 
 
-@pytest.mark.long
 def test_where_the_store_outlives_the_leader_another_node_leads(launch, loopback):
     serve = f"store = TCPStore('127.0.0.1', {loopback.port}, is_master=True); print('up'); input()"
     store = launch.command(

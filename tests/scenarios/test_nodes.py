@@ -23,7 +23,6 @@ MISMATCH = job("""
 """)
 
 
-@pytest.mark.long
 def test_a_remote_culprit_is_named_with_every_stack(cluster):
     runs = cluster.torchrun(LAST_ONE_SLEEPS, *IMPATIENT, nodes=2, ranks=2)
     verdict = agreed(runs, 124)
@@ -90,7 +89,6 @@ def test_a_remote_crash_is_blamed_and_not_its_victims(loopback):
         assert [incident["action"] for incident in run.incidents()] == ["restart", "kill"]
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("rendezvous", ["static", "c10d"])
 @pytest.mark.parametrize("restarts", [2, pytest.param(10, marks=pytest.mark.slow)])
 def test_restarts_in_a_row_share_one_count(cluster, rendezvous, restarts):
@@ -112,7 +110,6 @@ def test_restarts_in_a_row_share_one_count(cluster, rendezvous, restarts):
         assert not run.processes()
 
 
-@pytest.mark.long
 def test_a_signal_to_every_node_is_no_incident(loopback):
     script = job("""
         def save(*_):
@@ -133,7 +130,6 @@ def test_a_signal_to_every_node_is_no_incident(loopback):
         assert not run.events("rank_crashed") + run.events("job_restarting")
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("stranger", ["plain torchrun", "DDPWATCH_TOKEN"])
 def test_a_node_that_is_not_ours_gets_a_warning_and_no_verdict(loopback, stranger):
     script = job("""
@@ -159,7 +155,6 @@ def test_a_node_that_is_not_ours_gets_a_warning_and_no_verdict(loopback, strange
     assert "finished" in runs[1].finish(0).stdout and not runs[1].events("hang_detected")
 
 
-@pytest.mark.long
 def test_a_side_job_that_trains_and_fails_is_not_the_next_nodes_rank(loopback):
     script = job("""
         side_job = "import ddpwatch, time; ddpwatch.heartbeat(); time.sleep(3); 1 / 0"
@@ -198,7 +193,6 @@ def test_a_node_that_loses_only_our_store_leaves_its_waiting_rank_alone(namespac
     unharmed(runs[0], ranks=1)
 
 
-@pytest.mark.long
 def test_run_joins_through_the_usual_variables_and_restarts(loopback):
     script = job("""
         if RANK == 1 and os.environ["DDPWATCH_ATTEMPT"] == "0":
@@ -215,7 +209,6 @@ def test_run_joins_through_the_usual_variables_and_restarts(loopback):
         assert run.stdout.count("trained") == 2
 
 
-@pytest.mark.long
 def test_run_learns_of_other_nodes_from_its_ranks(namespaces):
     runs = [
         namespaces.start(
@@ -226,7 +219,6 @@ def test_run_learns_of_other_nodes_from_its_ranks(namespaces):
     assert blame(agreed(runs, 124)) == ("deadlock", "collective_mismatch", [1])
 
 
-@pytest.mark.long
 def test_two_sidecars_agree_and_leave_the_healthy_restart_alone(launch, loopback):
     pods = [Pod(launch, f"pod{node}") for node in range(2)]
     store = f"--store=127.0.0.1:{free_port()}"

@@ -143,7 +143,6 @@ def start_two(loopback, function):
     return runs
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(
     ("function", "node"),
     [
@@ -164,7 +163,6 @@ def test_a_node_with_an_error_may_finish_first(loopback, function, node):
     assert not sound.incidents()
 
 
-@pytest.mark.long
 def test_a_node_with_an_error_restarts_with_the_others(loopback):
     runs = sound, faulty = start_two(
         loopback, "watchdog.multinode.monitor.ClusterMonitor._stored_result"

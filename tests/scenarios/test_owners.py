@@ -68,7 +68,7 @@ BESIDE = {
 def test_a_deadlock_beside_a_librarys_thread_is_ended(launch, installed, name):
     source = installed + job(textwrap.dedent(BESIDE[name]) + "\n" + CYCLE)
     modules = ["lightning"] * ("Lightning" in name)
-    assert blame(ended(launch.warm(source, ranks=2, modules=modules), 124))[1] == "wait_cycle"
+    assert blame(ended(launch.job(source, ranks=2, modules=modules), 124))[1] == "wait_cycle"
 
 
 ACTORS = {
@@ -104,7 +104,7 @@ if RANK == 0:
 if RANK == 1:
     dist.send(torch.ones(1), 0)
 """
-    run = launch.warm(installed + job(body), ranks=2)
+    run = launch.job(installed + job(body), ranks=2)
     assert run.await_event("stall_detected")["unless"].startswith("rank 0 has a thread")
     (run.folder / "reported").touch()
     unharmed(run)
@@ -152,7 +152,7 @@ def test_a_librarys_rare_bursts_are_no_work_but_its_steady_writing_is(launch, in
         "RANK or library.start_writer(PAUSE_S)\nRANK or library.upload()\ntrain(1)"
     )
     bursts, steady = (
-        launch.within(name).warm(source.replace("PAUSE_S", pause_s), "--hang-timeout=12", ranks=2)
+        launch.within(name).job(source.replace("PAUSE_S", pause_s), "--hang-timeout=12", ranks=2)
         for name, pause_s in (("bursts", "10"), ("steady", "0.2"))
     )
     assert blame(ended(bursts, 124)) == ("silent", "holdout_blocked", [0])
@@ -179,7 +179,7 @@ train(1)
 
 
 def test_the_exception_of_a_dead_thread_is_the_cause_of_a_wait_for_it(launch, installed):
-    run = launch.warm(installed + job(PREFETCH.replace("FAILING", "[True]")), ranks=2)
+    run = launch.job(installed + job(PREFETCH.replace("FAILING", "[True]")), ranks=2)
     verdict = ended(run, 124)
     assert blame(verdict) == ("deadlock", "hidden_exception", [1]) and marked(verdict)
     assert "the thread reader used it, and died of OSError: the image" in verdict["summary"]
@@ -189,7 +189,7 @@ def test_the_exception_of_a_dead_thread_is_the_cause_of_a_wait_for_it(launch, in
 def test_a_dead_thread_beside_a_slow_one_is_named_and_the_job_is_left_alone(launch, installed):
     source = installed + job(PREFETCH.replace("FAILING", "[True, False]"))
     prelude = "from ddpwatch.diagnose.decide import policy; policy.REPORT_S = 6"
-    run = launch.warm(source, ranks=2, prelude=prelude)
+    run = launch.job(source, ranks=2, prelude=prelude)
     assert "died of OSError" in run.await_event("stall_detected")["message"]
     (run.folder / "reported").touch()
     unharmed(run)
@@ -204,7 +204,7 @@ def test_an_exit_handler_that_can_never_run_keeps_no_job_alive(launch):
             sys.exit()
         train(1)
     """
-    assert blame(ended(launch.warm(job(body), ranks=2), 124)) == ("deadlock", "holdout_ended", [1])
+    assert blame(ended(launch.job(job(body), ranks=2), 124)) == ("deadlock", "holdout_ended", [1])
 
 
 def test_a_heartbeat_thread_keeps_no_rank_alive_that_has_died_of_an_exception(launch):

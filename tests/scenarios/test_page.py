@@ -114,7 +114,6 @@ def test_a_jobs_text_stays_text_and_its_secrets_stay_its_own(launch, browser):
     assert "\x1b" not in told + run.stderr[run.stderr.index("ddpwatch: crash") :]
 
 
-@pytest.mark.long
 def test_every_recorded_incident_can_be_read_in_light_and_dark(browser, tmp_path):
     cases = [incidents.recorded(path.stem) for path in sorted(incidents.RECORDED.iterdir())]
     cases += [incidents.ring(64), incidents.grid(64, 9), incidents.lost_node()]

@@ -13,7 +13,6 @@ EXAMPLE = ROOT / "examples" / "deadlock_and_resume.py"
 HANG = "import time\nprint('up', flush=True)\ntime.sleep(999)\n"
 
 
-@pytest.mark.long
 def test_a_resumed_job_ends_with_the_weights_of_an_undisturbed_one(launch):
     def train(name, faults, *flags):
         words = [
@@ -39,7 +38,6 @@ def test_a_resumed_job_ends_with_the_weights_of_an_undisturbed_one(launch):
     assert train("c10d", [10], "--standalone", "--max-restarts=1") == (weights, ["restart"])
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("flags", [[], ["--standalone"]])
 def test_each_attempt_has_a_fresh_store_and_hangs_and_crashes_share_one_budget(launch, flags):
     script = """

@@ -222,8 +222,8 @@ def copy_sample(launch, name):
 )
 def test_the_sample_of_each_format_is_resumed_from(launch, sample, flag):
     copy_sample(launch, sample)
-    run = launch.warm(SAMPLED, flag).finish(0)
-    calm = launch.within("calm").warm(SAMPLED, watched=False).finish(0)
+    run = launch.job(SAMPLED, flag).finish(0)
+    calm = launch.within("calm").job(SAMPLED, watched=False).finish(0)
     assert first_step(run) == 12
     assert float(run.stdout.split()[-1]) == pytest.approx(float(calm.stdout.split()[-1]), abs=0.01)
     assert (launch.folder / "kept/rescue.pt").exists() is False
@@ -233,6 +233,6 @@ def test_another_jobs_released_rescue_is_neither_loaded_nor_lost(launch):
     copy_sample(launch, "rescue-v1")
     other = start(launch, COUNTED, "--rescue=kept", faults="raise:0").finish(1)
     assert first_step(other) == 0 and "another job's" in other.stderr
-    owner = launch.warm(SAMPLED, "--rescue=kept").finish(0)
+    owner = launch.job(SAMPLED, "--rescue=kept").finish(0)
     assert first_step(owner) == 12 and len(own_events(owner, "rescue_loaded")) == 1
     assert torch.load(launch.folder / "kept/rescue.pt")["step"] == steps(other, "rescue_kept")[0]

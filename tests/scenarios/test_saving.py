@@ -5,8 +5,6 @@ import os
 import shutil
 import sys
 
-import pytest
-
 from tests.support.harness import wait_for
 from tests.support.jobs import ended
 
@@ -86,7 +84,6 @@ def test_a_page_that_fails_gives_one_warning_and_costs_no_evidence(launch):
     assert (folder / "incident-2/report.html").exists()
 
 
-@pytest.mark.long
 def test_a_write_that_blocks_holds_up_neither_restart_nor_exit(launch):
     run, folder = start(launch)
     os.mkfifo(launch.folder / "pipe")

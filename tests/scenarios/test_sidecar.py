@@ -31,7 +31,6 @@ def pod(launch):
     return Pod(launch)
 
 
-@pytest.mark.long
 def test_a_deadlocked_trainer_is_ended_and_its_healthy_restart_is_left_alone(pod):
     bystanders = [pod.command(*IDLE), pod.trainer(*IDLE)]
     sidecar = pod.sidecar()
@@ -100,7 +99,6 @@ def test_a_shell_goes_on_after_a_crash(pod):
     trainer.finish(3)
 
 
-@pytest.mark.long
 def test_the_trainer_outlives_its_sidecars_and_the_last_one_still_ends_it(pod):
     first = pod.sidecar()
     failing = pod.lone("train(999); sys.exit(1)")

@@ -33,7 +33,6 @@ def samplers(trainer):
     return [p for p in trainer.processes() if p.name() == NAME]
 
 
-@pytest.mark.long
 def test_heat_is_seen_in_each_life_and_nothing_is_left(launch, machine):
     pod = Pod(launch)
     sidecar = pod.sidecar()
@@ -66,7 +65,6 @@ def test_a_blocked_driver_harms_no_rank_and_the_sampler_ends_with_the_sidecar(la
     assert not sidecar.incidents()
 
 
-@pytest.mark.long
 def test_a_sampler_that_is_killed_is_started_again_and_heat_joins_the_verdict(launch, machine):
     pod = Pod(launch)
     sidecar = pod.sidecar("--hang-timeout=2")

@@ -81,7 +81,6 @@ def test_a_python_too_old_for_the_probe_runs_as_ever(launch, version):
     assert (run.stdout, run.stderr) == ("1\n", "")
 
 
-@pytest.mark.long
 def test_without_shared_pids_the_launchers_probe_acts_for_the_sidecar(launch):
     need_namespaces()
     body = """

@@ -24,7 +24,6 @@ def unprivileged(launch, *words):
     return launch.command(*drop, sys.executable, "-m", "ddpwatch", *words)
 
 
-@pytest.mark.long
 def test_dump_finds_the_odd_rank_from_the_launcher_or_from_any_rank(launch):
     body = """
         say(f"is {os.getpid()}")

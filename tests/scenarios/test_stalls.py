@@ -3,7 +3,6 @@
 import pytest
 
 from tests.support.jobs import IMPATIENT, blame, ended, job, marked
-from tests.support.tiers import long_except
 
 HOLDOUTS = {
     "a hook blocks in backward": (
@@ -103,9 +102,7 @@ HOLDOUTS = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", long_except(HOLDOUTS, "native code spins in backward with the GIL", "a rank is frozen")
-)
+@pytest.mark.parametrize("name", HOLDOUTS)
 def test_the_holdout_is_named(launch, name):
     kind, body = HOLDOUTS[name]
     verdict = ended(launch.torchrun(job(body.rstrip(" ") + "        train(2)"), *IMPATIENT), 124)
@@ -126,7 +123,6 @@ def test_edges_are_followed_across_groups_to_the_root(launch):
     assert marked(verdict)
 
 
-@pytest.mark.long
 def test_a_rank_that_never_reaches_init(launch):
     script = """
         import os, time
@@ -140,7 +136,6 @@ def test_a_rank_that_never_reaches_init(launch):
     assert marked(verdict)
 
 
-@pytest.mark.long
 def test_torchs_timeout_fires_and_the_saved_verdict_explains_it(launch):
     body = """
         group = dist.new_group(timeout=timedelta(seconds=14))

@@ -2,8 +2,6 @@
 
 import re
 
-import pytest
-
 from tests.support.harness import free_port
 from tests.support.jobs import ended, unharmed
 
@@ -95,12 +93,10 @@ def test_ranks_that_mend_a_duplicate_after_a_timeout_are_left_alone(launch):
     assert "its script catches" in run.incidents()[0]["verdict"]["unless"]
 
 
-@pytest.mark.long
 def test_a_store_that_starts_late_is_waited_for(launch):
     unharmed(launch.run(SPAWNED, env={"FAULT": "time.sleep(8 * (index == 0))"}), 3, pause_s=6)
 
 
-@pytest.mark.long
 def test_a_port_of_the_scripts_own_under_torchrun(launch):
     script = """
         import os, torch.distributed as dist

@@ -56,7 +56,6 @@ def test_a_rank_saves_after_its_peers_crash(launch):
     assert run.verdict["culprits"] == [1]
 
 
-@pytest.mark.long
 def test_a_writer_gets_more_than_the_grace_and_a_rank_that_only_works_does_not(launch):
     body = "print('up', flush=True)\ntrain(lambda: told)\nwrite(after(5))\nprint('finished')"
     writer = launch.within("writer").torchrun(START + body, "--shutdown-timeout=2", ranks=1)
@@ -70,7 +69,6 @@ def test_a_writer_gets_more_than_the_grace_and_a_rank_that_only_works_does_not(l
     assert not worker.finish(143, limit=25).processes()
 
 
-@pytest.mark.long
 def test_a_rank_that_stands_still_is_not_waited_for(launch):
     script = START + "while True: time.sleep(0.2)"
     run = launch.torchrun(script, "--hang-timeout=1", "--shutdown-timeout=999", ranks=1)
@@ -97,7 +95,6 @@ def test_the_sidecar_lets_a_hung_rank_save(launch):
     assert finished(sidecar) == 124 and is_whole(sidecar)
 
 
-@pytest.mark.long
 def test_a_launchers_probe_lets_a_hung_rank_save_in_the_sidecars_place(launch):
     need_namespaces()
     pod = Pod(launch)
@@ -108,7 +105,6 @@ def test_a_launchers_probe_lets_a_hung_rank_save_in_the_sidecars_place(launch):
     assert sidecar.events("awaiting_write")
 
 
-@pytest.mark.long
 def test_a_rank_waits_for_a_writer_on_another_node(launch, loopback):
     """Rank 0 stands still, as in a barrier, until rank 1 has written its checkpoint."""
     (launch.folder / "node1").mkdir()

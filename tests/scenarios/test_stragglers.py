@@ -1,7 +1,5 @@
 """Real gloo jobs. Steps are sleeps, so that a busy machine slows every rank alike."""
 
-import pytest
-
 SCRIPT = """
     import os, time
     import torch
@@ -19,7 +17,6 @@ SCRIPT = """
 """
 
 
-@pytest.mark.long
 def test_the_slow_rank_is_named_and_an_even_job_is_left_alone(launch, loopback):
     # Side by side, since each needs most of a minute. The slow jobs have 60 s of steps.
     slow = launch.within("slow").torchrun(SCRIPT, env={"SLOWER": 1.5, "STEPS": 200})

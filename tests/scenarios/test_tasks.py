@@ -3,15 +3,12 @@
 import shutil
 import sys
 
-import pytest
-
 from tests.support.harness import free_port
 from tests.support.jobs import marked
 from tests.support.launchers import task_script
 from tests.support.pods import torchless
 
 
-@pytest.mark.long
 def test_a_watchdog_for_each_task_finds_the_others_at_a_tcp_address(launch):
     body = """
         if RANK == 1:

@@ -38,7 +38,6 @@ def test_pet_variables_and_tee(launch):
     assert len(list(run.folder.glob("logs/**/stdout.log"))) == 2
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("method", ["spawn", "fork"])
 def test_run_path_hangs_crashes_and_finishes(launch, method):
     script = """
@@ -56,7 +55,6 @@ def test_run_path_hangs_crashes_and_finishes(launch, method):
     assert crash["summary"] == "rank 0 raised AssertionError: not yet"
 
 
-@pytest.mark.long
 def test_ranks_behind_a_shell_wrapper_that_runs_other_pythons(launch):
     body = """
         if RANK == 1:
@@ -91,7 +89,6 @@ def test_the_users_own_sitecustomize_and_path_are_kept(launch):
     assert watched.stdout.startswith("True")
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("backend", ["static", "c10d"])
 def test_a_busy_port(launch, backend):
     with socket.create_server(("127.0.0.1", 0)) as taken:
@@ -107,7 +104,6 @@ def test_a_busy_port(launch, backend):
     assert run.stdout == ""
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(
     ("words", "said"),
     [

@@ -60,7 +60,6 @@ def assert_quiet(run):
     assert run.events("job_finished")[0]["watched_ranks"]
 
 
-@pytest.mark.long
 def test_a_slow_read_on_one_node_is_found_and_a_second_phase_is_left_alone(launch, loopback):
     nodes = loopback.torchrun(SLOW_READ, nodes=2)
     healthy = launch.within("healthy").run(
@@ -179,7 +178,6 @@ def on_small_disk(launch, name, script, megabytes):
     return launcher.command(*unshare, "sh", "-c", mount, "sh", *command)
 
 
-@pytest.mark.long
 def test_growth_toward_a_limit_is_reported_and_growth_that_ends_is_not(launch):
     leak = launch.within("leak").run(memory_job("6 * now", 300, ULIMIT))
     cache = launch.within("cache").run(memory_job("6 * min(now, 25)", 45, ULIMIT))

@@ -10,12 +10,9 @@ import shutil
 import sys
 from pathlib import Path
 
-import pytest
 from markdown_it import MarkdownIt
 
 from tests.support.harness import ROOT, wait_for
-
-pytestmark = pytest.mark.long
 
 # A run's id and every duration differ from run to run.
 VARIES = re.compile(r"\d{8}-\d{6}-\w{4}|\b[\d.]+ (?:ms|s|min)\b")

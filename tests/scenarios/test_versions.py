@@ -18,7 +18,6 @@ SLEEPS_ONCE = job("""
 """)
 
 
-@pytest.mark.long
 def test_a_hang_is_ended_restarted_and_explained_and_an_old_torch_is_said_to_be(launch):
     run = launch.torchrun(SLEEPS_ONCE, *IMPATIENT, "--max-restarts=1")
     verdict = ended(run, 0)
@@ -34,7 +33,6 @@ def test_a_hang_is_ended_restarted_and_explained_and_an_old_torch_is_said_to_be(
     assert "time.sleep(999)" in path.with_name("report.html").read_text()
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("rendezvous", ["static", "c10d"])
 def test_two_nodes_end_a_hang_and_restart_together(loopback, rendezvous):
     flags = [*IMPATIENT, "--max-restarts=1"]
@@ -54,7 +52,6 @@ def test_without_a_recorder_a_mismatch_is_ended_and_nobody_is_blamed(launch):
     assert verdict["suspects"] == [0, 1]
 
 
-@pytest.mark.long
 def test_a_long_computation_and_a_phase_without_steps_are_left_alone(launch):
     body = """
         if RANK == 0:
@@ -92,7 +89,6 @@ def test_each_recorder_of_this_build_answers_and_leaves_cuda_alone(launch):
     assert not used_cuda
 
 
-@pytest.mark.long
 @pytest.mark.skipif(OLD, reason="it has no recorder to check")
 @pytest.mark.parametrize(
     ("dump", "said"),
@@ -135,7 +131,7 @@ def test_a_hook_that_this_torch_has_no_place_for_is_said_once(launch):
             time.sleep(0.05)
     """
     prelude = "import torch; del torch.utils.data.DataLoader.check_worker_number_rationality"
-    run = launch.warm(script, prelude=prelude)
+    run = launch.job(script, prelude=prelude)
     assert "snapshots lack the loaders' generators" in run.await_event("torch_limited")["message"]
     (launch.folder / "said").touch()
     assert len(run.finish(0).events("torch_limited")) == 1

@@ -11,8 +11,6 @@ import pytest
 from tests.support.harness import DDPWATCH, wait_for
 from tests.support.jobs import blame, ended, job, marked
 
-pytestmark = pytest.mark.long
-
 WARM = ("--warm-restart", "--max-restarts=1")
 PREPARE_S = 600  # a standby gives way to whatever else the machine is doing
 # What a script can see of its own start, before and after it imports torch.

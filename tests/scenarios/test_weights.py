@@ -86,7 +86,6 @@ DRIFTS = """
 """
 
 
-@pytest.mark.long
 def test_a_warning_is_given_once_and_the_sound_rescue_is_kept(launch):
     run = launch.torchrun(DRIFTS, "--rescue=kept", "--rescue-every=1")
     sound = run.await_event("rescue_saved")
@@ -106,7 +105,6 @@ def test_a_warning_is_given_once_and_the_sound_rescue_is_kept(launch):
     assert not run.incidents()
 
 
-@pytest.mark.long
 def test_kill_ends_every_node_with_122_and_no_restart(launch, loopback):
     script = DRIFTS.replace('os.path.exists("drift")', "True")
     runs = loopback.torchrun(script, "--check-weights=kill", "--max-restarts=2", nodes=3)
@@ -139,7 +137,6 @@ TURNS_NAN = """
 """
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(("mode", "code"), [("warn", 0), ("kill", 122), ("off", 0)])
 def test_one_brief_process_whose_weights_turn_nan(launch, mode, code):
     run = launch.run(TURNS_NAN, f"--check-weights={mode}").finish(code)

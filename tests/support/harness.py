@@ -1,6 +1,7 @@
 """Runs the real command line on real processes, and waits on conditions."""
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -14,6 +15,7 @@ from pathlib import Path
 import psutil
 
 from ddpwatch.cluster.node_config import PORT_OFFSET
+from tests.support import forks
 
 ROOT = Path(__file__).parents[2]
 DDPWATCH = [sys.executable, "-m", "ddpwatch"]
@@ -63,9 +65,12 @@ def wait_for(condition, limit=120):
 
 
 class Run:
-    """One command in a folder of its own, with stdout and stderr in files."""
+    """One command in a folder of its own, with stdout and stderr in files.
 
-    def __init__(self, folder, command, env=None, **popen):
+    A Python starts as a fork where it can, unless it must be `cold`.
+    """
+
+    def __init__(self, folder, command, env=None, cold=False, **popen):
         self.folder, self.token = Path(folder), uuid.uuid4().hex
         self._out, self._err = (self.folder / f"{self.token}.{n}" for n in ("out", "err"))
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("DDPWATCH_")}
@@ -76,21 +81,19 @@ class Run:
             "TMPDIR": str(folder),
             "GLOO_SOCKET_IFNAME": "lo",
             "OMP_NUM_THREADS": "1",
+            **forks.QUIET,
             **{name: str(value) for name, value in (env or {}).items()},
         }
-        self.process = self._start(command, popen)
-
-    def _start(self, command, popen):
+        words = [str(word) for word in command]
+        is_plain = popen.keys() <= {"start_new_session", "modules", "prelude"}
+        if cold or not is_plain or not forks.can_fork(words, self.env):
+            start = functools.partial(subprocess.Popen, stdin=subprocess.PIPE)
+            popen.pop("modules", None)
+        else:
+            start = forks.Fork
         with self._out.open("ab") as out, self._err.open("ab") as err:
-            return subprocess.Popen(
-                [str(word) for word in command],
-                cwd=self.folder,
-                env=self.env,
-                stdin=subprocess.PIPE,
-                stdout=out,
-                stderr=err,
-                **popen,
-            )
+            popen |= {"cwd": self.folder, "env": self.env, "stdout": out, "stderr": err}
+            self.process = start(words, **popen)
 
     @property
     def stdout(self):

@@ -61,7 +61,7 @@ UNCHANGED = script("""
 
 def start(launch, source, *flags, faults="", env=None, **options):
     launch.script(FAULTS, "faults.py")
-    return launch.warm(source, *flags, env={"FAULTS": faults, **(env or {})}, **options)
+    return launch.job(source, *flags, env={"FAULTS": faults, **(env or {})}, **options)
 
 
 def results(*runs):

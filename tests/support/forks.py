@@ -1,0 +1,277 @@
+"""Starts a Python as a fork of a server that has imported torch, which saves seconds each time.
+
+The fork has the command line, environment, descriptors and signal handlers that a new Python would
+have, and it runs `sitecustomize`. If it is a launcher, the scripts that it starts are forks too.
+Only its imports differ, so a test of imports or of Python's own exit must start cold.
+"""
+
+import _thread
+import atexit
+import contextlib
+import ctypes
+import functools
+import gc
+import importlib
+import json
+import os
+import queue
+import random
+import runpy
+import select
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import types
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+QUIET = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "WANDB_MODE": "offline",
+    "DO_NOT_TRACK": "1",
+    "WANDB_ERROR_REPORTING": "false",
+}
+MODULES = ("numpy.random", "torch.distributed.fsdp", "torch.distributed.run", "structlog")
+LAUNCHERS = ("ddpwatch", "torch.distributed.run")
+ROOM = " " * 30_000  # in the server's arguments and environment, for a fork to write its own
+_READ_AT_START = ("LD_PRELOAD", "PYTHONHOME", "OMP_NUM_THREADS", "TORCH_DISTRIBUTED_DEBUG")
+_POPEN = subprocess.Popen._execute_child
+_KEPT = []
+
+# This is the outermost frame of a fork, and it has the name of the one that `python -m` has.
+_MAIN = """
+def main(prepare):
+    if (program := prepare()) is None:
+        return
+    code = 0
+    try:
+        program()
+    except SystemExit as stop:
+        code = stop.code or 0
+    except BaseException as error:
+        sys.last_type, sys.last_value, sys.last_traceback = sys.exc_info()
+        sys.excepthook(*sys.exc_info())
+        code = -signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
+    if not isinstance(code, int):
+        code = print(code, file=sys.stderr) or 1
+    with contextlib.suppress(KeyboardInterrupt):
+        threading._shutdown()
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    if code == -signal.SIGINT:
+        signal.signal(signal.SIGINT, signal.SIG_DFL), signal.raise_signal(signal.SIGINT)
+    os._exit(code & 0xFF)
+"""
+_frozen = {m.__name__: m for m in (atexit, contextlib, os, signal, sys, threading)}
+exec(compile(_MAIN, "<frozen runpy>", "exec"), _frozen)
+
+
+def warm_up(*modules):
+    os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", **QUIET)
+    import torch
+
+    torch.optim.SGD([torch.nn.Parameter(torch.ones(1))]).step()  # which imports dynamo
+    for name in modules:
+        __import__(name)
+    gc.freeze()
+
+
+def reseed():
+    """A new process would not share its generators with any other."""
+    sys.modules["torch"].seed()
+    sys.modules["numpy"].random.seed()
+    random.seed()
+
+
+def _program_of(words):
+    return [word for word in words[1:2] if word != "-u"] + words[2:]
+
+
+def can_fork(words, env):
+    program = _program_of(words)
+    is_python = words[0] == sys.executable and program and program[0].endswith((".py", "-m"))
+    started_with = {"OMP_NUM_THREADS": "1"}
+    return bool(is_python) and all(env.get(n) == started_with.get(n) for n in _READ_AT_START)
+
+
+def _show_in_proc(words, env):
+    """Overwrites the memory that /proc/PID/cmdline and /proc/PID/environ show."""
+    bounds = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[45:49]
+    texts = words, [f"{name}={value}" for name, value in env.items()]
+    for strings, start, end in zip(texts, bounds[::2], bounds[1::2], strict=True):
+        size = int(end) - int(start)
+        data = os.fsencode("\0".join(strings))[: size - 1]
+        ctypes.memmove(int(start), data.ljust(size, b"\0"), size)
+
+
+def _reset(words, env, descriptors):
+    """Leaves of the parent only what an exec would leave, and the imported modules."""
+    gc.freeze()  # a collected file of the parent's would close a descriptor of ours
+    signal.set_wakeup_fd(-1)
+    for number in signal.valid_signals():
+        if callable(signal.getsignal(number)):
+            signal.signal(number, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for standard, given in enumerate(descriptors):
+        if given >= 0:
+            os.dup2(given, standard)
+    os.closerange(3, 1 << 20)
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(write_through=True)
+    ctypes.CDLL(None).clearenv()
+    os.environ.clear()
+    _show_in_proc(words, env)
+    os.environ.update(env)
+    atexit._clear()
+    atexit.register(sys.modules["multiprocessing.util"]._exit_function)
+    tempfile.tempdir = None
+    reseed()
+    afresh = "ddpwatch", "__main__", "sitecustomize", "tests"
+    _KEPT.extend(sys.modules.pop(n) for n in list(sys.modules) if n.partition(".")[0] in afresh)
+    sys.modules["__main__"] = types.ModuleType("__main__")
+    added = filter(None, env.get("PYTHONPATH", "").split(os.pathsep))
+    sys.path[:] = [*map(os.path.abspath, added), *_BASE_PATH]
+    importlib.invalidate_caches()
+
+
+def _load(words):
+    """Returns a call that runs the program, and that adds no frame of this file to its stack."""
+    with contextlib.suppress(ModuleNotFoundError):
+        import sitecustomize  # noqa: F401
+    program = _program_of(words)
+    sys.orig_argv = list(words)
+    # A probe would take the forks of a launcher for its own children.
+    is_launcher = program[0] == "-m" and program[1] in LAUNCHERS
+    forks = is_launcher and "_ddpwatch_probe" not in sys.modules
+    subprocess.Popen._execute_child = _execute_child if forks else _POPEN
+    if program[0] == "-m":
+        sys.argv = ["-m", *program[2:]]
+        sys.path.insert(0, os.getcwd())
+        return functools.partial(runpy._run_module_as_main, program[1])
+    path, scope = os.path.abspath(program[0]), vars(sys.modules["__main__"])
+    sys.argv, scope["__file__"] = program, path
+    sys.path.insert(0, os.path.dirname(path))
+    try:
+        return functools.partial(exec, compile(Path(path).read_bytes(), path, "exec"), scope)
+    except (SyntaxError, OSError):
+        os.execv(words[0], words)
+
+
+def _fork(words, env, descriptors, folder, is_session, prelude=""):
+    """Forks from a new thread, so that the child's stack has none of the caller's frames."""
+    answer = queue.SimpleQueue()
+
+    def prepare():
+        if pid := os.fork():
+            return answer.put(pid)
+        if is_session:
+            os.setsid()
+        os.chdir(folder or ".")
+        _reset(words, env, descriptors)
+        exec(prelude, {})
+        return _load(words)
+
+    _thread.start_new_thread(_frozen["main"], (prepare,))
+    return answer.get()
+
+
+def _execute_child(self, args, *others):
+    """Takes the place of the method of `Popen`, for a script that is none of ddpwatch's own."""
+    names = _POPEN.__code__.co_varnames[2:]
+    given = types.SimpleNamespace(**dict(zip(names, others, strict=False)))
+    words = [args] if isinstance(args, str) else list(map(os.fspath, args))
+    env = dict(os.environ if given.env is None else given.env)
+    if not can_fork(words, env) or _program_of(words)[0] == "-m" or given.preexec_fn:
+        return _POPEN(self, args, *others)
+    descriptors = given.p2cread, given.c2pwrite, given.errwrite
+    self.pid = _fork(words, env, descriptors, given.cwd, given.start_new_session)
+    self._child_created = True
+    pipes = "p2cread", "p2cwrite", "c2pread", "c2pwrite", "errread", "errwrite"
+    return self._close_pipe_fds(*(getattr(given, name) for name in pipes))
+
+
+def _supervise(request, descriptors):
+    """Stands between the server and the fork, to tell the test its pid and then its exit code."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    *standard, reply = descriptors
+    pid = _fork(descriptors=standard, **request)
+    os.close(standard[0])
+    os.write(reply, b"%11d" % pid)
+    os.write(reply, b"%11d" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+
+
+def _serve(modules):
+    warm_up(*MODULES, *modules)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    requests = socket.socket(fileno=os.dup(0))
+    while (message := socket.recv_fds(requests, 1 << 17, 4))[0]:
+        if not os.fork():
+            with contextlib.suppress(OSError):
+                _supervise(json.loads(message[0]), message[1])
+            os._exit(0)
+        for descriptor in message[1]:
+            os.close(descriptor)
+
+
+_lock = threading.Lock()
+
+
+@functools.cache
+def _server(modules):
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    command = [sys.executable, "-u", "-m", __name__, ROOM, *modules]
+    env = {**os.environ, "ROOM": ROOM}
+    env.pop("PYTHONPATH", None)
+    with theirs:
+        _KEPT.append(subprocess.Popen(command, stdin=theirs, env=env, cwd=ROOT))
+    return ours
+
+
+class Fork:
+    """Has the part of `Popen` that tests use. `prelude` is code that runs before the program."""
+
+    def __init__(
+        self, words, cwd, env, stdout, stderr, start_new_session=False, modules=(), prelude=""
+    ):
+        request = {"words": words, "env": env, "folder": str(cwd), "prelude": prelude}
+        request["is_session"] = start_new_session
+        (stdin, typed), (self._replies, reply) = os.pipe(), os.pipe()
+        with _lock:
+            descriptors = [stdin, stdout.fileno(), stderr.fileno(), reply]
+            socket.send_fds(_server(tuple(modules)), [json.dumps(request).encode()], descriptors)
+        os.close(stdin), os.close(reply)
+        self.stdin, self.returncode = os.fdopen(typed, "wb"), None
+        self.args, self.pid = words, int(os.read(self._replies, 11))
+
+    def wait(self, timeout=None):
+        if self.returncode is None:
+            if not select.select([self._replies], [], [], timeout)[0]:
+                raise subprocess.TimeoutExpired(self.args, timeout)
+            self.returncode = int(os.read(self._replies, 11))
+            os.close(self._replies)
+        return self.returncode
+
+    def poll(self):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return self.wait(0)
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def terminate(self):
+        self.send_signal(signal.SIGTERM)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    _BASE_PATH = sys.path[1:]
+    _serve(sys.argv[2:])
