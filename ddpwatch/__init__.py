@@ -97,6 +97,6 @@ def watch() -> None:
     It reports the line of a stall, and ends nothing. A second call does nothing more, and nor does
     one under the watchdog. Where it can't work, it warns.
     """
-    from ddpwatch.watcher import start
+    from ddpwatch.report_only import start
 
     start.once(_PROBE)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import NoReturn
 
-from ddpwatch import __version__, settings, text
+from ddpwatch import __version__, masking, settings, text
 from ddpwatch.model import Exit, UsageError
 from ddpwatch.settings import flags
 from ddpwatch.settings.durations import stray_unit
@@ -215,7 +215,7 @@ def _module(name: str) -> ModuleType:
 
 
 def _say(message: str) -> None:
-    print(f"ddpwatch: {text.printable(text.redact(message))}", file=sys.stderr)
+    print(f"ddpwatch: {text.printable(masking.redact(message))}", file=sys.stderr)
 
 
 def main() -> NoReturn:

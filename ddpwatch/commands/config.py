@@ -4,7 +4,7 @@ import json
 import os
 from argparse import Namespace
 
-from ddpwatch import text
+from ddpwatch import masking, text
 from ddpwatch.model import Exit
 from ddpwatch.settings import Settings, display, files
 from ddpwatch.settings.options import BY_KEY
@@ -23,7 +23,7 @@ def _files_read(settings: Settings) -> str:
 
 
 def main(arguments: Namespace, settings: Settings) -> int:
-    text.keep_secret(settings.secrets)
+    masking.keep_secret(settings.secrets)
     values = {key: display.masked(option, settings) for key, option in BY_KEY.items()}
     sources = {key: text.unicode(settings.sources.get(key, "default")) for key in values}
     if arguments.json:

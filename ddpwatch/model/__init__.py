@@ -4,6 +4,8 @@
 from ddpwatch.model.base import StrEnum, UsageError, decode, encode
 from ddpwatch.model.causes import Cause
 from ddpwatch.model.events import (
+    GPU_ALARMS,
+    JOB_ALARMS,
     AlarmEvent,
     Event,
     EventName,

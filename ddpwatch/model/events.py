@@ -14,14 +14,22 @@ class Level(StrEnum):
     ERROR = "error"
 
 
+class AlarmOn(StrEnum):
+    JOB = "job"  # it is raised once, and then notified, counted and kept in view
+    GPU = "gpu"  # it lasts until that GPU has recovered
+
+
 class EventName(StrEnum):
-    """Each name, with its usual level."""
+    """Each name has its usual level, and says if it is an alarm."""
 
     level: Level
+    alarm: AlarmOn | None
 
-    def __new__(cls, name: str, level: Level = Level.INFO) -> "EventName":
+    def __new__(
+        cls, name: str, level: Level = Level.INFO, alarm: AlarmOn | None = None
+    ) -> "EventName":
         member = str.__new__(cls, name)
-        member._value_, member.level = name, level
+        member._value_, member.level, member.alarm = name, level, alarm
         return member
 
     JOB_STARTED = "job_started", Level.INFO
@@ -56,16 +64,16 @@ class EventName(StrEnum):
     JOB_RUINED = "job_ruined", Level.ERROR
     TIMEOUT_NEAR = "timeout_near", Level.WARNING
     STRAGGLER_DETECTED = "straggler_detected", Level.WARNING
-    REPLICAS_DIVERGED = "replicas_diverged", Level.ERROR
-    WEIGHTS_NOT_FINITE = "weights_not_finite", Level.ERROR
-    STEPS_SKIPPED = "steps_skipped", Level.ERROR
-    SLOWDOWN_DETECTED = "slowdown_detected", Level.WARNING
-    MEMORY_RUNNING_OUT = "memory_running_out", Level.WARNING
-    DISK_RUNNING_OUT = "disk_running_out", Level.WARNING
-    GPU_HOT = "gpu_hot", Level.WARNING
-    GPU_THROTTLING = "gpu_throttling", Level.WARNING
-    GPU_FAULT = "gpu_fault", Level.ERROR
-    GPU_UNRESPONSIVE = "gpu_unresponsive", Level.WARNING
+    REPLICAS_DIVERGED = "replicas_diverged", Level.ERROR, AlarmOn.JOB
+    WEIGHTS_NOT_FINITE = "weights_not_finite", Level.ERROR, AlarmOn.JOB
+    STEPS_SKIPPED = "steps_skipped", Level.ERROR, AlarmOn.JOB
+    SLOWDOWN_DETECTED = "slowdown_detected", Level.WARNING, AlarmOn.JOB
+    MEMORY_RUNNING_OUT = "memory_running_out", Level.WARNING, AlarmOn.JOB
+    DISK_RUNNING_OUT = "disk_running_out", Level.WARNING, AlarmOn.JOB
+    GPU_HOT = "gpu_hot", Level.WARNING, AlarmOn.GPU
+    GPU_THROTTLING = "gpu_throttling", Level.WARNING, AlarmOn.GPU
+    GPU_FAULT = "gpu_fault", Level.ERROR, AlarmOn.GPU
+    GPU_UNRESPONSIVE = "gpu_unresponsive", Level.WARNING, AlarmOn.GPU
     GPU_RECOVERED = "gpu_recovered", Level.INFO
     GPU_UNAVAILABLE = "gpu_unavailable", Level.INFO
     GPU_UNWATCHED = "gpu_unwatched", Level.WARNING
@@ -92,6 +100,10 @@ class EventName(StrEnum):
     COLLECTOR_UNREACHABLE = "collector_unreachable", Level.WARNING
     EVENTS_DROPPED = "events_dropped", Level.INFO
     HOOK_FAILED = "hook_failed", Level.WARNING
+
+
+JOB_ALARMS = tuple(name for name in EventName if name.alarm is AlarmOn.JOB)
+GPU_ALARMS = tuple(name for name in EventName if name.alarm is AlarmOn.GPU)
 
 
 @dataclass(frozen=True)

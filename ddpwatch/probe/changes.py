@@ -65,7 +65,7 @@ IN_PYTHON = (
         "That thread writes the heartbeat. A process with threads can't enter a user namespace,"
         " and Python 3.12 warns when it forks. So a rank's child gets the thread only once it"
         " imports torch or trains, unless it is a loader's worker or a rank of `mp.spawn`.",
-        file="probe.py",
+        file="own_thread.py",
     ),
     Change(
         "It puts a finder on `sys.meta_path`.",

@@ -9,6 +9,7 @@ import weakref
 from typing import Any
 
 from . import frames, torch_api
+from .protocol import Report
 from .stacks import init_args
 from .system import tasks
 
@@ -16,7 +17,6 @@ _REPORTED_PREFIX = re.compile(r"(NCCL|CUDA|CUDNN|CUBLAS|TORCH|PYTORCH|GLOO|OMP|F
 _STORE_ADDRESS = ("MASTER_ADDR", "MASTER_PORT")
 # From these, a watchdog that did not launch the job learns which node this is.
 _TOPOLOGY = (*_STORE_ADDRESS, "GROUP_RANK", "GROUP_WORLD_SIZE", "NODE_RANK", "NNODES", "WORLD_SIZE")
-_NUMBERS = {"env_rank": "RANK", "env_local_rank": "LOCAL_RANK", "store_port": "MASTER_PORT"}
 _RAY_DRIVER = 0  # ray.SCRIPT_MODE
 
 
@@ -55,15 +55,16 @@ class RankIdentity:
         self._joining = init_args.store_key(stack) if "rank" in found else ""
         return {**self.claim, **{name: n for name, n in found.items() if n is not None}}
 
-    def describe(self) -> dict[str, Any]:
-        values = {name: os.environ.get(variable, "") for name, variable in _NUMBERS.items()}
-        numbers = {name: int(value) for name, value in values.items() if value.isdecimal()}
-        if self._torchrun and not self._forked:  # in torchrun's agent, RANK is the node's rank
-            numbers = {}
+    def describe(self) -> Report:
+        is_agent = self._torchrun and not self._forked  # there, RANK is the node's rank
         place = {k: frames.text(os.environ[k]) for k in _TOPOLOGY if k in os.environ}
         return {
-            **numbers,
-            **self.claim,
+            "env_rank": None if is_agent else _number("RANK"),
+            "env_local_rank": None if is_agent else _number("LOCAL_RANK"),
+            "store_port": None if is_agent else _number("MASTER_PORT"),
+            "rank": self.claim.get("rank"),
+            "world": self.claim.get("world"),
+            "spawn_index": self.claim.get("spawn_index"),
             "store": self._store,
             "joining": "" if self._last_group else self._joining,
             "place": place if "MASTER_ADDR" in place else {**place, **self._address},
@@ -72,6 +73,11 @@ class RankIdentity:
             "torch": torch_api.imported(),
             "forked": self._forked,
         }
+
+
+def _number(variable: str) -> int | None:
+    value = os.environ.get(variable, "")
+    return int(value) if value.isdecimal() else None
 
 
 def _address_of(group: Any) -> dict[str, str]:

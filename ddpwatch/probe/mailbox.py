@@ -7,8 +7,10 @@ import faulthandler
 import json
 import os
 import signal
-from typing import Any, cast
+from time import monotonic, sleep
+from typing import Callable, Mapping, cast
 
+from . import frames
 from .files import real_open
 from .protocol import Request
 
@@ -18,6 +20,7 @@ CLAIMED_BYTE = 0x64647077  # no other program locks just this one
 STACK_SIGNAL = signal.SIGRTMIN + 7
 _RANK_VARS = (b"RANK=", b"LOCAL_RANK=")
 _SAFE_FLAGS = os.O_NOFOLLOW | os.O_NONBLOCK  # opening a FIFO would wait for its other end
+_job: str | None = None  # a forked child keeps it
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
@@ -47,7 +50,9 @@ def is_running(full_name: str) -> bool:
 
 class Mailbox:
     """Reads the watchdog's request and writes this process's reports, each one atomically.
-    The probe calls `send` only under its lock.
+
+    Call `send` only under the process's lock. Any thread may call `request`: it replaces the
+    request and its version in one assignment, so a stale one is read again by the next call.
     """
 
     def __init__(self, folder: str) -> None:
@@ -56,9 +61,13 @@ class Mailbox:
         self.name = f"{os.getpid()}-{_start_ticks('self')}"
         self.has_sidecar = os.path.lexists(os.path.join(os.path.dirname(folder), SIDECAR_LOCK))
         self._lock_descriptor: int | None = None
-        self._request: Request = {}
-        self._version: tuple[int, int] | None = None
+        self._latest: tuple[object, Request] = None, {}  # with its file's inode and time
         self._alarm_marked = False
+
+    @property
+    def job(self) -> str | None:
+        """Under a sidecar, names the topmost Python process of this one's ancestry."""
+        return _job if self.has_sidecar else None
 
     @property
     def full_name(self) -> str:
@@ -95,13 +104,18 @@ class Mailbox:
         path = self._request_path
         with contextlib.suppress(OSError, ValueError, TypeError, RecursionError):
             status = os.lstat(path)
-            if (status.st_ino, status.st_mtime_ns) != self._version:
+            version = status.st_ino, status.st_mtime_ns
+            if version != self._latest[0]:
                 with real_open(path, "rb", opener=lambda p, f: os.open(p, f | _SAFE_FLAGS)) as file:
-                    self._request = cast(Request, dict(json.loads(file.read(1 << 20))))
-                self._version = status.st_ino, status.st_mtime_ns  # so a failed read is tried again
-        return self._request
+                    self._latest = version, cast(Request, dict(json.loads(file.read(1 << 20))))
+        return self._latest[1]
 
-    def send(self, message: dict[str, Any], suffix: str = ".beat") -> None:
+    def await_request(self, wanted: Callable[[Request], bool], limit_s: float) -> None:
+        deadline = monotonic() + limit_s
+        while not wanted(self.request()) and monotonic() < deadline:
+            sleep(0.02)
+
+    def send(self, message: Mapping[str, object], suffix: str = ".beat") -> None:
         path = self.path("")
         if self.has_sidecar:
             self._hold_lock(path)
@@ -133,7 +147,7 @@ class Mailbox:
         import _socket  # not `socket`, which gevent patches
 
         with contextlib.suppress(OSError, KeyError, TypeError):
-            address = "\0" + self._request["alerts"]
+            address = "\0" + self._latest[1]["alerts"]
             with contextlib.closing(_socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)) as sender:
                 sender.sendto(b"", _socket.MSG_DONTWAIT, address)
 
@@ -160,8 +174,9 @@ class Mailbox:
 
     def set_variables(self) -> None:
         """Set what ddpwatch's launcher would. The job is named after its first Python process."""
+        global _job
         attempt = self.request().get("attempt")
-        os.environ.setdefault("DDPWATCH_JOB", self.name)
+        _job = frames.text(os.environ.setdefault("DDPWATCH_JOB", self.name))
         os.environ.setdefault("DDPWATCH_ATTEMPT", str(attempt if type(attempt) is int else 0))
         if not os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE"):
             os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")

@@ -1,15 +1,15 @@
-"""What the watchdog asks of the probes, in the one file that all of them read.
+"""The watchdog's request, which is one file for all probes, and the report that each writes.
 
-A probe answers with a heartbeat, whose fields are those of `Heartbeat` in observe/heartbeats.py.
 A sidecar's probe can be of another release. So every key is optional, unknown keys are ignored, and
 VERSION goes up when a key changes its meaning.
 """
 
 from __future__ import annotations
 
-from typing import Sequence, TypedDict
+from typing import Any, Dict, Sequence, TypedDict
 
 VERSION = 2
+Record = Dict[str, Any]  # the fields of the class in ddpwatch/model that a comment names
 
 
 class WeightsRequest(TypedDict):
@@ -65,3 +65,86 @@ class Request(TypedDict, total=False):
     kill: bool  # with SIGKILL
     termination_log: str
     verdict: str  # what to write there
+
+
+class Report(TypedDict, total=False):
+    """The watchdog reads it as a `Heartbeat`, which says what the less obvious keys mean."""
+
+    format: int  # VERSION
+    at: float
+    look: int
+    stacks: int
+    error: str | None
+    losses: Sequence[str]
+
+    # Which process this is
+    parent: int
+    job: str | None
+    probe_tid: int
+    forked: bool
+    torch: bool
+    rank: int | None
+    world: int | None
+    spawn_index: int | None
+    env_rank: int | None
+    env_local_rank: int | None
+    store_port: int | None
+    task: int | None
+    store: str
+    joining: str
+    place: dict[str, str]
+    joined_ray: bool
+    distributed: bool
+    cuda: bool
+    gpu_uuids: Sequence[str]
+    versions: dict[str, str]
+
+    # Its progress
+    steady: bool
+    progress_at: float | None
+    counted_at: float | None
+    steps: int
+    stepped_at: float | None
+    last_step_s: float
+    loop: int
+    heartbeats: int
+    collectives: int | None
+    last_collective: int | None
+    unread: Sequence[str]
+    modules: int
+    samples: int
+    wait_samples: int
+    loader_samples: int
+    waiting_s: float | None
+    still_s: float
+    paused: bool
+    exit_handler: bool
+    threads: Sequence[Record]  # Thread
+
+    # Its state
+    saves: Sequence[Record]  # CheckpointUse
+    loads: Sequence[Record]  # CheckpointUse
+    restored: bool
+    about_to_save: bool
+    rescue: Record | None  # RescueReport
+    weights: Record | None  # WeightReport
+
+    # These come only during a stall.
+    threads_cut: bool
+    libraries_children: Sequence[int]
+    fork_server: int | None
+    alarm: bool
+    has_more_to_do: bool
+    timeout_s: float | None
+    groups: Sequence[Record] | None  # Group
+    call: Record | None  # Call
+    init: Record | None  # InitArgs
+    awaited: Record | None  # Awaited
+
+    # These come during a stall, and at the end.
+    environment: dict[str, str]
+    failure: Record | None  # Failure
+    position: str | None
+    in_loop: bool
+    ended_s: float
+    exit_code: int

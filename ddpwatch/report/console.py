@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
 
-from ddpwatch import text
+from ddpwatch import masking, text
 from ddpwatch.model import (
     Child,
     Frame,
@@ -133,7 +133,7 @@ def incident_lines(incident: Incident, evidence: str) -> list[str]:
 
 
 def alarm_lines(name: str, message: str) -> list[str]:
-    return [f"alarm: {text.printable(name)}", f"  {text.printable(text.redact(message))}"]
+    return [f"alarm: {text.printable(name)}", f"  {text.printable(masking.redact(message))}"]
 
 
 def _frame_lines(frames: Sequence[Frame], indent: str) -> Iterator[str]:

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ddpwatch import text
+from ddpwatch import masking, text
 
 MAX_WORDS, MAX_CHARACTERS = 200, 500  # the status, which holds them, is written every few seconds
 _SCHEDULERS = (
@@ -33,7 +33,7 @@ class JobLabel:
     @property
     def command_line(self) -> str:
         words = self.command or ()
-        return " ".join(word if word == text.MASK else shlex.quote(word) for word in words)
+        return " ".join(word if word == masking.MASK else shlex.quote(word) for word in words)
 
     def rows(self) -> list[tuple[str, str]]:
         job = self.job_id and self.job_id + (f" ({self.job_name})" if self.job_name else "")
@@ -43,7 +43,7 @@ class JobLabel:
 
 
 def _stored(value: str | None) -> str | None:
-    return text.shorten(text.conceal(text.unicode(value)), MAX_CHARACTERS) if value else None
+    return text.shorten(masking.conceal(text.unicode(value)), MAX_CHARACTERS) if value else None
 
 
 def _user() -> str:
@@ -66,7 +66,7 @@ def _output() -> str | None:
 
 
 def of_this_job(name: str | None, command: Sequence[str], environ: Mapping[str, str]) -> JobLabel:
-    words = [text.shorten(word, MAX_CHARACTERS) for word in text.redact_command(command)]
+    words = [text.shorten(word, MAX_CHARACTERS) for word in masking.redact_command(command)]
     words[MAX_WORDS:] = ["…"] * (len(words) > MAX_WORDS)
     job_id, job_name = next((pair for pair in _SCHEDULERS if pair[0] in environ), _SCHEDULERS[0])
     return JobLabel(

@@ -4,17 +4,17 @@ import signal
 from collections.abc import Iterator
 
 from ddpwatch import text
-from ddpwatch.model import EventName, Level
+from ddpwatch.model import JOB_ALARMS, EventName, Level
 from ddpwatch.report import console
 from ddpwatch.report.run_records import NOT_ANSWERING, RunRecord
 from ddpwatch.report.status import history, summary
 from ddpwatch.report.status.endings import RunEnding
-from ddpwatch.report.status.schema import ALARMS, RunStatus
+from ddpwatch.report.status.schema import RunStatus
 
 MAX_EVENTS = 6
 # The heading, the alarms and the incidents tell of these.
 _TOLD = {
-    *ALARMS,
+    *JOB_ALARMS,
     *history.OUTCOMES,
     EventName.STALL_DETECTED,
     EventName.JOB_RESTARTING,

@@ -4,7 +4,7 @@ import contextlib
 import shlex
 from pathlib import Path
 
-from ddpwatch import text, urls
+from ddpwatch import masking, text, urls
 from ddpwatch.settings.durations import format_duration
 from ddpwatch.settings.options import BY_KEY, Option
 from ddpwatch.settings.values import Settings
@@ -13,12 +13,12 @@ from ddpwatch.settings.values import Settings
 def _url(given: str) -> str:
     url = urls.parse(given, urls.COLLECTORS | urls.WEBHOOKS)
     hidden = url.userinfo or url.path.strip("/") or url.query
-    return f"{url}/{text.MASK}" if hidden else str(url)
+    return f"{url}/{masking.MASK}" if hidden else str(url)
 
 
 def _words(words: list[str]) -> str:
-    masked = text.redact_command(words)
-    return " ".join(word if text.MASK in word else shlex.quote(word) for word in masked)
+    masked = masking.redact_command(words)
+    return " ".join(word if masking.MASK in word else shlex.quote(word) for word in masked)
 
 
 def masked(option: Option, settings: Settings) -> object:
@@ -28,14 +28,14 @@ def masked(option: Option, settings: Settings) -> object:
         return None
     match option.key:
         case "token":
-            return text.MASK
+            return masking.MASK
         case "notify":
             return _url(value)
         case "log_to":
             return [_url(url) for url in value]
         case "on_incident":
             program, *arguments = shlex.split(value)
-            return _words([program, text.MASK] if arguments else [program])
+            return _words([program, masking.MASK] if arguments else [program])
         case "restart_args":
             return _words(list(value))
         case "metrics" | "store":
@@ -43,7 +43,7 @@ def masked(option: Option, settings: Settings) -> object:
     if isinstance(value, Path):
         with contextlib.suppress(OSError, ValueError):
             value = value.relative_to(Path.cwd())
-    return text.redact(text.unicode(str(value))) if isinstance(value, str | Path) else value
+    return masking.redact(text.unicode(str(value))) if isinstance(value, str | Path) else value
 
 
 def as_text(value: object) -> str:

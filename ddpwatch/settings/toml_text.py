@@ -2,11 +2,9 @@
 
 import datetime
 import io
-import json
 import re
 import shlex
 import sys
-import unicodedata
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -19,21 +17,21 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-_CURLY_QUOTE = re.compile("[\u2018-\u201f\u00ab\u00bb]")
-_ASSIGNMENT = re.compile(r"\s*(?:export +)?([\w-]+)\s*[=:\s]\s*(.*?)(?:\s+#.*)?\s*")
+_HINT = 'write option = "value" on each line, with straight quotes'
 
 
 def parse(data: bytes) -> dict[str, str]:
     """By key. Raises a ValueError that gives the cause and the fix, and quotes no secret."""
-    # JSON allows the same encodings that editors and PowerShell save: UTF-8, -16 and -32.
-    source = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "replace").read()
+    if b"\0" in data:
+        raise ValueError("it is not UTF-8 text; save the file as UTF-8")
+    source = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", "replace").read()
     try:
         document = tomllib.loads(
             source, parse_float=lambda typed: typed.replace("_", "")
         )  # 1.10 may be a name
         entries = list(_entries(document))
     except (ValueError, RecursionError) as error:
-        raise ValueError(_syntax_error(source, str(error))) from None
+        raise ValueError(_syntax_error(str(error))) from None
     texts: dict[str, str] = {}
     for name, value in entries:
         option, typed = BY_KEY.get(plain(name)), text.shorten(name, 60)
@@ -76,41 +74,8 @@ def _as_text(option: Option, value: object) -> str:
     raise ValueError(f"{option.key} can't be {kind}; write {option.key} = {wanted}")
 
 
-def _syntax_error(source: str, message: str) -> str:
-    lines = source.rstrip().split("\n")
-    place = re.search(r" \(at (?:line (\d+), column \d+|end of document)\)$", message)
-    if not place:
-        return 'a value is too long or nested too deeply; write option = "value" on each line'
-    number = min(int(place[1] or len(lines)), len(lines))
-    reason = text.shorten(message[: place.start()], 80)
-    return f"line {number}: {_mistake(lines[number - 1], reason)}"
-
-
-def _mistake(line: str, reason: str) -> str:
-    """The usual mistakes, for which the parser's own reason gives no fix."""
-    if re.search("overwrite|twice", reason):
-        return "this is set twice; keep one"
-    if re.match(r"\s*(;|//)", line):
-        return "a comment must start with #"
-    code = line.partition(" #")[0]
-    if _CURLY_QUOTE.search(code):
-        return 'it has curly quotes; type straight ones (") in their place'
-    if "\ufffd" in code or "\0" in code:
-        return "it has bytes that are not text; save the file as UTF-8"
-    outside_quotes = re.sub(r"""'[^']*'|"[^"]*\"""", "", code)
-    for char in outside_quotes:
-        if not char.isascii() and not char.isalnum():
-            name = unicodedata.name(char, "character").lower()
-            return f"it has a {name} (U+{ord(char):04X}) outside quotes; type the line again"
-    assignment = _ASSIGNMENT.fullmatch(line[:1000])
-    if not assignment or not (option := BY_KEY.get(plain(assignment[1]))):
-        advice = did_you_mean(assignment[1], BY_KEY) if assignment else ""
-        return f'it is not TOML ({reason}); write option = "value"' + (advice and f"; {advice}")
-    value = assignment[2].strip("\"',;")
-    if option.is_switch:
-        return f"it is not TOML; write {option.key} = true, or {option.key} = false"
-    if "\\" in value:
-        return f"{option.key} has a backslash; put its value in single quotes"
-    if option.secret or not value or re.search(r"[\"\[=]", value) or len(value) > 80:
-        value = option.metavar
-    return f'it is not TOML; write {option.key} = "{value}", with the quotes'
+def _syntax_error(message: str) -> str:
+    """The parser's message has its reason and the line. It quotes keys, and never a value."""
+    if not re.search(r"\(at (line \d+, column \d+|end of document)\)$", message):
+        message = "a value is too long or nested too deeply"
+    return f"it is not TOML: {text.shorten(message, 200)}; {_HINT}"

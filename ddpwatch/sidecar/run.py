@@ -15,10 +15,11 @@ from ddpwatch.sidecar.termination_log import TerminationLog
 from ddpwatch.sidecar.trainer import Trainer
 from ddpwatch.watchdog.context import RunContext, Target
 from ddpwatch.watchdog.job_view import Conclusion
-from ddpwatch.watchdog.monitor import TICK_S, Monitor
+from ddpwatch.watchdog.monitor import Monitor
 from ddpwatch.watchdog.node import Node
 from ddpwatch.watchdog.run import Watchdog
 from ddpwatch.watchdog.shutdown import Shutdown
+from ddpwatch.watchdog.tick import TICK_S
 
 PTRACE_CHECK_S = 2.0  # probes take up to half a second to allow us ptrace
 LAST_WATCH_S = 4.0  # the most that a sidecar which was told to stop waits for a verdict

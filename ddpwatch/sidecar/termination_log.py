@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, wait
 
-from ddpwatch import background, text
+from ddpwatch import background, masking, text
 from ddpwatch.model import Event, EventName, VerdictEvent
 
 VARIABLE, DEFAULT = "DDPWATCH_TERMINATION_LOG", "/dev/termination-log"
@@ -16,11 +16,11 @@ WRITE_TIMEOUT_S = 1.0
 def _message(event: VerdictEvent, timestamp: str) -> str:
     incident, where = event.incident, next(iter(event.incident.verdict.where), None)
     rows = {
-        "ddpwatch": text.conceal(event.message),
+        "ddpwatch": masking.conceal(event.message),
         "at": where and f"{where.file}:{where.line}",
         "evidence": event.folder,
         "action": f"{incident.action} (attempt {incident.attempt}, {timestamp})",
-        "likely": text.conceal(incident.verdict.advice),
+        "likely": masking.conceal(incident.verdict.advice),
     }
     lines = [
         text.printable(text.shorten(f"{label}: {value}", 600))

@@ -20,8 +20,8 @@ from ddpwatch.report.incidents.reporter import Reporter
 from ddpwatch.report.run_folder import RunFolder
 from ddpwatch.report.status.publisher import StatusPublisher
 from ddpwatch.settings import Settings
-from ddpwatch.watchdog.alarms.gpus import GpuWatch
 from ddpwatch.watchdog.errors import contained
+from ddpwatch.watchdog.gpu_watch import GpuWatch
 
 
 class Mode(Enum):

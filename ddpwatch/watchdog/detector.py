@@ -49,8 +49,6 @@ class RankSource(Protocol):
 
     def emit(self, event: Event) -> None: ...
 
-    def bar_rescues(self, why: str | None) -> None: ...
-
 
 class Detector:
     """Called once a tick. Every verdict that it returns was reached on evidence with all stacks."""
@@ -62,15 +60,13 @@ class Detector:
         self._stalled_at, self._out_of_reach = 0.0, False
         self.verdict: Verdict | None = None  # on the present stall
         self.pause: str | None = None
-        self._ruins = ruin.RuinFinder()
 
-    def diagnose(self) -> Conclusion | None:
-        summaries = self._source.summaries()
+    def diagnose(self, summaries: Sequence[NodeSummary], ruined: Ruin | None) -> Conclusion | None:
+        """`ruined` says why the job must be ended for its weights, if it must."""
         outcomes = {summary.outcome for summary in summaries}
-        ruined = self._check_weights(summaries, ended=Outcome.RUNNING not in outcomes)
         if Outcome.FAILED in outcomes:
             return self._diagnose_failure(EventName.RANK_CRASHED)
-        if ruined and self._settings.check_weights == "kill":
+        if ruined:
             evidence = replace(self._source.evidence(SnapshotRequest(capture=True)), ruin=ruined)
             return self._fault(Detection(EventName.JOB_RUINED, ruin.verdict(ruined), evidence))
         if outcomes == {Outcome.SUCCEEDED}:
@@ -92,14 +88,6 @@ class Detector:
         if self._out_of_reach and snapshot and not any(r.distributed for r in snapshot.ranks):
             snapshot = Snapshot(())  # it has only a launcher, which waits for ranks elsewhere
         return self._diagnose_stall(snapshot, stalled=bool(detail)) if snapshot else None
-
-    def _check_weights(self, summaries: Sequence[NodeSummary], *, ended: bool) -> Ruin | None:
-        """Raises any new alarm. Returns a ruin that is certain enough to end the job for."""
-        reports = [report for each in summaries if not each.clash for report in each.weights]
-        for found in self._ruins.update(self._clock.time, reports, ended=ended):
-            self._source.emit(ruin.alarm(found))
-        self._source.bar_rescues(self._ruins.unsound)
-        return next((each for each in self._ruins.found.values() if each.certain), None)
 
     def postpone(self) -> None:
         self._stall.postpone(self._clock.time)

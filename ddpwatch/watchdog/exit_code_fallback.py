@@ -31,6 +31,9 @@ class ExitCodeFallback:
         self._outcome, self._ended_s = outcome, now - (self._ended_at or now)
         return self
 
+    def gather(self) -> None:
+        """The other nodes are followed in `commit`."""
+
     def diagnose(self) -> Conclusion | None:
         if self._ended_s < RECOVERY_S:
             return None

@@ -1,9 +1,11 @@
 """What a tick is given, and what it returns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from ddpwatch.model import Decision, End, EventName, Snapshot, Verdict
+from ddpwatch.model import Decision, End, Event, EventName, Snapshot, Verdict
+from ddpwatch.model.nodes import NodeStatus, NodeSummary
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,8 +26,26 @@ class Conclusion:
     obstacle: str | None = None  # why no further attempt could be started
 
 
+class WholeJob(Protocol):
+    """All of a job's nodes, as the one that judges them sees them: OneNode or Leader."""
+
+    gathered: Sequence[NodeSummary]  # every node's, as this tick found them
+
+    def statuses(self) -> Sequence[NodeStatus]:
+        """Returns what each node has posted; nothing if this node is alone."""
+
+    def emit(self, event: Event) -> None:
+        """Logs the event on every node."""
+
+    def bar_rescues(self, why: str | None) -> None:
+        """Has all ranks refuse to save weights that may be ruined; None allows it again."""
+
+
 class JobView(Protocol):
     """The job as one tick sees it: OneNode, ClusterMonitor or ExitCodeFallback."""
+
+    def gather(self) -> WholeJob | None:
+        """Exchanges statuses with the other nodes. Returns the job, if this node judges it."""
 
     def diagnose(self) -> Conclusion | None:
         """What this node proposes, if anything."""

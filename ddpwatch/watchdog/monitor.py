@@ -1,7 +1,6 @@
-"""The loop that watches one attempt: observe, diagnose, decide, act, report."""
+"""The loop that watches one attempt of a job that ddpwatch may end."""
 
 import signal
-from collections.abc import Callable
 from dataclasses import replace
 
 from ddpwatch.diagnose import gate
@@ -9,7 +8,7 @@ from ddpwatch.diagnose.decide import policy
 from ddpwatch.diagnose.decide.forecast import forecast
 from ddpwatch.diagnose.decide.restarts import Restarts
 from ddpwatch.model import Cause, End, Outcome
-from ddpwatch.watchdog.alarms.trends import Trends
+from ddpwatch.watchdog.alarms import Alarms
 from ddpwatch.watchdog.context import Mode, RunContext
 from ddpwatch.watchdog.errors import contained
 from ddpwatch.watchdog.exit_code_fallback import ExitCodeFallback
@@ -19,8 +18,8 @@ from ddpwatch.watchdog.multinode.session import ClusterSession
 from ddpwatch.watchdog.node import Node
 from ddpwatch.watchdog.one_node import OneNode
 from ddpwatch.watchdog.recovery.rescues import Rescues
+from ddpwatch.watchdog.tick import TICK_S, Ticker
 
-TICK_S = 0.25
 # While every rank moves as usual. Other nodes wait for this one's ticks, so those are closer.
 STEADY_TICK_S, CLUSTER_TICK_S = 1.0, 0.5
 
@@ -37,7 +36,11 @@ class Monitor:
         restarts: Restarts,
         rescues: Rescues,
     ) -> None:
-        self._rescues, self._trends = rescues, Trends(context, session)
+        self._rescues = rescues
+        # The evidence comes with newer steps and saves, so the rescues are updated for a report.
+        self._ticker = Ticker(
+            context, node, Alarms(context, node), self._decide, lambda: rescues.update(node)
+        )
         self._context, self.node, self._session, self._restarts = context, node, session, restarts
         self._view: OneNode | ClusterMonitor = OneNode(context, node)
         self._fallback = ExitCodeFallback(context, session)
@@ -61,25 +64,6 @@ class Monitor:
             alerted = self._sleep(long=self.node.steady and not alerted)
         return Conclusion(End.SIGNALLED)
 
-    def tick(self, observe: Callable[[Outcome], JobView], outcome: Outcome) -> Conclusion | None:
-        context = self._context
-        # Observe: this node's ranks and GPUs, and what any other nodes say of theirs.
-        view = observe(outcome)
-        # Diagnose: has the job finished, failed, or stalled for too long?
-        proposal = view.diagnose()
-        # Decide: whether a fault is followed by a restart, or when a stall will be ended.
-        proposal = self._decide(proposal) if proposal else None
-        # Act: make it binding. Among several nodes, only what the store has recorded is.
-        conclusion = view.commit(proposal)
-        # Report: save the incident, log its event, and update the status.
-        if conclusion and conclusion.detection and conclusion.decision:
-            with contained(context.events):  # the evidence came with newer steps and saves
-                self._rescues.update(self.node)
-            self.node.report(conclusion.detection, conclusion.decision)
-        with contained(context.events):  # the conclusion stands even if it can't be shown
-            view.show()
-        return conclusion
-
     def _observe_ranks(self, outcome: Outcome) -> JobView:
         node = self.node
         node.update(outcome)
@@ -87,8 +71,6 @@ class Monitor:
             node.summary = replace(node.summary, out_of_reach=True)
         with contained(self._context.events):
             self._rescues.update(node)
-        with contained(self._context.events):
-            self._trends.update(node)
         alone = isinstance(self._view, OneNode) and not node.summary.out_of_reach
         if alone and (client := self._session.discover(node.observer.beats(), node.ranks)):
             self._view = ClusterMonitor(self._context, node, self._session, client)
@@ -113,14 +95,11 @@ class Monitor:
     def _tick_or_fall_back(self, outcome: Outcome) -> Conclusion | None:
         """After an error of our own, the same tick runs on exit codes alone."""
         with contained(self._context.events):
-            conclusion = self.tick(self._observe_ranks, outcome)
+            conclusion = self._ticker.tick(self._observe_ranks(outcome))
             self._context.publisher.failed_ticks = 0
-            if conclusion and conclusion.end is End.SUCCEEDED:
-                with contained(self._context.events):
-                    self.node.warn_of_unwatched_ranks()
             return conclusion
         self._context.publisher.failed_ticks += 1
-        return self.tick(self._fallback.observe, outcome)
+        return self._ticker.tick(self._fallback.observe(outcome))
 
     def _sleep(self, *, long: bool) -> bool:
         """Returns whether a probe's alert has cut it short."""

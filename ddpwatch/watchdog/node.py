@@ -6,13 +6,14 @@ import time
 from dataclasses import replace
 
 from ddpwatch import text
+from ddpwatch.cluster.client import ClusterClient
 from ddpwatch.diagnose.alarms import blind_spots, ruin
-from ddpwatch.diagnose.alarms.stragglers import Stragglers
 from ddpwatch.diagnose.decide.stall import Clock
 from ddpwatch.diagnose.evidence import node_summary
 from ddpwatch.diagnose.evidence.history import RankHistory
 from ddpwatch.diagnose.gate import grace
 from ddpwatch.model import (
+    JOB_ALARMS,
     AlarmEvent,
     Decision,
     DetailLevel,
@@ -20,12 +21,14 @@ from ddpwatch.model import (
     EventName,
     Outcome,
     RankSample,
+    Ruin,
     Snapshot,
     Verdict,
     Worker,
 )
 from ddpwatch.model.nodes import NodeSummary, SnapshotRequest
 from ddpwatch.observe.capture import capture
+from ddpwatch.observe.heartbeats import Heartbeat
 from ddpwatch.observe.observer import Observer
 from ddpwatch.observe.processes.reach import Reach
 from ddpwatch.report.incidents import incident_file
@@ -45,9 +48,12 @@ class Node:
         self.observer = Observer(target.heartbeats, target.reaper.parents)
         self._reach = Reach(self.observer.process_table, target.reaper.parents)
         self.clock = Clock(time.monotonic())
-        self._history, self._stragglers = RankHistory(), Stragglers()
+        self._history = RankHistory()
         self._next_housekeeping, self._failed_polls = 0.0, 0
-        self._overheating: tuple[int, ...] = ()
+        # The alarms set these two, if the settings say that the job must be ended for them.
+        self.overheating: tuple[int, ...] = ()  # GPUs, by index
+        self.ruin: Ruin | None = None
+        self.cluster: ClusterClient | None = None  # once the job is known to have other nodes
         self._unsound: str | None = None
         self.workers: list[Worker] = []
         self.snapshot, self.summary = Snapshot(()), NodeSummary()
@@ -58,6 +64,10 @@ class Node:
     @property
     def ranks(self) -> tuple[RankSample, ...]:
         return self.snapshot.ranks
+
+    @property
+    def has_failed(self) -> bool:
+        return self.summary.outcome is Outcome.FAILED
 
     def poll(self) -> Outcome:
         """Asks the launcher, or the kernel if the launcher raises."""
@@ -107,7 +117,7 @@ class Node:
             summary,
             outcome=Outcome.RUNNING if outcome is Outcome.SUCCEEDED and training else outcome,
             pause=f"snoozed for {text.duration(snooze_s)}" if snooze_s > 0 else summary.pause,
-            overheating=bool(self._overheating),
+            overheating=bool(self.overheating),
             clash=self.observer.process_table.clash,
             weights=ruin.share(self.observer.weight_reports()),
             out_of_reach=self._reach.elsewhere is not None,
@@ -133,9 +143,18 @@ class Node:
         """True if every rank moves as usual, and will send an alert when it no longer does."""
         return bool(self.ranks) and all(rank.steady and not rank.activity for rank in self.ranks)
 
-    def find_stragglers(self) -> None:
-        for event in self._stragglers.update(self.clock.time, self.ranks, self.snapshot.gpus):
-            self.emit(event)
+    def training(self) -> tuple[dict[int, Heartbeat], list[int]]:
+        """Returns the reports of the live ranks that have made progress, and their pids.
+
+        A sidecar in another PID namespace gets no pids: it can't see the ranks' limits or files.
+        """
+        beats, pids = {}, []
+        for rank, process in self.observer.process_table.ranks.items():
+            beat = process.beat
+            if beat and (beat.steps or beat.heartbeats) and process.died_at is None:
+                beats[rank] = beat
+                pids.append(process.pid)
+        return beats, pids if self.target.heartbeats.proc.local else []
 
     def evidence(self, request: SnapshotRequest) -> Snapshot:
         """A new observation, with every stack and the GPUs' history."""
@@ -157,7 +176,7 @@ class Node:
             ranks = [_unless_moved(rank, now.get(rank.pid)) for rank in ranks]
         self.evidence_ranks = self.ranks
         self._note_places(training=not failed)
-        hot = () if failed else self._overheating
+        hot = () if failed else self.overheating
         gpus = self._context.gpus.monitor.evidence()
         return replace(
             self.snapshot,
@@ -168,7 +187,7 @@ class Node:
         )
 
     def emit(self, event: Event) -> None:
-        if event.name in ruin.ALARMS:  # another leader, or the next attempt, would find it again
+        if event.name in JOB_ALARMS:  # another leader, or the next attempt, would find it again
             relayed = not isinstance(event, AlarmEvent)  # the store keeps no subclass
             self._events.once(AlarmEvent(event.name, event.message, event.fields, relayed=relayed))
             return
@@ -194,15 +213,6 @@ class Node:
         context.longest_stall_s = max(context.longest_stall_s, verdict.stalled_s if verdict else 0)
         context.publisher.show(self.snapshot, verdict, pause)
 
-    def warn_of_unwatched_ranks(self) -> None:
-        """For a job that ended before its blind spots would have been noticed."""
-        self._warn_of_blind_spots()
-        table = self.observer.process_table
-        silent = [rank for rank, process in table.ranks.items() if process.beat is None]
-        # A shell that outlives its ranks is listed in their place, and has no probe.
-        if silent and table.reporters < len(table.ranks):
-            self._events.once(blind_spots.never_reported(silent, self.target.heartbeats.full()))
-
     def _note_places(self, *, training: bool) -> None:
         for rank in (rank for rank in self.ranks if rank.activity or not training):
             among = (thread for thread in rank.threads if training or not thread.training)
@@ -219,15 +229,6 @@ class Node:
             self.poll()
             self.observe()
 
-    def _warn_of_blind_spots(self) -> None:
-        gpus, clash = self._context.gpus, self.observer.process_table.clash
-        versions, full = self.snapshot.versions, self.target.heartbeats.full()
-        events = list(blind_spots.find(self.ranks, versions, clash=clash, full=full))
-        if gpus.monitor.ready and (gpus.warn_if_absent or not gpus.monitor.absent):
-            events += filter(None, [blind_spots.unread_gpus(self.ranks, gpus.monitor.poll())])
-        for event in events:
-            self._events.once(event)
-
     def _housekeeping(self) -> None:
         """About once a second."""
         if (now := time.monotonic()) < self._next_housekeeping:
@@ -239,14 +240,6 @@ class Node:
             stalled = any(rank.activity for rank in self.ranks)
             if far := self._reach.update(now, self.workers[0].pid, stalled=stalled):
                 self._events.once(blind_spots.out_of_reach(far.reason, far.remedy))
-        self._warn_of_blind_spots()
-        for beat in self.observer.beats():
-            if event := blind_spots.of_probe(beat.format, beat.losses):
-                self._events.once(event)
-        if error := next((beat.error for beat in self.observer.beats() if beat.error), None):
-            message = f"the probe met an error, and may see less: {text.redact(error)}"
-            self._events.once(Event(EventName.PROBE_ERROR, message))
-        self._overheating = self._context.gpus.check(self.ranks)
 
 
 def _with_exit_code(worker: Worker) -> Worker:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ddpwatch.model import DetailLevel, Event, Snapshot, Verdict
-from ddpwatch.model.nodes import NodeSummary, SnapshotRequest
+from ddpwatch.model.nodes import NodeStatus, NodeSummary, SnapshotRequest
 from ddpwatch.watchdog.context import RunContext
 from ddpwatch.watchdog.detector import Detector
 from ddpwatch.watchdog.job_view import Conclusion
@@ -12,11 +12,23 @@ from ddpwatch.watchdog.source_blocks import with_blocks
 
 
 class OneNode:
-    """A JobView, and the RankSource of its own detector."""
+    """A JobView, the WholeJob for its alarms, and the RankSource of its own detector."""
 
     def __init__(self, context: RunContext, node: Node) -> None:
-        self._node, self._detector = node, Detector(context.settings, node.clock, self)
-        self.diagnose, self.withdraw = self._detector.diagnose, self._detector.postpone
+        self._node = node
+        self._detector = Detector(context.settings, node.clock, self)
+        self.withdraw = self._detector.postpone
+        self.gathered: Sequence[NodeSummary] = ()
+
+    def gather(self) -> "OneNode":
+        self.gathered = self.summaries()
+        return self
+
+    def diagnose(self) -> Conclusion | None:
+        return self._detector.diagnose(self.gathered, self._node.ruin)
+
+    def statuses(self) -> Sequence[NodeStatus]:
+        return ()
 
     @property
     def verdict(self) -> Verdict | None:
@@ -33,7 +45,6 @@ class OneNode:
 
     def set_detail(self, detail: DetailLevel, pause: str | None) -> None:
         self._node.set_detail(detail, pause)
-        self._node.find_stragglers()
 
     def snapshot(self) -> Snapshot | None:
         return self._node.snapshot

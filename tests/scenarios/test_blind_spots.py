@@ -13,17 +13,17 @@ from tests.support.harness import ROOT, free_port, wait_for
 from tests.support.pods import Pod, finished, torchless
 
 CORRUPT = """
-    while not sys.modules["_ddpwatch_probe"]._probe.is_rank:
+    while not sys.modules["_ddpwatch_probe"]._probe.process.is_rank:
         train(0.1)
     train(0.5)
-    mailbox = sys.modules["_ddpwatch_probe"]._probe.mailbox
+    mailbox = sys.modules["_ddpwatch_probe"]._probe.process.mailbox
     send = mailbox.send
     mailbox.send = lambda beat: send({**beat, "steps": "many"})
     train(5)
 """
 # One long C call that holds the GIL, so that only py-spy could say where the rank is.
 HOLDS_THE_GIL = """
-    while not sys.modules["_ddpwatch_probe"]._probe.is_rank:
+    while not sys.modules["_ddpwatch_probe"]._probe.process.is_rank:
         train(0.1)
     train(0.5)
     def give_up(*_):

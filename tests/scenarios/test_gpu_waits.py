@@ -191,7 +191,7 @@ def test_a_long_native_call_beside_a_pending_operation_is_no_deadlock(start):
 def test_the_recorders_server_leaves_no_trace_in_the_script(start):
     body = """
         probe = sys.modules["_ddpwatch_probe"]._probe
-        assert os.path.exists(probe.mailbox.path(".socket"))
+        assert os.path.exists(probe.process.mailbox.path(".socket"))
         ignored = int(open("/proc/self/status").read().split("SigIgn:")[1].split()[0], 16)
         assert not ignored >> signal.SIGPIPE - 1 & 1
     """

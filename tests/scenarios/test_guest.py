@@ -36,7 +36,7 @@ def test_a_step_is_compiled_whole_once_and_is_still_progress(launch):
         for _ in range(12):
             update()
         probe = sys.modules.get("_ddpwatch_probe")
-        while probe and not probe._probe.steps:
+        while probe and not probe._probe.process.progress.steps:
             time.sleep(0.05)
         print(weight.tolist(), counters["stats"]["unique_graphs"], dict(counters["graph_break"]))
     """

@@ -44,7 +44,7 @@ TRAINER = """
 POLLING = "jobs.command.CommandJob.poll"
 OBSERVING = "observe.observer.Observer.sample"
 JUDGING = "diagnose.decide.stall.Stall.due"
-CHORES = "watchdog.alarms.gpus.GpuWatch.check"
+CHORES = "watchdog.gpu_watch.GpuWatch.check"
 SHOWING = "report.status.publisher.StatusPublisher.show"
 REPORTING = "report.incidents.reporter.Reporter.report"
 

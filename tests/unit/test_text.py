@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddpwatch import settings, text
+from ddpwatch import masking, settings, text
 from ddpwatch.model import members_of
 from ddpwatch.probe.recorder.reader import spans
 from ddpwatch.probe.stacks import secret_values
@@ -28,7 +28,7 @@ from ddpwatch.probe.stacks import secret_values
     ],
 )
 def test_secrets_are_masked(secret):
-    assert "hunter2" not in text.redact(secret)
+    assert "hunter2" not in masking.redact(secret)
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def test_secrets_are_masked(secret):
     ],
 )
 def test_ordinary_code_is_not(plain):
-    assert text.redact(plain) == plain
+    assert masking.redact(plain) == plain
 
 
 def test_command_lines():
@@ -57,7 +57,7 @@ def test_command_lines():
         "--tokenizer",
         "gpt2",
     ]
-    assert text.redact_command(words) == (
+    assert masking.redact_command(words) == (
         "train.py",
         "--hf-token",
         "***",
@@ -70,7 +70,7 @@ def test_command_lines():
 
 def test_a_key_in_a_command_is_masked_unless_it_names_a_field():
     words = ["--openai-key", "a", "--comet_key=b", "--label_key=c", "--sort-key", "d"]
-    assert text.redact_command(words) == ("--openai-key", "***", "--comet_key=***", *words[3:])
+    assert masking.redact_command(words) == ("--openai-key", "***", "--comet_key=***", *words[3:])
 
 
 def test_the_values_of_secret_variables_are_found():
@@ -80,7 +80,7 @@ def test_the_values_of_secret_variables_are_found():
         "DB_PASSWORD": "correct horse",
     }
     plain = {"HF_TOKEN_PATH": "/home/token", "TOKENIZERS_PARALLELISM": "false", "USER": "hunter2x"}
-    assert text.secrets_in(secret | plain) == set(secret.values())
+    assert masking.secrets_in(secret | plain) == set(secret.values())
 
 
 @given(st.binary())
@@ -106,20 +106,20 @@ def test_a_large_group_is_one_span():
 
 def test_our_own_options_are_masked_in_a_command_line():
     words = ["--notify", "https://a/b", "--log_to=tcp://c:1", "--on-incident", "d e", "--dir", "f"]
-    assert " ".join(text.redact_command([*words, "DDPWATCH_NOTIFY=https://g/h"])) == (
+    assert " ".join(masking.redact_command([*words, "DDPWATCH_NOTIFY=https://g/h"])) == (
         "--notify *** --log_to=*** --on-incident *** --dir f DDPWATCH_NOTIFY=***"
     )
 
 
 def test_secrets_that_we_were_given_are_masked_whatever_they_look_like(monkeypatch):
-    monkeypatch.setattr(text, "_known", [])
+    monkeypatch.setattr(masking, "_known", [])
     environ = {
         "DDPWATCH_TOKEN": "rain",
         "DDPWATCH_NOTIFY": "https://ann:p%40ssw@chat/in/a1b2c3d4e5f6g7?room=training",
     }
-    text.keep_secret(settings.load({}, environ).secrets)
+    masking.keep_secret(settings.load({}, environ).secrets)
     assert (
-        text.redact("rain in training: ann sent p@ssw to a1b2c3d4e5f6g7")
+        masking.redact("rain in training: ann sent p@ssw to a1b2c3d4e5f6g7")
         == "*** in training: ann sent *** to ***"
     )
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from ddpwatch import text
+from ddpwatch import masking, text
 from ddpwatch.model import Event, EventName, GpuSample, RankSample
 from ddpwatch.probe.protocol import VERSION
 from ddpwatch.probe.torch_api import NEWEST_TESTED
@@ -71,7 +71,7 @@ def _torch_limit(ranks: Sequence[RankSample], torch: str) -> str | None:
     joined = [rank for rank in ranks if rank.world and rank.world.size > 1]
     untested = f"torch {torch} is newer than any that ddpwatch was tested on, and "
     if why := next((why for rank in joined for why in rank.unread), None):
-        return f"{untested * (release > NEWEST_TESTED)}{text.redact(why)}. So {_CONSEQUENCE}"
+        return f"{untested * (release > NEWEST_TESTED)}{masking.redact(why)}. So {_CONSEQUENCE}"
     unseen = (r.collectives is None and (r.steps or 0) >= STEPS_TO_COMMUNICATE for r in joined)
     if release > NEWEST_TESTED and any(unseen):
         return (

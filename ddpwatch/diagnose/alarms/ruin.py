@@ -21,7 +21,6 @@ from ddpwatch.model import (
 )
 
 MAX_SERIES = 4096
-ALARMS = (EventName.REPLICAS_DIVERGED, EventName.WEIGHTS_NOT_FINITE, EventName.STEPS_SKIPPED)
 
 
 def share(reports: Mapping[int, WeightReport]) -> tuple[SharedReport, ...]:

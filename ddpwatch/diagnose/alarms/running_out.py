@@ -1,6 +1,6 @@
 """The words of `memory_running_out` and `disk_running_out`."""
 
-from ddpwatch import text
+from ddpwatch import masking, text
 from ddpwatch.diagnose.alarms.growth import SteadyGrowth
 from ddpwatch.diagnose.alarms.next_checkpoint import Shortage
 from ddpwatch.model import AlarmEvent, EventName
@@ -43,7 +43,7 @@ def memory(growth: SteadyGrowth, capacity: Capacity, *, shared: bool, workers: b
 
 
 def disk(growth: SteadyGrowth, capacity: Capacity) -> AlarmEvent:
-    path = text.redact(capacity.name)
+    path = masking.redact(capacity.name)
     message = (
         f"the file system of {_path(path)} will be full in about {text.duration(growth.left_s)}:"
         f" its use {_story(growth, capacity)}. Free some room there, or have the job write less"
@@ -53,7 +53,7 @@ def disk(growth: SteadyGrowth, capacity: Capacity) -> AlarmEvent:
 
 
 def checkpoint(shortage: Shortage, capacity: Capacity) -> AlarmEvent:
-    path = text.redact(shortage.path)
+    path = masking.redact(shortage.path)
     fix = (
         "It is written beside the old one, and then renamed. Free some room there"
         if shortage.replaces

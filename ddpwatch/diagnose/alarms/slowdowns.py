@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from statistics import quantiles
 
-from ddpwatch import text
+from ddpwatch import masking, text
 from ddpwatch.diagnose import gpu_health
 from ddpwatch.diagnose.alarms import slow_lines
 from ddpwatch.diagnose.alarms.step_times import SLOWER, SlowRun, StepTimes, step_time
@@ -112,7 +112,7 @@ def event(slowdown: Slowdown) -> AlarmEvent:
     line, frame = slowdown.line, slowdown.line.frame
     times = f"from {_time(slowdown.before_s)} to {_time(slowdown.after_s)}"
     how = f"crept {times}" if slowdown.creeping else f"slowed {times}"
-    file = text.redact(frame.file) if frame else None
+    file = masking.redact(frame.file) if frame else None
     where = "No one line stands out"
     if frame and file:
         callee = "the DataLoader" if line.loader else line.inside

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from ddpwatch import text
+from ddpwatch import masking, text
 from ddpwatch.model import CheckpointUse, Event, EventName, WorkAtRisk
 
 CLOCK_SKEW_S = 2.0  # between this machine and a file server
@@ -99,7 +99,7 @@ class CheckpointHistory:
         if not work.progress:
             return None
         age_s = round(max(0.0, now - last.at), 3) if last else None
-        path = text.redact(last.path) if last else None
+        path = masking.redact(last.path) if last else None
         return WorkAtRisk(steps, round(work.time_of(steps), 3), path, age_s, rescuable)
 
     def resolve(
@@ -126,7 +126,7 @@ class CheckpointHistory:
         self.redone_s += before.time_of(steps)
         if own or restored:
             return None
-        path = text.redact(self._earlier[-1].path) if self._earlier else None
+        path = masking.redact(self._earlier[-1].path) if self._earlier else None
         again = f"{text.count(steps, 'step')} will be done again"
         if path:
             news = f"this attempt has not loaded {path}, which the last one saved: {again}"

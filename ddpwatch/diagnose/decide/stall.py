@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ddpwatch import text
+from ddpwatch import masking, text
 from ddpwatch.diagnose.decide import policy
 from ddpwatch.diagnose.decide.policy import Due
 from ddpwatch.diagnose.evidence import idle
@@ -115,4 +115,6 @@ class Stall:
             f" own timeout of {text.duration(verdict.timeout_s or 0)} will end the job; raise it"
             " with `timeout=` in init_process_group or new_group"
         )
-        return Event(EventName.TIMEOUT_NEAR, text.redact(message), {"timeout_s": verdict.timeout_s})
+        return Event(
+            EventName.TIMEOUT_NEAR, masking.redact(message), {"timeout_s": verdict.timeout_s}
+        )

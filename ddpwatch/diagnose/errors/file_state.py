@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ddpwatch import text
+from ddpwatch import masking, text
 from ddpwatch.diagnose.errors import host
 from ddpwatch.diagnose.errors.pattern import ErrorPattern
 from ddpwatch.model import Cause
@@ -19,7 +19,7 @@ def _size(count: int) -> str:
 
 
 def name(file: FailedFile) -> str:
-    path = text.printable(text.redact(file.path))
+    path = text.printable(masking.redact(file.path))
     return path if len(path) <= 200 else f"…{path[-199:]}"
 
 

@@ -4,7 +4,7 @@ import ast
 import warnings
 from collections.abc import Iterator
 
-from ddpwatch import text
+from ddpwatch import masking, text
 from ddpwatch.model import Block
 
 _LEAVES = (ast.Return, ast.Continue, ast.Break)
@@ -23,7 +23,9 @@ def _holds(node: ast.AST, line: int) -> bool:
 
 
 def _condition(node: ast.If, *, taken: bool) -> Block:
-    return Block(node.lineno, False, text.shorten(text.redact(ast.unparse(node.test)), 120), taken)
+    return Block(
+        node.lineno, False, text.shorten(masking.redact(ast.unparse(node.test)), 120), taken
+    )
 
 
 def _children(node: ast.AST) -> Iterator[tuple[str, list[ast.AST]]]:

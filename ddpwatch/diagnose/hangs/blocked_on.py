@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ddpwatch import text
+from ddpwatch import masking, text
 from ddpwatch.diagnose.evidence import children, phases
 from ddpwatch.diagnose.evidence.waits import Ranks
 from ddpwatch.diagnose.verdicts import headline
@@ -150,7 +150,7 @@ _MAX_DEPTH = 4
 
 
 def _shown(words: str) -> str:
-    return text.shorten(text.printable(text.redact(words).strip()), 160)
+    return text.shorten(text.printable(masking.redact(words).strip()), 160)
 
 
 def subject(awaited: Awaited) -> str:

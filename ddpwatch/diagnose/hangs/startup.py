@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import replace
 from typing import TypeVar
 
-from ddpwatch import text
+from ddpwatch import masking, text
 from ddpwatch.diagnose.evidence import work
 from ddpwatch.diagnose.evidence.waits import Ranks
 from ddpwatch.diagnose.verdicts import minority, ordered
@@ -43,13 +43,13 @@ def _sides(claims: Claims, key: Callable[[InitArgs], K]) -> dict[K, list[int]]:
 
 def _values(sides: Mapping[K, list[int]]) -> str:
     parts = [f"{value} on {text.name_ranks(side)}" for value, side in sides.items()]
-    return text.redact("; ".join(parts[:_MAX_VALUES])) + "; …" * (len(parts) > _MAX_VALUES)
+    return masking.redact("; ".join(parts[:_MAX_VALUES])) + "; …" * (len(parts) > _MAX_VALUES)
 
 
 def _place(claim: InitArgs) -> str:
     host = f"[{claim.host}]" if ":" in claim.host else claim.host
     port = f"{host}:{claim.port}" if host else f"port {claim.port}"
-    return text.printable(text.redact(claim.path or port))
+    return text.printable(masking.redact(claim.path or port))
 
 
 def _setting(claims: Claims, variable: str, part: str) -> str:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ddpwatch import text
+from ddpwatch import masking, text
 from ddpwatch.jobs.standby.process import RankLaunchSpec, Standby
 from ddpwatch.jobs.standby.rank import import_recorder
 from ddpwatch.model import Event, EventName
@@ -157,8 +157,8 @@ class Standbys:
             self._wanted = self._training = False
             self.close()
             for rank in self._ranks:
-                rank.refusal = text.redact(repr(error))
-            self._emit(unavailable(text.redact(repr(error))))
+                rank.refusal = masking.redact(repr(error))
+            self._emit(unavailable(masking.redact(repr(error))))
 
     def report_late(self) -> None:
         """Emit events for warm ranks that found the preload unusable when they imported torch."""

@@ -9,7 +9,7 @@ from typing import Any
 from torch.distributed.elastic.agent.server.api import RunResult, WorkerState
 from torch.distributed.elastic.multiprocessing.errors import ProcessFailure, get_error_handler
 
-from ddpwatch import text
+from ddpwatch import masking
 from ddpwatch.model import Verdict, Worker
 
 VARIABLE = "TORCHELASTIC_ERROR_FILE"
@@ -37,7 +37,7 @@ def failure(
     recorded = next((f for f in failures.values() if os.path.isfile(f.error_file)), None)
     if recorded is None:
         message = f"{verdict.tier}: {verdict.summary}" if verdict else f"exit code {code}"
-        record(JobFailed(text.redact(message)))
+        record(JobFailed(masking.redact(message)))
     elif os.environ.get(VARIABLE):  # the script's own, written by @record
         with contextlib.suppress(OSError, ValueError):
             get_error_handler().dump_error_file(recorded.error_file, recorded.exitcode)

@@ -9,12 +9,13 @@ import os
 import re
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 from ddpwatch import text
 from ddpwatch.observe.processes.procfs import LOCAL, read_whole
+from ddpwatch.probe.system import cgroups
 
 ESTABLISHED, CONNECTING, LISTENING = 1, 2, 10
-_ESCAPE = re.compile(r"\\([0-7]{3})")
 _HELD_LOCK = re.compile(r"^\d+: +\w+ +\w+ +\w+ +(\d+) ", re.M)
 
 
@@ -32,24 +33,13 @@ def link(pid: int, name: str) -> str:
     return ""
 
 
-def find_mount(mountinfo: str, path: str) -> str:
-    """The mount that holds the path, as `/data (nfs4, server:/export)`."""
-    best, found = -1, ""
-    for line in mountinfo.split("\n"):
-        own, _, filesystem = (part.split(" ") for part in line.partition(" - "))
-        if len(own) < 5 or len(filesystem) < 2:
-            continue
-        point, kind, source = (
-            _ESCAPE.sub(lambda m: chr(int(m[1], 8)), word) for word in (own[4], *filesystem[:2])
-        )
-        # Of two mounts at one place, the later hides the earlier.
-        if f"{path}/".startswith(point.rstrip("/") + "/") and len(point) >= best:
-            best, found = len(point), f"{point} ({kind}, {source})"
-    return found
-
-
-def mount(pid: int, path: str) -> str:
-    return find_mount(read_whole(f"{pid}/mountinfo"), path)
+def mount(pid: int, path: str, proc: Path = cgroups.PROC) -> str:
+    """Names the mount that holds the path, as `/data (nfs4, server:/export)`."""
+    # Of two mounts at one place, the later hides the earlier.
+    mounts = reversed(cgroups.mounts(pid, proc))
+    above = (each for each in mounts if f"{path}/".startswith(each.point.rstrip("/") + "/"))
+    found = max(above, key=lambda each: len(each.point), default=None)
+    return text.unicode(f"{found.point} ({found.kind}, {found.source})") if found else ""
 
 
 def _endpoint(word: str) -> tuple[str, int]:

@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any, Callable, NoReturn
 
 from .. import frames
+from ..protocol import Report
 from ..stacks import exceptions, source
 from ..system import limits
 
@@ -47,7 +48,7 @@ def _out_of_descriptors() -> bool:
     return False
 
 
-def _fatal(error: BaseException, handled: object) -> dict[str, Any]:
+def _fatal(error: BaseException, handled: object) -> Report:
     places = exceptions.raised_in(error)
     return {
         "failure": exceptions.failure(error, True, handled),
@@ -60,7 +61,7 @@ class Ending:
     """Keeps what sys.exit and an uncaught exception say, for the reports made at exit."""
 
     def __init__(self) -> None:
-        self._facts: dict[str, Any] = {}
+        self._facts: Report = {}
         self._progress = 0
         self._uncaught = False
         self.handled: object = None  # marks the exception being handled at the last progress
@@ -84,7 +85,7 @@ class Ending:
     def failed(self) -> bool:
         return hasattr(sys, "last_value") or bool(self._facts.get("exit_code"))
 
-    def describe(self, progress: int) -> dict[str, Any]:
+    def describe(self, progress: int) -> Report:
         error = getattr(sys, "last_value", None)
         if isinstance(error, BaseException) and not self._uncaught:
             # Debuggers set last_value too; an uncaught exception reached the outermost frame.
@@ -94,6 +95,7 @@ class Ending:
                 # The script is dead, but its frames keep its files open, and a report needs one.
                 if _out_of_descriptors():
                     limits.allow_more_files()
-                self._facts = {"exit_code": 1, **_fatal(error, self.handled)}
+                self._facts = _fatal(error, self.handled)
+                self._facts["exit_code"] = 1
         # If training went on after sys.exit, the script caught the SystemExit.
         return self._facts if self._uncaught or progress == self._progress else {}

@@ -5,25 +5,32 @@ from __future__ import annotations
 import collections
 import contextlib
 import os
-from typing import TYPE_CHECKING, Any, Iterator
+from typing import Any, Callable, Iterator, NamedTuple
 
 from .. import frames
+from ..hooks.checkpoints import CheckpointLog
+from ..process import ProbedProcess
 from . import signals
 from .state.models import torch
 from .storage.finder import Places
 
-if TYPE_CHECKING:
-    from ..probe import Probe
+
+class ProbeCalls(NamedTuple):
+    pause: Callable[[int], None]
+    report_now: Callable[[], None]
+    heartbeat: Callable[[], None]
 
 
 class Host:
     """One for each process. The probe's thread sets `asked` and `keep`, from the request."""
 
-    def __init__(self, probe: Probe, folder: str) -> None:
-        self._probe = probe
-        self.settings = settings = probe.mailbox.request().get("rescue", {})
+    def __init__(
+        self, probed: ProbedProcess, checkpoints: CheckpointLog, calls: ProbeCalls
+    ) -> None:
+        self._probed, self._checkpoints, folder = probed, checkpoints, probed.folder
+        self.settings = settings = probed.mailbox.request().get("rescue", {})
         # The launcher empties the reports' folder for each attempt, but a sidecar does not.
-        is_shared, parent = probe.mailbox.has_sidecar, os.path.dirname(folder)
+        is_shared, parent = probed.mailbox.has_sidecar, os.path.dirname(folder)
         self.places = Places(
             os.path.join(folder, "snapshots") if is_shared else os.path.join(parent, "snapshots"),
             settings.get("dir") or f"{folder}/rescue",
@@ -32,7 +39,7 @@ class Host:
             "-".join(os.environ.get(name, "0") for name in _ATTEMPT),
             bool(settings.get("keeps_variables")),
         )
-        self.process = probe.mailbox.full_name
+        self.process = probed.mailbox.full_name
         self.every_s: float = settings.get("every_s") or float("inf")
         # The watchdog counts its requests for a snapshot now, and for the next to go to disk.
         self.asked = self.answered = settings.get("ask", 0)
@@ -42,8 +49,8 @@ class Host:
         self.has_failed = False
         self.devices: set[Any] = set()
         self._holder: object = None
-        self.pause, self.report_now, self.unsound = probe.pause, probe.report_now, probe.unsound
-        self.heartbeat = probe.heartbeat
+        self.pause, self.report_now, self.heartbeat = calls
+        self.unsound = probed.unsound
 
     def note(self, kind: str, path: str, step: int | None, reason: str = "") -> None:
         outcome = {"kind": kind, "step": step, "path": frames.text(path, 1000)}
@@ -55,7 +62,7 @@ class Host:
             self.report_now()
 
     def _current(self) -> dict[str, Any]:
-        return dict(self._probe.mailbox.request().get("rescue", {}))
+        return dict(self._probed.mailbox.request().get("rescue", {}))
 
     def awaits_signal(self) -> bool:
         """Whether the watchdog has asked for a snapshot because it is about to pass a signal on."""
@@ -68,30 +75,30 @@ class Host:
     @contextlib.contextmanager
     def unnoticed(self) -> Iterator[None]:
         """What a trainer writes for us must not pass for the script's own checkpoint."""
-        self._probe.checkpoints.is_ours = True
+        self._checkpoints.is_ours = True
         try:
             yield
         finally:
-            self._probe.checkpoints.is_ours = False
+            self._checkpoints.is_ours = False
 
     def progress(self) -> int:
-        return self._probe.steps + self._probe.heartbeats
+        return self._probed.progress.total
 
     def saved_paths(self) -> list[str]:
-        return [save["path"] for save in list(self._probe.checkpoints.saves)]
+        return [save["path"] for save in list(self._checkpoints.saves)]
 
     @property
     def captures_graph(self) -> bool:
-        return self._probe.captures_graph
+        return self._probed.graphs.capturing
 
     @property
     def has_compiled_steps(self) -> bool:
-        return self._probe.has_compiled_steps
+        return self._probed.progress.has_compiled_steps
 
     @property
     def has_unseen_updates(self) -> bool:
         """Whether the optimizer's step may be compiled or in a CUDA graph, where no hook runs."""
-        return self._probe.has_compiled_steps or self._probe.has_replayed_graphs
+        return self._probed.progress.has_compiled_steps or self._probed.graphs.has_replayed
 
     def await_device(self) -> None:
         for device in self.devices:

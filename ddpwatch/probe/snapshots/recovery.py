@@ -22,7 +22,6 @@ from .state.training import Trainables
 from .storage.parts import RescueError
 
 if TYPE_CHECKING:
-    from ..probe import Probe
     from ..trainers.ledger import Ledger
 
 T = TypeVar("T")
@@ -31,8 +30,8 @@ T = TypeVar("T")
 class Recovery:
     """Its hooks run on the training thread and never raise. `poll` runs on the probe's thread."""
 
-    def __init__(self, probe: Probe, folder: str) -> None:
-        self.host = Host(probe, folder)
+    def __init__(self, host: Host) -> None:
+        self.host = host
         self._current: Nest | Inferred | Ledger | None = None
         self._calls: collections.Counter[object] = collections.Counter()
         self._is_named = False  # the script has called `resumable` or `resume`, or has a trainer

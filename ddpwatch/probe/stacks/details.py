@@ -5,10 +5,11 @@ from __future__ import annotations
 import signal
 import threading
 from types import FrameType
-from typing import Any, Iterator
+from typing import Iterator
 
 from .. import frames, torch_api
 from ..hooks import origins
+from ..protocol import Report
 from ..recorder.reader import Recorder, spans
 from . import init_args, source
 
@@ -18,7 +19,7 @@ DEFAULT_TIMEOUT_S = 600  # torch's shortest default; a script that sets less may
 
 def threads(
     current: dict[int, FrameType], training: int, recorder: Recorder, still_s: float, idle: str
-) -> dict[str, Any]:
+) -> Report:
     known, idents = frames.python_threads(), frames.distinct(current, training)
     timeouts = [group.timeout_s for group in recorder.known.by_name.values() if group.timeout_s]
     short_timeout = min(timeouts, default=DEFAULT_TIMEOUT_S) < DEFAULT_TIMEOUT_S
@@ -50,9 +51,9 @@ def threads(
     }
 
 
-def wait(stack: list[FrameType], still_s: float) -> dict[str, Any]:
+def wait(stack: list[FrameType], still_s: float) -> Report:
     """What the training thread, whose frames are `stack`, is blocked in."""
-    found: dict[str, Any] = {"alarm": signal.getitimer(signal.ITIMER_REAL)[0] > 0}
+    found: Report = {"alarm": signal.getitimer(signal.ITIMER_REAL)[0] > 0}
     if still_s <= MIN_STILL_S or not torch_api.imported():
         return found
     if call := torch_api.blocking_call(stack):
@@ -62,7 +63,8 @@ def wait(stack: list[FrameType], still_s: float) -> dict[str, Any]:
     if (whole := torch_api.destroys_world(stack)) is not None:
         found["has_more_to_do"] = not whole or source.has_more_to_do(stack)
     places = ((frame, frame.f_lineno) for frame in _down_to_main(stack))
-    return {**found, "in_loop": source.in_loop(places)}
+    found["in_loop"] = source.in_loop(places)
+    return found
 
 
 def _down_to_main(stack: list[FrameType]) -> Iterator[FrameType]:

@@ -33,7 +33,6 @@ _SERVER_PACKAGE = re.compile(
 # Functions of those packages that return only when the server stops.
 _SERVES = ("run", "serve", "serve_forever", "wait_for_termination", "block_thread")
 _RUNS_HANDLERS = ("/socketserver.py", "/concurrent/futures/thread.py", "/_backends/_asyncio.py")
-_NAMES_REQUESTS = re.compile(r"request|rpc|inbox|(\b|_)reqs?(\b|_)", re.I)
 _SLEEPS = re.compile(r"\bsleep\(|\bsignal\.pause\(")
 
 
@@ -156,8 +155,6 @@ def _serves(stack: list[FrameType]) -> bool:
     kind, found = _kind(stack)
     if kind == "accept":
         return source.recurs(stack)
-    if kind in ("queue", "pipe") and _NAMES_REQUESTS.search(_line(stack)) and source.recurs(stack):
-        return True
     if _in_zmq(stack[0]) and any(
         "bind" in f.f_code.co_names for f in filter(source.is_scripts, stack)
     ):

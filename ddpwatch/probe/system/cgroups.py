@@ -16,6 +16,7 @@ class Mount(NamedTuple):
     root: str
     point: str
     kind: str
+    source: str
     options: list[str]
 
 
@@ -36,9 +37,11 @@ def number(counters: str, name: str) -> int:
 
 def mounts(pid: int, proc: Path = PROC) -> list[Mount]:
     found = []
-    for line in read(proc / f"{pid}/mountinfo").splitlines():
-        words = [re.sub(r"\\(\d{3})", lambda m: chr(int(m[1], 8)), w) for w in line.split(" ")]
-        found.append(Mount(words[2], words[3], words[4], words[-3], words[-1].split(",")))
+    for line in read(proc / f"{pid}/mountinfo").split("\n"):
+        words = [re.sub(r"\\([0-7]{3})", lambda m: chr(int(m[1], 8)), w) for w in line.split(" ")]
+        if len(words) >= 10:
+            kind, source, options = words[-3:]
+            found.append(Mount(words[2], words[3], words[4], kind, source, options.split(",")))
     return found
 
 

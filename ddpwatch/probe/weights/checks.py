@@ -6,18 +6,16 @@ import collections
 import contextlib
 import weakref
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .. import frames
 from ..hooks.wrapping import note_calls
+from ..process import ProbedProcess
 from ..protocol import WeightsRequest
 from . import reading
 from .replicas import Wrappers
 from .scaler import SkipCounter
 from .tracker import Tracker
-
-if TYPE_CHECKING:
-    from ..probe import Probe
 
 MAX_OPTIMIZERS = 8
 REPORTED_S = 5.0  # for how long a fingerprint is repeated in heartbeats
@@ -26,14 +24,14 @@ REPORTED_S = 5.0  # for how long a fingerprint is repeated in heartbeats
 class WeightChecks:
     """The hooks run on the script's threads and never raise: after an error, the checks stop."""
 
-    def __init__(self, probe: Probe) -> None:
-        self._probe, self.wrappers = probe, Wrappers()
-        self.reset()
+    def __init__(self) -> None:
+        self.wrappers = Wrappers()
 
-    def reset(self) -> None:
-        self._on = self._cuda = False
+    def begin(self, process: ProbedProcess) -> None:
+        """Starts afresh, as a forked child must."""
+        self._process = process
+        self._on = self._cuda = self._has_failed = False
         self.interval_s = 1.0
-        self.error: str | None = None
         self._trackers: dict[int, Tracker] = {}  # by the id of a live optimizer
         self._retired: collections.deque[Tracker] = collections.deque(maxlen=MAX_OPTIMIZERS)
         self._scalers: weakref.WeakKeyDictionary[Any, SkipCounter] = weakref.WeakKeyDictionary()
@@ -41,7 +39,7 @@ class WeightChecks:
         self._skipped = 0
 
     def configure(self, settings: WeightsRequest | None) -> None:
-        self._on = settings is not None and self.error is None
+        self._on = settings is not None and not self._has_failed
         if settings:
             self._cuda, self.interval_s = bool(settings["cuda"]), float(settings["interval_s"])
 
@@ -52,11 +50,11 @@ class WeightChecks:
     # For trackers and counters
 
     def may_read(self, tensor: Any) -> bool:
-        is_hidden = not (self._probe.captures_graph or reading.is_observed())
+        is_hidden = not (self._process.graphs.capturing or reading.is_observed())
         return is_hidden and reading.is_allowed(tensor, self._cuda)
 
     def replicas_differ(self) -> bool:
-        return self._probe.unsound() is not None
+        return self._process.unsound() is not None
 
     def next_ordinal(self, signature: int) -> int:
         """Tells apart the trials of one model that a process trains one after another."""
@@ -102,7 +100,8 @@ class WeightChecks:
 
     def _give_up(self, error: Exception) -> None:
         self._on, self._trackers = False, {}
-        self.error = frames.text(f"the weights are no longer checked: {error!r}")
+        self._has_failed = True
+        self._process.error = frames.text(f"the weights are no longer checked: {error!r}")
 
     def at_exit(self) -> None:
         for tracker in list(self._trackers.values()):

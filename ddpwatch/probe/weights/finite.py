@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import math
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Sequence
+from typing import Any, Sequence
 
-if TYPE_CHECKING:
-    from .tracker import Window
+from .reading import Window
 
 MAX_REMEMBERED = 20_000
 # A script may notice it too, and go back to a checkpoint.

@@ -5,10 +5,20 @@ from __future__ import annotations
 import collections
 import contextlib
 import sys
-from typing import Any, Iterator, Sequence
+from typing import Any, Iterator, NamedTuple, Sequence
 
 _DTYPES = ("torch.float32", "torch.bfloat16", "torch.float16", "torch.float64")
 _GPUS = ("cuda", "xpu")  # a read on a lazy device, such as XLA, would cut its graph
+
+
+class Window(NamedTuple):
+    """A run of one parameter's elements."""
+
+    parameter: int  # its index in the optimizer
+    start: int
+    length: int
+    dtype: str
+    trained: bool
 
 
 def local(parameter: Any) -> Any:

@@ -10,30 +10,31 @@ import math
 import weakref
 import zlib
 from time import monotonic
-from typing import TYPE_CHECKING, Any, NamedTuple, Sequence
+from typing import Any, Protocol, Sequence
 
 from .. import torch_api
 from . import names, reading
 from .finite import FiniteRecord
-from .replicas import Replicas
+from .reading import Window
+from .replicas import Replicas, Wrappers
 from .rewrites import RewriteWatch
-
-if TYPE_CHECKING:
-    from .checks import WeightChecks
 
 MAX_TENSORS, MAX_ELEMENTS = 64, 4096  # in one check
 KEPT_FINGERPRINTS = 8
 EARLY_CHECKS = 8  # each time that the number of steps doubles, so that a brief job is checked too
 
 
-class Window(NamedTuple):
-    """A run of one parameter's elements."""
+class TrackerOwner(Protocol):
+    """What all trackers of a process share."""
 
-    parameter: int  # its index in the optimizer
-    start: int
-    length: int
-    dtype: str
-    trained: bool
+    wrappers: Wrappers
+    interval_s: float
+
+    def may_read(self, tensor: Any) -> bool: ...
+
+    def replicas_differ(self) -> bool: ...
+
+    def next_ordinal(self, signature: int) -> int: ...
 
 
 def parameters_of(optimizer: Any) -> list[Any]:
@@ -57,17 +58,18 @@ def window_start(step: int, elements: int, length: int) -> int:
 
 
 class Tracker:
-    """Used on the thread that steps the optimizer, but for `keep_pace` and the results.
+    """The thread that steps the optimizer writes all of its state, except for `_sooner`.
 
     It keeps no reference to a parameter, since even a weak one makes torch refuse to swap it.
     """
 
-    def __init__(self, checks: WeightChecks, optimizer: Any) -> None:
+    def __init__(self, checks: TrackerOwner, optimizer: Any) -> None:
         self._checks, self.optimizer = checks, weakref.ref(optimizer)
         self.steps = 0
         self._earlier_steps = max(0, torch_api.steps_of(optimizer) - 1)  # before a checkpoint
         self._in_step = True
         self._due, self._checked = 1, (0, monotonic())
+        self._sooner = self._checked, math.inf  # after that check, the next is due at this step
         self._layout: tuple[int, int] | None = None
         self._replicas: Replicas | None = None
         self._origin = ""
@@ -88,7 +90,8 @@ class Tracker:
         self._in_step = True
         if self._rewrites and (tensor := self._watched_tensor(optimizer)) is not None:
             self._rewrites.before_step(tensor, self.steps - self._counted_from)
-        if self.steps >= self._due:
+        after, sooner = self._sooner
+        if self.steps >= self._due or (self.steps >= sooner and after is self._checked):
             self.check(optimizer)
 
     def after_step(self, optimizer: Any) -> None:
@@ -138,8 +141,9 @@ class Tracker:
 
     def keep_pace(self) -> None:
         """On the probe's thread: brings the next check forward if the steps have slowed down."""
-        if monotonic() - self._checked[1] > 4 * self._checks.interval_s:
-            self._due = min(self._due, self._next_due())
+        checked, (after, sooner) = self._checked, self._sooner
+        if monotonic() - checked[1] > 4 * self._checks.interval_s:
+            self._sooner = checked, min(self._next_due(), sooner if after is checked else math.inf)
 
     def _next_due(self) -> int:
         """A multiple of a power of two, so that ranks whose pace differs still meet."""

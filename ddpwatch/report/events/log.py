@@ -15,7 +15,7 @@ import structlog
 from structlog.processors import JSONRenderer, TimeStamper
 from structlog.typing import EventDict
 
-from ddpwatch import text, urls
+from ddpwatch import masking, text, urls
 from ddpwatch.model import AlarmEvent, Event, EventName, RunIdentity, VerdictEvent
 from ddpwatch.report import console
 from ddpwatch.report.events import collectors
@@ -36,7 +36,7 @@ Listener = Callable[[Event, str], None]  # is given each event and its timestamp
 
 def _mask(_logger: object, _method: str, record: EventDict) -> EventDict:
     return {
-        name: text.conceal(value) if isinstance(value, str) and name not in _UNMASKED else value
+        name: masking.conceal(value) if isinstance(value, str) and name not in _UNMASKED else value
         for name, value in record.items()
     }
 
@@ -83,7 +83,7 @@ class EventLog:
     """Any thread may call `emit`, which never blocks on I/O. All sinks get events in one order."""
 
     def __init__(self, folder: Path, identity: RunIdentity, settings: Settings) -> None:
-        text.keep_secret(settings.secrets | text.secrets_in(os.environ))
+        masking.keep_secret(settings.secrets | masking.secrets_in(os.environ))
         log_format = settings.log_format
         self.identity = identity
         self.shares_stderr = True  # with the ranks
@@ -131,14 +131,14 @@ class EventLog:
             if isinstance(event, AlarmEvent):
                 lines = lines or console.alarm_lines(event.name, event.message)
             body = "\n".join(lines or [text.printable(event.message)])
-            yield f"{start}ddpwatch: {text.conceal(body)}\n"
+            yield f"{start}ddpwatch: {masking.conceal(body)}\n"
 
     def own_error(self, what: str, error: Exception) -> None:
         """Logs an error in ddpwatch itself, once for each exception type and line that raises."""
         raised = [(f.f_code.co_filename, n) for f, n in traceback.walk_tb(error.__traceback__)]
         if self._own_errors < MAX_OWN_ERRORS and self._is_first(f"{type(error)} {raised[-1:]}"):
             self._own_errors += 1
-            self.emit(Event(EventName.WATCHDOG_ERROR, text.redact(f"{what}: {error!r}")))
+            self.emit(Event(EventName.WATCHDOG_ERROR, masking.redact(f"{what}: {error!r}")))
 
     def once(self, event: Event) -> None:
         """Emits the event, unless `once` has already emitted one of the same name."""

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
-from ddpwatch import text
+from ddpwatch import masking
 from ddpwatch.background import TaskQueue
 from ddpwatch.model import AlarmEvent, Event, EventName, Incident, KeptEvent
 from ddpwatch.report.events.log import EventLog
@@ -91,7 +91,7 @@ class _HookQueue:
         try:
             failure = task()
         except Exception as error:
-            failure = text.redact(repr(error))
+            failure = masking.redact(repr(error))
         if failure and not self._abandoned:
             self._failed(subject, failure)
         self._running = None

@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from ddpwatch import text
+from ddpwatch import masking, text
 from ddpwatch.model import HELPER_ENVIRONMENT, Incident, UsageError
 
 _RUNNER = Path(__file__).with_name("hook_runner.py")
@@ -33,7 +33,7 @@ class HookCommand:
         program = os.path.expanduser(program)
         if not shutil.which(program):
             raise UsageError(
-                f"--on-incident: {text.redact_command([program])[0]!r} is not a program that can"
+                f"--on-incident: {masking.redact_command([program])[0]!r} is not a program that can"
                 " be run; give its path, or put `python` or `sh` before a script"
             )
         self._runner = subprocess.Popen(
@@ -58,7 +58,7 @@ class HookCommand:
         if code == 0:
             return None
         ending = f"exit code {code}" if code > 0 else f"signal {-code}"
-        detail = text.shorten(text.redact(text.last_line(output)), 300)
+        detail = text.shorten(masking.redact(text.last_line(output)), 300)
         return f"{ending}: {detail}" if detail else ending
 
     def close(self) -> None:

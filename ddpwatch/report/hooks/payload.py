@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ddpwatch import text
+from ddpwatch import masking, text
 from ddpwatch.report import console
 from ddpwatch.report.hooks.notices import Notice, Sequel
 from ddpwatch.report.status import history, summary
@@ -40,7 +40,7 @@ def _news(notice: Notice, status: RunStatus) -> str:
 def _details(notice: Notice, status: RunStatus) -> Iterator[str]:
     if incident := notice.incident:
         lines = console.incident_lines(incident, f"{incident.node}:{notice.folder}/")
-        yield from (text.shorten(text.conceal(line), 400) for line in lines)
+        yield from (text.shorten(masking.conceal(line), 400) for line in lines)
     elif notice.alarm:
         yield from console.alarm_lines(notice.alarm.name, notice.alarm.message)
     elif status.last_verdict:

@@ -7,7 +7,7 @@ import re
 import stat
 import textwrap
 
-from ddpwatch import text
+from ddpwatch import masking, text
 from ddpwatch.background import call_with_deadline
 from ddpwatch.model import Excerpt, Frame, Verdict, Where
 from ddpwatch.report.console import MAX_SITES
@@ -38,11 +38,11 @@ def _source(file: str) -> list[str]:
 
 
 def _masked(line: str, before: str) -> str:
-    line = text.redact(line[:1000])
+    line = masking.redact(line[:1000])
     continued = before.rstrip().endswith(("(", "=", "\\")) and _HINT.search(before)
     if continued or _HINT.search(line):
-        line = _STRING.sub(rf"\1{text.MASK}\1", line)
-    return _OPAQUE.sub(text.MASK, line)
+        line = _STRING.sub(rf"\1{masking.MASK}\1", line)
+    return _OPAQUE.sub(masking.MASK, line)
 
 
 def source_of(place: Where | Frame, pid: int | None) -> list[str]:
@@ -54,7 +54,10 @@ def source_of(place: Where | Frame, pid: int | None) -> list[str]:
         with contextlib.suppress(OSError, ValueError, SyntaxError, LookupError):
             source = _source(root + place.file)
             # A file that was edited since, or another node's of the same name, would mislead.
-            if place.line > 0 and text.redact(source[place.line - 1].strip()[:300]) == place.code:
+            if (
+                place.line > 0
+                and masking.redact(source[place.line - 1].strip()[:300]) == place.code
+            ):
                 return source
     return []
 

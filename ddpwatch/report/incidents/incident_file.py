@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from ddpwatch import text
+from ddpwatch import masking, text
 from ddpwatch.model import (
     SCHEMA,
     Awaited,
@@ -30,30 +30,31 @@ _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 
 
 def _frames(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
-    return tuple(replace(f, code=f.code and text.redact(f.code)) for f in frames)
+    return tuple(replace(f, code=f.code and masking.redact(f.code)) for f in frames)
 
 
 def _threads(threads: tuple[Thread, ...]) -> tuple[Thread, ...]:
     return tuple(
-        replace(t, frames=_frames(t.frames), call=t.call and text.redact(t.call)) for t in threads
+        replace(t, frames=_frames(t.frames), call=t.call and masking.redact(t.call))
+        for t in threads
     )
 
 
 def _failure(failure: Failure) -> Failure:
     return replace(
         failure,
-        message=text.redact(failure.message),
+        message=masking.redact(failure.message),
         frames=_frames(failure.frames),
-        causes=tuple(map(text.redact, failure.causes)),
-        file=failure.file and replace(failure.file, path=text.redact(failure.file.path)),
+        causes=tuple(map(masking.redact, failure.causes)),
+        file=failure.file and replace(failure.file, path=masking.redact(failure.file.path)),
     )
 
 
 def _awaited(awaited: Awaited | None) -> Awaited | None:
     return awaited and replace(
         awaited,
-        name=text.redact(awaited.name),
-        mount=text.redact(awaited.mount),
+        name=masking.redact(awaited.name),
+        mount=masking.redact(awaited.mount),
         dead_thread=(dead := awaited.dead_thread) and replace(dead, failure=_failure(dead.failure)),
     )
 
@@ -69,13 +70,15 @@ def scrub(rank: RankSample) -> RankSample:
             for child in rank.children
         ),
         awaited=_awaited(rank.awaited),
-        init=init and replace(init, host=text.redact(init.host), path=text.redact(init.path)),
+        init=init and replace(init, host=masking.redact(init.host), path=masking.redact(init.path)),
         failure=rank.failure and _failure(rank.failure),
     )
 
 
 def scrub_environment(variables: Mapping[str, str]) -> dict[str, str]:
-    masked = text.redact_command([f"{name}={value}" for name, value in sorted(variables.items())])
+    masked = masking.redact_command(
+        [f"{name}={value}" for name, value in sorted(variables.items())]
+    )
     return dict(entry.partition("=")[::2] for entry in masked)
 
 
@@ -116,7 +119,9 @@ def read(path: Path) -> bytes:
         data = file.read(status.st_size)
     if not data:
         raise ValueError("it is empty; copy it again")
-    data = data.decode(json.detect_encoding(data), "replace").encode()
+    if b"\0" in data[:4]:
+        raise ValueError("it is not UTF-8 text; copy the original again, or save this as UTF-8")
+    data = data.decode("utf-8-sig", "replace").encode()
     try:
         if _SURROGATE.search(data):  # how other programs save bytes that were not UTF-8
             data = to_json(json.loads(data))

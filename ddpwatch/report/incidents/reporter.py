@@ -5,7 +5,7 @@ from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
 
-from ddpwatch import text
+from ddpwatch import masking, text
 from ddpwatch.model import (
     SCHEMA,
     Action,
@@ -38,7 +38,7 @@ class Reporter:
         on_saved: Callable[[Path, Incident], None],
     ) -> None:
         self._run, self._events = run, events
-        self._command = text.redact_command(command)
+        self._command = masking.redact_command(command)
         self._saver = Saver(run.path, events, on_saved)
         self._number = 0
         self._incident: Incident | None = None

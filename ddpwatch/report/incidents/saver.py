@@ -9,7 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from pathlib import Path
 
-from ddpwatch import text
+from ddpwatch import masking, text
 from ddpwatch.background import TaskQueue
 from ddpwatch.model import HELPER_ENVIRONMENT, Action, Incident
 from ddpwatch.report.events.log import EventLog
@@ -26,7 +26,7 @@ _DRAW = "import sys; sys.path[:] = sys.argv[2:]; from ddpwatch.page import main;
 
 
 def _reason(error: BaseException) -> str:
-    return (isinstance(error, OSError) and error.strerror) or text.redact(repr(error))
+    return (isinstance(error, OSError) and error.strerror) or masking.redact(repr(error))
 
 
 class Saver:
@@ -116,4 +116,4 @@ class Saver:
                 break
         with contextlib.suppress(OSError):
             (folder / incident_file.PAGE).unlink()  # an older page would be out of date
-        raise subprocess.SubprocessError(text.redact(text.last_line(stderr)) or "killed")
+        raise subprocess.SubprocessError(masking.redact(text.last_line(stderr)) or "killed")

@@ -4,10 +4,9 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ddpwatch.model import EventName, Tier, decode
+from ddpwatch.model import JOB_ALARMS, EventName, Tier, decode
 from ddpwatch.report.status import history
 from ddpwatch.report.status.schema import (
-    ALARMS,
     STATUS_SCHEMA,
     AlarmStatus,
     AttemptStatus,
@@ -74,7 +73,7 @@ def status_of(data: bytes) -> RunStatus | None:
         alarms=tuple(
             AlarmStatus(e.timestamp, e.level, e.event, e.message)
             for e in latest.values()
-            if e.event in ALARMS
+            if e.event in JOB_ALARMS
         ),
         last_verdict=verdict,
     )

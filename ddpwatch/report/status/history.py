@@ -4,7 +4,7 @@ from collections import Counter, deque
 from dataclasses import replace
 from typing import Any
 
-from ddpwatch import text
+from ddpwatch import masking, text
 from ddpwatch.model import (
     Action,
     AlarmEvent,
@@ -84,7 +84,7 @@ class RunHistory:
 
     def record(self, now: float, event: Event, timestamp: str, attempt: int) -> None:
         self._counts[event.name] += 1
-        name, message = event.name, text.redact(text.unicode(event.message))
+        name, message = event.name, masking.redact(text.unicode(event.message))
         self.events.append(RecentEvent(timestamp, event.level, name, text.shorten(message, 500)))
         match event:
             case VerdictEvent():

@@ -7,18 +7,12 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from ddpwatch import __version__
-from ddpwatch.model import EventName, State, Tier
-from ddpwatch.report.status.schema import ALARMS, GpuStatus, RankStatus, RunState, RunStatus
+from ddpwatch.model import GPU_ALARMS, JOB_ALARMS, State, Tier
+from ddpwatch.report.status.schema import GpuStatus, RankStatus, RunState, RunStatus
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 MAX_READING_AGE_S = 30.0  # no tick runs between attempts, and old readings would seem new
 MAX_CULPRITS = 64
-GPU_ALARMS = (
-    EventName.GPU_HOT,
-    EventName.GPU_THROTTLING,
-    EventName.GPU_FAULT,
-    EventName.GPU_UNRESPONSIVE,
-)
 
 Series = tuple[Mapping[str, object], float | None]
 
@@ -69,7 +63,7 @@ def _run(status: RunStatus, healthy: bool) -> Iterator[Metric]:
     ):
         yield _family(name, meaning, [({}, value)])
     # Each starts at 0, since Prometheus sees no increase in a series that starts at 1.
-    counts = dict.fromkeys(map(str, ALARMS), 0) | {a.event: a.count for a in status.alarms}
+    counts = dict.fromkeys(map(str, JOB_ALARMS), 0) | {a.event: a.count for a in status.alarms}
     alarms = [({"alarm": name}, count) for name, count in counts.items()]
     yield _family("alarms_total", "Alarms about a job that goes on, by event.", alarms)
     culprits: list[Series] = []

@@ -5,19 +5,11 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from ddpwatch import text
-from ddpwatch.model import EventName, StrEnum, Verdict, WorkAtRisk
+from ddpwatch import masking, text
+from ddpwatch.model import StrEnum, Verdict, WorkAtRisk
 from ddpwatch.report.job_label import JobLabel
 
 STATUS_SCHEMA = 1
-ALARMS = (
-    EventName.REPLICAS_DIVERGED,
-    EventName.WEIGHTS_NOT_FINITE,
-    EventName.STEPS_SKIPPED,
-    EventName.SLOWDOWN_DETECTED,
-    EventName.MEMORY_RUNNING_OUT,
-    EventName.DISK_RUNNING_OUT,
-)
 
 
 class RunState(StrEnum):
@@ -89,14 +81,15 @@ class VerdictStatus:
         return cls(
             str(verdict.tier),
             str(verdict.cause),
-            text.shorten(text.redact(text.unicode(verdict.summary)), 500),
+            text.shorten(masking.redact(text.unicode(verdict.summary)), 500),
             verdict.culprits,
             verdict.suspects,
             verdict.waiting,
             text.unicode(where.file) if where else None,
             where.line if where else None,
             incident and text.unicode(incident),
-            verdict.divergence and text.shorten(text.redact(text.unicode(verdict.divergence)), 500),
+            verdict.divergence
+            and text.shorten(masking.redact(text.unicode(verdict.divergence)), 500),
         )
 
 

@@ -8,18 +8,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ddpwatch import text
-from ddpwatch.cluster import members, packing, straggler_counts
+from ddpwatch.cluster import members, packing
 from ddpwatch.cluster.client import ClusterClient
 from ddpwatch.cluster.members import LOST_S, Answer, Member
 from ddpwatch.cluster.membership import Membership
 from ddpwatch.cluster.state import record_result
-from ddpwatch.diagnose.alarms.stragglers import BLOCK_S, Stragglers
 from ddpwatch.model import DetailLevel, End, Event, Outcome, Snapshot, Verdict
 from ddpwatch.model.nodes import (
     AttemptResult,
     Broadcast,
     LeaderCommand,
     NodeStage,
+    NodeStatus,
     NodeSummary,
     SnapshotRequest,
     VerdictReport,
@@ -33,6 +33,7 @@ from ddpwatch.watchdog.source_blocks import with_blocks
 ANSWER_TIMEOUT_S = 2 * LOST_S  # long enough to see that a node which does not answer is lost
 RANKS_A_SECOND = 4000  # in snapshots; a long stall of a large job must not keep the store busy
 MANY_NODES = 64
+MEMBERSHIP_PERIOD_S = 0.625
 BROADCAST_S, MAX_BROADCASTS = 3 * LOST_S, 8
 
 
@@ -48,7 +49,8 @@ class Leader:
         self._number = secrets.randbits(40)  # random, to differ from another leader's numbers
         self._command, self._requested_at, self._evidence_number = LeaderCommand(), 0.0, 0
         self._broadcasts: deque[tuple[float, Broadcast]] = deque(maxlen=MAX_BROADCASTS)
-        self._membership, self._stragglers, self._next_check = Membership(), Stragglers(), 0.0
+        self._membership, self._next_check = Membership(), 0.0
+        self.gathered: Sequence[NodeSummary] = ()
         if client.config.count > MANY_NODES:
             # Each snapshot is a million objects without cycles, which the collector would walk
             # again and again, along with all of torch's.
@@ -66,6 +68,10 @@ class Leader:
             pause = f"{stopping.name} was told to stop"
             return [replace(s, outcome=Outcome.RUNNING, pause=pause, stopping=True) for s in found]
         return found
+
+    def statuses(self) -> Sequence[NodeStatus]:
+        client = self._client
+        return () if self.alone else [client.status, *(m.status for m in client.view.present)]
 
     def set_detail(self, detail: DetailLevel, pause: str | None) -> None:
         self._node.set_detail(detail, pause)
@@ -111,7 +117,7 @@ class Leader:
             self._post(replace(self._command, unsound=why))
 
     def tell_followers(self, verdict: Verdict | None) -> None:
-        """Once a tick: of the present stall, of lost nodes, and of stragglers."""
+        """Once a tick: tells of the present stall, and of lost nodes."""
         slim = verdict and replace(verdict, where=verdict.where[:4], sites=(), exception=None)
         self._post(
             replace(self._command, packed=packing.shorten(slim) if slim else None), urgent=False
@@ -119,13 +125,10 @@ class Leader:
         client, node = self._client, self._node
         if self.alone or (node.clock.time < self._next_check and node.summary.live):
             return
-        self._next_check = node.clock.time + BLOCK_S / 4
+        self._next_check = node.clock.time + MEMBERSHIP_PERIOD_S
         # Without an agent, nodes start when they like; but all have once the group has formed.
         formed = client.config.world is not None or any(rank.distributed for rank in node.ranks)
         self._check_membership(due=formed and client.view.led_s >= LOST_S)
-        statuses = [client.status, *(member.status for member in client.view.present)]
-        for event in self._stragglers.update(node.clock.time, *straggler_counts.read(statuses)):
-            self.emit(event)
 
     def commit(self, proposal: Conclusion, restarts: int) -> Conclusion | None:
         """Returns the proposal if this node can carry it out alone. Else offers it to the store."""

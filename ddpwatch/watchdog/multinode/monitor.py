@@ -25,6 +25,8 @@ class ClusterMonitor:
     ) -> None:
         self._context, self._node, self._session, self._client = context, node, session, client
         self._leader: Leader | None = None  # while this node leads
+        self._judge: Leader | None = None  # the same, unless this tick has found a result
+        node.cluster = client
         self._captured: Answer | None = None  # the evidence that the leader last asked for
         self._broadcasts_seen: set[int] = set()
         ask_for_checks(context.settings, node.target.heartbeats, client.config.count)
@@ -35,7 +37,14 @@ class ClusterMonitor:
     def _finished(self) -> bool:
         return self._node.summary.outcome is Outcome.SUCCEEDED
 
-    def diagnose(self) -> Conclusion | None:
+    def gather(self) -> Leader | None:
+        self._judge = self._take_role()
+        if self._judge:
+            self._judge.gathered = self._judge.summaries()
+        return self._judge
+
+    def _take_role(self) -> Leader | None:
+        """Returns this node's Leader if it must judge; else it follows, or has a result to obey."""
         self._post_status()
         if self._stored_result():
             return None
@@ -51,9 +60,14 @@ class ClusterMonitor:
             return None
         if self._leader is None or self._leader.alone != alone:
             self._leader = Leader(self._context, self._node, client, alone=alone)
-        proposal = self._leader.detector.diagnose()
-        self.verdict, self._pause = self._leader.detector.verdict, self._leader.detector.pause
-        self._leader.tell_followers(self.verdict)
+        return self._leader
+
+    def diagnose(self) -> Conclusion | None:
+        if (leader := self._judge) is None:
+            return None
+        proposal = leader.detector.diagnose(leader.gathered, self._node.ruin)
+        self.verdict, self._pause = leader.detector.verdict, leader.detector.pause
+        leader.tell_followers(self.verdict)
         return proposal
 
     def commit(self, proposal: Conclusion | None) -> Conclusion | None:
@@ -90,8 +104,6 @@ class ClusterMonitor:
         )
         client.post(status, urgent=node.summary.outcome is not client.status.summary.outcome)
         self._session.keep_up()
-        if straggler_counts.sampled(world):
-            node.find_stragglers()
 
     def _stored_result(self) -> AttemptResult | None:
         """The result that ends this node's attempt, if the store has one."""

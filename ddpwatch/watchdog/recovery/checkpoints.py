@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from ddpwatch import background, text
+from ddpwatch import background, masking
 from ddpwatch.diagnose.decide.checkpoints import CheckpointHistory, Remedy
 from ddpwatch.model import CheckpointUse, Event, EventName, RescueReport
 from ddpwatch.watchdog.context import Mode, RunContext, Target
@@ -117,7 +117,7 @@ class Checkpoints:
         copying, self._copying = self._copying, None
         self._tell()
         for path, kept in copying.result():
-            shown = text.redact(str(path))
+            shown = masking.redact(str(path))
             if isinstance(kept, OSError):
                 message = f"{shown} can't be kept ({kept.strerror}), and may be overwritten"
                 self._context.emit(Event(EventName.WRITE_FAILED, message))

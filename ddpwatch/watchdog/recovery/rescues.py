@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ddpwatch import text
+from ddpwatch import masking
 from ddpwatch.model import (
     CheckpointUse,
     Event,
@@ -124,11 +124,13 @@ class Rescues:
         if kind is RescueResult.FAILED:
             self._writes.fail(outcome.reason, step)
         elif kind is RescueResult.SKIPPED:
-            reason = text.redact(outcome.reason)
+            reason = masking.redact(outcome.reason)
             self._context.emit(Event(EventName.ADAPTER_SKIPPED, reason, {"reason": reason}))
         elif kind is RescueResult.INEXACT:
-            fields = {"step": step, "reason": text.redact(outcome.reason)}
-            self._context.emit(Event(EventName.RESUME_INEXACT, text.redact(outcome.reason), fields))
+            fields = {"step": step, "reason": masking.redact(outcome.reason)}
+            self._context.emit(
+                Event(EventName.RESUME_INEXACT, masking.redact(outcome.reason), fields)
+            )
         else:
             self._checkpoints.resumed(self._at_risk)
             folder = self._context.settings.rescue
@@ -205,7 +207,7 @@ class Rescues:
             return True, f"step {written.rescue.step} is in {written.path}"
         refusals = (report.refusal for report in self._reports(node).values() if report.refusal)
         why = "the job has taken no snapshot yet, or has neither --rescue nor ddpwatch.resumable()"
-        return False, text.redact((written and written.error) or next(refusals, why))
+        return False, masking.redact((written and written.error) or next(refusals, why))
 
     def before_signal(self, node: Node, number: int, each: Callable[[], None]) -> None:
         """Has the ranks take a snapshot, since the signal may end them or their launcher."""

@@ -10,7 +10,7 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from pathlib import Path
 
-from ddpwatch import text
+from ddpwatch import masking, text
 from ddpwatch.background import TaskQueue
 from ddpwatch.model import Event, EventName, KeptEvent
 from ddpwatch.probe.snapshots.storage.parts import RescueError
@@ -84,7 +84,7 @@ class RescueWrites:
             self._context.emit(Event(EventName.RESCUE_SAVED, message, _fields(written)))
 
     def fail(self, reason: str, step: int | None = None) -> None:
-        reason = text.redact(reason)
+        reason = masking.redact(reason)
         fields = {"step": step, "path": str(self._archive.disk), "reason": reason}
         self._context.emit(Event(EventName.RESCUE_FAILED, f"no rescue: {reason}", fields))
 

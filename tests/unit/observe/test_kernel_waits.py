@@ -1,6 +1,8 @@
 """The parsers of /proc, on lines that kernels write and on any other text."""
 
 import socket
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -17,6 +19,13 @@ MOUNTS = """\
 """
 
 
+def mount_in(mountinfo, path):
+    with tempfile.TemporaryDirectory() as proc:
+        Path(proc, "1").mkdir()
+        Path(proc, "1/mountinfo").write_text(mountinfo)
+        return descriptors.mount(1, path, Path(proc))
+
+
 @pytest.mark.parametrize(
     ("path", "mount"),
     [
@@ -26,7 +35,7 @@ MOUNTS = """\
     ],
 )
 def test_the_mount_of_a_path(path, mount):
-    assert descriptors.find_mount(MOUNTS, path) == mount
+    assert mount_in(MOUNTS, path) == mount
 
 
 @pytest.mark.parametrize(
@@ -61,7 +70,7 @@ def test_an_init_method_loses_its_password():
 @given(st.lists(st.sampled_from([*MOUNTS.split(), "\n", "0100007F:0A", "0x1", "tcp://", "\\9"])))
 def test_no_text_makes_a_parser_raise(parts):
     for joined in (" ".join(parts), "".join(parts)):
-        assert isinstance(descriptors.find_mount(joined, "/data"), str)
+        assert isinstance(mount_in(joined, "/data"), str)
         assert all(found.inode for found in descriptors.parse_tcp(joined))
         assert (call := syscalls.parse(joined, "x86_64")) is None or len(call.arguments) == 6
         assert parse_method(joined)[0]["method"]

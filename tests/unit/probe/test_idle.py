@@ -75,7 +75,6 @@ REQUESTS = {
         s = listen(); connect(s); peer, _ = s.accept()
         while peer.recv(1): pass
     """,
-    "a queue of requests": "requests = inbox()\nwhile True: requests.get().run()",
     "a queue that a server fills": BESIDE + "q = inbox()\nwhile True: q.get().run()",
     "a join": BESIDE + "server.join()",
     "an event": BESIDE + "never.wait()\ntime.sleep(0)",
@@ -86,6 +85,7 @@ REQUESTS = {
     """,
 }
 STALLS = {
+    "a queue that is only named for requests": "requests = inbox()\nwhile True: requests.get().run()",
     "one accept": "listen().accept()",
     "one accept with no source": "exec('s.accept()', {'s': listen()})",
     "one request": "web().handle_request()",

@@ -1,8 +1,13 @@
 """What keeps the source readable."""
 
+import graphlib
 import re
 from collections import Counter
 
+import pytest
+
+from ddpwatch.observe.heartbeats import Heartbeat
+from ddpwatch.probe.protocol import Report
 from tests.support.harness import ROOT
 
 
@@ -21,3 +26,20 @@ def test_every_source_file_that_the_guides_name_exists():
     named = set(re.findall(r"`([\w/]+\.py)`", guides))
     assert "watchdog/monitor.py" in named
     assert [name for name in named if not any(f.endswith(f"/{name}") for f in files)] == []
+
+
+def test_no_folder_has_over_20_files():
+    sizes = Counter(path.parent for path in (ROOT / "ddpwatch").rglob("*.py"))
+    assert [folder for folder, count in sizes.items() if count > 20] == []
+
+
+def test_the_probe_has_no_import_circle():
+    """Imports that only mypy reads, and those inside functions, count too."""
+    graph = pytest.importorskip("grimp").build_graph("ddpwatch", cache_dir=None)
+    modules = graph.find_descendants("ddpwatch.probe")
+    imports = {name: graph.find_modules_directly_imported_by(name) for name in modules}
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) > 50
+
+
+def test_a_probes_report_has_the_fields_that_the_watchdog_reads():
+    assert Report.__annotations__.keys() == Heartbeat.__annotations__.keys()

@@ -6,7 +6,7 @@ import types
 
 import pytest
 
-from ddpwatch import cli, text
+from ddpwatch import cli, masking
 from ddpwatch.model import AlarmEvent, EventName, FinishEvent
 from ddpwatch.report.status import metrics
 from ddpwatch.settings import Settings
@@ -21,7 +21,7 @@ DIVERGED = AlarmEvent(EventName.REPLICAS_DIVERGED, f"{STORY}Call the wrapper.", 
 
 @pytest.fixture
 def start(tmp_path, monkeypatch):
-    monkeypatch.setattr(text, "_known", [])
+    monkeypatch.setattr(masking, "_known", [])
 
     def start(**options):
         settings, signals = Settings(dir=tmp_path, **options), types.SimpleNamespace(stops=[])

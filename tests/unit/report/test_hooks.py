@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddpwatch import text
+from ddpwatch import masking
 from ddpwatch.model import SCHEMA, Action, Incident, Tier, UsageError, Verdict
 from ddpwatch.report.hooks import dispatch, webhook
 from ddpwatch.report.hooks.hook_command import HookCommand
@@ -33,7 +33,7 @@ STATUS = RunStatus(1, "r", "n", 9, "", RunState.FINISHED, exit_code=124)
 @pytest.fixture
 def start(tmp_path, monkeypatch):
     """Returns the hooks, and the list that their failures go to."""
-    monkeypatch.setattr(text, "_known", [])
+    monkeypatch.setattr(masking, "_known", [])
     monkeypatch.setattr(webhook, "RETRY_DELAYS_S", (0, 0))
     monkeypatch.chdir(tmp_path)
     with contextlib.ExitStack() as stack:

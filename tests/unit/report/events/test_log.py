@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ddpwatch import text
+from ddpwatch import masking
 from ddpwatch.model import UsageError
 from ddpwatch.report.events import event_file, log, sink
 from ddpwatch.settings import Settings
@@ -24,7 +24,7 @@ from tests.support.harness import wait_for
 
 @pytest.fixture
 def start(tmp_path, monkeypatch):
-    monkeypatch.setattr(text, "_known", [])
+    monkeypatch.setattr(masking, "_known", [])
     monkeypatch.setattr(sink, "FIRST_RETRY_S", 0.01)
     monkeypatch.setattr(log, "FLUSH_S", 60)
     return lambda *urls, **more: event_log(

@@ -12,7 +12,10 @@ from ddpwatch.diagnose.alarms.next_checkpoint import NextCheckpoint, may_yet_rot
 from ddpwatch.model import AlarmEvent, CheckpointUse
 from ddpwatch.observe.heartbeats import Heartbeat
 from ddpwatch.observe.resources.disks import DiskReading, Disks
+from ddpwatch.watchdog.alarms.alarm import Alarm
 from ddpwatch.watchdog.context import RunContext
+from ddpwatch.watchdog.job_view import WholeJob
+from ddpwatch.watchdog.node import Node
 
 DEAD_AFTER_S, MAX_DEAD = 20.0, 8  # each dead mount keeps a thread for good
 FIRST_DISCOVERY_S, LAST_DISCOVERY_S = 10.0, 600.0  # the gap between two doubles
@@ -27,11 +30,12 @@ class _DiskRequest:
     readings: Future[list[DiskReading]]
 
 
-class DiskWatch:
-    """For one attempt, on the loop's thread. Only another thread touches the disks."""
+class DiskAlarm(Alarm):
+    """Only another thread touches the disks."""
 
-    def __init__(self, context: RunContext) -> None:
-        self._context, self._tasks = context, TaskQueue()
+    def __init__(self, context: RunContext, node: Node) -> None:
+        super().__init__(context, node)
+        self._tasks = TaskQueue()
         self._disks: Disks | None = None
         self._request: _DiskRequest | None = None
         self._due_at = self._discover_at = 0.0
@@ -43,7 +47,10 @@ class DiskWatch:
         self._checkpoints: defaultdict[int, NextCheckpoint] = defaultdict(NextCheckpoint)
         self._raised: set[int] = set()
 
-    def update(self, now: float, beats: dict[int, Heartbeat], pids: list[int]) -> None:
+    def check(self, job: WholeJob | None) -> None:
+        now, (beats, pids) = time.monotonic(), self.node.training()
+        if not pids:
+            return
         request, disks = self._request, self._disks
         if disks is None or disks.pids != pids:
             disks = self._disks = Disks(pids, disks.dead if disks else ())
@@ -83,7 +90,7 @@ class DiskWatch:
         saves, discovers, context = (
             list(self._saves.values()),
             now >= self._discover_at,
-            self._context,
+            self.context,
         )
         if discovers:
             self._discover_at = now + self._discovery_gap_s
@@ -109,7 +116,7 @@ class DiskWatch:
                 continue
             if event := self._judge(request.at, reading, between_saves=between_saves):
                 self._raised.add(reading.device)
-                self._context.emit(event)
+                self.context.emit(event)
             self._due_at = min(self._due_at, request.at + self._histories[reading.device].period_s)
             if reading.capacity.free < sum(file.size for file in reading.files[-16:]) * 4:
                 self._roomy = False

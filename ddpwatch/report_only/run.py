@@ -13,24 +13,30 @@ from typing import NoReturn
 
 import psutil
 
-from ddpwatch import settings, text
+from ddpwatch import masking, settings, text
 from ddpwatch.jobs import probe_folder
 from ddpwatch.jobs.signals import Signals
 from ddpwatch.model import Action, Decision, Event, EventName, FinishEvent, Level, UsageError
 from ddpwatch.model.waits import Idle
 from ddpwatch.observe.heartbeats import Heartbeats
 from ddpwatch.probe import ONLY_WATCHED
+from ddpwatch.report_only.process import Descendants, WatchedProcess
 from ddpwatch.settings import Settings
+from ddpwatch.watchdog.alarms import Alarms
 from ddpwatch.watchdog.alarms.weights import ask_for_checks
 from ddpwatch.watchdog.context import Mode, RunContext, Target
 from ddpwatch.watchdog.errors import contained
-from ddpwatch.watchdog.monitor import TICK_S
+from ddpwatch.watchdog.job_view import Conclusion
 from ddpwatch.watchdog.node import Node
 from ddpwatch.watchdog.one_node import OneNode
-from ddpwatch.watcher.process import Descendants, WatchedProcess
+from ddpwatch.watchdog.tick import TICK_S, Ticker
 
 EXIT_POLL_S = 0.05
 _NO_ACTION = Decision(Action.REPORT, "ddpwatch.watch() only reports")
+
+
+def _only_report(proposal: Conclusion) -> Conclusion:
+    return replace(proposal, end=None, decision=_NO_ACTION)
 
 
 def only_reporting(given: Settings, *, relayed: bool) -> Settings:
@@ -64,6 +70,8 @@ class Watcher:
     def _observe_anew(self) -> None:
         self._node = Node(self._context, self._target)
         self._view = OneNode(self._context, self._node)
+        alarms = Alarms(self._context, self._node)
+        self._ticker = Ticker(self._context, self._node, alarms, _only_report)
 
     def run(self) -> None:
         context, started = self._context, time.monotonic()
@@ -89,11 +97,9 @@ class Watcher:
             )
 
     def _tick(self) -> None:
-        node, view = self._node, self._view
+        node = self._node
         node.update(node.poll())
-        if (conclusion := view.diagnose()) and conclusion.detection:
-            node.report(conclusion.detection, _NO_ACTION)
-        view.show()
+        self._ticker.tick(self._view)
         self._has_prompt |= node.summary.idle is Idle.USER
         if not any(rank.alive for rank in node.ranks) and self._process.is_alive():
             # Ranks that failed would stay listed, in place of the kernel that outlived them.
@@ -158,7 +164,7 @@ def main(pid: int, relayed: int) -> NoReturn:
     try:
         _watch(pid, bool(relayed))
     except UsageError as error:
-        _answer(None, text.printable(text.redact(str(error))))
+        _answer(None, text.printable(masking.redact(str(error))))
     except OSError as error:
         reason = f" ({error.strerror})" if error.strerror else ""
         _answer(None, f"can't write the probe's files{reason}; free some room, or set TMPDIR")

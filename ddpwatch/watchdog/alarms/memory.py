@@ -1,5 +1,6 @@
 """Raises `memory_running_out`, once, if the job's own growth will reach a limit."""
 
+import time
 from collections import defaultdict
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -10,7 +11,10 @@ from ddpwatch.diagnose.alarms.growth import PERIOD_S, SteadyGrowth, UsageHistory
 from ddpwatch.model.trends import Capacity
 from ddpwatch.observe.resources.job_memory import JobMemory, job_memory
 from ddpwatch.probe.system.memory_limits import ADDRESS_SPACE, MemoryLimits
+from ddpwatch.watchdog.alarms.alarm import Alarm
 from ddpwatch.watchdog.context import RunContext
+from ddpwatch.watchdog.job_view import WholeJob
+from ddpwatch.watchdog.node import Node
 
 LIMITS_PERIOD_S = 300.0
 
@@ -23,11 +27,9 @@ class _Suspicion:
     job: Future[JobMemory]
 
 
-class MemoryWatch:
-    """For one attempt, on the loop's thread."""
-
-    def __init__(self, context: RunContext) -> None:
-        self._context = context
+class MemoryAlarm(Alarm):
+    def __init__(self, context: RunContext, node: Node) -> None:
+        super().__init__(context, node)
         self._limits: tuple[MemoryLimits, int, float] | None = None  # whose, and until when
         self._histories: defaultdict[str, UsageHistory] = defaultdict(UsageHistory)
         self._due_at, self._progress = 0.0, 0
@@ -35,7 +37,11 @@ class MemoryWatch:
         self._earlier: _Suspicion | None = None
         self._raised = False
 
-    def update(self, now: float, progress: int, pids: list[int]) -> None:
+    def check(self, job: WholeJob | None) -> None:
+        now, (beats, pids) = time.monotonic(), self.node.training()
+        if not pids:
+            return
+        progress = sum(beat.steps + beat.heartbeats for beat in beats.values())
         if self._suspicion:
             if self._suspicion.job.done():
                 suspicion, self._suspicion = self._suspicion, None
@@ -73,7 +79,7 @@ class MemoryWatch:
         if ours:
             self._raised = True
             shared, workers = capacity.shared > growth.grown / 2, job.children > job.ranks
-            self._context.emit(running_out.memory(growth, capacity, shared=shared, workers=workers))
+            self.context.emit(running_out.memory(growth, capacity, shared=shared, workers=workers))
 
 
 def _others(suspicion: _Suspicion) -> int:

@@ -7,34 +7,35 @@ from ddpwatch.diagnose.alarms.slowdowns import SlowdownFinder
 from ddpwatch.model.trends import CpuUse, Slowdown
 from ddpwatch.observe.heartbeats import Heartbeat
 from ddpwatch.observe.resources.cpu_waits import CpuMeter
+from ddpwatch.watchdog.alarms.alarm import Alarm
 from ddpwatch.watchdog.context import RunContext
-from ddpwatch.watchdog.multinode.session import ClusterSession
+from ddpwatch.watchdog.job_view import WholeJob
 from ddpwatch.watchdog.node import Node
 
 
-class SlowdownWatch:
-    """For one attempt, on the loop's thread. It times the steps of the node's first rank."""
+class SlowdownAlarm(Alarm):
+    """It times the steps of the node's first rank."""
 
-    def __init__(self, context: RunContext, session: ClusterSession) -> None:
-        self._context, self._session = context, session
+    def __init__(self, context: RunContext, node: Node) -> None:
+        super().__init__(context, node)
         self._finder, self._meter = SlowdownFinder(self._read_cpu), CpuMeter()
         self._loop: tuple[int, int] | None = None  # the timed rank, and its loop
         self._sampled: dict[int, Heartbeat] = {}
         self._pids: list[int] = []
         self._raised = False
 
-    def update(self, node: Node, beats: dict[int, Heartbeat], pids: list[int]) -> None:
-        """`beats` and `pids` are of the ranks that train."""
-        if self._raised:
+    def check(self, job: WholeJob | None) -> None:
+        node = self.node
+        beats, self._pids = node.training()
+        if self._raised or not beats:
             return
-        self._pids = pids
         self._sample(node, beats)
-        client, found = self._session.client, self._finder.found
+        client, found = self.node.cluster, self._finder.found
         if client and client.status.slowdown is not found:
             client.post(replace(client.status, slowdown=found))
         if found and (agreed := slowdowns.for_job(self._findings(found))):
             self._raised = True
-            self._context.emit(slowdowns.event(agreed))
+            self.context.emit(slowdowns.event(agreed))
 
     def _sample(self, node: Node, beats: dict[int, Heartbeat]) -> None:
         first = min(beats)
@@ -69,7 +70,7 @@ class SlowdownWatch:
 
     def _findings(self, own: Slowdown) -> list[Slowdown | None]:
         """Those of all nodes, on the node that speaks for the job; none on any other."""
-        client = self._session.client
+        client = self.node.cluster
         if client and client.connection.rounds:
             others = [member.status.slowdown for member in client.view.present]
             return [own, *others] if client.leads else []

@@ -15,7 +15,7 @@ START_LIMIT_S = 30.0
 # script's sys.path comes last, since its folder may hide any module.
 _BOOT = (
     "import os, sys; os.fork() and os._exit(0); sys.path[:] = [*filter(None, sys.path),"
-    " *sys.argv[3:]]; from ddpwatch.watcher.run import main; main(*map(int, sys.argv[1:3]))"
+    " *sys.argv[3:]]; from ddpwatch.report_only.run import main; main(*map(int, sys.argv[1:3]))"
 )
 _lock = threading.Lock()
 
