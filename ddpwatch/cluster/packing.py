@@ -18,6 +18,7 @@ from ddpwatch.model import (
     members_of,
     spans_of,
 )
+from ddpwatch.model.calls import CallHistory
 from ddpwatch.model.nodes import PackedVerdict
 
 T = TypeVar("T")
@@ -62,7 +63,7 @@ def expand(packed: PackedVerdict) -> Verdict:
 
 @dataclass(frozen=True, slots=True)
 class Details:
-    """A node's snapshot, with each stack and each list of operations moved to `table`."""
+    """A node's snapshot, with its stacks, lists of operations and histories moved to `table`."""
 
     number: int  # of the SnapshotRequest
     snapshot: Snapshot
@@ -93,7 +94,8 @@ def pack(number: int, snapshot: Snapshot, world: int, *, thin: bool = False) -> 
                 group.ops and (tuple(map(_rough, group.ops)) if world > LARGE_WORLD else group.ops)
             )
         groups = sample.groups and tuple(replace(group, ops=None) for group in sample.groups)
-        return replace(sample, threads=own, children=children, groups=groups)
+        take(None if thin else sample.history)
+        return replace(sample, threads=own, children=children, groups=groups, history=None)
 
     bare = replace(
         snapshot,
@@ -123,6 +125,7 @@ class Unpacker:
     def __init__(self) -> None:
         self._stacks: dict[bytes, tuple[Frame, ...]] = {}
         self._ops: dict[bytes, tuple[Op, ...] | None] = {}
+        self._histories: dict[bytes, CallHistory | None] = {}
 
     def unpack(self, details: Details) -> Snapshot:
         """Takes `details` over. Raises ValueError."""
@@ -142,4 +145,5 @@ class Unpacker:
                 object.__setattr__(thread, "frames", next_of(self._stacks, _STACK))
             for group in rank.groups or ():
                 object.__setattr__(group, "ops", next_of(self._ops, _OPS))
+            object.__setattr__(rank, "history", next_of(self._histories, CallHistory | None))
         return details.snapshot

@@ -7,13 +7,16 @@ from typing import NamedTuple
 
 from ddpwatch import text
 from ddpwatch.diagnose import aborts, errors, gpu_health
+from ddpwatch.diagnose.errors import several_ranks
 from ddpwatch.diagnose.errors.distributed import MISMATCH_ADVICE
 from ddpwatch.diagnose.evidence import phases, waits
 from ddpwatch.diagnose.evidence.waits import Ranks
+from ddpwatch.diagnose.hangs.advice import Advice
 from ddpwatch.diagnose.verdicts import ONE_CALL_MORE, headline, left_early, ordered, place
 from ddpwatch.model import Cause, Phase, RankSample, Retry, Snapshot, State, Tier, Verdict
 
 TOGETHER_S = 0.5  # the order of failures that are this close together means nothing
+_MAY_BE_OF_PEERS = (Cause.EXCEPTION, Cause.COMPILE_FAILED, Cause.FILE_SYSTEM)
 SEE_OUTPUT = "see its own output above."
 
 
@@ -152,8 +155,7 @@ def _mismatch(ranks: Ranks, failed: list[RankSample]) -> Verdict | None:
         summary = f"{who} {happened}"
     else:
         summary = f"{who} {happened} in a collective call, as gloo does when the sizes don't match"
-        advice = "give the call tensors of one shape and type on every rank. The output above has"
-        advice += " the reason for the abort."
+        advice = f"{Advice.SIZES.says()} The output above has the reason for the abort."
     death = Death(Cause.COLLECTIVE_MISMATCH, happened, advice, Retry.NO)
     verdict = death.verdict(summary, found.culprits, () if found.culprits else found.involved)
     return replace(verdict, waiting=ordered(found.involved))
@@ -218,6 +220,18 @@ def _explain_victims(ranks: Ranks, victims: list[RankSample]) -> Verdict:
     return death.verdict(summary, (), [*away, *(rank.rank for rank in aborted)])
 
 
+def _check_peers(verdict: Verdict, ranks: Ranks) -> Verdict:
+    """An error may be explained by what the other ranks did."""
+    failure = verdict.exception
+    if failure is None or verdict.cause not in _MAY_BE_OF_PEERS:
+        return verdict
+    others = [r for r in ranks.values() if r.failure is not failure]
+    failures = [None if _is_victim(rank) else phases.failure_of(rank) for rank in others]
+    if kind := several_ranks.kind_of(failure, failures):
+        return replace(verdict, cause=kind.cause, advice=kind.advice, retry=kind.retry)
+    return verdict
+
+
 def _check_architecture(verdict: Verdict, ranks: Ranks, snapshot: Snapshot) -> Verdict:
     """On a GPU that the build has no kernels for, CUDA raises errors of several kinds."""
     kernels = Cause.CUDA_VERSION, Cause.CUDA_BAD_ARGUMENT, Cause.CUDA_EXECUTION
@@ -250,4 +264,5 @@ def diagnose(ranks: Ranks, snapshot: Snapshot) -> Verdict:
         return Death(Cause.LAUNCHER_FAILED, "", SEE_OUTPUT).verdict(summary, ())
     waiting = {n for n, rank in ranks.items() if _is_victim(rank) or rank.waiting_s is not None}
     waiting = waiting.union(verdict.waiting) - {*verdict.culprits, *verdict.suspects}
+    verdict = _check_peers(verdict, ranks)
     return replace(_check_architecture(verdict, ranks, snapshot), waiting=ordered(waiting))

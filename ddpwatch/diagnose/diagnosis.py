@@ -7,7 +7,7 @@ from ddpwatch.diagnose import crashes, gate, gpu_health, nodes
 from ddpwatch.diagnose.alarms import ruin
 from ddpwatch.diagnose.evidence import phases, stack_split
 from ddpwatch.diagnose.evidence.waits import Ranks
-from ddpwatch.diagnose.hangs import findings, mismatch_advice
+from ddpwatch.diagnose.hangs import endless_datasets, findings, mismatch_advice, out_of_step
 from ddpwatch.diagnose.verdicts import ordered, with_sites
 from ddpwatch.model import Cause, Phase, RankSample, Retry, Snapshot, State, Tier, Verdict
 
@@ -29,6 +29,10 @@ def diagnose(snapshot: Snapshot) -> Verdict | None:
             return finding.verdict if finding else None
         located = nodes.explain(finding.verdict, seen, snapshot)
         verdict = gate.review(replace(finding, verdict=located), ranks)
+    if out_of_step.explains(verdict, snapshot):
+        verdict = out_of_step.trace_back(verdict, seen, snapshot)
+        return nodes.locate(gpu_health.explain(verdict, snapshot), snapshot)
+    verdict = endless_datasets.explain(verdict, seen, snapshot.blocks)
     sides = stack_split.find(_involved(verdict, seen))
     verdict = replace(verdict, divergence=stack_split.describe(sides))
     verdict = mismatch_advice.refine(verdict, sides, snapshot.blocks)

@@ -61,8 +61,8 @@ def ranks_that_raised(ranks: Ranks, sides: Sequence[Collection[int]]) -> set[int
 
 
 ONE_CALL_MORE = (
-    "either a call that only some ranks make, such as a barrier under a condition on the rank, or"
-    " an early return on the others."
+    "some ranks made a call that the others ended without. Every rank must make the same calls: see"
+    " whether this one is under a condition, or whether the others return early."
 )
 
 

@@ -2,6 +2,7 @@
 # ruff: noqa: F401
 
 from ddpwatch.model.base import StrEnum, UsageError, decode, encode
+from ddpwatch.model.calls import Spans
 from ddpwatch.model.causes import Cause
 from ddpwatch.model.events import (
     GPU_ALARMS,
@@ -36,7 +37,6 @@ from ddpwatch.model.ranks import (
     Op,
     Phase,
     RankSample,
-    Spans,
     State,
     Thread,
     World,

@@ -91,6 +91,20 @@ class Cause(StrEnum):
     NETWORK_CONFIGURATION = "network_configuration"
     STORE_UNREACHABLE = "store_unreachable"
     INFINIBAND_ERROR = "infiniband_error"
+    WRAPPER_MISUSED = "wrapper_misused"
+    DTENSOR_MIXED = "dtensor_mixed"
+    SHARDING_MISUSED = "sharding_misused"
+    LOSS_OVERFLOW = "loss_overflow"
+    TRAINER_CONFIGURATION = "trainer_configuration"
+    KERNEL_UNSUPPORTED = "kernel_unsupported"
+    COMPILER_MISSING = "compiler_missing"
+    COMPILE_FAILED = "compile_failed"
+    REMOTE_REFUSED = "remote_refused"
+    REMOTE_UNAVAILABLE = "remote_unavailable"
+    DATA_DAMAGED = "data_damaged"
+    CACHE_RACE = "cache_race"
+    FILE_RACE = "file_race"
+    PATH_DIFFERS = "path_differs"
 
     @classmethod
     def _missing_(cls, value: object) -> "Cause":

@@ -67,6 +67,9 @@ class EventName(StrEnum):
     REPLICAS_DIVERGED = "replicas_diverged", Level.ERROR, AlarmOn.JOB
     WEIGHTS_NOT_FINITE = "weights_not_finite", Level.ERROR, AlarmOn.JOB
     STEPS_SKIPPED = "steps_skipped", Level.ERROR, AlarmOn.JOB
+    RANKS_SHARE_DATA = "ranks_share_data", Level.WARNING, AlarmOn.JOB
+    EPOCHS_REPEAT_ORDER = "epochs_repeat_order", Level.WARNING, AlarmOn.JOB
+    WEIGHTS_UNCHANGED = "weights_unchanged", Level.WARNING, AlarmOn.JOB
     SLOWDOWN_DETECTED = "slowdown_detected", Level.WARNING, AlarmOn.JOB
     MEMORY_RUNNING_OUT = "memory_running_out", Level.WARNING, AlarmOn.JOB
     DISK_RUNNING_OUT = "disk_running_out", Level.WARNING, AlarmOn.JOB

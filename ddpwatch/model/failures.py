@@ -22,6 +22,9 @@ class FailedFile:
     free_bytes: int | None = None  # on its file system
     free_inodes: int | None = None
     size_limit_bytes: int | None = None  # the process's `ulimit -f`, if it has one
+    was_missing: bool = False  # the error says that it, or its folder, does not exist
+    exists_now: bool = False  # though it was missing
+    lookalike: str | None = None  # a new path beside the missing one, with other digits
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,3 +37,4 @@ class Failure:
     wraps: bool = False  # it was raised `from` a cause, not merely while one was being handled
     file: FailedFile | None = None
     certain: bool = False  # the script's text makes it so, and every attempt would meet it
+    wrapped_has_it: bool = False  # a wrapper lacks the attribute, which its `module` has

@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 
 from ddpwatch.model.base import StrEnum
+from ddpwatch.model.calls import Spans
 from ddpwatch.model.events import Event, EventName
 from ddpwatch.model.gpus import Throttle
 from ddpwatch.model.messages import DetailLevel, Effort, End, Outcome
-from ddpwatch.model.ranks import Spans
 from ddpwatch.model.trends import Slowdown
 from ddpwatch.model.verdicts import Action, Decision, Verdict
 from ddpwatch.model.waits import Idle
+from ddpwatch.model.waste import SharedWaste
 from ddpwatch.model.weights import SharedReport
 
 
@@ -47,6 +48,7 @@ class NodeSummary:
     overheating: bool = False
     clash: bool = False  # two processes claim one rank
     weights: tuple[SharedReport, ...] = ()
+    waste: tuple[SharedWaste, ...] = ()
     idle: Idle | None = None  # of some live rank
     awaits_work: bool = False  # every live rank is idle, or waits for another to pass work on
     out_of_reach: bool = False  # the command has its ranks started elsewhere

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ddpwatch.model.base import StrEnum
+from ddpwatch.model.calls import CallHistory, Spans
 from ddpwatch.model.failures import Failure, Frame
 from ddpwatch.model.waits import Awaited, Idle, InitArgs
 
@@ -80,10 +81,6 @@ class Child:
     @property
     def is_loader_worker(self) -> bool:
         return self.name == "pt_data_worker"  # as torch names the process
-
-
-Spans = tuple[tuple[int, int, int], ...]
-"""Ranks in order, as arguments of `range`: a list per rank would grow with the world squared."""
 
 
 def members_of(spans: Spans) -> list[int]:
@@ -236,6 +233,7 @@ class RankSample:
     exit_handler: bool = False  # the script has registered one, which may be yet to run
     in_loop: bool = False  # it stands, or failed, inside one of the script's own loops
     alarm: bool = False  # a SIGALRM is due
+    history: CallHistory | None = None  # only until the first difference has been found
     has_more_to_do: bool = False  # the script goes on after the destroy_process_group that it is in
 
     @property

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 
 from ddpwatch.model.base import StrEnum
+from ddpwatch.model.calls import FirstDifference
 from ddpwatch.model.causes import Cause
 from ddpwatch.model.failures import Failure, Frame
 from ddpwatch.model.gpus import GpuSample
@@ -56,7 +57,7 @@ class Block:
 
     line: int
     loop: bool
-    condition: str = ""  # its source, with secrets masked
+    condition: str = ""  # its source, with secrets masked; for a loop, only `True`
     taken: bool = True  # False in an `else`, or after a body that returns or continues
 
 
@@ -73,6 +74,7 @@ class Snapshot:
     # By `file:line`, outermost first, for the frames at and inside which the ranks' stacks part
     blocks: dict[str, tuple[Block, ...]] = field(default_factory=dict)
     ruin: Ruin | None = None  # for which the job is to be ended
+    difference: FirstDifference | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,6 +166,7 @@ class Incident:
     forecast: str | None = None
     at_risk: WorkAtRisk | None = None
     ruin: Ruin | None = None
+    difference: FirstDifference | None = None
 
     @property
     def snapshot(self) -> Snapshot:
@@ -176,4 +179,5 @@ class Incident:
             self.cut_off,
             self.blocks,
             self.ruin,
+            self.difference,
         )

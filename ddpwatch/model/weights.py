@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from ddpwatch.model.base import StrEnum
+from ddpwatch.model.calls import Spans
 from ddpwatch.model.causes import Cause
-from ddpwatch.model.ranks import Spans
 
 
 class Unsynced(StrEnum):

@@ -87,6 +87,7 @@ def capture(
         process = observer.process_table.ranks.get(rank.rank)
         seen = process.last_stack if process else ()
         last = (Thread("training thread, when last seen", seen, stale=True),) if seen else ()
+        rank = replace(rank, history=process.beat.history if process and process.beat else None)
         if not rank.alive or rank.pid is None:
             return replace(rank, threads=rank.threads or last)
         own = [pid for pid in sorted(descendants.get(rank.pid, ())) if pid in children]

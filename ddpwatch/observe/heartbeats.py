@@ -30,6 +30,8 @@ from ddpwatch.model import (
     decode,
     encode,
 )
+from ddpwatch.model.calls import CallHistory
+from ddpwatch.model.waste import WasteReport
 from ddpwatch.observe.alerts import Alerts
 from ddpwatch.probe.protocol import VERSION, Request
 
@@ -116,6 +118,8 @@ class Heartbeat:
     about_to_save: bool = False  # for the first time since a restart
     rescue: RescueReport | None = None
     weights: WeightReport | None = None
+    waste: WasteReport | None = None
+    history: CallHistory | None = None
     exit_code: int | None = None
     error: str | None = None
 
@@ -163,6 +167,8 @@ def _validate(beat: Heartbeat) -> None:
     spans = [span for group in beat.groups or () for span in group.spans]
     spans += beat.call.spans if beat.call else ()
     spans += [s for f in beat.weights.fingerprints for s in f.members] if beat.weights else ()
+    spans += beat.waste.batches.members if beat.waste and beat.waste.batches else ()
+    spans += [s for group in beat.history.groups for s in group.spans] if beat.history else ()
     validate_spans(spans)
     ranks = [beat.rank, beat.world, beat.env_rank, beat.env_local_rank, beat.spawn_index]
     ranks.append(beat.task)

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from ddpwatch.model import DetailLevel, GpuSample, RankSample, State, WeightReport, Worker
 from ddpwatch.model.ranks import Activity, Thread, World
+from ddpwatch.model.waste import WasteReport
 from ddpwatch.observe import stacks
 from ddpwatch.observe.heartbeats import Heartbeat, Heartbeats
 from ddpwatch.observe.processes import procfs
@@ -19,6 +20,7 @@ from ddpwatch.observe.spy_cache import SpyCache
 from ddpwatch.observe.waits.wait_reader import Family, WaitReader
 
 FRESH_HEARTBEAT_S, FRESH_STEADY_S = 1.5, 2.5
+_NO_WASTE = WasteReport()
 NATIVE_AFTER_S = 5.0
 GPU_MEMORY_BUSY_PERCENT = 1  # on an H200, spin-waits read 0, and fp32 matmuls as little as 2
 
@@ -85,6 +87,11 @@ class Observer:
     def weight_reports(self) -> dict[int, WeightReport]:
         ranks = self.process_table.ranks.items()
         return {rank: p.beat.weights for rank, p in ranks if p.beat and p.beat.weights}
+
+    def waste_reports(self) -> dict[int, WasteReport]:
+        """Has an entry for each rank that takes steps, even if that has nothing to report."""
+        beats = {rank: p.beat for rank, p in self.process_table.ranks.items() if p.beat}
+        return {rank: beat.waste or _NO_WASTE for rank, beat in beats.items() if beat.steps}
 
     def descendants(self) -> Family:
         """The descendants of each rank, by its pid; and the job's processes that are under none."""

@@ -12,6 +12,7 @@ import threading
 from typing import Any, Callable, NamedTuple
 
 from . import torch_api
+from .data.checks import DataChecks
 from .hooks import ending, loaders, origins, reads, sigalrm
 from .hooks.checkpoints import CheckpointLog
 from .hooks.graphs import Graphs
@@ -22,6 +23,7 @@ class Listeners(NamedTuple):
     """What the hooks call. Each runs on a thread of the script's, and never raises."""
 
     weights: WeightChecks
+    data: DataChecks
     checkpoints: CheckpointLog
     graphs: Graphs
     compiled: torch_api.CompiledSteps
@@ -154,6 +156,28 @@ IN_TORCH = (
         lost="replicas are not compared",
     ),
     Change(
+        "It wraps the private method with which DDP ends a forward pass.",
+        "In 24 early steps, it reads a few elements of the model's inputs and outputs. That tells"
+        " whether the ranks train on the same batches.",
+        lambda to: to.data.hook_ddp(),
+        needs_torch=True,
+        lost="the ranks' batches are not compared",
+    ),
+    Change(
+        "It wraps the same method of FSDP2.",
+        "That does the same for a sharded model.",
+        lambda to: to.data.hook_fsdp(),
+        needs_torch=True,
+    ),
+    Change(
+        "It wraps the private method with which a `DataLoader` draws its indices. In each epoch of"
+        " a loader that shuffles, it reads a few elements of one batch.",
+        "That tells whether the epochs repeat one order.",
+        lambda to: to.data.hook_loaders(),
+        needs_torch=True,
+        lost="the order of epochs is not compared",
+    ),
+    Change(
         "It wraps a private method of `GradScaler`.",
         "That tells which steps are skipped.",
         lambda to: torch_api.hook_scalers(to.scaler_updates),
@@ -208,6 +232,12 @@ AT_TIMES = (
         "During a stall, it reads frames' variables; before Python 3.13, from the frames' memory.",
         "That names what a thread waits for. `f_locals` would keep the script's tensors alive.",
         file="stacks/variables.py",
+    ),
+    Change(
+        "For an incident and as the script ends, it reads the stacks in torch's Flight Recorder.",
+        "They show the first collective at which the ranks differ. torch gives them only as a"
+        " pickle, which is read as plain data.",
+        file="recorder/history.py",
     ),
     Change(
         "It parses the script's source, under a warnings filter for the file name `<ddpwatch>`.",

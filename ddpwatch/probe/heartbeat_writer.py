@@ -7,7 +7,7 @@ import sys
 from _thread import get_ident
 from time import monotonic
 from types import FrameType
-from typing import Callable
+from typing import Any, Callable
 
 from . import files, frames, torch_api
 from .hooks import dead_threads, ending, origins
@@ -22,6 +22,7 @@ from .stacks.idle import IdleReader
 from .stacks.thread_sampler import TrainingThreadSampler
 
 CLEANUP_COLLECTIVES = 2  # an exception handler may run this many just to clean up
+HISTORY_REPEATED_S = 2.0  # for a watchdog that misses the first report
 DETAIL_THREADS, DETAIL_OPS = 1, 2
 
 
@@ -45,6 +46,8 @@ class HeartbeatWriter:
         self._pace = Pace(monotonic())
         self._empty_loader = EmptyLoaderWatch()
         self._idleness = IdleReader()
+        self._history_at = -HISTORY_REPEATED_S
+        self._last_history: tuple[object, dict[str, Any] | None] = None, None
         self._gpus: list[str] = []
         self._versions: dict[str, str] = {}
         self._in_flight: tuple[object, int] = (None, 0)  # exception mark, collectives by then
@@ -197,11 +200,25 @@ class HeartbeatWriter:
             report.update(process.ending.describe(process.progress.total))
             report["ended_s"] = max(0.0, now - process.ended_at)
             report["environment"] = environment()
+        if capture and process.is_rank:
+            self._history_at = now
+        if process.ended_at is not None or (detail and now - self._history_at < HISTORY_REPEATED_S):
+            report["history"] = self._history()
         report["waiting_s"] = waiting_s
         report["unread"] = sorted(set(recorder.known.unread.values()))[:4]
         report["losses"] = process.losses
         report["error"] = process.error
         return report
+
+    def _history(self) -> dict[str, Any] | None:
+        """Reads the recorder again only if the rank has made another collective."""
+        recorder = self._process.recorder
+        if self._last_history[0] != recorder.counters:
+            self._last_history = (
+                dict(recorder.counters),
+                self._process.guarded(recorder.history, None),
+            )
+        return self._last_history[1]
 
     def _note_in_flight(self, training: int) -> None:
         """Without an optimizer, an exception counts as handled once more collectives complete."""

@@ -13,6 +13,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from . import changes, frames, torch_api, trainers
+from .data.checks import DataChecks
 from .heartbeat_writer import HeartbeatWriter
 from .hooks import dead_threads, origins, reads
 from .hooks.checkpoints import CheckpointLog
@@ -44,6 +45,7 @@ class Probe:
         self._compiled = torch_api.CompiledSteps()
         self.checkpoints = CheckpointLog(lambda: self.process.progress.total, self._before_save)
         self.weights = WeightChecks()
+        self._data = DataChecks(lambda: self.weights.is_on, self.weights.may_read)
         self._owns_faulthandler = not faulthandler.is_enabled()
         self._stack_fd: int | None = None
         self._begin(ProbedProcess(folder, Graphs(), forked=False))
@@ -62,12 +64,14 @@ class Probe:
         self._compiled.taken = False
         self.checkpoints.saves.clear()
         self.weights.begin(process)
+        self._data.begin(process)
         dead_threads.forget()
 
     def _listeners(self) -> changes.Listeners:
         notes_reads = self.process.mailbox.request().get("rescue", {}).get("notes_reads", False)
         return changes.Listeners(
             weights=self.weights,
+            data=self._data,
             checkpoints=self.checkpoints,
             graphs=self.process.graphs,
             compiled=self._compiled,
@@ -157,6 +161,7 @@ class Probe:
     # Hooks
 
     def _world_begins(self) -> None:
+        self._installer.install()  # for a module that was the last to be imported
         self.process.recorder.begin_world()
         self._thread.server.withdraw()
         self._thread.start()
@@ -288,7 +293,9 @@ class Probe:
             self.checkpoints.hook()  # for a library that was the last to be imported
 
     def _describe_parts(self) -> Report:
+        waste = {**self._data.describe(), "still": self.weights.still_weights()}
         return {
+            "waste": waste if any(waste.values()) else None,
             "about_to_save": self._about_to_save,
             "weights": self.weights.describe(self.process.ended_at is not None),
             "rescue": self.recovery.describe() if self.recovery else None,

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import weakref
 from _thread import get_ident
 from time import monotonic
-from typing import Any
+from typing import Any, Callable
 
 from . import torch_api
 from .step_timer import StepTimer
@@ -20,6 +21,7 @@ class Progress:
         self.stepping_threads: set[int] = set()
         self.devices: set[int] = set()  # the GPUs that hold the optimizers' parameters
         self.restored = False  # the optimizer had taken steps before this process's first
+        self.last_optimizer: Callable[[], Any] = type(None)  # a weak reference
         self._counted_at = 0.0
         # Only the probe's thread writes these two.
         self._compiled_steps = 0
@@ -48,6 +50,7 @@ class Progress:
     def count_step(self, optimizer: Any) -> None:
         self.eager_steps += 1
         self._counted_at = monotonic()
+        self.last_optimizer = weakref.ref(optimizer)
         self.timer.note(optimizer)
 
     def note_thread(self) -> None:

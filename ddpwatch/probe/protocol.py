@@ -128,6 +128,7 @@ class Report(TypedDict, total=False):
     about_to_save: bool
     rescue: Record | None  # RescueReport
     weights: Record | None  # WeightReport
+    waste: Record | None  # WasteReport
 
     # These come only during a stall.
     threads_cut: bool
@@ -148,3 +149,4 @@ class Report(TypedDict, total=False):
     in_loop: bool
     ended_s: float
     exit_code: int
+    history: Record | None  # CallHistory

@@ -97,10 +97,15 @@ def untraced(hook: Callable[..., Any], compiled: CompiledSteps | None = None) ->
     return call
 
 
+def can_hide() -> bool:
+    """Whether torch is imported far enough for `untraced`."""
+    return bool(_get("torch._compile", "_disable_dynamo") and _get("torch", "compiler"))
+
+
 def hook_optimizers(before: StepHook, after: StepHook, compiled: CompiledSteps) -> bool:
     """Call these around each optimizer step. False if torch is not yet that far imported."""
     register = _get("torch.optim.optimizer", "register_optimizer_step_post_hook")
-    if not (register and _get("torch._compile", "_disable_dynamo") and _get("torch", "compiler")):
+    if not (register and can_hide()):
         return False
     hook_updates(before)
     register(untraced(after, compiled))
@@ -116,7 +121,7 @@ def hook_updates(hook: StepHook) -> None:
 def hook_scalers(hook: Callable[[Any], None]) -> bool:
     """Call `hook` as a GradScaler's update begins. False if torch has not defined that yet."""
     scaler = _get("torch.amp.grad_scaler", "GradScaler")
-    if not (scaler and _get("torch._compile", "_disable_dynamo") and _get("torch", "compiler")):
+    if not (scaler and can_hide()):
         return False
     check, note = scaler._check_scale_growth_tracker, untraced(hook)
 
@@ -261,6 +266,24 @@ def recording(recorder: str, entries: bool) -> dict[str, Any]:
     if recorder in _OWN_DUMPS:
         return dict(json.loads(_get(_NATIVE, _OWN_DUMPS[recorder])(entries, False)))
     return dict(json.loads(_get(_NATIVE, "_dump_fr_trace_json")(entries, False, backend=recorder)))
+
+
+def recording_with_stacks(recorder: str) -> bytes:
+    """Only the dumps that are pickled have the stacks."""
+    if recorder in _OWN_DUMPS:
+        return bytes(_get(_NATIVE, _OWN_DUMPS[recorder].replace("_json", ""))(True, True, False))
+    return bytes(_get(_NATIVE, "_dump_fr_trace")(True, True, False, backend=recorder))
+
+
+def shard_group(root: Any) -> Any:
+    """The group over which FSDP2 shards the model that has this state at its root, or None."""
+    for state in root._state_ctx.all_states:
+        fields = vars(state)
+        for each in filter(
+            None, fields.get("_fsdp_param_groups", [fields.get("_fsdp_param_group")])
+        ):
+            return getattr(each.mesh_info, "shard_process_group", None)
+    return None
 
 
 def serve_recorders(path: str) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ddpwatch import text
 from ddpwatch.cluster.client import ClusterClient
-from ddpwatch.diagnose.alarms import blind_spots, ruin
+from ddpwatch.diagnose.alarms import blind_spots, ruin, waste
 from ddpwatch.diagnose.decide.stall import Clock
 from ddpwatch.diagnose.evidence import node_summary
 from ddpwatch.diagnose.evidence.history import RankHistory
@@ -32,6 +32,7 @@ from ddpwatch.observe.heartbeats import Heartbeat
 from ddpwatch.observe.observer import Observer
 from ddpwatch.observe.processes.reach import Reach
 from ddpwatch.report.incidents import incident_file
+from ddpwatch.watchdog.causes import without_histories
 from ddpwatch.watchdog.context import Mode, RunContext, Target
 from ddpwatch.watchdog.errors import contained
 from ddpwatch.watchdog.job_view import Detection
@@ -120,6 +121,7 @@ class Node:
             overheating=bool(self.overheating),
             clash=self.observer.process_table.clash,
             weights=ruin.share(self.observer.weight_reports()),
+            waste=waste.share(self.observer.waste_reports()),
             out_of_reach=self._reach.elsewhere is not None,
         )
 
@@ -201,7 +203,7 @@ class Node:
             self._context.reporter.report(
                 found.name,
                 found.verdict,
-                found.snapshot,
+                without_histories(found.snapshot),
                 decision,
                 variables,
                 found.leader,

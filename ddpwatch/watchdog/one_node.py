@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from ddpwatch.model import DetailLevel, Event, Snapshot, Verdict
 from ddpwatch.model.nodes import NodeStatus, NodeSummary, SnapshotRequest
+from ddpwatch.watchdog.causes import with_causes
 from ddpwatch.watchdog.context import RunContext
 from ddpwatch.watchdog.detector import Detector
 from ddpwatch.watchdog.job_view import Conclusion
 from ddpwatch.watchdog.node import Node
-from ddpwatch.watchdog.source_blocks import with_blocks
 
 
 class OneNode:
@@ -50,7 +50,7 @@ class OneNode:
         return self._node.snapshot
 
     def evidence(self, request: SnapshotRequest) -> Snapshot:
-        return with_blocks(self._node.evidence(request))
+        return with_causes(self._node.evidence(request))
 
     def obstacle(self) -> str | None:
         return None

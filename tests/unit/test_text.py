@@ -125,5 +125,5 @@ def test_secrets_that_we_were_given_are_masked_whatever_they_look_like(monkeypat
 
 
 def test_the_probe_and_the_watchdog_take_the_same_variables_for_secret():
-    assert text._SECRET_VARIABLE.pattern == secret_values.SECRET_VARIABLE
-    assert text._HARMLESS_VALUE.pattern == secret_values.HARMLESS_VALUE
+    assert masking._SECRET_VARIABLE.pattern == secret_values.SECRET_VARIABLE
+    assert masking._HARMLESS_VALUE.pattern == secret_values.HARMLESS_VALUE

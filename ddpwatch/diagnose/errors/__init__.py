@@ -5,11 +5,14 @@ from functools import lru_cache
 from ddpwatch.diagnose.errors import (
     chain,
     checkpoints,
+    compilers,
+    data,
     ddp,
     distributed,
     file_state,
     gpus,
     host,
+    sharding,
     workers,
 )
 from ddpwatch.diagnose.errors.gpus import unsupported_gpu
@@ -19,7 +22,7 @@ from ddpwatch.model import Failure
 __all__ = ["PATTERNS", "ErrorPattern", "classify", "kind_of", "unsupported_gpu"]
 
 # The first match wins. Errors of the GPU and the host come early, since the others may quote them.
-_FAMILIES = gpus, host, checkpoints, workers, ddp, distributed
+_FAMILIES = gpus, host, compilers, data, checkpoints, workers, sharding, ddp, distributed
 PATTERNS = tuple(
     sorted((kind for family in _FAMILIES for kind in family.PATTERNS), key=lambda k: k.general)
 )

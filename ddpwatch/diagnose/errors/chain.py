@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from ddpwatch.model import Failure, Frame
 
+WRAPPED_HAS_IT = "the wrapped module has it"
 _TRACEBACK = re.compile(r"Traceback \(most recent call last\):.*\n")
-_FRAME = re.compile(r'^ +File "(.*)", line \d+, in (.*)\n(?:    (.*))?', re.M)
+_FRAME = re.compile(r'^ +File "(.*)", line (\d{1,9}), in (.*)\n(?:    (.*))?', re.M)
 _UNINDENTED = re.compile(r"^\S", re.M)
 _MODULE = re.compile(r"^(\w+\.)+(?=\w+(:|$))")
 
@@ -27,8 +28,18 @@ def _relayed(traceback: str) -> Error:
     stack, message = (
         (traceback[: end.start()], traceback[end.start() :]) if end else (traceback, "")
     )
-    frames = [Frame(file, 0, function, code) for file, function, code in _FRAME.findall(stack)]
-    return Error(_MODULE.sub("", message.strip()), _calls(frames[::-1]))
+    return Error(_MODULE.sub("", message.strip()), _calls(_frames(stack)))
+
+
+def _frames(traceback: str) -> list[Frame]:
+    found = reversed(_FRAME.findall(traceback))
+    return [Frame(file, int(line), function, code or None) for file, line, function, code in found]
+
+
+def frames_in_worker(failure: Failure) -> list[Frame]:
+    """Reads the traceback that a loader's worker has relayed. The raise comes first."""
+    own, *tracebacks = _TRACEBACK.split(failure.message)
+    return _frames(tracebacks[-1]) if tracebacks and "in DataLoader worker" in own else []
 
 
 def unwrap(message: str, calls: str = "") -> list[Error]:
@@ -43,7 +54,8 @@ def unwrap(message: str, calls: str = "") -> list[Error]:
 
 def errors_in(failure: Failure) -> list[Error]:
     """The error that the script failed with, and then those that led to it, the earliest first."""
-    latest, *earlier = unwrap(f"{failure.type}: {failure.message}", _calls(failure.frames))
+    facts = f"\n{WRAPPED_HAS_IT}" if failure.wrapped_has_it else ""
+    latest, *earlier = unwrap(f"{failure.type}: {failure.message}", _calls(failure.frames) + facts)
     # The causes' frames are not kept, but the call that had the file is.
     call = failure.file.call if failure.file else ""
     earlier += [error for cause in failure.causes for error in unwrap(cause, call)]

@@ -1,9 +1,26 @@
 """Errors of DDP and autograd, in torch's words and in the frameworks'."""
 
+from ddpwatch.diagnose.errors.chain import WRAPPED_HAS_IT
 from ddpwatch.diagnose.errors.pattern import ErrorPattern
 from ddpwatch.model import Cause, Retry
 
+_UNWRAP = (
+    "this belongs to your model, and the script asks the data-parallel wrapper for it. Use"
+    " model.module, or accelerator.unwrap_model(model)."
+)
+
 PATTERNS = (
+    ErrorPattern(
+        Cause.WRAPPER_MISUSED, r"^AttributeError", Retry.NO, _UNWRAP, within=WRAPPED_HAS_IT
+    ),
+    ErrorPattern(
+        Cause.WRAPPER_MISUSED,
+        r"'(Distributed)?DataParallel' object (has no attribute|is not (subscriptable|iterable))"
+        r"|object of type '(Distributed)?DataParallel' has no len",
+        Retry.NO,
+        "the data-parallel wrapper does not pass this on to your model. Use model.module, or"
+        " accelerator.unwrap_model(model).",
+    ),
     ErrorPattern(
         Cause.DDP_GRAPH_CHANGED,
         r"training graph has changed in this iteration",

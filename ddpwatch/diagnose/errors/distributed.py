@@ -3,9 +3,7 @@
 from ddpwatch.diagnose.errors.pattern import ErrorPattern
 from ddpwatch.model import Cause, Retry
 
-MISMATCH_ADVICE = (
-    "ranks made different collective calls. Look for one under a condition on the rank or the data."
-)
+MISMATCH_ADVICE = "the ranks made different collective calls. Compare their stacks."
 _UNRESOLVED = (
     "the host's name can't be resolved. Check MASTER_ADDR or the rendezvous endpoint, and that each"
     " node's own name is in DNS or /etc/hosts."

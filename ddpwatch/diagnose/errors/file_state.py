@@ -19,7 +19,11 @@ def _size(count: int) -> str:
 
 
 def name(file: FailedFile) -> str:
-    path = text.printable(masking.redact(file.path))
+    return shown(file.path)
+
+
+def shown(path: str) -> str:
+    path = text.printable(masking.redact(path))
     return path if len(path) <= 200 else f"…{path[-199:]}"
 
 

@@ -5,7 +5,7 @@ import re
 from ddpwatch.diagnose.errors.pattern import ErrorPattern
 from ddpwatch.model import Cause, GpuSample, Retry
 
-_RUNTIME = r"\b(CUDA|Cuda|HIP)( driver| runtime)? (error|failure)[^\n]*"
+_RUNTIME = r"(\b(CUDA|Cuda|HIP)( driver| runtime)? (error|failure)|Triton Error \[\w+\])[^\n]*"
 _BLAS = r"(CU|HIP)BLAS_STATUS_"
 _SYNCHRONOUSLY = "CUDA_LAUNCH_BLOCKING=1 (on ROCm, AMD_SERIALIZE_KERNEL=3)"
 
@@ -150,7 +150,8 @@ PATTERNS = (
     ),
     ErrorPattern(
         Cause.GPU_CONFIGURATION,
-        r"No (CUDA|HIP) GPUs are available|Found no NVIDIA driver|not compiled with CUDA"
+        r"No (CUDA|HIP) GPUs are available|Found no NVIDIA driver|not compiled with (CUDA|XPU)"
+        r"|No XPU devices are available"
         r"|no (CUDA|ROCm)-capable device is detected|ProcessGroupNCCL is only supported with GPUs"
         r"|CUDA driver initialization failed|on a CUDA device but torch\.cuda\.is_available",
         Retry.NO,
@@ -159,11 +160,31 @@ PATTERNS = (
     ),
     ErrorPattern(
         Cause.GPU_UNAVAILABLE,
-        r"devices?(\(s\))? (is/are|are|is) busy or unavailable|system not yet initialized"
+        r"system not yet initialized",
+        Retry.MAYBE,
+        "GPUs that are joined by NVSwitch need NVIDIA's fabric manager. Start it with `systemctl"
+        " start nvidia-fabricmanager`, and check that its version is the driver's.",
+    ),
+    ErrorPattern(
+        Cause.CUDA_EXECUTION,
+        r"(UR|ZE)_RESULT_ERROR_DEVICE_LOST|PI_ERROR_DEVICE_NOT_AVAILABLE",
+        Retry.MAYBE,
+        "the driver has reset this Intel GPU, as it does after a fault in a kernel or when memory"
+        " runs short. Lower the batch size, see dmesg, and update the driver.",
+    ),
+    ErrorPattern(
+        Cause.GPU_OUT_OF_MEMORY,
+        r"(UR_RESULT|ZE_RESULT|PI)_ERROR_OUT_OF_(RESOURCES|DEVICE_MEMORY|HOST_MEMORY)",
+        Retry.NO,
+        "this Intel GPU has run out of memory, or of another resource. Lower the batch size; if"
+        " that changes nothing, update the driver and torch.",
+    ),
+    ErrorPattern(
+        Cause.GPU_UNAVAILABLE,
+        r"devices?(\(s\))? (is/are|are|is) busy or unavailable"
         r"|MPS client failed to connect|MPS server is not ready",
         Retry.MAYBE,
-        "another process holds the GPU in exclusive mode, or the fabric manager or MPS is not up."
-        " Try again later.",
+        "another process holds the GPU in exclusive mode, or MPS is not up. Try again later.",
     ),
     ErrorPattern(
         Cause.GPU_UNAVAILABLE,

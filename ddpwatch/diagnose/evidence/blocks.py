@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from ddpwatch import masking, text
 from ddpwatch.model import Block
 
+ENDLESS = "True"
 _LEAVES = (ast.Return, ast.Continue, ast.Break)
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
@@ -52,7 +53,9 @@ def around(tree: ast.Module, line: int) -> tuple[Block, ...]:
         elif isinstance(node, ast.If):
             blocks.append(_condition(node, taken=name == "body"))
         elif isinstance(node, (ast.For, ast.AsyncFor, ast.While)) and name == "body":
-            blocks.append(Block(node.lineno, True))
+            test = getattr(node, "test", None)
+            is_endless = isinstance(test, ast.Constant) and bool(test.value)
+            blocks.append(Block(node.lineno, True, ENDLESS if is_endless else ""))
         blocks += [
             _condition(earlier, taken=False)
             for earlier in body[: body.index(child)]

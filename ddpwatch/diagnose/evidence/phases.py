@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Sequence
 from functools import lru_cache
 
+from ddpwatch.diagnose.errors import chain
 from ddpwatch.diagnose.evidence import gpu_waits
 from ddpwatch.model import Failure, Frame, Phase, RankSample, Thread, Where
 
@@ -233,6 +234,14 @@ def blocked_worker(rank: RankSample) -> Thread | None:
     return None
 
 
+def in_dataset(rank: RankSample) -> list[Frame]:
+    """The user's frames inside a loader's fetch, in the rank itself or in its busy worker."""
+    worker = blocked_worker(rank)
+    frames = worker.frames if worker else acting(rank)[1]
+    fetch = _frame_index(frames, "/torch/utils/data/_utils/fetch.py", "fetch")
+    return [frame for frame in frames[: fetch or 0] if is_users(frame.file)]
+
+
 def failure_of(rank: RankSample) -> Failure | None:
     """The rank's exception, unless it stayed inside a library or only ends an iteration."""
     failure = rank.failure
@@ -247,7 +256,7 @@ def shown_stack(rank: RankSample, *, at_raise: bool = False) -> tuple[Frame, ...
     frames = acting(rank)[1]
     failure = failure_of(rank)
     if failure and failure.frames and (at_raise or not frames):
-        frames = failure.frames
+        frames = (*chain.frames_in_worker(failure), *failure.frames)
     elif (
         rank.phase is Phase.LOADER
         and (worker := blocked_worker(rank))
@@ -271,7 +280,8 @@ def where(rank: RankSample, *, at_raise: bool = False) -> Where | None:
     if frame is None:
         return None
     found = rank.phase
-    if frames is (failure and failure.frames) or not rank.alive:
+    at_failure = failure and failure.frames and frames[-1] is failure.frames[-1]
+    if at_failure or not rank.alive:
         thread = Thread("", frames, training=True)
         found = phase(RankSample(rank.rank, rank.state, steps=rank.steps, threads=(thread,)))
     return Where(rank.rank, found, frame.file, frame.line, frame.function, frame.code)

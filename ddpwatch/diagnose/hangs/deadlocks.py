@@ -8,7 +8,17 @@ from ddpwatch import text
 from ddpwatch.diagnose import verdicts
 from ddpwatch.diagnose.evidence import phases, waits, work
 from ddpwatch.diagnose.evidence.waits import Ranks, Wait
-from ddpwatch.diagnose.verdicts import ONE_CALL_MORE, have, headline, left_early, minority, ordered
+from ddpwatch.diagnose.hangs.advice import Advice
+from ddpwatch.diagnose.verdicts import (
+    ONE_CALL_MORE,
+    are,
+    have,
+    headline,
+    left_early,
+    minority,
+    ordered,
+    place,
+)
 from ddpwatch.model import Cause, Group, Op, Phase, RankSample, Tier, Verdict, members_of
 
 _NEED_EQUAL_SIZES = {"all_reduce", "broadcast", "reduce", "all_gather_base", "reduce_scatter_base"}
@@ -19,8 +29,8 @@ _ALIASES = {
     "all_to_all_single": "all_to_all",
 }
 _LEFT_EARLY_ADVICE = (
-    "finished early: an early return, break or exit on some ranks only. Let all ranks decide that"
-    " together, or finish together."
+    "finished early, with fewer collectives than the others. If it returns, breaks or exits before"
+    " the end, have all ranks decide that together."
 )
 _EXCEPTION_ADVICE = (
     "the exception is the cause; the hang only hides it. Fix it, and keep collectives out of"
@@ -53,8 +63,7 @@ def _blame(
         return replace(verdict, exception=failure)
     culprits = minority(sides, len(undecided))
     suspects = [] if culprits else [*involved, *(n for n in undecided if n in ranks)]
-    who = text.name_ranks(culprits) if culprits else "one side"
-    return _deadlock(cause, summary, advice.format(who=who), culprits, suspects)
+    return _deadlock(cause, summary, advice, culprits, suspects)
 
 
 def _describe(op: Op, sized: bool) -> str:
@@ -91,22 +100,14 @@ def _sides(ops: dict[int, Op], complete: bool, cuda: bool) -> tuple[dict[str, li
 
 
 def _mismatch_advice(ranks: Ranks, found: Mismatch) -> str:
-    sides = found.sides
-    innermost = (f for r in sides.get("broadcast", ()) for f in phases.acting(ranks[r])[1][:1])
+    """Holds until the ranks' stacks and their source have been looked at."""
+    broadcasting = found.sides.get("broadcast", [])
+    innermost = (frame for rank in broadcasting for frame in phases.acting(ranks[rank])[1][:1])
     if any(frame.file.endswith("/nn/parallel/distributed.py") for frame in innermost):
-        return (
-            "{who} ran the DDP wrapper alone, and its forward broadcasts buffers. Evaluate with"
-            " model.module, or on every rank."
-        )
-    if found.in_size:
-        return (
-            "{who} passed a tensor of another size, or made an extra call. Look for a collective"
-            " under a condition on the rank or the data."
-        )
-    return (
-        "{who} took another branch, or calls collectives in another order. Every member must make"
-        " the same calls in the same order."
-    )
+        return Advice.WRAPPER.says(who=f"only {are(broadcasting)}", condition="")
+    if found.in_size and len({place(phases.where(rank)) for rank in ranks.values()}) == 1:
+        return Advice.SIZES.says()
+    return Advice.DIFFERENT_CALLS.says(sides="the ranks made different calls")
 
 
 def _comparable(op: Op) -> bool:
@@ -181,20 +182,13 @@ def cycle(ranks: Ranks, found: list[Wait], deadlocked: set[int]) -> Verdict | No
     summary = "ranks wait for each other: " + "; ".join(parts) + ("; …" if len(inside) > 3 else "")
     operations = {wait.operation for wait in inside}
     if operations <= {"send", "recv"}:
-        advice = (
-            "sends and receives are out of order. Let one side send first, check the tags, or use"
-            " batch_isend_irecv."
-        )
+        advice = Advice.TRANSFER_ORDER.says()
     elif "new_group" in operations:
-        advice = (
-            "new_group is not called by every rank in the same order. All ranks must call it,"
-            " members or not."
-        )
+        advice = Advice.NEW_GROUP.says()
+    elif len({wait.collective[0] for wait in inside if wait.collective}) > 1:
+        advice = Advice.OTHER_GROUP.says()
     else:
-        advice = (
-            "{who} used another group, or uses its groups in another order. Check each `group=`"
-            " argument."
-        )
+        advice = Advice.DIFFERENT_CALLS.says(sides="the ranks wait in different calls")
     sides = list(by_waits.values())
     # With three sides or more, a small side may itself be held up by another, so none is blamed.
     undecided = deadlocked if len(sides) > 2 else ()

@@ -1,4 +1,4 @@
-"""The fix for ranks that made different collective calls, chosen from where their stacks part."""
+"""The rules that choose the advice for ranks that are out of step, from where their stacks part."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -7,12 +7,15 @@ from dataclasses import dataclass, replace
 from ddpwatch import text
 from ddpwatch.diagnose.evidence import phases, stack_split
 from ddpwatch.diagnose.evidence.stack_split import Side
+from ddpwatch.diagnose.hangs.advice import Advice
 from ddpwatch.diagnose.verdicts import are, ordered
 from ddpwatch.model import Block, Cause, Frame, Phase, Verdict
 
 Blocks = Mapping[str, tuple[Block, ...]]
 
 CAUSES = (Cause.COLLECTIVE_MISMATCH, Cause.HOLDOUT_ENDED)
+_SAVES = ("save_checkpoint", "save_state", "save_model", "save_16bit_model")
+_COMPILER = ("/torch/_dynamo/convert_frame.py", "/torch/_inductor/compile_fx.py")
 _ON_RANK = re.compile(
     r"(?<![a-z])rank(?![a-z])|_zero\b|process_index|(?<![a-z])is_?(local_)?(main|master|chief|primary|lead)"
     r"|(main|master)_(process|proc|node)|^(not )?(\w+\.)*(main|master)$",
@@ -28,10 +31,6 @@ _EPOCH_END = re.compile(
 )
 _EVALUATION = re.compile(r"^_?(run_)?(eval|valid|predict)")
 _IN_STEP = (Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER)
-_JOIN = (
-    "uneven batches, or a step skipped on some ranks only. Give every rank the same number of"
-    " batches, or wrap the loop in DDP's join(); and all-reduce any decision to skip."
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +39,7 @@ class _Path:
 
     side: Side
     blocks: tuple[tuple[Frame, Block], ...]
+    in_outer_loop: bool  # all sides are in one loop, such as that over the epochs
 
     @property
     def rank_condition(self) -> str | None:
@@ -54,13 +54,28 @@ class _Path:
         return ", under rank_zero_only" if self.within(_RANK_ZERO_DECORATOR) else None
 
     @property
-    def loops_alone(self) -> bool:
-        """True if it is in a loop that the others are not in, and no `if` took it there."""
+    def own_loop(self) -> Block | None:
+        """The loop that it is in and the others are not, if no `if` took it there."""
         frame, block = next(((f, b) for f, b in self.blocks if b.taken), (None, None))
         if frame is None or block is None or not block.loop:
-            return False
+            return None
         outer = self.side.frames[: self.side.frames.index(frame)]
-        return not any(f.file.endswith("/nn/modules/module.py") for f in outer)  # not over layers
+        over_layers = any(f.file.endswith("/nn/modules/module.py") for f in outer)
+        return None if over_layers else block
+
+    @property
+    def own_condition(self) -> str | None:
+        """The outermost condition in the user's code that it has taken, and the others have not."""
+        own = ((f, b) for f, b in self.blocks if phases.is_users(f.file) and b.taken and not b.loop)
+        return next((_quote(frame, block) for frame, block in own), None)
+
+    @property
+    def who(self) -> str:
+        return f"only {are(self.side.numbers)}"
+
+    @property
+    def is_sharded(self) -> bool:
+        return any(_SHARDING.search(frame.file) for frame in self.side.frames)
 
     @property
     def phase(self) -> Phase:
@@ -98,135 +113,153 @@ def _paths(sides: Sequence[Side], blocks: Blocks) -> list[_Path]:
     for side in (side for side in sides if side.frames):
         common, *inner = stack_split.deciding_frames(side)
         own = [(common, block) for block in around(common) if block not in shared]
-        paths.append(_Path(side, (*own, *((f, block) for f in inner for block in around(f)))))
+        own += [(frame, block) for frame in inner for block in around(frame)]
+        paths.append(_Path(side, tuple(own), any(block.loop for block in shared)))
     return paths
 
 
-def _by_library(path: _Path, who: str) -> str | None:
-    """Calls that are collectives without looking like one."""
-    call = path.side.call
+def _by_library(path: _Path) -> str | None:
+    """Explains calls that are collectives without looking like one."""
+    call, frames = path.side.call, path.side.frames
     if path.within("/logger_connector/result.py"):
-        return (
-            f"{who} in a `self.log(..., sync_dist=True)` that the others did not make. Log it on"
-            " every rank, or pass rank_zero_only=True in place of sync_dist. If all ranks do log"
-            " it, give them the same number of batches."
-        )
+        return Advice.LOG_SYNC.says(who=path.who)
     if path.within("/torchmetrics/"):
-        return (
-            f"{who} in a metric's `compute`, which syncs with every rank. Call compute() on all"
-            " ranks and print on one, or make the metric with sync_on_compute=False."
-        )
-    in_library = any(f.function == call and not phases.is_users(f.file) for f in path.side.frames)
-    evaluates = in_library and _EVALUATION.match(call)
+        return Advice.METRIC.says(who=path.who)
+    if any(path.within(file) for file in _COMPILER):
+        return Advice.COMPILES.says(who=path.who)
+    of_library = [frame.function for frame in frames[1:] if not phases.is_users(frame.file)]
+    if save := next((name for name in of_library if name in _SAVES), None):
+        return Advice.LIBRARY_SAVE.says(who=path.who, call=save)
+    evaluates = call in of_library and _EVALUATION.match(call) and not path.within("/pipelining/")
     if evaluates or path.within("/accelerate/utils/operations.py", *_ACCELERATE_COLLECTIVES):
-        return (
-            f"{who} in `{call}`, which gathers from every rank. Run it on all ranks, and use the"
-            " result on one."
-        )
+        return Advice.GATHERS.says(who=path.who, call=call)
     return None
 
 
-def _sharded(path: _Path, who: str) -> str | None:
-    if not any(_SHARDING.search(frame.file) for frame in path.side.frames):
-        return None
-    return (
-        f"{who} in `{path.side.call}` on a sharded model, which needs every rank's shard. Run it on"
-        " all ranks, and save or print the result on one."
-    )
-
-
 def _in_branch(path: _Path, condition: str) -> str:
-    call, who = path.side.call, f"only {are(path.side.numbers)}"
-    if advice := _by_library(path, who) or _sharded(path, who):
+    call, who = path.side.call, path.who
+    if path.within("/torch/distributed/pipelining/"):
+        return Advice.PIPELINE.says(who=who, call=call, condition=condition)
+    sharded = Advice.SHARDED.says(who=who, call=call) if path.is_sharded else None
+    if advice := _by_library(path) or sharded:
         return f"{advice} It got there{condition.removeprefix(',')}."
     if path.within("/distributed_c10d.py", "barrier", "monitored_barrier"):
         what = "a barrier" if "barrier" in call else f"`{call}`, a barrier"
-        return f"{who} in {what}{condition}. Every rank must reach it: move it out of the branch."
+        return Advice.BARRIER.says(who=who, call=what, condition=condition)
     if path.phase is not Phase.BACKWARD and path.within("/nn/parallel/distributed.py"):
-        return (
-            f"{who} in the DDP wrapper's forward{condition}, and that broadcasts buffers. Evaluate"
-            " with model.module, or on every rank."
-        )
-    return (
-        f"{who} in `{call}`{condition}, and that needs every rank. Call it on all ranks, and use"
-        " the result on one."
-    )
+        return Advice.WRAPPER.says(who=who, condition=condition)
+    return Advice.IN_BRANCH.says(who=who, call=call, condition=condition)
 
 
 def _uneven(path: _Path, others: Sequence[int]) -> str:
     """`path` is still in its loop."""
-    if path.trains or path.phase is Phase.DEVICE:
-        joins = not _sharded(path, "")  # join() is DDP's alone
-        fix = _JOIN if joins else "uneven batches. Give every rank the same number of them."
-        return f"{text.name_ranks(others)} left the loop early: {fix}"
-    return (
-        f"only {are(path.side.numbers)} still in the loop around `{path.side.call}`: the ranks have"
-        " different numbers of batches. Give each the same number, or move the collective after"
-        " the loop."
-    )
+    if not path.trains and path.phase is not Phase.DEVICE:
+        return Advice.LOOPS_LONGER.says(who=path.who, call=path.side.call)
+    advice = Advice.LEFT_SHARDED_LOOP if path.is_sharded else Advice.LEFT_LOOP
+    return advice.says(others=text.name_ranks(others))
+
+
+def _is_past(side: Side, path: _Path) -> bool:
+    """Whether that side has been through the loop that `path` is still in."""
+    if not side.frames or side.frames[0].line > path.side.frames[0].line:
+        return True
+    # Further up in the source, it is either in the next epoch or has yet to begin the first.
+    return path.in_outer_loop and (not path.trains or all(rank.steps for rank in side.ranks))
+
+
+def _describe(paths: Sequence[_Path]) -> str:
+    """Says what each side called, and under which condition."""
+    parts = []
+    for path in paths[: stack_split.MAX_SIDES_SHOWN]:
+        frame = phases.users_frame(path.side.frames[::-1]) or path.side.frames[0]
+        at = f"{frame.file.rpartition('/')[2]}:{frame.line}"
+        condition = path.rank_condition or path.own_condition or ""
+        parts.append(f"{are(path.side.numbers)} in `{path.side.call}` ({at}){condition}")
+    return "; ".join(parts)
+
+
+def _skips_layer(paths: Sequence[_Path]) -> bool:
+    """Whether the sides part inside a module's `forward`, and each gathers a layer's shards."""
+    in_forward = len(paths) > 1 and paths[0].side.frames[0].function == "forward"
+    return in_forward and all(path.is_sharded and path.trains for path in paths)
 
 
 def _unusual(paths: Sequence[_Path]) -> list[_Path]:
-    """Those that may hold the extra call, the likeliest first. A training step is the usual one."""
+    """Lists the sides that may hold the extra call. A training step is the least likely to."""
     return sorted((p for p in paths if p.communicates), key=lambda p: p.trains)
 
 
-def _choose(sides: Sequence[Side], paths: Sequence[_Path]) -> tuple[str, _Path | None] | None:
-    """The advice, and the side whose condition on the rank is the fault, if there is one."""
-    everyone = {number for side in sides for number in side.numbers}
-    one_call = len(paths) > 1 and len({path.side.call for path in paths}) == 1
-    unusual = [] if one_call else _unusual(paths)
-    for path in unusual:
+def _by_rank_condition(paths: Sequence[_Path]) -> tuple[str, _Path] | None:
+    for path in _unusual(paths):
         if (condition := path.rank_condition) and path.phase is not Phase.BACKWARD:
             return _in_branch(path, condition), path
-    for path in sorted(paths, key=lambda path: not path.trains):
-        if path.loops_alone:
-            return _uneven(path, sorted(everyone - set(path.side.numbers))), None
-    for path in unusual:
-        who = f"only {are(path.side.numbers)}"
-        gathers = any(_GATHERS_SHARDS.search(frame.function) for frame in path.side.frames[1:])
-        if advice := _by_library(path, who) or (gathers and _sharded(path, who)):
-            return advice, None
-    for path in unusual:
-        own = [(f, b) for f, b in path.blocks if phases.is_users(f.file) and b.taken and not b.loop]
-        if own and path.phase is not Phase.BACKWARD:
-            return _in_branch(path, _quote(*own[0])), None
-    for path in paths:
-        done = path.side.ranks[0].steps or 0
-        behind = [rank.rank for side in sides for rank in side.ranks if (rank.steps or 0) < done]
-        if path.trains and behind:
-            return _uneven(path, behind), None
     return None
 
 
-def _general(advice: str, paths: Sequence[_Path]) -> str:
-    """Where no loop or condition explains it."""
+def _by_loop(sides: Sequence[Side], paths: Sequence[_Path]) -> str | None:
+    for path in sorted(paths, key=lambda path: not path.trains):
+        others = [side for side in sides if side is not path.side]
+        if path.own_loop and all(_is_past(side, path) for side in others):
+            return _uneven(path, [number for side in others for number in side.numbers])
+    return None
+
+
+def _by_call(paths: Sequence[_Path]) -> str | None:
+    for path in _unusual(paths):
+        if advice := _by_library(path):
+            return advice
+        if path.is_sharded and any(
+            _GATHERS_SHARDS.search(f.function) for f in path.side.frames[1:]
+        ):
+            return Advice.SHARDED.says(who=path.who, call=path.side.call)
+    for path in _unusual(paths):
+        if (condition := path.own_condition) and path.phase is not Phase.BACKWARD:
+            return _in_branch(path, condition)
+    return None
+
+
+def _by_steps(sides: Sequence[Side], paths: Sequence[_Path]) -> str | None:
+    for path in paths:
+        done = path.side.ranks[0].steps or 0
+        behind = [r.rank for side in sides for r in side.ranks if 0 < (r.steps or 0) < done]
+        if path.trains and behind and not any(p.trains for p in paths if p is not path):
+            return _uneven(path, behind)
     ended = next((path.side for path in paths if _EPOCH_END.fullmatch(path.side.call)), None)
     if ended and any(path.trains for path in paths):
-        return (
-            f"{are(ended.numbers)} past the end of the epoch, in `{ended.call}`, while others still"
-            " train: uneven batches. Give every rank the same number, as a DistributedSampler does."
-        )
-    if len(paths) < 2:
-        return advice
-    direct = all(path.side.frames[1:2] and _C10D in path.side.frames[1].file for path in paths)
-    if direct and not phases.is_users(paths[0].side.frames[0].file):
-        advice = (
-            "the ranks are one call apart in a library's code, so one made an extra collective"
-            " earlier. Look for a barrier, save_checkpoint or log under a condition on the rank."
-        )
-    calls = {path.side.call: path.side for path in paths[: stack_split.MAX_SIDES_SHOWN]}
-    named = "; ".join(f"{are(side.numbers)} in `{call}`" for call, side in calls.items())
-    return f"{advice} Here, {named}." if len(calls) > 1 else advice
+        return Advice.EPOCH_OVER.says(who=are(ended.numbers), call=ended.call)
+    return None
 
 
 def refine(verdict: Verdict, sides: Sequence[Side], blocks: Blocks) -> Verdict:
-    if not sides or verdict.cause not in CAUSES:
+    """Replaces the verdict's advice, if the stacks and their source show more than it says."""
+    is_cycle = verdict.cause is Cause.WAIT_CYCLE
+    if not sides or not (is_cycle or verdict.cause in CAUSES):
         return verdict
     paths = _paths(sides, blocks)
-    advice, guarded = _choose(sides, paths) or (_general(verdict.advice, paths), None)
-    verdict, extra = replace(verdict, advice=advice), guarded.side.numbers if guarded else []
+    if _skips_layer(paths):
+        return replace(verdict, advice=Advice.SKIPPED_LAYER.says(sides=_describe(paths)))
+    apart = [] if len(paths) > 1 and len({path.side.call for path in paths}) == 1 else paths
+    if is_cycle:
+        return _refine_cycle(verdict, apart)
+    advice, guarded = _by_rank_condition(apart) or (None, None)
+    advice = advice or _by_loop(sides, paths) or _by_call(apart) or _by_steps(sides, paths)
+    if advice is None and len(paths) > 1 and "model.module" not in verdict.advice:
+        advice = Advice.DIFFERENT_CALLS.says(sides=_describe(paths))
+    verdict = replace(verdict, advice=advice or verdict.advice)
+    extra = guarded.side.numbers if guarded else []
     # Ranks that finished are not at fault for a call that as few others made under a condition.
     if verdict.cause is Cause.HOLDOUT_ENDED and 0 < len(extra) <= len(verdict.culprits):
         return replace(verdict, culprits=(), suspects=ordered([*verdict.culprits, *extra]))
+    return verdict
+
+
+def _refine_cycle(verdict: Verdict, paths: Sequence[_Path]) -> Verdict:
+    """A send or a subgroup is under a condition on the rank by design; a schedule is not."""
+    for path in paths:
+        condition = path.rank_condition or path.own_condition
+        if condition and path.within("/torch/distributed/pipelining/"):
+            return replace(verdict, advice=_in_branch(path, condition))
+    is_general = verdict.advice.endswith(Advice.DIFFERENT_CALLS.says(sides=""))
+    if is_general and len(paths) > 1:
+        return replace(verdict, advice=Advice.DIFFERENT_CALLS.says(sides=_describe(paths)))
     return verdict

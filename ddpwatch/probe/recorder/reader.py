@@ -8,7 +8,7 @@ from typing import Any, Dict, Iterable, Tuple
 
 from .. import frames, torch_api
 from ..hooks.graphs import Graphs
-from . import entries
+from . import entries, history
 from .entries import Entry
 from .groups import KnownGroups
 
@@ -66,6 +66,8 @@ class Recorder:
         self._dumped_at = self._next_dump = 0.0
         self._lists: dict[str, list[tuple[Key, dict[str, Any]]]] = {}  # by the group's name
         self._overwritten: list[Key] = []  # groups with no entry left in the ring buffer
+        self._groups: dict[str, dict[str, Any]] = {}  # the last that there were, for `history`
+        self._identified: object = None
         self._offset_s, self._clock_was_set = time_ns() / 1e9 - monotonic(), False
 
     def begin_world(self) -> None:
@@ -100,6 +102,9 @@ class Recorder:
                     self.counters[key], self._changed[key] = pair, now
                 self._seen_at.setdefault(key, now)
         self.known.refresh(now)  # again, for a group that was made while its counters were read
+        if self.known.by_name and self.known.by_name != self._identified:
+            self._identified = dict(self.known.by_name)
+            self._groups = {n: self.identify(n, *each) for n, each in torch_api.groups().items()}
 
     def check_entries(self) -> None:
         """For a torch that was never tested: its entries must be where its counters are."""
@@ -156,6 +161,17 @@ class Recorder:
                 highest = max((enqueued for enqueued, _ in overwritten), default=0)
                 result.append({**shared, "ops": [] if valid else None, "overwritten": highest})
         return result
+
+    def history(self) -> dict[str, Any] | None:
+        """Says where the recent collectives were made. It holds the GIL for some 50 ms."""
+        if self.known.unread or not self.counters:
+            return None
+        found = []
+        with self._graphs.lock:  # as in `_read`
+            for recorder in () if self._graphs.capturing else {name for name, _ in self.counters}:
+                found += history.entries_of(recorder)
+        current = [entry for entry in found if entry["time_created_ns"] >= self.world_began_ns]
+        return history.describe(sorted(current, key=lambda e: e["time_created_ns"]), self._groups)
 
     def identify(self, name: str, members: list[int], default: bool) -> dict[str, Any]:
         info = self.known.by_name.get(name)

@@ -57,6 +57,21 @@ def _chain(error: BaseException, handled: object) -> list[BaseException]:
     return chain
 
 
+def _wrapped_has_it(error: BaseException) -> bool:
+    """Whether a wrapper, such as DDP, lacks an attribute that the module inside it has."""
+    if type(error) is not AttributeError:
+        return False
+    name = getattr(error, "name", None) or ""
+    inner = getattr(error, "obj", None)
+    for wrapper in ("_orig_mod", "module"):
+        inner = frames.fields(inner).get("_modules", {}).get(wrapper, inner)
+    if inner is getattr(error, "obj", None):
+        return False
+    own = frames.fields(inner)
+    members = (own.get(kind, ()) for kind in ("_modules", "_parameters", "_buffers"))
+    return name in own or hasattr(type(inner), name) or any(name in each for each in members)
+
+
 def failure(error: BaseException, fatal: bool, handled: object = None) -> dict[str, Any]:
     """`handled` is the mark of an exception inside whose handler the script has made progress."""
     chain = _chain(error, handled)
@@ -68,6 +83,7 @@ def failure(error: BaseException, fatal: bool, handled: object = None) -> dict[s
         "fatal": fatal,
         "causes": [f"{type(cause).__name__}: {_message(cause, 1000)}" for cause in chain[1:]],
         "certain": fatal and certainty.is_certain(error, raised_in(error)),
+        "wrapped_has_it": _wrapped_has_it(error),
         "wraps": error.__cause__ is not None,
         # One that is being handled is described again and again, and the script may yet go on.
         "file": failed_file.describe(chain, stack) if fatal else None,

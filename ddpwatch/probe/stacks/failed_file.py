@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import io
+import itertools
 import os
+import re
 import stat
 import time
 from types import FrameType
-from typing import Any, Iterable
+from typing import Any, Iterable, Sequence
 
 from .. import files, frames
 from ..system import limits
 from . import variables
 
 _STARTED = time.time()
+_DIGITS = re.compile(r"\d+")
+MAX_LISTED = 2000
 # Functions that load or save, by the end of their file's path, and their argument for the file.
 _ARGUMENTS = {
     ("/torch/serialization.py", "load"): "f",
@@ -45,7 +49,7 @@ def _path_of(value: Any) -> str | None:
     return value if type(value) is str and value and "://" not in value else None
 
 
-def _find(errors: Iterable[BaseException], stack: Iterable[FrameType]) -> tuple[str, str] | None:
+def _find(errors: Sequence[BaseException], stack: Iterable[FrameType]) -> tuple[str, str] | None:
     """The path, and the call that had it."""
     for frame in stack:
         code = frame.f_code
@@ -54,17 +58,34 @@ def _find(errors: Iterable[BaseException], stack: Iterable[FrameType]) -> tuple[
                 path = _path_of(variables.of(frame).get(argument))
                 if path:
                     return path, f"{file}:{function}"
-    # A file that was not found is often only a first try, and never why a disk failed.
-    named = (e for e in errors if isinstance(e, OSError) and not isinstance(e, FileNotFoundError))
+    # A file that was not found is often only a first try, so it counts only as the last error.
+    named = [e for e in errors if isinstance(e, OSError) and not isinstance(e, FileNotFoundError)]
+    named += [e for e in errors[:1] if isinstance(e, FileNotFoundError)]
     path = next(filter(None, (_path_of(error.filename) for error in named)), None)
     return (path, "") if path else None
+
+
+def _lookalike(path: str) -> str | None:
+    """Finds a new entry beside the first missing part of the path, which differs only in digits."""
+    while not os.path.lexists(os.path.dirname(path)):
+        path = os.path.dirname(path)
+    shape = _DIGITS.sub("0", os.path.basename(path))
+    with os.scandir(os.path.dirname(path)) as entries:
+        for entry in itertools.islice(entries, MAX_LISTED):
+            if _DIGITS.sub("0", entry.name) == shape and entry.stat().st_mtime >= _STARTED:
+                return frames.text(entry.path, 1000)
+    return None
 
 
 def _measure(path: str, facts: dict[str, Any]) -> None:
     with contextlib.suppress(OSError, ValueError):
         status = os.stat(path)
-        if stat.S_ISREG(status.st_mode):
-            facts.update(size_bytes=status.st_size, changed_since_start=status.st_mtime >= _STARTED)
+        facts["changed_since_start"] = status.st_mtime >= _STARTED
+        facts["size_bytes"] = status.st_size if stat.S_ISREG(status.st_mode) else None
+    with contextlib.suppress(OSError, ValueError):
+        if facts["was_missing"]:
+            facts["exists_now"] = os.path.exists(path)
+            facts["lookalike"] = None if facts["exists_now"] else _lookalike(path)
     with contextlib.suppress(OSError, ValueError):
         disk = os.statvfs(path if os.path.exists(path) else os.path.dirname(path))
         # File systems that keep no such count report a total of 0.
@@ -74,14 +95,20 @@ def _measure(path: str, facts: dict[str, Any]) -> None:
             facts["free_inodes"] = disk.f_favail
 
 
-def _measure_with_deadline(path: str) -> dict[str, Any]:
+def _measure_with_deadline(path: str, was_missing: bool) -> dict[str, Any]:
     """On another thread, since a dead mount blocks for good. What came in time is returned."""
-    facts: dict[str, Any] = {}
+    facts: dict[str, Any] = {"was_missing": was_missing}
     files.call_with_deadline(lambda: _measure(path, facts))
     return dict(facts)
 
 
-def describe(errors: Iterable[BaseException], stack: Iterable[FrameType]) -> dict[str, Any] | None:
+def _says_missing(error: BaseException) -> bool:
+    """torch.save has an error of its own for a missing folder."""
+    is_torchs = type(error) is RuntimeError and str(error).startswith("Parent directory ")
+    return is_torchs or isinstance(error, FileNotFoundError)
+
+
+def describe(errors: Sequence[BaseException], stack: Iterable[FrameType]) -> dict[str, Any] | None:
     """For a chain of exceptions and their frames. Never raises, and has a deadline."""
     with contextlib.suppress(Exception):
         found = _find(errors, stack)
@@ -91,6 +118,6 @@ def describe(errors: Iterable[BaseException], stack: Iterable[FrameType]) -> dic
                 "path": frames.text(path, 1000),
                 "call": found[1],
                 "size_limit_bytes": limits.file_size(),
-                **_measure_with_deadline(path),
+                **_measure_with_deadline(path, _says_missing(errors[0])),
             }
     return None

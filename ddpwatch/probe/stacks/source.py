@@ -7,6 +7,7 @@ import dis
 import functools
 import os
 import re
+import sys
 import warnings
 from types import FrameType, FunctionType
 from typing import Any, Iterable
@@ -274,3 +275,9 @@ def awaits_process(frame: FrameType, expression: str | None) -> bool:
         return False
     value = _value(receiver, {**frame.f_globals, **variables.of(frame)})
     return value is not _UNKNOWN and type(value).__module__ not in ("_thread", "_queue")
+
+
+def script_line() -> dict[str, Any] | None:
+    """Describes the innermost frame of the script's on this thread's stack."""
+    own = next(filter(is_scripts, frames.walk(sys._getframe())), None)
+    return frames.describe([(own, own.f_lineno)], source=False)[0] if own else None

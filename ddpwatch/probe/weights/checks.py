@@ -109,6 +109,16 @@ class WeightChecks:
                 with contextlib.suppress(Exception):  # its process group may be gone
                     tracker.check_last(optimizer)
 
+    @property
+    def is_on(self) -> bool:
+        return self._on
+
+    def still_weights(self) -> dict[str, Any] | None:
+        """Says why nothing is learnt, if that holds for every optimizer that takes steps."""
+        trackers = list(self._trackers.values())
+        found = [tracker.stillness.found for tracker in trackers]
+        return found[0] if found and all(found) and len(found) < MAX_OPTIMIZERS else None
+
     def describe(self, ended: bool) -> dict[str, Any] | None:
         live = list(self._trackers.values())
         trackers = [*list(self._retired), *live]

@@ -18,6 +18,7 @@ from .finite import FiniteRecord
 from .reading import Window
 from .replicas import Replicas, Wrappers
 from .rewrites import RewriteWatch
+from .stillness import Stillness
 
 MAX_TENSORS, MAX_ELEMENTS = 64, 4096  # in one check
 KEPT_FINGERPRINTS = 8
@@ -79,6 +80,7 @@ class Tracker:
         self._rewrites: RewriteWatch | None = None
         self._watched = (0, 0)  # the group and position of the parameter that it watches
         self.finite = FiniteRecord()
+        self.stillness = Stillness()
         self.fingerprints: collections.deque[dict[str, Any]] = collections.deque(
             maxlen=KEPT_FINGERPRINTS
         )
@@ -162,7 +164,7 @@ class Tracker:
         indices, length = share(step, len(parameters))
         readable = (i for i in indices if self._is_readable(reading.local(parameters[i])))
         windows = [_window(parameters[index], index, length, step) for index in readable]
-        values = self._read(parameters, windows)
+        values = self._read(optimizer, parameters, windows)
         if windows and replicas and replicas.must_be_equal():
             may_differ = replicas.unsynced() or self._lone_steps or self._checks.replicas_differ()
             if may_differ and self._rewrites is None:
@@ -182,10 +184,18 @@ class Tracker:
         if not self._in_step and all(map(reading.is_idle, by_device.values())):
             self.check(optimizer)
 
-    def _read(self, parameters: list[Any], windows: list[Window]) -> list[list[float]]:
-        """Reads the windows, and again the one that was last seen not to be finite."""
-        windows = [*windows, *self._suspect_window(parameters)]
-        found = reading.read([(reading.local(parameters[w.parameter]), *w[1:3]) for w in windows])
+    def _read(self, optimizer: Any, parameters: list[Any], new: list[Window]) -> list[list[float]]:
+        """Also reads again the window that was seen not to be finite, and some of the last."""
+        suspect = self.finite.suspect if not self.finite.confirmed else None
+        windows = [*new, *self._still_there(parameters, [suspect] if suspect else [])]
+        again = self._still_there(parameters, [each[:3] for each in self.stillness.windows])
+        pieces = [(reading.local(parameters[w.parameter]), *w[1:3]) for w in (*windows, *again)]
+        found = reading.read(pieces)
+        if self._in_step and new:  # at exit, the gradients are gone
+            self.stillness.compare(
+                found[len(windows) :], optimizer, self._earlier_steps + self.steps
+            )
+            self.stillness.keep(new, found)
         for window, values in zip(windows, found):
             self.finite.note(window, values, self._earlier_steps + self.steps)
         if (suspect := self.finite.suspect) and not self.finite.name:
@@ -193,13 +203,19 @@ class Tracker:
             self.finite.name = known or names.find(parameters, [suspect[0]])[suspect[0]]
         return found
 
-    def _suspect_window(self, parameters: list[Any]) -> list[Window]:
-        suspect = self.finite.suspect
-        if suspect is None or self.finite.confirmed or suspect[0] >= len(parameters):
-            return []
-        tensor = reading.local(parameters[suspect[0]])
-        is_there = self._is_readable(tensor) and tensor.numel() >= sum(suspect[1:])
-        return [Window(*suspect, str(tensor.dtype), True)] if is_there else []
+    def _still_there(
+        self, parameters: list[Any], places: list[tuple[int, int, int]]
+    ) -> list[Window]:
+        found = []
+        for index, start, length in places:
+            tensor = reading.local(parameters[index]) if index < len(parameters) else None
+            if (
+                tensor is not None
+                and self._is_readable(tensor)
+                and tensor.numel() >= start + length
+            ):
+                found.append(Window(index, start, length, str(tensor.dtype), True))
+        return found
 
     def _facts(self, replicas: Replicas, optimizer: Any, step: int) -> dict[str, Any]:
         rate = optimizer.param_groups[0].get("lr")

@@ -22,6 +22,8 @@ from ddpwatch.model import (
     decode,
     encode,
 )
+from ddpwatch.model.calls import CallHistory
+from ddpwatch.model.failures import FailedFile
 
 FILE, STACKS, PAGE = "incident.json", "stacks.txt", "report.html"
 MAX_BYTES = 256 << 20
@@ -40,13 +42,18 @@ def _threads(threads: tuple[Thread, ...]) -> tuple[Thread, ...]:
     )
 
 
+def _file(file: FailedFile) -> FailedFile:
+    lookalike = file.lookalike and masking.redact(file.lookalike)
+    return replace(file, path=masking.redact(file.path), lookalike=lookalike)
+
+
 def _failure(failure: Failure) -> Failure:
     return replace(
         failure,
         message=masking.redact(failure.message),
         frames=_frames(failure.frames),
         causes=tuple(map(masking.redact, failure.causes)),
-        file=failure.file and replace(failure.file, path=masking.redact(failure.file.path)),
+        file=failure.file and _file(failure.file),
     )
 
 
@@ -56,6 +63,12 @@ def _awaited(awaited: Awaited | None) -> Awaited | None:
         name=masking.redact(awaited.name),
         mount=masking.redact(awaited.mount),
         dead_thread=(dead := awaited.dead_thread) and replace(dead, failure=_failure(dead.failure)),
+    )
+
+
+def _history(history: CallHistory) -> CallHistory:
+    return replace(
+        history, sites=tuple(replace(s, frames=_frames(s.frames)) for s in history.sites)
     )
 
 
@@ -72,6 +85,7 @@ def scrub(rank: RankSample) -> RankSample:
         awaited=_awaited(rank.awaited),
         init=init and replace(init, host=masking.redact(init.host), path=masking.redact(init.path)),
         failure=rank.failure and _failure(rank.failure),
+        history=rank.history and _history(rank.history),
     )
 
 

@@ -90,6 +90,7 @@ class Reporter:
             leader=leader,
             excerpts=excerpts.capture(verdict, live_pid),
             blocks=snapshot.blocks,
+            difference=snapshot.difference,
             forecast=decision.forecast,
             at_risk=at_risk,
             ruin=snapshot.ruin,

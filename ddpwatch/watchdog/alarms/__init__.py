@@ -10,6 +10,7 @@ from ddpwatch.watchdog.alarms.gpus import GpuAlarm
 from ddpwatch.watchdog.alarms.memory import MemoryAlarm
 from ddpwatch.watchdog.alarms.slowdown import SlowdownAlarm
 from ddpwatch.watchdog.alarms.stragglers import StragglerAlarm
+from ddpwatch.watchdog.alarms.waste import WasteAlarm
 from ddpwatch.watchdog.alarms.weights import WeightAlarm
 from ddpwatch.watchdog.context import RunContext
 from ddpwatch.watchdog.errors import contained
@@ -20,6 +21,7 @@ ALARMS: tuple[type[Alarm], ...] = (
     BlindSpotAlarm,
     GpuAlarm,
     WeightAlarm,
+    WasteAlarm,
     StragglerAlarm,
     SlowdownAlarm,
     MemoryAlarm,

@@ -24,11 +24,11 @@ from ddpwatch.model.nodes import (
     SnapshotRequest,
     VerdictReport,
 )
+from ddpwatch.watchdog.causes import with_causes
 from ddpwatch.watchdog.context import RunContext
 from ddpwatch.watchdog.detector import Detector
 from ddpwatch.watchdog.job_view import Conclusion, Detection
 from ddpwatch.watchdog.node import Node
-from ddpwatch.watchdog.source_blocks import with_blocks
 
 ANSWER_TIMEOUT_S = 2 * LOST_S  # long enough to see that a node which does not answer is lost
 RANKS_A_SECOND = 4000  # in snapshots; a long stall of a large job must not keep the store busy
@@ -100,7 +100,7 @@ class Leader:
         self._wait(lambda: self._answers() is not None)
         whole = self._merge(self._answers() or {}, own, self._node.evidence_at)
         overheating = tuple(gpu.index for gpu in whole.gpus if gpu.overheating)
-        return with_blocks(replace(whole, failed=request.failed, overheating=overheating))
+        return with_causes(replace(whole, failed=request.failed, overheating=overheating))
 
     def obstacle(self) -> str | None:
         if self.alone and self._client.connection.rounds:

@@ -83,10 +83,16 @@ def test_a_run_without_incidents_is_no_error_but_another_folder_is(explain, tmp_
     assert "no incident is saved of deadlock" in explain(tmp_path).out
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_one_saved_again_on_windows_opens(explain, tmp_path, encoding):
     (tmp_path / "incident.json").write_text(TEXT, encoding, newline="\r\n")
     assert json.loads(explain(tmp_path, "--json").out) == VERDICT
+
+
+def test_one_saved_again_as_utf_16_is_refused_with_the_reason(explain, tmp_path):
+    (tmp_path / "incident.json").write_text(TEXT, "utf-16")
+    with pytest.raises(UsageError, match="save this as UTF-8"):
+        explain(tmp_path)
 
 
 @pytest.mark.parametrize("odd", [rb"\u001b[2J\u009b\u202e", rb"\udcff", b"\xff"])

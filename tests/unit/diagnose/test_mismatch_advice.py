@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from ddpwatch.diagnose.diagnosis import diagnose
 from ddpwatch.diagnose.evidence import blocks, stack_split
 from ddpwatch.model import Block, Frame, Snapshot
-from ddpwatch.watchdog.source_blocks import with_blocks
+from ddpwatch.watchdog.causes import with_causes
 from tests.support.samples import COLLECTIVE, ENGINE, TORCH, group, op, rank
 
 PACKAGES = TORCH.removesuffix("/torch")
@@ -40,7 +40,7 @@ def verdict_in(tmp_path, source, first, second, **changes_of_first):
     if "B" not in marked:
         ranks[1] = replace(ranks[1], threads=(), ended_s=9, groups=(group(range(2)),))
     ranks[0] = replace(ranks[0], **changes_of_first)
-    return diagnose(with_blocks(Snapshot(tuple(ranks))))
+    return diagnose(with_causes(Snapshot(tuple(ranks))))
 
 
 GUARDED = """

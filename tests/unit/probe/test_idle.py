@@ -85,7 +85,7 @@ REQUESTS = {
     """,
 }
 STALLS = {
-    "a queue that is only named for requests": "requests = inbox()\nwhile True: requests.get().run()",
+    "a queue named for requests": "requests = inbox()\nwhile True: requests.get().run()",
     "one accept": "listen().accept()",
     "one accept with no source": "exec('s.accept()', {'s': listen()})",
     "one request": "web().handle_request()",

@@ -138,7 +138,7 @@ def test_a_mistake_is_named_with_its_fix():
         "\nhang_timeout = 10min # long": r'line 2, .*write option = "value"',
         "hang_timeout: 2 hours": r'line 1, .*write option = "value"',
         CLEAN.encode("utf-16"): "save the file as UTF-8",
-        "hang_timeout = 01:30": '"01:30"|1h30m or 1m30s',
+        "hang_timeout = 01:30": "line 1, |1h30m or 1m30s",
         "hang_timeout = 'soon'": "hang_timeout: 'soon' is not a duration",
         "hang_timout = 5": "unknown key 'hang_timout'; did you mean hang_timeout",
         "[tool.ddpwatch]\nrestarts = 5": "did you mean max_restarts",

@@ -1,0 +1,1 @@
+"""Notices a job that trains on less data than it seems to."""
