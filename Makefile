@@ -1,10 +1,11 @@
 PYTHON ?= python3
-JOBS ?= 3
+# Scenarios mostly wait, so several run on each core.
+JOBS ?= 8
 BIN := $(CURDIR)/.venv/bin
 NEWEST_TORCH := 2.16.0
 NEWEST := .venv-newest
 
-.PHONY: test lint unit scenarios bytecode test-long test-newest hunt hunt-quick test-trainers test-loops loops test-deploy test-gpu test-versions soak bench demo
+.PHONY: test lint unit scenarios bytecode test-newest hunt hunt-quick test-trainers test-loops loops test-deploy test-gpu test-versions soak bench demo
 
 test: lint unit scenarios
 
@@ -22,15 +23,12 @@ lint: .venv/installed
 unit: .venv/installed
 	$(BIN)/pytest -q -n 2 tests/unit tests/replays tests/promises
 
-# Each scenario starts several Pythons, which under PYTHONDONTWRITEBYTECODE would all compile it.
+# Under PYTHONDONTWRITEBYTECODE, every Python that a test starts would compile the package again.
 bytecode: .venv/installed
 	$(BIN)/python -m compileall -q ddpwatch
 
 scenarios: bytecode
-	$(BIN)/pytest -q -n $(JOBS) --dist worksteal --durations=10 -m "not slow and not long" tests/scenarios tests/gpu
-
-test-long: bytecode
-	$(BIN)/pytest -q -n $(JOBS) --dist worksteal -m "long and not slow" tests/scenarios
+	$(BIN)/pytest -q -n $(JOBS) --dist worksteal --durations=10 tests/scenarios tests/gpu
 
 # A second environment, of some gigabytes: PyPI has only a CUDA build of the newest torch.
 NEWEST_TESTS = $(BIN)/python tests/versions/run.py --uv --torch=$(NEWEST_TORCH) --keep=$(NEWEST)
@@ -63,11 +61,10 @@ SITE = -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 test-trainers: export PATH := $(PATH):$(BIN)
 test-trainers: .venv-trainers/installed .venv-oldest/installed bytecode
 	.venv-trainers/bin/python -m pytest -q -n 2 tests/trainers
-	.venv-oldest/bin/python -m pytest --disable-plugin-autoload -p xdist -q -n $(JOBS) tests/scenarios/test_trainers.py
+	.venv-oldest/bin/python -m pytest --disable-plugin-autoload -p xdist -q -n 4 tests/scenarios/test_trainers.py
 
 test-deploy: .venv-launchers/installed
 	LAUNCHERS_ENV=$(CURDIR)/.venv-launchers $(BIN)/pytest -q tests/deploy
-	$(BIN)/pytest -q -n 2 -m slow tests/scenarios
 
 test-loops: bytecode
 	$(BIN)/pytest -q -n 2 tests/loops
@@ -83,6 +80,7 @@ bench: .venv/installed
 	$(BIN)/python -m benchmarks.snapshots
 	$(BIN)/python -m benchmarks.fault_cost
 	$(BIN)/python -m benchmarks.overhead
+	$(BIN)/python -m benchmarks.swap
 	$(BIN)/python benchmarks/cluster.py
 	$(BIN)/python benchmarks/many_runs.py
 

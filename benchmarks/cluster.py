@@ -26,7 +26,7 @@ from ddpwatch import __version__
 from ddpwatch import model as m
 from ddpwatch.cluster import members, packing, straggler_counts
 from ddpwatch.cluster.client import ClusterClient
-from ddpwatch.cluster.codec import MessageCodec
+from ddpwatch.cluster.keyring import Keyring
 from ddpwatch.diagnose.decide.restarts import Restarts
 from ddpwatch.diagnose.evidence import node_summary
 from ddpwatch.jobs.signals import Signals
@@ -95,7 +95,7 @@ def status_of(index, world, snapshot):
 
 
 def other_nodes(port, world, ready, hang, answered_at):
-    store, codec = TCPStore("127.0.0.1", port, wait_for_workers=False), MessageCodec(TOKEN)
+    store, codec = TCPStore("127.0.0.1", port, wait_for_workers=False), Keyring("job", TOKEN).codec
     nodes = range(1, world // PER_NODE)
     stalled, details = {}, {False: {}, True: {}}
     for index in nodes:
@@ -172,7 +172,7 @@ def measure(world):
     gc.collect()
     before_mb, settings = peak_mb(), Settings()
     config = NodeConfig("127.0.0.1", port, "job", 0, world // PER_NODE, world, hosts_store=True)
-    client = TimedClient(config, TOKEN, NodeStatus("host0", __version__), 0)
+    client = TimedClient(config, Keyring("job", TOKEN), NodeStatus("host0", __version__), 0)
     node = SimpleNamespace(clock=SimpleNamespace(), set_detail=lambda *_: None, evidence_at=0.0)
     node.evidence = lambda ask: snapshot_of(0, world, 1, 5.0, whole=True)
     node.bar_rescues = lambda why: None
@@ -192,7 +192,7 @@ def measure(world):
         client.post(replace(status_of(0, world, node.snapshot), command=client.status.command))
         if client.leads and client.view.led_s:
             start = time.monotonic()
-            proposal = leader.detector.diagnose()
+            proposal = leader.detector.diagnose(leader.summaries(), None)
             leader.tell_followers(leader.detector.verdict)
             if proposal:
                 found = proposal.detection

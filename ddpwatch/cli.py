@@ -61,9 +61,15 @@ COMMANDS = {
         unused=[MAX_RESTARTS, PASS_EXIT_CODE, RESTART_ARGS, "--warm-restart"],
         logs_events=True,
     ),
-    "top": Command("follow the live run", "--dir runs", takes="only --dir DIR", options=["--dir"]),
+    "top": Command("follow a live run", "large", "[RUN]", "one run", ["--dir"], optional=True),
     "status": Command("show a run", "--json", "[RUN]", "one run", ["--dir"], True, optional=True),
-    "runs": Command("list past and live runs", "--json", options=["--dir"], json=True),
+    "runs": Command(
+        "list past and live runs", "--since 7d --failed", options=["--dir", "--name"], json=True
+    ),
+    "nodes": Command("count hardware faults by host", "--json", options=["--dir"], json=True),
+    "clean": Command(
+        "delete old runs and rescues", "--older-than 14d --yes", options=["--dir", "--rescue"]
+    ),
     "explain": Command(
         "diagnose saved evidence again, or list a folder's incidents",
         "ddpwatch-runs",
@@ -154,6 +160,13 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
         parsers[name] = parser
     parsers["run"].add_argument("rest", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     parsers["doctor"].add_argument("--stress", metavar="T", help="train on the GPUs for this long")
+    runs = parsers["runs"]
+    runs.add_argument("--since", metavar="WHEN", help="a date, or an age such as 7d")
+    runs.add_argument("--until", metavar="WHEN", help="a date, which is included, or an age")
+    runs.add_argument("--failed", action="store_true", help="only those that ended in a fault")
+    clean = parsers["clean"]
+    clean.add_argument("--older-than", metavar="T", default="30d", help="by default 30d")
+    clean.add_argument("--yes", action="store_true", help="delete without asking")
     return top, parsers
 
 
@@ -203,6 +216,7 @@ def dispatch(argv: Sequence[str]) -> int:
         return int(_module(name).main(words, given, parsers[name].format_help))
     arguments, unknown = parsers[name].parse(words, given)
     arguments.operand = _operand(name, unknown, parsers[name].flags)
+    arguments.typed_name = given.get("--name")  # a name from a file must not filter `runs`
     loaded = settings.load(given, os.environ, COMMANDS[name].unused)
     if not COMMANDS[name].logs_events:
         for warning in loaded.warnings:

@@ -72,6 +72,6 @@ def namespaces(launch):
     network.close()
 
 
-@pytest.fixture(params=["loopback", pytest.param("namespaces", marks=pytest.mark.slow)])
+@pytest.fixture(params=["loopback", "namespaces"])
 def cluster(request):
     return request.getfixturevalue(request.param)

@@ -8,8 +8,10 @@ from dataclasses import replace
 
 from ddpwatch.cluster import packing
 from ddpwatch.cluster.codec import MAX_BYTES, MessageCodec, Unreadable
+from ddpwatch.cluster.keyring import Keyring
 from ddpwatch.cluster.members import LOST_S, Answer, Member
-from ddpwatch.cluster.state import ClusterView, after_round, claim_leadership
+from ddpwatch.cluster.spares import Bench
+from ddpwatch.cluster.state import ClusterView, after_round, claim_leadership, free_places, seat_all
 from ddpwatch.cluster.store import BLANK, LONGEST_TICK_S, Store, StoreConnection
 from ddpwatch.model import Snapshot
 from ddpwatch.model.nodes import ClusterState, NodeConfig, NodeStage, NodeStatus
@@ -30,7 +32,7 @@ class ClusterClient:
     def __init__(
         self,
         config: NodeConfig,
-        token: str | None,
+        keyring: Keyring,
         status: NodeStatus,
         restarts: int,
         stale_indexes: range = range(0),
@@ -39,8 +41,9 @@ class ClusterClient:
         """`stale_indexes` are of nodes that an elastic job has lost; their keys are deleted."""
         self.config, self.status, self.view = config, status, ClusterView(config)
         self._restarts, self._stale_indexes, self._clock = restarts, stale_indexes, clock
-        self._codec = MessageCodec(token)
-        self._state_key = f"ddpwatch/{config.job}/state-{self._codec.dialect}"
+        self._keyring = keyring
+        self.bench = Bench(config.job, keyring) if config.seats else None
+        self._state_key = f"ddpwatch/{config.job}/state-{keyring.dialect}"
         self._posted_at = self._synced_at = clock()
         self._details = self._details_sent = BLANK
         self._proposal: tuple[ClusterState | None, ClusterState] | None = None
@@ -48,6 +51,12 @@ class ClusterClient:
         self._beat = secrets.randbits(32)
         self._store: Store | None = None
         self.connection = StoreConnection(config, self.sync)
+        self.connection.start()
+
+    @property
+    def _codec(self) -> MessageCodec:
+        assert self._keyring.codec
+        return self._keyring.codec
 
     def post(self, status: NodeStatus, *, urgent: bool = False) -> None:
         self.status, self._posted_at = status, self._clock()
@@ -78,20 +87,26 @@ class ClusterClient:
 
     @property
     def cut_off(self) -> bool:
-        return self.connection.silent_s >= (
-            CLOSED_STORE_S if self.view.store_is_closing else LOST_S
-        )
+        if self.view.store_is_closing:
+            return self.connection.silent_s >= CLOSED_STORE_S
+        # A node that has been started again is admitted once its former self counts as lost.
+        is_applying = self._store is not None and self._keyring.codec is None
+        return self.connection.silent_s >= (2 * LOST_S if is_applying else LOST_S)
 
     def _key(self, kind: str, index: int) -> str:
         return f"ddpwatch/{self.config.job}/{kind}/{index}"
 
-    def sync(self, store: Store) -> float:
+    def sync(self, store: Store) -> float | None:
         """One round with the store. Returns how long to wait before the next."""
         now, view, proposal, own = self._clock(), self.view, self._proposal, self.status
         period_s = min(LONGEST_PERIOD_S, max(PERIOD_S, self.config.count / NODES_A_SECOND))
         passed_s, self._synced_at = min(now - self._synced_at, period_s + LONGEST_TICK_S), now
         if store is not self._store:
             self._store, self._details_sent = store, b""
+        # Agents end when their store does, so for them no other can come in its place.
+        restarts = 0 if self.config.world else self.connection.store_restarts
+        if self._keyring.enter(store, self.config.index, restarts) is None:
+            return None
         alive = now - self._posted_at < STALE_STATUS_S or own.stage is NodeStage.STOPPING
         if alive:
             self._write_status(store, own)
@@ -102,6 +117,7 @@ class ClusterClient:
         heard, unreadable = self._read_statuses(store, indexes)
         view = after_round(view, own, state, heard, passed_s)
         answers = self._read_answers(store, view, own)
+        view = self._tend_places(store, view, own, passed_s)
         self.view = replace(view, answers=answers, unreadable={**view.unreadable, **unreadable})
         if self._proposal is proposal:
             self._proposal = None
@@ -112,6 +128,20 @@ class ClusterClient:
         command = (view.leader.status if view.leader else self.status).command
         busy = state is None or state.result or (command and command.request)
         return period_s / 3 if busy else period_s
+
+    def _tend_places(
+        self, store: Store, view: ClusterView, own: NodeStatus, passed_s: float
+    ) -> ClusterView:
+        """Admits the nodes that are still missing, and keeps track of the spares."""
+        keyring, state, config = self._keyring, view.state, self.config
+        if state and state.seating and (config.seats or config.min_nodes is None):
+            keyring.is_closed = True
+        is_leaderless = state is None or state.leader is None
+        if view.led_s or (keyring.is_founder and is_leaderless):
+            keyring.admit(store, free_places(view, own))
+        if self.bench and state and view.leads(own):
+            return replace(view, spares=self.bench.sync(store, state, passed_s))
+        return view
 
     def _write_status(self, store: Store, own: NodeStatus) -> None:
         details, index = BLANK if own.answered is None else self._details, self.config.index
@@ -139,20 +169,29 @@ class ClusterClient:
         wanted = proposal[1] if proposal and proposal[0] == state else None
         if wanted is None and may_claim:
             first = ClusterState(secrets.token_hex(8), own.attempt, self._restarts)
-            wanted = claim_leadership(self.view, own, state, first)
+            wanted = claim_leadership(self.view, own, state, first) or seat_all(
+                self.view, own, state
+            )
         wanted = wanted or (state if forged and self.view.leads(own) else None)
         if wanted:
+            wanted = replace(wanted, version=state.version + 1 if state else 0)
+            before = state
             state, _ = self._open_state(store.swap(key, raw, self._codec.seal(key, wanted)))
+            if self.bench and before and state == wanted and wanted.attempt > before.attempt:
+                self.bench.summon(store, wanted)
         return state
 
     def _open_state(self, raw: bytes) -> tuple[ClusterState | None, bool]:
-        """The state, and False; or, if it was forged, the last that was sound, and True."""
+        """The state, and False; or, if it was forged or replayed, the last sound one, and True."""
+        known = self.view.state
+        if raw == BLANK:
+            return None, False
         try:
-            return None if raw == BLANK else self._codec.open(
-                self._state_key, raw, ClusterState
-            ), False
+            state = self._codec.open(self._state_key, raw, ClusterState)
         except Unreadable:
-            return self.view.state, True
+            return known, True
+        is_old = known and known.epoch == state.epoch and state.version < known.version
+        return (known, True) if is_old else (state, False)
 
     def _read_statuses(
         self, store: Store, indexes: Iterable[int | None]

@@ -50,10 +50,11 @@ def name_all(members: Iterable[Member]) -> str:
     return text.name_nodes({member.index: member.status.host for member in members})
 
 
-def shortfall(members: Sequence[Member], config: NodeConfig) -> str | None:
+def shortfall(members: Sequence[Member], config: NodeConfig, spares: int = 0) -> str | None:
     """Why there are too few nodes for another attempt, if there are."""
     gone = [member for member in members if member.lost or member.status.stage is NodeStage.LEFT]
-    if not gone or (config.min_nodes is not None and config.count - len(gone) >= config.min_nodes):
+    left = config.count - len(gone) + spares
+    if not gone or (config.min_nodes is not None and left >= config.min_nodes):
         return None
     return f"the job can't go on without {name_all(gone)}"
 
@@ -63,6 +64,7 @@ def placed(snapshot: Snapshot, index: int, host: str) -> Snapshot:
         snapshot,
         ranks=tuple(replace(rank, node=index, host=host) for rank in snapshot.ranks),
         gpus=tuple(replace(gpu, node=index, host=host) for gpu in snapshot.gpus),
+        links=tuple(replace(link, node=index, host=host) for link in snapshot.links),
     )
 
 
@@ -119,4 +121,5 @@ def merge(
         tuple(ranks[number] for number in sorted(ranks)),
         tuple(gpu for part in parts for gpu in part.gpus),
         next((part.versions for part in parts if "torch" in part.versions), {}),
+        links=tuple(link for part in parts for link in part.links),
     )

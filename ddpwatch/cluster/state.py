@@ -7,9 +7,11 @@ acts on a change only after it has read it back, even the leader that proposed i
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from ddpwatch.cluster import seating
 from ddpwatch.cluster.members import LOST_S, Answer, Member, shortfall
-from ddpwatch.model import Action, Decision
+from ddpwatch.model import Action, Decision, Exit
 from ddpwatch.model.nodes import AttemptResult, ClusterState, NodeConfig, NodeStage, NodeStatus
+from ddpwatch.model.seats import Seating, Spare
 
 STORE_HOST_FIRST_S = 2.0  # for which only the store's node may become the first leader
 CLAIM_STAGGER_S = 0.25  # per node index, so that few nodes contend
@@ -27,6 +29,7 @@ class ClusterView:
     led_s: float = 0.0  # above 0 once it leads and has read every node's status
     leaderless_s: float = 0.0
     sent: NodeStatus | None = None
+    spares: tuple[Spare, ...] = ()  # only the leader reads them
 
     def leads(self, own: NodeStatus) -> bool:
         state = self.state
@@ -49,6 +52,20 @@ class ClusterView:
     def store_is_closing(self) -> bool:
         """The store's node has said that it is leaving, so the store's silence will last."""
         return any(m.status.hosts_store and m.status.stage.gone for m in self.members.values())
+
+    def free_spares(self, own: NodeStatus) -> list[Spare]:
+        """Lists the spares that could take a seat in the next attempt."""
+        if not (self.state and self.state.seating and self.config.seats):
+            return []
+        hosts = [own.host, *(member.status.host for member in self.members.values())]
+        return seating.usable(self.spares, self.state.seating, hosts)
+
+    def can_spare_a_node(self, own: NodeStatus) -> bool:
+        """Whether the job could go on without one more of its nodes."""
+        limits = self.config.seats
+        if limits is None or not (self.state and self.state.seating):
+            return False
+        return len(self.present) + len(self.free_spares(own)) >= limits.least
 
     def all_past(self, own: NodeStatus, *stages: NodeStage) -> bool:
         """For the leader: True once no node that can be heard is in one of these stages."""
@@ -85,6 +102,28 @@ def claim_leadership(
         due = not leader.present or leader.status.attempt > stored.attempt
     state = stored or first
     return replace(state, leader=config.index) if due and state.attempt == own.attempt else None
+
+
+def free_places(view: ClusterView, own: NodeStatus) -> list[int]:
+    """Lists the places at which a node may be admitted. There are none while every rank has one."""
+    statuses = [own, *(member.status for member in view.present)]
+    world = max(status.world or 0 for status in statuses)
+    is_whole = view.config.count >= world > 0 and world <= sum(
+        len(range(*span)) for status in statuses for span in status.ranks
+    )
+    taken = {view.config.index, *(member.index for member in view.present)}
+    return [] if is_whole else [index for index in range(view.config.count) if index not in taken]
+
+
+def seat_all(
+    view: ClusterView, own: NodeStatus, stored: ClusterState | None
+) -> ClusterState | None:
+    """Records that every agent is ddpwatch's, once the leader has heard of each one's ranks."""
+    if stored is None or stored != view.state or stored.seating or stored.result:
+        return None
+    heard = 1 + sum(bool(member.status.ranks) for member in view.members.values())
+    is_due = view.config.world and view.leads(own) and heard == view.config.count
+    return replace(stored, seating=Seating(heard)) if is_due else None
 
 
 def after_round(
@@ -129,22 +168,53 @@ def withdraw_result(view: ClusterView, own: NodeStatus, decision: Decision) -> C
     return None
 
 
+def _last_attempt(view: ClusterView, own: NodeStatus) -> seating.LastAttempt:
+    nodes = [Member(view.config.index, own), *view.members.values()]
+    report = view.state and view.state.result and view.state.result.report
+    gone = {m.index for m in nodes if m.lost or m.status.stage is NodeStage.LEFT}
+    return seating.LastAttempt(
+        {member.index: member.status.host for member in nodes},
+        gone | set(range(view.config.count)) - {member.index for member in nodes},
+        {m.index: m.status.veto.reason for m in nodes if m.status.veto and m.index not in gone},
+        report.decision.origin if report else None,
+    )
+
+
+def plan_seats(view: ClusterView, own: NodeStatus) -> seating.Plan | None:
+    """Returns None if the job's agents can't change seats, or if too few sound nodes are left."""
+    before = view.state.seating if view.state else None
+    limits = view.config.seats
+    if before is None and len(view.members) + 1 == view.config.count:
+        before = Seating(view.config.count)
+    if before is None or limits is None:
+        return None
+    return seating.plan(before, _last_attempt(view, own), view.spares, limits)
+
+
 def next_attempt(view: ClusterView, own: NodeStatus, *, may_veto: bool) -> ClusterState | None:
     """For the leader, once every node's ranks are gone: the next attempt, or a veto of it."""
     state, config, others = view.state, view.config, list(view.members.values())
     if not (state and view.leads(own) and view.all_past(own, NodeStage.WATCHING, NodeStage.SAVED)):
         return None
+    complete = len(others) + 1 == config.count
+    after = ClusterState(state.epoch, state.attempt + 1, state.restarts, complete=complete)
+    if plan := plan_seats(view, own):
+        return replace(after, seating=plan.seating)
     vetoes = [
         replace(veto, reason=f"on {member.name}, {veto.reason}")
         for member in (Member(config.index, own), *others)
         if (veto := member.status.veto)
     ]
-    if reason := shortfall(others, config):
+    origin = _last_attempt(view, own).origin
+    if origin and origin.hardware:
+        vetoes.append(Decision(Action.KILL, origin.hardware, Exit.HARDWARE, origin=origin))
+    if reason := shortfall(others, config, len(view.free_spares(own))):
         vetoes.append(Decision(Action.KILL, reason))
     if vetoes and may_veto:
         return replace(state, veto=vetoes[0])
-    complete = len(others) + 1 == config.count
-    return ClusterState(state.epoch, state.attempt + 1, state.restarts, complete=complete)
+    if config.seats and (state.seating or complete):
+        return None  # it waits for a node to replace the lost one
+    return replace(after, seating=state.seating if config.min_nodes is None else None)
 
 
 def attempt_on_joining(state: ClusterState, *, by_rendezvous: bool) -> int:

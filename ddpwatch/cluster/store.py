@@ -12,6 +12,7 @@ from ddpwatch.model.nodes import NodeConfig
 
 BLANK = b"-"
 CONNECT_S, RETRY_S = 3.0, 0.25
+ADMISSION_POLL_S = 0.05
 STUCK_S = 10.0
 MAX_THREADS = 4
 LONGEST_TICK_S = 1.5  # a longer gap between calls is our own suspension, not the store's silence
@@ -47,6 +48,9 @@ class Store:
         """Returns what the key holds afterwards."""
         return bytes(self._call("compare_set", key, expected, wanted))
 
+    def add(self, key: str, amount: int) -> int:
+        return int(self._call("add", key, amount))
+
     def delete(self, key: str) -> None:
         self._made.discard(key)
         self._call("delete_key", key)
@@ -55,8 +59,11 @@ class Store:
 class StoreConnection:
     """Reconnects by itself. The loop calls `check` every tick, and reads `silent_s`."""
 
-    def __init__(self, config: NodeConfig, sync: Callable[[Store], float]) -> None:
-        """`sync` runs again and again on the connection's thread, and returns how long to wait."""
+    def __init__(self, config: NodeConfig, sync: Callable[[Store], float | None]) -> None:
+        """`sync` runs again and again on the connection's thread, and returns how long to wait.
+
+        It returns None for a round that does not count, since this node has yet to be admitted.
+        """
         self._config, self._sync = config, sync
         self._server: Any = None
         self._wake = threading.Event()
@@ -64,9 +71,9 @@ class StoreConnection:
         self._closed = self._ready = False
         self._checked_at, self._rounds_seen, self._stuck_s = time.monotonic(), 0, 0.0
         self.rounds = 0
+        self.store_restarts = 0  # how often the server has been seen to go
         self.silent_s = 0.0
         self.error: str | None = None
-        self._start()
 
     def wake(self) -> None:
         self._wake.set()
@@ -88,9 +95,9 @@ class StoreConnection:
             self._stuck_s = 0.0
             self._threads = [thread for thread in self._threads if thread.is_alive()]
             if 0 < len(self._threads) < MAX_THREADS:
-                self._start()
+                self.start()
 
-    def _start(self) -> None:
+    def start(self) -> None:
         self._current = threading.Thread(target=self._run, name="ddpwatch-store", daemon=True)
         self._threads.append(self._current)
         self._current.start()
@@ -132,18 +139,30 @@ class StoreConnection:
             self._config.port,
         )
         # torch prints a native stack for each failure, so an idle socket of ours finds out first.
-        with socket.create_connection((host, port), CONNECT_S) as monitor_socket:
-            closed = select.poll()
+        closed = select.poll()
+        try:
+            monitor_socket = socket.create_connection((host, port), CONNECT_S)
+        except OSError:
+            self.store_restarts += self.rounds > 0
+            raise
+        with monitor_socket:
             closed.register(monitor_socket, select.POLLIN)
-            client = kind(host, port, timeout=timedelta(seconds=STUCK_S), wait_for_workers=False)
-            store = Store(client, self._is_current)
-            while self._is_current():
-                if closed.poll(0):
-                    raise ConnectionError("it has closed the connection")
-                self._wake.clear()
-                rest_s = self._sync(store)
-                self.rounds += 1
-                self._wake.wait(rest_s)
+            try:
+                client = kind(
+                    host, port, timeout=timedelta(seconds=STUCK_S), wait_for_workers=False
+                )
+                self._run_rounds(Store(client, self._is_current), lambda: bool(closed.poll(0)))
+            finally:
+                self.store_restarts += bool(closed.poll(0))
+
+    def _run_rounds(self, store: Store, is_closed: Callable[[], bool]) -> None:
+        while self._is_current():
+            if is_closed():
+                raise ConnectionError("it has closed the connection")
+            self._wake.clear()
+            rest_s = self._sync(store)
+            self.rounds += rest_s is not None
+            self._wake.wait(ADMISSION_POLL_S if rest_s is None else rest_s)
 
 
 def _first_line(error: Exception) -> str:

@@ -1,30 +1,33 @@
-"""`ddpwatch runs [--json]`: the runs in --dir, past and live, with the latest last."""
+"""`ddpwatch runs`: the jobs in --dir, past and live, with the latest last."""
 
-import io
-import itertools
+import contextlib
 import json
 import shutil
 import sys
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
+from datetime import date, datetime, time, timedelta
 
 from rich.cells import cell_len
 
 from ddpwatch import text
-from ddpwatch.model import Exit
-from ddpwatch.report import run_finder, run_records
+from ddpwatch.model import Exit, UsageError
+from ddpwatch.report import job_records, run_finder, run_records
+from ddpwatch.report.job_records import JobFilter, JobRecord
 from ddpwatch.report.run_records import RunRecord
-from ddpwatch.report.status.endings import RunEnding
 from ddpwatch.settings import Settings
+from ddpwatch.settings.durations import parse_duration
 
 ON_A_TERMINAL = 30  # runs
 MAX_NAME, MAX_CAUSE, MAX_COMMAND = 40, 100, 200
 _LONG = ("cause", "command")  # they get lines of their own where the terminal is too narrow
-_NO_FAULT = (RunEnding.FINISHED, RunEnding.STOPPED)
 
 
-def _as_json(record: RunRecord) -> dict[str, object]:
-    job, status, causes = record.job, record.status, record.causes
+def _as_json(whole: JobRecord) -> dict[str, object]:
+    record = whole.lead
+    job = record.job
+    status = record.status
+    causes = whole.causes
     timed = status if status and status.totals.duration_s else None
     return {
         "run_id": record.run_id,
@@ -35,6 +38,8 @@ def _as_json(record: RunRecord) -> dict[str, object]:
         "job_id": job.job_id,
         "job_name": job.job_name,
         "node": status and status.node,
+        "nodes": whole.nodes,
+        "run_ids": sorted(part.run_id for part in whole.parts),
         "started": record.started,
         "duration_s": timed and timed.totals.duration_s,
         "live": record.live,
@@ -43,8 +48,10 @@ def _as_json(record: RunRecord) -> dict[str, object]:
         "command_exit_code": status and status.command_exit_code,
         "restarts": status and status.attempt,
         "lost_s": timed and timed.totals.lost_s,
+        "lost_by_cause": dict(job_records.lost_by_cause([whole])),
+        "step": status.step if status else None,
         "cause": causes[0][0] if causes else None,
-        "alarms": [alarm.event for alarm in status.alarms] if status else [],
+        "alarms": whole.alarms,
         "folder": text.unicode(str(record.folder)),
         "error": record.error,
     }
@@ -60,17 +67,21 @@ def _ending(record: RunRecord) -> str:
     return f"{words} ({status.exit_code}{differs})"
 
 
-def _cells(record: RunRecord) -> dict[str, str]:
-    job, status = record.job, record.status
+def _cells(whole: JobRecord) -> dict[str, str]:
+    record = whole.lead
+    job = record.job
+    status = record.status
+    nodes = whole.nodes
     totals = status and status.totals
-    causes = filter(None, [*(words for _, words in record.causes), record.error])
+    causes = filter(None, [*(words for _, words in whole.causes), record.error])
     cells = {
         "run": record.run_id,
         "name": text.shorten(job.title or "", MAX_NAME),
         "job": text.shorten(job.job_id or "", MAX_NAME),
-        "node": text.shorten(status.node, MAX_NAME) if status else "",
+        "node": f"{len(nodes)} nodes" if len(nodes) > 1 else text.shorten("".join(nodes), MAX_NAME),
         "took": text.duration(totals.duration_s) if totals and totals.duration_s else "",
         "ending": _ending(record),
+        "step": str(status.step) if status and status.step else "",
         "restarts": str(status.attempt) if status else "",
         "lost": text.duration(totals.lost_s) if totals and totals.lost_s else "",
         "cause": text.shorten("; ".join(causes), MAX_CAUSE),
@@ -88,7 +99,8 @@ def _table(rows: Sequence[dict[str, str]], columns: int | None) -> Iterator[str]
     widths = {title: max(len(title), *(_width(row[title]) for row in rows)) for title in rows[0]}
     if not any(row["job"] for row in rows):
         del widths["job"]
-    if len({row["node"] for row in rows} - {""}) < 2:
+    nodes = {row["node"] for row in rows} - {""}
+    if len(nodes) < 2 and not any(node.endswith(" nodes") for node in nodes):
         del widths["node"]
     below = _LONG if columns and sum(widths.values()) + 2 * (len(widths) - 1) > columns else ()
     widths = {title: width for title, width in widths.items() if title not in below}
@@ -103,9 +115,22 @@ def _table(rows: Sequence[dict[str, str]], columns: int | None) -> Iterator[str]
         yield from (f"    {title:7}  {row[title]}" for title in below if row[title])
 
 
-def _had_trouble(record: RunRecord) -> bool:
-    failed = not record.live and record.ending not in _NO_FAULT
-    return failed or bool(record.status and record.status.alarms)
+def _moment(flag: str, word: str | None) -> datetime | None:
+    """Reads a local date or time, or how long ago. --until takes in the whole of its day."""
+    if word is None:
+        return None
+    with contextlib.suppress(ValueError, OverflowError):
+        day = date.fromisoformat(word.strip()) + timedelta(days=flag == "--until")
+        return datetime.combine(day, time()).astimezone()
+    with contextlib.suppress(ValueError, OverflowError):
+        return datetime.fromisoformat(word.strip().replace("Z", "+00:00")).astimezone()
+    with contextlib.suppress(ValueError):
+        if not word.strip().isdecimal():
+            return datetime.now().astimezone() - timedelta(seconds=parse_duration(word))
+    raise UsageError(
+        f"{flag}: {text.shorten(word, 40)!r} is not a date or an age; write 2026-03-01,"
+        " 2026-03-01T14:00 or 7d"
+    )
 
 
 def _note(words: str) -> None:
@@ -113,28 +138,41 @@ def _note(words: str) -> None:
     print(text.printable(f"ddpwatch: {words}"), file=sys.stderr)
 
 
+def _note_losses(jobs: Sequence[JobRecord]) -> None:
+    if lost := job_records.lost_by_cause(jobs):
+        each = ", ".join(f"{text.duration(seconds)} to {cause}" for cause, seconds in lost)
+        _note(f"{text.duration(sum(seconds for _, seconds in lost))} lost in all: {each}")
+
+
 def main(arguments: Namespace, settings: Settings) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may be ASCII
+    wanted = JobFilter(
+        _moment("--since", arguments.since),
+        _moment("--until", arguments.until),
+        arguments.typed_name,
+        arguments.failed,
+    )
     runs, unreadable = run_finder.all_runs(settings.dir)
     on_terminal = sys.stdout.isatty() and not arguments.json
-    latest = itertools.islice(
-        run_records.newest_first(runs), ON_A_TERMINAL if on_terminal else None
-    )
-    records = list(latest)[::-1]
+    jobs = list(filter(wanted, job_records.join(run_records.newest_first(runs))))[::-1]
+    shown = jobs[-ON_A_TERMINAL:] if on_terminal else jobs
     if arguments.json:
-        print(json.dumps(list(map(_as_json, records))))  # ASCII can't steer a terminal
-    elif records:
+        print(json.dumps(list(map(_as_json, shown))))  # ASCII can't steer a terminal
+    elif shown:
         columns = shutil.get_terminal_size().columns if on_terminal else None
-        print("\n".join(_table(list(map(_cells, records)), columns)))
+        print("\n".join(_table(list(map(_cells, shown)), columns)))
     if not runs:
         found = run_finder.why_no_runs(settings.dir, unreadable)
         _note(f"no runs in {str(settings.dir)!r}: {found}")
     elif unreadable:
         _note(run_finder.about_unreadable(unreadable))
-    if len(runs) > len(records):
-        _note(f"these are the latest of {len(runs)} runs; a pipe, as into `less`, gets them all")
-    if not arguments.json and (troubled := list(filter(_had_trouble, records))):
+    if runs and not jobs:
+        _note(f"none of the {text.count(len(runs), 'run')} fits these filters")
+    if len(jobs) > len(shown):
+        _note(f"these are the latest of {len(jobs)} runs; a pipe, as into `less`, gets them all")
+    if arguments.json:
+        return Exit.SUCCESS
+    _note_losses(jobs)
+    if troubled := [job.lead for job in shown if job.has_failed or job.alarms]:
         command = run_records.suggest(f"explain {troubled[-1].run_id}", settings.dir)
         _note(f"{command} tells what went wrong in the latest run that had trouble")
     return Exit.SUCCESS

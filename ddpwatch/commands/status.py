@@ -37,11 +37,14 @@ def report(run: Path, *, in_json: bool) -> int:
     return Exit.FAILED if follower.silent else Exit.SUCCESS
 
 
+def named_run(word: str, settings: Settings) -> Path:
+    is_folder = run_finder.is_run(Path(word))
+    return Path(word) if is_folder else run_records.find(settings.dir, word).folder
+
+
 def main(arguments: Namespace, settings: Settings) -> int:
     if word := arguments.operand:
-        is_folder = run_finder.is_run(Path(word))
-        run = Path(word) if is_folder else run_records.find(settings.dir, word).folder
-        return report(run, in_json=arguments.json)
+        return report(named_run(word, settings), in_json=arguments.json)
     try:
         run = run_finder.live_run(settings.dir, or_named=True)
     except run_finder.OnlyEndedRuns:

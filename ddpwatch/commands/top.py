@@ -1,4 +1,4 @@
-"""`ddpwatch top`: how the live run is doing, until it ends or the user leaves."""
+"""`ddpwatch top [RUN]`: how a live run is doing, until it ends or the user leaves."""
 
 import contextlib
 import os
@@ -55,7 +55,10 @@ def main(arguments: Namespace, settings: Settings) -> int:
     for variable in ("COLUMNS", "LINES"):  # which would hide a resize
         os.environ.pop(variable, None)
     console = once.terminal()
-    run = run_finder.live_run(settings.dir, or_named=True)
+    if arguments.operand:
+        run = once.named_run(arguments.operand, settings)
+    else:
+        run = run_finder.live_run(settings.dir, or_named=True)
     if not sys.stdout.isatty() or console.is_dumb_terminal:
         return once.report(run, in_json=False)
     follower = run_finder.Follower(run)

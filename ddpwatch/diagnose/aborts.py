@@ -4,6 +4,8 @@ gloo aborts whichever rank receives more than it expects, from a thread that run
 says why only on stderr. So the ranks' stacks decide who made the odd call, not who died.
 """
 
+import itertools
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,6 +17,10 @@ from ddpwatch.model import Frame, Phase, RankSample
 SUDDEN_S = 60.0  # an abort after a longer wait may be a backend's timeout
 # A rank can leave these before its peers have, and go on to its next call.
 _ONE_WAY = {"broadcast", "reduce", "scatter", "gather", "send", "recv"}
+_COMMUNICATES = re.compile(
+    r"/torch/distributed/(_functional_collectives|distributed_c10d|tensor/_redistribute"
+    r"|fsdp/.*(_collectives|_param_group|_flat_param))|/deepspeed/(comm|runtime/zero)/"
+)
 
 CallPath = tuple[tuple[str, int | str], ...]  # files' names and places, innermost first
 
@@ -32,9 +38,18 @@ def died_in_native_thread(rank: RankSample) -> bool:
     return not (rank.alive or rank.failure or in_python) and rank.training_thread is not None
 
 
+def _is_librarys(frame: Frame) -> bool:
+    return not phases.is_users(frame.file)
+
+
 def waits_in(rank: RankSample) -> Phase | None:
     """The phase in which it stands or failed, if it can wait for a peer there."""
     where = phases.where(rank, at_raise=True)
+    # Under DTensor or DeepSpeed, torch's dispatcher or the library's own code may be innermost.
+    if where and where.phase is not Phase.BACKWARD:
+        inner = itertools.takewhile(_is_librarys, phases.shown_stack(rank, at_raise=True))
+        if any(_COMMUNICATES.search(frame.file) for frame in inner):
+            return Phase.COLLECTIVE
     return where.phase if where and where.phase in (Phase.COLLECTIVE, Phase.BACKWARD) else None
 
 

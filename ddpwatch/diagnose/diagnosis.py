@@ -3,11 +3,17 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from ddpwatch.diagnose import crashes, gate, gpu_health, nodes
+from ddpwatch.diagnose import crashes, gate, gpu_health, link_health, nodes
 from ddpwatch.diagnose.alarms import ruin
 from ddpwatch.diagnose.evidence import phases, stack_split
 from ddpwatch.diagnose.evidence.waits import Ranks
-from ddpwatch.diagnose.hangs import endless_datasets, findings, mismatch_advice, out_of_step
+from ddpwatch.diagnose.hangs import (
+    clashing_groups,
+    endless_datasets,
+    findings,
+    mismatch_advice,
+    out_of_step,
+)
 from ddpwatch.diagnose.verdicts import ordered, with_sites
 from ddpwatch.model import Cause, Phase, RankSample, Retry, Snapshot, State, Tier, Verdict
 
@@ -32,7 +38,9 @@ def diagnose(snapshot: Snapshot) -> Verdict | None:
     if out_of_step.explains(verdict, snapshot):
         verdict = out_of_step.trace_back(verdict, seen, snapshot)
         return nodes.locate(gpu_health.explain(verdict, snapshot), snapshot)
+    verdict = link_health.explain(verdict, snapshot)
     verdict = endless_datasets.explain(verdict, seen, snapshot.blocks)
+    verdict = clashing_groups.explain(verdict, seen)
     sides = stack_split.find(_involved(verdict, seen))
     verdict = replace(verdict, divergence=stack_split.describe(sides))
     verdict = mismatch_advice.refine(verdict, sides, snapshot.blocks)

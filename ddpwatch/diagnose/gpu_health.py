@@ -124,11 +124,15 @@ def gpus_of(ranks: Sequence[RankSample], gpus: Iterable[GpuSample]) -> tuple[Gpu
     """The GPUs that these ranks use. While none is known, all; unless they train on the CPU."""
     uuids = {uuid for rank in ranks for uuid in rank.gpu_uuids}
     unknown = not uuids and not (ranks and all(r.steps and not _has_tried_a_gpu(r) for r in ranks))
+    pids = set() if uuids else {rank.pid for rank in ranks}
     # A driver that blocked before it listed its GPUs concerns every rank.
     return tuple(
         gpu
         for gpu in gpus
-        if unknown or gpu.is_one_of(uuids) or (gpu.unresponsive and not gpu.uuid)
+        if unknown
+        or gpu.is_one_of(uuids)
+        or pids.intersection(gpu.pids or ())
+        or (gpu.unresponsive and not gpu.uuid)
     )
 
 

@@ -8,6 +8,7 @@ from typing import Protocol
 from ddpwatch.model import Outcome, Verdict, Worker
 from ddpwatch.model.nodes import NodeConfig
 
+SPARE = -1
 JOB_VARIABLE = "DDPWATCH_JOB"
 _RECORDER_SIZES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 
@@ -18,7 +19,10 @@ class LaunchError(Exception):
 
 class Rendezvous(Protocol):
     def meet(self, attempt: int, *, together: bool) -> NodeConfig | None:
-        """Returns this node's place in the job, if the job has several nodes."""
+        """Returns this node's place in the job, if it has several. A spare's index is SPARE."""
+
+    def take_seat(self, meeting: str, seat: int, count: int) -> NodeConfig | None:
+        """Meets the other agents that have been given a seat in that meeting."""
 
     def part(self) -> None: ...
 

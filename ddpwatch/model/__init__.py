@@ -14,6 +14,7 @@ from ddpwatch.model.events import (
     GpuEvent,
     KeptEvent,
     Level,
+    LoadedEvent,
     RunIdentity,
     VerdictEvent,
 )

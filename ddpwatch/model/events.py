@@ -80,6 +80,12 @@ class EventName(StrEnum):
     GPU_RECOVERED = "gpu_recovered", Level.INFO
     GPU_UNAVAILABLE = "gpu_unavailable", Level.INFO
     GPU_UNWATCHED = "gpu_unwatched", Level.WARNING
+    LINK_FAULT = "link_fault", Level.ERROR
+    NODE_EXCLUDED = "node_excluded", Level.ERROR
+    NODE_WAITING = "node_waiting", Level.INFO
+    SPARES_CHANGED = "spares_changed", Level.INFO
+    RANKS_MOVED = "ranks_moved", Level.WARNING
+    FAULT_FOLLOWED_RANKS = "fault_followed_ranks", Level.WARNING
     NODE_UNREACHABLE = "node_unreachable", Level.WARNING
     NODE_REACHABLE = "node_reachable", Level.INFO
     STORE_LOST = "store_lost", Level.WARNING
@@ -145,6 +151,13 @@ class GpuEvent(Event):
 @dataclass(frozen=True, kw_only=True)
 class KeptEvent(Event):
     """A run that was stopped or has failed has left a rescue of this step."""
+
+    step: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadedEvent(Event):
+    """The attempt goes on from this step."""
 
     step: int
 

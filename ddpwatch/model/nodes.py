@@ -7,6 +7,7 @@ from ddpwatch.model.calls import Spans
 from ddpwatch.model.events import Event, EventName
 from ddpwatch.model.gpus import Throttle
 from ddpwatch.model.messages import DetailLevel, Effort, End, Outcome
+from ddpwatch.model.seats import Seating, SeatLimits
 from ddpwatch.model.trends import Slowdown
 from ddpwatch.model.verdicts import Action, Decision, Verdict
 from ddpwatch.model.waits import Idle
@@ -26,9 +27,8 @@ class NodeConfig:
     world: int | None = None
     hosts_store: bool = False  # the store runs in this process
     starts_store: bool = False  # and ddpwatch must start it, since there is no agent
-    min_nodes: int | None = (
-        None  # the nodes that an elastic job can go on with; None if it needs all
-    )
+    min_nodes: int | None = None  # that an elastic job can go on with; None if it needs all
+    seats: SeatLimits | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +48,9 @@ class NodeSummary:
     overheating: bool = False
     clash: bool = False  # two processes claim one rank
     weights: tuple[SharedReport, ...] = ()
+    hot: str | None = None  # names a GPU of the job's, under --on-overheat pause
+    steps: int = 0  # of the rank that is furthest
+    held: int = 0  # ranks, for a GPU to cool
     waste: tuple[SharedWaste, ...] = ()
     idle: Idle | None = None  # of some live rank
     awaits_work: bool = False  # every live rank is idle, or waits for another to pass work on
@@ -108,6 +111,15 @@ class Broadcast:
 
 
 @dataclass(frozen=True, slots=True)
+class Hold:
+    """Every rank must wait once it has taken `step` steps."""
+
+    reason: str
+    step: int
+    whole: bool = False  # every rank does, so none waits for another
+
+
+@dataclass(frozen=True, slots=True)
 class LeaderCommand:
     detail: DetailLevel = DetailLevel.STATUS
     request: SnapshotRequest | None = None
@@ -115,6 +127,7 @@ class LeaderCommand:
     packed: PackedVerdict | None = None  # of the present stall
     broadcasts: tuple[Broadcast, ...] = ()
     unsound: str | None = None  # why no rank may save a rescue
+    hold: Hold | None = None
     all_saved: bool = False
     effort: Effort = Effort.NONE  # of the whole job, while it is being stopped
 
@@ -172,6 +185,8 @@ class ClusterState:
     result: AttemptResult | None = None
     veto: Decision | None = None  # the restart that the result promised will not happen
     complete: bool = True  # every node of the last attempt took part in its ending
+    seating: Seating | None = None  # once every agent is known to be ddpwatch's
+    version: int = 0  # goes up with each change, so that an old state can't be replayed
 
     @property
     def final(self) -> bool:

@@ -42,7 +42,6 @@ class RescueReport:
     progress: int = 0  # the attempt's steps and heartbeats by then
     kept: str | None = None  # the newest set that is meant for the disk
     on_disk: bool = False  # it writes its parts there itself
-    holds: tuple[int, ...] = ()  # the signals that it holds back until it has a snapshot
     busy: bool = False
     answered: int = 0  # the number of the last request that it is done with
     outcomes: tuple[RescueOutcome, ...] = ()

@@ -8,8 +8,10 @@ from ddpwatch.model.calls import FirstDifference
 from ddpwatch.model.causes import Cause
 from ddpwatch.model.failures import Failure, Frame
 from ddpwatch.model.gpus import GpuSample
+from ddpwatch.model.links import LinkFault
 from ddpwatch.model.ranks import Phase, RankSample
 from ddpwatch.model.rescues import WorkAtRisk
+from ddpwatch.model.seats import Origin
 from ddpwatch.model.weights import Ruin
 
 SCHEMA = 1
@@ -75,6 +77,7 @@ class Snapshot:
     blocks: dict[str, tuple[Block, ...]] = field(default_factory=dict)
     ruin: Ruin | None = None  # for which the job is to be ended
     difference: FirstDifference | None = None
+    links: tuple[LinkFault, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,6 +123,7 @@ class Verdict:
     unless: str | None = None  # what could yet end the wait; the defaults then end nothing
     doubted: bool = False  # it looks like a deadlock, but for `unless`
     divergence: str | None = None  # the last frame that the ranks share, and each side's call
+    link: str | None = None  # the faults of the ports that the job used
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,6 +132,7 @@ class Decision:
     reason: str = ""
     exit_code: int = 0
     delay_s: float = 0.0
+    origin: Origin | None = None
     forecast: str | None = None  # for a report: when the job will be ended, and how to sooner
 
 
@@ -167,6 +172,7 @@ class Incident:
     at_risk: WorkAtRisk | None = None
     ruin: Ruin | None = None
     difference: FirstDifference | None = None
+    links: tuple[LinkFault, ...] = ()
 
     @property
     def snapshot(self) -> Snapshot:
@@ -180,4 +186,5 @@ class Incident:
             self.blocks,
             self.ruin,
             self.difference,
+            self.links,
         )

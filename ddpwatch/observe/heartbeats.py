@@ -98,6 +98,7 @@ class Heartbeat:
     waiting_s: float | None = None
     still_s: float = 0.0
     paused: bool = False
+    held: bool = False  # for a GPU to cool
     distributed: bool = False
     timeout_s: float | None = None
     cuda: bool = False
@@ -234,6 +235,8 @@ class Heartbeats:
         names = [str(rank) for rank in ranks]
         try:
             self.tell(look=level, ranks=names, stacks=stacks, final=final, usual_s=usual_s)
+        except FileNotFoundError:
+            pass  # somebody is cleaning the temporary folder; `senders` makes it again
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
@@ -282,7 +285,8 @@ class Heartbeats:
             with os.scandir(self._beats) as entries:
                 names = [entry.name for entry in itertools.islice(entries, MAX_FILES)]
         except FileNotFoundError:
-            self.install()  # somebody cleaned the temporary folder
+            with contextlib.suppress(FileNotFoundError):  # they may still be at it
+                self.install()  # somebody has cleaned the temporary folder
             names = []
         reported, present = set(), set()
         for name in names:

@@ -41,6 +41,7 @@ class Observer:
         self._waits: dict[int, WaitReader] = {}
         self._served: dict[int, ServedRecorder] = {}
         self._loaded_gpus: set[int] = set()  # those that have shown some load
+        self.rdma_bytes_per_s = 0.0  # of this whole node
         self._family = Family({}, [], {})  # as of the last reading
         self._level, self._captures = DetailLevel.STATUS, 0
         self._detailed_since = self._next_reading = 0.0
@@ -199,6 +200,10 @@ class Observer:
         if native and native.dump:
             threads = stacks.with_native(threads, native.dump)
         activity = activity and _with_gpu(activity, sample, gpus)
+        if activity and sample.distributed and self.rdma_bytes_per_s:
+            activity = replace(
+                activity, socket_io=(activity.socket_io or 0) + self.rdma_bytes_per_s
+            )
         return self._add_wait(now, replace(sample, threads=threads, activity=activity), process)
 
     def _add_wait(self, now: float, sample: RankSample, process: Process) -> RankSample:

@@ -287,6 +287,11 @@ AT_TIMES = (
         file="trainers/__init__.py",
     ),
     Change(
+        "Under `--on-overheat pause`, it holds the training thread between two steps.",
+        "A hot GPU can then cool, while no rank waits in a collective.",
+        file="holding.py",
+    ),
+    Change(
         "Under a sidecar, it locks a file. A launcher's probe may relay `/proc`, start the GPU"
         " sampler and end the trainer.",
         "The lock proves who sent a report. The rest serves pods that share no PID namespace.",

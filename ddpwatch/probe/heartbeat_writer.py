@@ -180,6 +180,7 @@ class HeartbeatWriter:
             "wait_samples": self._sampler.wait_samples,
             "loader_samples": self._sampler.loader_samples,
             "paused": process.pauses > 0,
+            "held": process.is_held,
             "still_s": now - self._sampler.moved_at,
             "distributed": distributed,
             "saves": list(self._checkpoints.saves),

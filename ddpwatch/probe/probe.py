@@ -12,7 +12,7 @@ from _thread import get_ident
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from . import changes, frames, torch_api, trainers
+from . import changes, frames, holding, torch_api, trainers
 from .data.checks import DataChecks
 from .heartbeat_writer import HeartbeatWriter
 from .hooks import dead_threads, origins, reads
@@ -132,6 +132,11 @@ class Probe:
         self.process.progress.count_heartbeat()
         self.process.ending.handled = exceptions.mark(sys.exc_info()[1])
         self._thread.start()
+        if (
+            holding.position(self.process) >= self.process.hold_at
+            and not self.process.progress.steps
+        ):
+            holding.hold(self.process, self.pause)
 
     def pause(self, change: int) -> None:
         self._thread.start()
@@ -177,6 +182,8 @@ class Probe:
             self.checkpoints.follow_after_step()
         if self.recovery:
             self.recovery.after_step(optimizer)
+        if progress.steps >= self.process.hold_at:
+            holding.hold(self.process, self.pause)
 
     def _after_some_steps(self, optimizer: Any) -> None:
         """Does what would cost too much in every step."""
@@ -282,6 +289,8 @@ class Probe:
 
     def _each_tick(self, request: Request) -> None:
         self.process.progress.count_compiled_steps(self._compiled)
+        if self.process.is_rank:
+            self.process.hold_at = holding.step_to_hold_at(self.process)
         if self.recovery:
             self.recovery.poll(request.get("rescue", {}))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import math
 
 # Bound now: gevent and eventlet later replace these in their modules with greenlets' own.
 from _thread import RLock, get_ident
@@ -36,12 +37,14 @@ class ProbedProcess:
         self.progress = Progress()
         self.ending = Ending()
         self.finalizing = False  # Python has begun to run its exit handlers
+        self.is_held = False  # for a GPU to cool
         self.losses: list[str] = []  # from the hooks that this torch has no place for
 
         # The probe's thread writes these.
         self.own_ident = 0
         self.own_tid = 0
         self.is_rank = False
+        self.hold_at = math.inf  # the step after which the watchdog wants this rank to wait
 
         # Whichever thread holds the lock writes these.
         self.recorder = Recorder(graphs)

@@ -17,6 +17,12 @@ class WeightsRequest(TypedDict):
     interval_s: float
 
 
+class HoldRequest(TypedDict):
+    step: int  # wait once this many steps are taken
+    until: float  # on the machine's monotonic clock
+    whole: bool  # every rank waits, so none waits for another
+
+
 class RescueRequest(TypedDict, total=False):
     # These are the same for a whole run.
     run: str  # marks the snapshots that this run takes
@@ -52,6 +58,7 @@ class Request(TypedDict, total=False):
 
     weights: WeightsRequest | None
     unsound: str | None  # why no snapshot may be taken of the weights
+    hold: HoldRequest | None
     rescue: RescueRequest
     at_risk: Sequence[str]  # the last attempt's checkpoints, which a save could replace
     copying: bool  # those are being copied, so a save must wait
@@ -118,6 +125,7 @@ class Report(TypedDict, total=False):
     waiting_s: float | None
     still_s: float
     paused: bool
+    held: bool
     exit_handler: bool
     threads: Sequence[Record]  # Thread
 

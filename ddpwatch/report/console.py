@@ -98,7 +98,7 @@ def verdict_lines(
     if verdict.suspects:
         suspects = text.name_ranks(verdict.suspects)
         table.append(("suspects", f"{suspects}: the cause is likely there, but this is not proved"))
-    for field in ("unless", "nodes", "gpu", "unseen"):
+    for field in ("unless", "nodes", "gpu", "link", "unseen"):
         if value := getattr(verdict, field):
             table.append((field, value))
     table.append(("likely", advice(verdict)))

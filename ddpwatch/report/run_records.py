@@ -26,7 +26,7 @@ NOT_ANSWERING = "not_answering"
 SILENT_S = 60.0  # a live run writes its status every 10 s
 NODES_START_WITHIN = timedelta(minutes=1)
 MAX_INCIDENT_BYTES = 4 << 20  # that are read only for the command of an old run
-_RUN_ID = re.compile(r"(\d{4})(\d\d)(\d\d)-(\d\d)(\d\d)(\d\d)-[0-9a-f]+", re.ASCII)
+RUN_ID = re.compile(r"(\d{4})(\d\d)(\d\d)-(\d\d)(\d\d)(\d\d)-[0-9a-f]+", re.ASCII)
 _TO_THE_SECOND = slice(len("20260102-030405"))
 
 
@@ -45,8 +45,22 @@ class RunRecord:
 
     @property
     def started(self) -> str | None:
-        found = _RUN_ID.fullmatch(self.run_id)
+        found = RUN_ID.fullmatch(self.run_id)
         return found and "{}-{}-{}T{}:{}:{}Z".format(*found.groups())
+
+    @property
+    def began(self) -> datetime:
+        """This is finer than the id, which has whole seconds."""
+        with contextlib.suppress(ValueError, OverflowError):
+            if status := self.status:
+                written = datetime.fromisoformat(status.timestamp.replace("Z", "+00:00"))
+                lasted = timedelta(seconds=status.totals.duration_s)
+                return written.astimezone(timezone.utc) - lasted
+        return datetime.min.replace(tzinfo=timezone.utc)
+
+    @property
+    def shared_id(self) -> str | None:
+        return self.status.shared_id if self.status else None
 
     @property
     def verdict(self) -> VerdictStatus | None:
@@ -105,42 +119,51 @@ def read(run: Path) -> RunRecord:
     elif live:
         ending = status.state if status else RunState.STARTING
     # A folder that was renamed still knows its id.
-    run_id = status.run_id if status and not _RUN_ID.fullmatch(run.name) else run.name
+    run_id = status.run_id if status and not RUN_ID.fullmatch(run.name) else run.name
     status = status and _with_command(run, status)
     return RunRecord(run, text.unicode(run_id), str(ending), live, status, error)
 
 
-def _began(record: RunRecord) -> datetime:
-    """Finer than the id, which has whole seconds."""
-    with contextlib.suppress(ValueError, OverflowError):
-        if status := record.status:
-            written = datetime.fromisoformat(status.timestamp.replace("Z", "+00:00"))
-            return written.astimezone(timezone.utc) - timedelta(seconds=status.totals.duration_s)
-    return datetime.min.replace(tzinfo=timezone.utc)
-
-
 def _second(run: Path) -> str:
-    run_id = run.name if _RUN_ID.fullmatch(run.name) else read(run).run_id
-    return run_id[_TO_THE_SECOND] if _RUN_ID.fullmatch(run_id) else ""
+    run_id = run.name if RUN_ID.fullmatch(run.name) else read(run).run_id
+    return run_id[_TO_THE_SECOND] if RUN_ID.fullmatch(run_id) else ""
 
 
 def newest_first(runs: Iterable[Path]) -> Iterator[RunRecord]:
     """Reads no more of them than are taken."""
     ordered = sorted(((_second(run), run) for run in runs), key=lambda pair: pair[0], reverse=True)
     for _, together in itertools.groupby(ordered, key=lambda pair: pair[0]):
-        yield from sorted((read(run) for _, run in together), key=_began, reverse=True)
+        yield from sorted((read(run) for _, run in together), key=lambda r: r.began, reverse=True)
 
 
-def _most_telling(latest: RunRecord, earlier: Iterable[RunRecord]) -> RunRecord:
-    """Each node of a job has its own run, and an alarm may be in only one of them."""
-    job, began = (latest.job.name, latest.job.job_id), _began(latest)
+def most_telling(parts: Iterable[RunRecord]) -> RunRecord:
+    """Picks one of a job's runs: that of a node which stayed to the end, and led if it can be."""
+
+    def weigh(record: RunRecord) -> tuple[int, bool, bool, int, int]:
+        status = record.status
+        if status is None or not status.attempts:
+            return -1, False, False, 0, 0
+        is_known = record.ending != RunEnding.KILLED
+        last = status.attempts[-1].attempt
+        return last, is_known, status.has_judged, len(status.attempts), len(record.causes)
+
+    return max(parts, key=weigh)
+
+
+def _of_same_job(latest: RunRecord, earlier: Iterable[RunRecord]) -> Iterable[RunRecord]:
+    """The runs of an earlier release share no id, so they are told by name and time."""
+    job = latest.job.name, latest.job.job_id
+    if latest.shared_id:
+        return [latest, *(record for record in earlier if record.shared_id == latest.shared_id)]
     if not latest.status or not any(job):
-        return latest
+        return [latest]
     by_node = {latest.status.node: latest}
-    for record in itertools.takewhile(lambda r: began - _began(r) < NODES_START_WITHIN, earlier):
+    for record in itertools.takewhile(
+        lambda r: latest.began - r.began < NODES_START_WITHIN, earlier
+    ):
         if record.status and (record.job.name, record.job.job_id) == job:
             by_node.setdefault(record.status.node, record)
-    return max(by_node.values(), key=lambda record: len(record.causes))
+    return by_node.values()
 
 
 def suggest(words: str, parent: Path) -> str:
@@ -159,7 +182,7 @@ def find(parent: Path, word: str) -> RunRecord:
         if word == record.run_id:
             return record
         if not word or record.goes_by(word):
-            return _most_telling(record, records)
+            return most_telling(_of_same_job(record, records))
         known |= {record.run_id, record.job.title}
     if not runs:
         found = run_finder.why_no_runs(parent, unreadable)

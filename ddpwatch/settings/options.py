@@ -177,7 +177,7 @@ OPTIONS = (
     _choice("--on-hang", "restart|kill|report", "what to do about a hang (restart)"),
     Option("--hang-timeout", parse_duration, "T", "end a job whose holdout stands still this long"),
     Option("--max-stall", parse_duration, "T", "end a job with no progress, even if it is busy"),
-    _choice("--on-overheat", "warn|kill", "what to do about a GPU near shutdown (warn)"),
+    _choice("--on-overheat", "warn|pause|kill", "what to do about a GPU that is too hot (warn)"),
     _choice("--check-weights", "off|warn|kill", "what to do about ruined weights (warn)"),
     Option("--check-weights-cuda", _switch, "", "check weights that are on a GPU (on)"),
     _choice("--log-format", "auto|console|json", "of events on stderr (console on a terminal)"),

@@ -25,6 +25,7 @@ class GpuWatch:
     def __init__(self, settings: Settings, events: EventLog, *, warn_if_absent: bool) -> None:
         self._settings, self._events, self.warn_if_absent = settings, events, warn_if_absent
         self.monitor, self._alarms = GpuMonitor(dict(os.environ)), GpuAlarms()
+        self.hot: str | None = None  # says which GPUs the job must pause for
         self._first_memory: dict[int, int] = {}  # by GPU index, from before the job took any
 
     def check(self, ranks: Sequence[RankSample], *, fresh: bool = False) -> tuple[int, ...]:
@@ -45,9 +46,14 @@ class GpuWatch:
                 self._first_memory.setdefault(gpu.index, gpu.memory_used)
         for event in self._alarms.update(now, gpus, ranks):
             self._events.emit(event)
-        if self._settings.on_overheat != "kill":
+        if self._settings.on_overheat == "warn":
             return ()
         used = {gpu.index for gpu in gpu_health.gpus_of(ranks, gpus)}
+        if self._settings.on_overheat == "pause":
+            hot = [gpu.index for gpu in self._alarms.hot() if gpu.index in used]
+            on_host = f"on {self._events.identity.node}"
+            self.hot = f"GPU {text.ranges(hot)} {on_host} must cool" if hot else None
+            return ()
         return tuple(gpu.index for gpu in self._alarms.overheating(now) if gpu.index in used)
 
     def note_absence(self) -> None:

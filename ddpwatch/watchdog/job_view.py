@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ddpwatch.model import Decision, End, Event, EventName, Snapshot, Verdict
-from ddpwatch.model.nodes import NodeStatus, NodeSummary
+from ddpwatch.model.nodes import Hold, NodeStatus, NodeSummary
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +39,9 @@ class WholeJob(Protocol):
 
     def bar_rescues(self, why: str | None) -> None:
         """Has all ranks refuse to save weights that may be ruined; None allows it again."""
+
+    def hold(self, hold: Hold | None) -> None:
+        """Holds all ranks between two steps, for as long as it is called in each tick."""
 
 
 class JobView(Protocol):

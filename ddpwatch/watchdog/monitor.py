@@ -89,7 +89,12 @@ class Monitor:
             return replace(proposal, decision=self._restarts.decide_blindly())
         if detection.verdict.cause is Cause.NODE_LEFT and not proposal.obstacle:
             return Conclusion(End.REGROUP)
-        decision = self._restarts.decide(detection.verdict, detection.snapshot, proposal.obstacle)
+        decision = self._restarts.decide(
+            detection.verdict,
+            detection.snapshot,
+            proposal.obstacle,
+            can_spare_a_node=self._session.can_spare_a_node(),
+        )
         return replace(proposal, decision=decision)
 
     def _tick_or_fall_back(self, outcome: Outcome) -> Conclusion | None:

@@ -26,19 +26,23 @@ from ddpwatch.model import (
     Verdict,
     Worker,
 )
-from ddpwatch.model.nodes import NodeSummary, SnapshotRequest
+from ddpwatch.model.links import LinkFault
+from ddpwatch.model.nodes import Hold, NodeSummary, SnapshotRequest
 from ddpwatch.observe.capture import capture
 from ddpwatch.observe.heartbeats import Heartbeat
 from ddpwatch.observe.observer import Observer
 from ddpwatch.observe.processes.reach import Reach
+from ddpwatch.probe.protocol import HoldRequest
 from ddpwatch.report.incidents import incident_file
 from ddpwatch.watchdog.causes import without_histories
 from ddpwatch.watchdog.context import Mode, RunContext, Target
 from ddpwatch.watchdog.errors import contained
 from ddpwatch.watchdog.job_view import Detection
+from ddpwatch.watchdog.link_watch import LinkWatch
 
 CRASH_SETTLE_S = 0.6
 MAX_FAILED_POLLS = 20
+HOLD_S = 3
 
 
 class Node:
@@ -56,6 +60,8 @@ class Node:
         self.ruin: Ruin | None = None
         self.cluster: ClusterClient | None = None  # once the job is known to have other nodes
         self._unsound: str | None = None
+        self._hold: Hold | None = None
+        self.links = LinkWatch(context.emit)
         self.workers: list[Worker] = []
         self.snapshot, self.summary = Snapshot(()), NodeSummary()
         self.stood_at: set[grace.Place] = set()  # where threads have been in the present stall
@@ -114,10 +120,15 @@ class Node:
         # A launcher may leave its ranks running in the background.
         training = any(r.alive and r.distributed and r.ended_s is None for r in self.ranks)
         summary, snooze_s = node_summary.take(self.ranks), self._context.folder.snooze_left_s()
+        held = sum(beat.held for beat in self.observer.beats())
+        pause = f"{self._hold.reason}, so the ranks wait" if self._hold and held else summary.pause
         self.summary = replace(
             summary,
+            hot=self._context.gpus.hot,
+            steps=max((rank.steps or rank.heartbeats for rank in self.ranks), default=0),
+            held=held,
             outcome=Outcome.RUNNING if outcome is Outcome.SUCCEEDED and training else outcome,
-            pause=f"snoozed for {text.duration(snooze_s)}" if snooze_s > 0 else summary.pause,
+            pause=f"snoozed for {text.duration(snooze_s)}" if snooze_s > 0 else pause,
             overheating=bool(self.overheating),
             clash=self.observer.process_table.clash,
             weights=ruin.share(self.observer.weight_reports()),
@@ -131,6 +142,19 @@ class Node:
             self._unsound = why
             with contained(self._events):
                 self.target.heartbeats.tell(unsound=why)
+
+    def hold(self, hold: Hold | None) -> None:
+        """The request lapses unless it is renewed, so it ends when the ticks do."""
+        if hold or self._hold:
+            asked: HoldRequest | None = None
+            if hold:
+                asked = {
+                    "step": hold.step,
+                    "whole": hold.whole,
+                    "until": int(time.monotonic()) + HOLD_S,
+                }
+            self.target.heartbeats.tell(hold=asked)
+        self._hold = hold
 
     def set_detail(self, detail: DetailLevel, pause: str | None) -> None:
         self._context.emit(self.clock.set_pause(pause))
@@ -165,6 +189,9 @@ class Node:
             self._await_first_cause()
         with contained(self._events):
             self._context.gpus.check(self.ranks, fresh=True)
+        links: tuple[LinkFault, ...] = ()
+        with contained(self._events):
+            links = self.links.evidence()
         self.observe()
         self.evidence_at = time.monotonic()
         ranks = capture(
@@ -186,6 +213,7 @@ class Node:
             gpus=tuple(replace(gpu, overheating=True) if gpu.index in hot else gpu for gpu in gpus),
             failed=failed,
             overheating=hot,
+            links=links,
         )
 
     def emit(self, event: Event) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ddpwatch.model import DetailLevel, Event, Snapshot, Verdict
-from ddpwatch.model.nodes import NodeStatus, NodeSummary, SnapshotRequest
+from ddpwatch.model.nodes import Hold, NodeStatus, NodeSummary, SnapshotRequest
 from ddpwatch.watchdog.causes import with_causes
 from ddpwatch.watchdog.context import RunContext
 from ddpwatch.watchdog.detector import Detector
@@ -60,3 +60,6 @@ class OneNode:
 
     def bar_rescues(self, why: str | None) -> None:
         self._node.bar_rescues(why)
+
+    def hold(self, hold: Hold | None) -> None:
+        self._node.hold(hold)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 
 from ddpwatch import text
+from ddpwatch.cluster.seating import exclusion
 from ddpwatch.diagnose.decide.restarts import Restarts
 from ddpwatch.jobs import reaper
 from ddpwatch.jobs.command import CommandJob
@@ -22,12 +23,14 @@ from ddpwatch.model import (
     Level,
     UsageError,
 )
+from ddpwatch.model.seats import Origin
 from ddpwatch.settings import display
 from ddpwatch.watchdog.alarms.weights import ask_for_checks
 from ddpwatch.watchdog.context import RunContext, Target
 from ddpwatch.watchdog.errors import contained
 from ddpwatch.watchdog.job_view import Conclusion
 from ddpwatch.watchdog.monitor import Monitor
+from ddpwatch.watchdog.multinode.bench import JobOver
 from ddpwatch.watchdog.multinode.restart import RestartCoordinator
 from ddpwatch.watchdog.multinode.session import ClusterSession
 from ddpwatch.watchdog.node import Node
@@ -57,18 +60,22 @@ class Watchdog:
 
     def run(self) -> int:
         context, started = self._context, time.monotonic()
+        is_seated = True
         try:
             while (code := self._attempt()) is None:
                 self._identity.attempt += 1
         except Interrupted:
             self._target.reaper.kill(lambda: len(self._signals.stops) > 1)
             code = 128 + self._signals.stops[0]
+        except JobOver as over:
+            code = over.exit_code
+            is_seated = False  # the other nodes have later snapshots than any that is here
         except (LaunchError, UsageError) as error:
             if not self._identity.attempt and isinstance(error, UsageError):
                 raise
             context.emit(Event(EventName.LAUNCH_FAILED, str(error)))
             code = Exit.FAILED
-        say_how_to_go_on = self._conclude_rescues(code)
+        say_how_to_go_on = self._conclude_rescues(code) if is_seated else lambda: None
         context.publisher.summarize()
         with contained(self._events):
             say_how_to_go_on()
@@ -76,6 +83,7 @@ class Watchdog:
         if context.settings.pass_exit_code and own_code and code == Exit.FAILED:
             code = own_code
         code, restarts = int(code), self._identity.attempt
+        self._coordinator.exit_code = code
         after = f", after {text.count(restarts, 'restart')}" if restarts else ""
         if own_code not in (None, code):
             after += f"; the command's own was {own_code}"
@@ -124,7 +132,11 @@ class Watchdog:
         using = f" with {', '.join(listed)}" if listed and not attempt else ""
         where = f"events and evidence go to {context.folder.shown}/"
         message = f"watching attempt {attempt}{using}; {where}"
-        context.emit(Event(EventName.JOB_STARTED, message, {"settings": changed}))
+        # A pod's own name says nothing of its hardware.
+        machine = text.unicode(os.getenv("K8S_NODE_NAME", "")) or None
+        context.emit(
+            Event(EventName.JOB_STARTED, message, {"settings": changed, "machine": machine})
+        )
 
     def _watch(self, monitor: Monitor) -> Conclusion:
         return monitor.watch()
@@ -151,21 +163,35 @@ class Watchdog:
                 return self._agree_on_restart(_SURVIVOR if survivors else None, Exit.FAILED)
         self._job.note_ending(self._context.reporter.verdict)
         survivors = self._stop(shutdown, self._job.signal_grace_s)
+        origin = decision.origin if self._is_own(decision.origin) else None
+        broken_part = origin.hardware if origin else None
         if decision.action is not Action.RESTART:
+            self._exclude_own_host(broken_part)
             self._coordinator.after_last_attempt()
             return decision.exit_code
-        unfit = _SURVIVOR if survivors else None
+        unfit = _SURVIVOR if survivors else broken_part
         with contained(self._events):
             ranks = monitor.node.evidence_ranks or monitor.node.ranks
             delay_s = concluded_at + decision.delay_s - time.monotonic()
             gpus, keep_up = self._context.gpus, self._session.keep_up
             unfit = unfit or gpus.await_fit(ranks, delay_s, self._signals, keep_up)
+            if unfit or (origin and self._session.is_on_trial()):  # its shards may go with it
+                self._rescues.write_now(keep_up)
         if (code := self._agree_on_restart(unfit, decision.exit_code)) is None:
             message = f"restarting ({decision.reason})"
             self._context.emit(
                 Event(EventName.JOB_RESTARTING, message, {"delay_s": decision.delay_s})
             )
         return code
+
+    def _is_own(self, origin: Origin | None) -> bool:
+        client = self._session.client
+        return origin is not None and origin.node in (None, client and client.config.index)
+
+    def _exclude_own_host(self, reason: str | None) -> None:
+        """For a job that ends for this node's hardware. Its scheduler can then avoid the node."""
+        if reason:
+            self._context.emit(exclusion(self._identity.node, reason))
 
     def _install_probe(self) -> None:
         try:
@@ -268,5 +294,6 @@ class Watchdog:
             raise Interrupted
         if veto is None:
             return None
+        self._exclude_own_host(unfit)
         self._context.reporter.overrule(veto.reason)
         return veto.exit_code or code

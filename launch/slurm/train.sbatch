@@ -41,19 +41,37 @@ progress() {
 }
 progress_before=$(progress)
 
+spares=${SPARES:-0}
+if [[ ! $spares =~ ^(0|[1-9][0-9]{0,5})$ ]] || ((spares && SLURM_JOB_NUM_NODES < spares + 2)); then
+    echo "SPARES must be a number that leaves two or more of --nodes to train" >&2
+    exit 2
+fi
+
+keep_going=()
+((spares)) && keep_going=(--no-kill)
+
+endings() {
+    grep -rhs --include='events*.jsonl' '"event":"job_finished"' "$DDPWATCH_DIR"
+}
+endings_before=$(endings | wc -l)
+
 # A node that is done must not end one that still writes its checkpoint: hence the two zeros.
-srun --kill-on-bad-exit=0 --wait=0 ddpwatch torchrun \
-    --nnodes="$SLURM_JOB_NUM_NODES" \
+srun "${keep_going[@]}" --kill-on-bad-exit=0 --wait=0 ddpwatch torchrun \
+    --nnodes=$((SLURM_JOB_NUM_NODES - spares)) \
     --rdzv-backend=c10d \
     --rdzv-id="$SLURM_JOB_ID" \
     --rdzv-endpoint="$(hostname):${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}" \
     "$@"
 code=$?
+# srun gives its tasks' highest code, which may be that of a node that was lost and replaced.
+if ((spares && $(endings | wc -l) > endings_before)); then
+    code=$(endings | sort | tail -1 | grep -oP '"exit_code":\K\d+')
+fi
 
-# Every node exits with 75, so only the events tell whose GPU broke.
+# Every node exits with 75, so only the events tell which one is at fault.
 broken_nodes() {
-    grep -rhs --include='events*.jsonl' '"event":"gpu_fault"' "$DDPWATCH_DIR" |
-        grep '"level":"error"' | grep -oP '"node":"\K[\w-]+' | sort -u | paste -sd,
+    grep -rhs --include='events*.jsonl' '"event":"node_excluded"' "$DDPWATCH_DIR" |
+        grep -oP '"host":"\K[\w-]+' | sort -u | paste -sd,
 }
 
 avoid() {

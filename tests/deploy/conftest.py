@@ -11,7 +11,7 @@ from tests.support.harness import wait_for
 from tests.support.launchers import ENVIRONMENT, Typed
 from tests.support.sandbox import Sandbox, require
 
-NODES = {"ash": "127.0.0.11", "elm": "127.0.0.12"}
+NODES = {"ash": "127.0.0.11", "elm": "127.0.0.12", "oak": "127.0.0.13"}
 # KillOnBadExit and WaitTime are set as some sites set them, which the script must withstand.
 CONFIGURATION = """\
 ClusterName=test
@@ -33,6 +33,8 @@ KillOnBadExit=1
 WaitTime=1
 NodeName=ash NodeAddr=127.0.0.11 Port=7001 CPUs=4
 NodeName=elm NodeAddr=127.0.0.12 Port=7002 CPUs=4
+NodeName=oak NodeAddr=127.0.0.13 Port=7003 CPUs=4
+PartitionName=three Nodes=ash,elm,oak State=UP
 PartitionName=both Nodes=ash,elm Default=YES State=UP
 PartitionName=lone Nodes=ash State=UP
 """
@@ -73,8 +75,8 @@ def slurm(tmp_path_factory):
             apart = "mount -t tmpfs none /dev/shm && " * (node != "ash")
             start = f"{apart}hostname {node} && exec slurmd -D -N {node}"
             box.serve(node, "unshare", "--uts", "--mount", "sh", "-c", start)
-        idle = ["sinfo", "--noheader", "--partition=both", "--format=%D %T"]
-        wait_for(lambda: box.run(*idle, check=False).strip() == "2 idle")
+        idle = ["sinfo", "--noheader", "--partition=three", "--format=%D %T"]
+        wait_for(lambda: box.run(*idle, check=False).strip() == "3 idle")
         yield box
 
 

@@ -164,6 +164,25 @@ def test_a_pod_with_rescue_has_its_folder_on_the_claim(space, variant, watcher):
         assert [m["name"] for m in mounts if folder.startswith(m["mountPath"] + "/")] == [claimed]
 
 
+def test_the_pods_with_a_spare_meet_at_pod_0_in_no_fixed_order(space):
+    space.kubectl("apply", "--warnings-as-errors", "-k", manifests.FOLDER / "torchrun-spares")
+    pods = space.await_pods(3)
+    for pod in pods:
+        found = manifests.variables(pod, "trainer")
+        assert (found["PET_NNODES"], found["PET_RDZV_BACKEND"]) == ("2", "c10d")
+        pod_0 = f"{pods[0]['spec']['hostname']}.{pod['spec']['subdomain']}"
+        assert found["PET_RDZV_ENDPOINT"] == f"{pod_0}:29400"
+        assert "PET_NODE_RANK" not in found
+
+
+def test_a_node_that_stays_broken_fails_the_job_in_the_end(space):
+    space.kubectl("apply", "-k", manifests.FOLDER / "torchrun")
+    for _ in range(3):
+        space.end(space.await_pods(2)[1], Exit.HARDWARE)
+    conditions = wait_for(lambda: space.get("job/train-torchrun")["status"].get("conditions"))
+    assert {condition["reason"] for condition in conditions} == {"MaxFailedIndexesExceeded"}
+
+
 @pytest.mark.parametrize("code", [Exit.USAGE, Exit.HUNG_AT_EXIT])
 def test_an_exit_that_a_retry_cannot_mend_fails_the_job(space, code):
     space.kubectl("apply", "-k", manifests.FOLDER / "torchrun")
@@ -175,7 +194,7 @@ def test_an_exit_that_a_retry_cannot_mend_fails_the_job(space, code):
 @pytest.mark.parametrize(
     ("code", "conditions", "counted"),
     [
-        (Exit.HARDWARE, (), "0"),
+        (Exit.HARDWARE, (), "1"),
         (143, [{"type": "DisruptionTarget", "status": "True"}], "0"),
         (Exit.HUNG, (), "1"),
         (Exit.FAILED, (), "1"),

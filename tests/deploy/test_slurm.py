@@ -1,6 +1,7 @@
-"""launch/slurm/train.sbatch on a real SLURM: one controller, and two nodes on this machine."""
+"""launch/slurm/train.sbatch on a real SLURM: one controller, and three nodes on this machine."""
 
 import contextlib
+import json
 import re
 import textwrap
 
@@ -175,6 +176,40 @@ def test_a_broken_gpu_requeues_the_job_onto_another_node(submit, tmp_path):
     batch = submit(script, env=machine.env).finish("COMPLETED", 0, requeues=1)
     assert re.findall(r"run \d on \w+", batch.output) == ["run 0 on ash", "run 1 on elm"]
     assert batch.facts()["ExcNodeList"] == "ash"
+
+
+def test_a_hardware_error_with_no_gpu_reading_also_avoids_its_node(submit):
+    batch = submit(BREAKS.format(condition="host == 'ash'")).finish("COMPLETED", 0, requeues=1)
+    assert batch.facts()["ExcNodeList"] == "ash"
+
+
+@pytest.mark.parametrize("how", ["breaks", "is lost"])
+def test_a_spare_takes_over_with_no_requeue(submit, tmp_path, how):
+    script = job(f"""
+        say(f"up on {{os.uname().nodename}}")
+        told = torch.zeros(1)
+        while not told:
+            train(1)
+            time.sleep(0.05)
+            dist.all_reduce(told.fill_(os.path.exists("go")))
+        if {how == "breaks"} and (RANK, os.environ["DDPWATCH_ATTEMPT"]) == (1, "0"):
+            raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+        train(1)
+    """)
+    batch = submit(script, "--nodes=3", "--partition=three", "--no-kill", env={"SPARES": 1})
+    wait_for(lambda: [e for e in batch.events("spares_changed") if e["spares"]])
+    if how == "is lost":
+        wait_for(lambda: batch.output.count("up on") == 2)
+        lost = next(e for e in batch.events("job_started") if e["node"] != "ash")
+        (status,) = tmp_path.rglob(f"{lost['run_id']}/status.json")
+        batch.slurm.run("kill", "-9", str(json.loads(status.read_text())["pid"]))
+        wait_for(lambda: batch.output.count("up on") == 4)
+    (tmp_path / "go").touch()
+    batch.finish("COMPLETED", 0)
+    hosts = re.findall(r"up on (\w+)", batch.output)
+    (replaced,) = set(hosts[:2]) - set(hosts[2:])
+    assert (len(hosts), len(set(hosts))) == (4, 3)
+    assert [e["host"] for e in batch.events("node_excluded")] == [replaced] * (how == "breaks")
 
 
 def test_requeues_are_bounded_and_a_lone_node_is_not_excluded(submit, tmp_path):

@@ -9,14 +9,12 @@ import statistics
 from collections import Counter
 from dataclasses import replace
 
-from tests.hunt import generate, model, render, runner
+from ddpwatch.model import JOB_ALARMS
+from tests.hunt import advice, generate, model, render, runner
 from tests.hunt.program import PAUSES, flat
 from tests.support import nccl
 
-ALARMS = (
-    *("replicas_diverged", "weights_not_finite", "steps_skipped"),
-    *("slowdown_detected", "memory_running_out", "disk_running_out"),
-)
+ALARMS = tuple(map(str, JOB_ALARMS))
 ENDINGS = ("hang_detected", "rank_crashed")
 
 
@@ -43,6 +41,13 @@ def _wrong_name(program, result):
     return None
 
 
+def _wrong_advice(program, result):
+    for event in result.named(*ENDINGS, "stall_detected"):
+        if claim := advice.contradicted(program, event["advice"]):
+            return f"wrong advice: it says that {claim}; {event['advice']}"
+    return None
+
+
 def _kept_alive(result):
     """An actor of the script's has a line of the script, so one without is a library's."""
     for event in result.named("stall_detected")[-1:] if result.code is None else ():
@@ -56,7 +61,7 @@ def failure(program, result):
     for event in result.named("watchdog_error", "probe_error", *ALARMS):
         return f"own error: {event['message']}"
     if program.fault:
-        return _wrong_name(program, result) or _kept_alive(result)
+        return _wrong_name(program, result) or _wrong_advice(program, result) or _kept_alive(result)
     return _harm(program, result)
 
 

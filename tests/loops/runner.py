@@ -28,6 +28,7 @@ def dying(descriptor, data):
     write_all(descriptor, data)
 parts.write_all = dying
 """
+WASTE = ("ranks_share_data", "epochs_repeat_order", "weights_unchanged")
 
 
 @dataclass
@@ -66,7 +67,7 @@ def _judge(loop, folder, without):
     outcome = Outcome(None, next(iter(failures), None))
     outcome.faults = len(list(folder.glob("fired-*")))
     outcome.loads = len(last.events("rescue_loaded"))
-    names = ("watchdog_error", "probe_error", "resume_inexact")
+    names = ("watchdog_error", "probe_error", "resume_inexact", *WASTE)
     if last.process.returncode:
         outcome.problem = f"it exits with {last.process.returncode}:\n{last.stderr[-3000:]}"
     elif _results(*runs) != _results(calm):

@@ -100,13 +100,11 @@ def test_ranks_that_wait_in_a_broadcast_for_the_next_request(launch):
     serve_then_hang(run, [run])
 
 
-@pytest.mark.slow
 def test_ranks_on_other_nodes_that_wait_for_the_next_request(loopback):
     runs = loopback.torchrun(job(RANKS), LIMITS[0], nodes=2)
     serve_then_hang(runs[0], runs)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "wait",
     ["code.interact()", "socketserver.TCPServer(('127.0.0.1', 0), None).serve_forever()"],

@@ -1,5 +1,6 @@
 """Nodes that die, freeze, are cut off, come and go."""
 
+import json
 import signal
 import sys
 
@@ -19,10 +20,18 @@ UNTIL_TOLD = job("""
 """)
 
 
+def has_met_the_others(run):
+    return any(
+        json.loads(path.read_text())["shared_id"] for path in run.folder.rglob("status.json")
+    )
+
+
 def training(cluster, *flags, **options):
     runs = cluster.torchrun(UNTIL_TOLD, "--max-restarts=1", *flags, **options)
     for run in runs:
         run.await_output("world")
+    for run in runs:
+        wait_for(lambda run=run: has_met_the_others(run))
     return runs
 
 
@@ -104,7 +113,7 @@ def test_a_frozen_watchdog_does_not_end_its_working_ranks(loopback):
         unharmed(run, ranks=1)
 
 
-@pytest.mark.parametrize("end", [signal.SIGTERM, pytest.param(9, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("end", [signal.SIGTERM, 9])
 def test_an_elastic_job_grows_and_shrinks(loopback, end):
     def start(node):
         meeting = loopback.c10d(node, "1:2", "last_call_timeout=1", "keep_alive_interval=2")

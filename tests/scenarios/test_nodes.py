@@ -90,7 +90,7 @@ def test_a_remote_crash_is_blamed_and_not_its_victims(loopback):
 
 
 @pytest.mark.parametrize("rendezvous", ["static", "c10d"])
-@pytest.mark.parametrize("restarts", [2, pytest.param(10, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("restarts", [2, 10])
 def test_restarts_in_a_row_share_one_count(cluster, rendezvous, restarts):
     script = job(f"""
         attempt = int(os.environ["DDPWATCH_ATTEMPT"])
@@ -171,7 +171,6 @@ def test_a_side_job_that_trains_and_fails_is_not_the_next_nodes_rank(loopback):
         assert run.events("job_finished")[0]["watched_ranks"] == 1
 
 
-@pytest.mark.slow
 def test_a_node_that_loses_only_our_store_leaves_its_waiting_rank_alone(namespaces):
     script = job("""
         while RANK == 0 and not os.path.exists("cut"):

@@ -11,6 +11,7 @@ from tests.support.nccl import RELEASE
 # An expression that must be true, and the release from which it must.
 RELIED_ON = {
     "C._dump_fr_trace_json(False, False)": (2, 8),
+    "b'frames' in C._dump_fr_trace(True, True, False)": (2, 8),
     "C._dump_fr_trace_json(True, False, backend='nccl2')": (2, 15),
     "'backend:' in C._dump_fr_trace_json.__doc__": (2, 15),
     "not dist.is_nccl_available() or C._dump_nccl_trace_json(True, False)": (2, 6),

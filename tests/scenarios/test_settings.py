@@ -35,8 +35,8 @@ def test_a_files_settings_are_used_and_shown(launch, trusted):
     [
         ([], {}, 1),
         ([], {"DDPWATCH_MAX_RESTARTS": 3, "PET_MAX_RESTARTS": 0}, 0),
-        pytest.param([], {"DDPWATCH_MAX_RESTARTS": 3}, 3, marks=pytest.mark.slow),
-        pytest.param(["--max_restarts=0"], {}, 0, marks=pytest.mark.slow),
+        ([], {"DDPWATCH_MAX_RESTARTS": 3}, 3),
+        (["--max_restarts=0"], {}, 0),
     ],
 )
 def test_max_restarts_under_torchrun(launch, flags, variables, restarts):

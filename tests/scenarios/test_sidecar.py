@@ -31,6 +31,7 @@ def pod(launch):
     return Pod(launch)
 
 
+@pytest.mark.cold
 def test_a_deadlocked_trainer_is_ended_and_its_healthy_restart_is_left_alone(pod):
     bystanders = [pod.command(*IDLE), pod.trainer(*IDLE)]
     sidecar = pod.sidecar()
@@ -66,7 +67,7 @@ def test_a_crash_is_explained_though_the_sidecar_is_stopped_with_the_trainer(pod
     trainer = pod.torchrun(job(body))
     sidecar.await_event("job_started")
     trainer.await_output("trained")
-    os.waitid(os.P_PID, trainer.process.pid, os.WEXITED)
+    trainer.process.wait(120)
     sidecar.process.terminate()
     sidecar.finish(143)
     assert blame(sidecar.verdict) == ("crash", "exception", [1])

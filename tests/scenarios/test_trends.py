@@ -84,7 +84,6 @@ def test_a_slow_read_on_one_node_is_found_and_a_second_phase_is_left_alone(launc
     assert len(alarms(*nodes)) == 1
 
 
-@pytest.mark.slow
 def test_a_job_that_other_programs_take_the_cpu_from_is_left_alone(launch):
     script = f"""{TRAINING}
 os.sched_setaffinity(0, [{(cpu := min(os.sched_getaffinity(0)))}])
@@ -103,7 +102,6 @@ for lasts_s in 25, 100:
     assert_quiet(run)
 
 
-@pytest.mark.slow
 def test_a_throttled_gpu_is_named(launch):
     gpus = StandIn(launch.folder)
     script = f"""{TRAINING}
@@ -229,7 +227,6 @@ def in_cgroup(launch):
         folder.rmdir()
 
 
-@pytest.mark.slow
 def test_only_the_jobs_own_steady_growth_in_a_cgroup_is_reported(in_cgroup):
     # The child's resident size never changes: it only copies the pages that it shares.
     fork = (

@@ -58,9 +58,7 @@ def line_of(event):
     return Path(event["file"]).read_text().splitlines()[event["line"] - 1]
 
 
-@pytest.mark.parametrize(
-    "before", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["first", "in training"]
-)
+@pytest.mark.parametrize("before", [True, False], ids=["first", "in training"])
 def test_a_stall_in_backward_is_reported_once_and_not_ended(launch, before):
     run = python(launch, TRAINS.replace("BEFORE", str(before)), env=WOULD_END_IT)
     wait_for(lambda: any(e["phase"] == "backward" for e in run.events("stall_detected")))
@@ -89,7 +87,6 @@ def test_the_process_ends_as_it_would_and_nothing_is_left(launch, number):
     assert ("KeyboardInterrupt" in run.stderr) == (number == signal.SIGINT)
 
 
-@pytest.mark.slow
 def test_a_reader_of_its_output_does_not_wait_for_the_watcher(launch):
     """The hook keeps the watcher alive until the test lets it go."""
     script = """
@@ -156,7 +153,6 @@ def test_a_prompt_is_idle_and_reports_reach_a_stderr_of_its_own(launch):
     assert "ddpwatch" not in run.stderr
 
 
-@pytest.mark.slow
 def test_a_deadlock_of_its_children_is_reported_and_it_is_watched_after_them(launch):
     script = """
         import ddpwatch, os, sys, threading, torch, torch.distributed as dist

@@ -4,7 +4,7 @@ from dataclasses import replace
 from unittest import mock
 
 from ddpwatch.cluster.client import ClusterClient
-from ddpwatch.cluster.codec import MessageCodec
+from ddpwatch.cluster.keyring import Keyring
 from ddpwatch.cluster.store import Store
 from ddpwatch.model.nodes import ClusterState, NodeConfig, NodeStatus
 
@@ -33,7 +33,7 @@ class FakeTcpStore:
         if self.values.get(key, b"") == expected:
             self.values[key] = wanted
             if changes_state:
-                self.states.append(MessageCodec("token").open(key, wanted, ClusterState))
+                self.states.append(Keyring("job", "token").codec.open(key, wanted, ClusterState))
         elif changes_state:
             self.lost_swaps += 1
         return self.values[key]
@@ -59,7 +59,9 @@ class FakeCluster:
             NodeStatus(f"n{index}", "1", attempt),
         )
         with mock.patch("ddpwatch.cluster.client.StoreConnection", lambda *_: _Connection()):
-            self.nodes[index] = ClusterClient(config, "token", status, 0, clock=lambda: self.now)
+            self.nodes[index] = ClusterClient(
+                config, Keyring("job", "token"), status, 0, clock=lambda: self.now
+            )
         self._stores[index] = Store(self.store, lambda: True)
         return self.nodes[index]
 
@@ -91,7 +93,10 @@ class FakeCluster:
 
 
 class _Connection:
-    rounds, silent_s = 0, 0.0
+    rounds, store_restarts, silent_s = 0, 0, 0.0
+
+    def start(self):
+        """It has no thread."""
 
     def wake(self):
         """The test decides when a round happens."""

@@ -95,6 +95,7 @@ def _program_of(words):
 def can_fork(words, env):
     program = _program_of(words)
     is_python = words[0] == sys.executable and program and program[0].endswith((".py", "-m"))
+    is_python = is_python and "--warm-restart" not in words  # a standby is all about imports
     started_with = {"OMP_NUM_THREADS": "1"}
     return bool(is_python) and all(env.get(n) == started_with.get(n) for n in _READ_AT_START)
 
@@ -120,7 +121,11 @@ def _reset(words, env, descriptors):
     for standard, given in enumerate(descriptors):
         if given >= 0:
             os.dup2(given, standard)
-    os.closerange(3, 1 << 20)
+    # An object of the parent's may yet close its descriptor, so that number is not set free.
+    inherited = [number for number in map(int, os.listdir("/proc/self/fd")) if number > 2]
+    nowhere = os.open(os.devnull, os.O_RDONLY)
+    for number in set(inherited) - {nowhere}:
+        os.dup2(nowhere, number, inheritable=False)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(write_through=True)
     ctypes.CDLL(None).clearenv()
@@ -141,14 +146,15 @@ def _reset(words, env, descriptors):
 
 def _load(words):
     """Returns a call that runs the program, and that adds no frame of this file to its stack."""
+    subprocess.Popen._execute_child = _POPEN
     with contextlib.suppress(ModuleNotFoundError):
         import sitecustomize  # noqa: F401
     program = _program_of(words)
     sys.orig_argv = list(words)
     # A probe would take the forks of a launcher for its own children.
     is_launcher = program[0] == "-m" and program[1] in LAUNCHERS
-    forks = is_launcher and "_ddpwatch_probe" not in sys.modules
-    subprocess.Popen._execute_child = _execute_child if forks else _POPEN
+    if is_launcher and "_ddpwatch_probe" not in sys.modules:
+        subprocess.Popen._execute_child = _execute_child
     if program[0] == "-m":
         sys.argv = ["-m", *program[2:]]
         sys.path.insert(0, os.getcwd())

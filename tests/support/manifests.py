@@ -9,6 +9,7 @@ from tests.support.harness import ROOT
 FOLDER = ROOT / "launch/kubernetes"
 INDEX = "batch.kubernetes.io/job-completion-index"
 FAILURES = "batch.kubernetes.io/job-index-failure-count"
+ONCE_SCHEDULED = {"spec.nodeName": "gpu-node-1", "status.podIP": "127.0.0.1"}
 SECRETS = {("ddpwatch", "token"): "not-a-real-secret"}
 
 
@@ -47,6 +48,8 @@ def variables(pod, name):
     found = {}
     for entry in containers(pod)[name].get("env", ()):
         match entry.get("valueFrom"):
+            case {"fieldRef": {"fieldPath": path}} if path in ONCE_SCHEDULED:
+                value = ONCE_SCHEDULED[path]
             case {"fieldRef": {"fieldPath": path}}:
                 kind, key = re.fullmatch(r"metadata\.(\w+)\['(.+)'\]", path).groups()
                 value = pod["metadata"][kind][key]

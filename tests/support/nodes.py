@@ -13,17 +13,17 @@ class Loopback:
     """Each node has a folder of its own, so they share no file."""
 
     def __init__(self, launch):
-        self._launch, self.port = launch, free_port()
+        self.launch, self.port = launch, free_port()
 
     def address(self, node):
         return "127.0.0.1"
 
-    def _inside(self, node):
+    def inside(self, node, host=None):
         return [], {}
 
     def start(self, node, *words, script=None, env=None):
-        launcher = self._launch.within(f"node{node}")
-        prefix, own = self._inside(node)
+        launcher = self.launch.within(f"node{node}")
+        prefix, own = self.inside(node)
         words = [*words, launcher.script(script)] if script else words
         return launcher.command(*prefix, *words, env={**own, **(env or {})})
 
@@ -95,8 +95,9 @@ class Namespaces(Loopback):
     def address(self, node):
         return f"192.0.2.{node + 1}"
 
-    def _inside(self, node):
-        named = ["unshare", "--uts", "sh", "-c", f'hostname host{node} && exec "$@"', "sh"]
+    def inside(self, node, host=None):
+        host = host or f"host{node}"
+        named = ["unshare", "--uts", "sh", "-c", f'hostname {host} && exec "$@"', "sh"]
         return ["ip", "netns", "exec", f"{self._name}-{node}", *named], {
             "GLOO_SOCKET_IFNAME": "eth0"
         }

@@ -34,7 +34,7 @@ class Pod:
         self.command(*DDPWATCH, "install-probe", self.volume, env={"PYTHONPATH": ROOT}).finish(0)
 
     def command(self, *words, env=None, **popen):
-        self._launch.runs.append(Run(self.folder, words, env, **popen))
+        self._launch.runs.append(Run(self.folder, words, env, self._launch.cold, **popen))
         return self._launch.runs[-1]
 
     def sidecar(self, *flags, under=(), env=None):

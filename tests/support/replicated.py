@@ -365,11 +365,11 @@ with open(f"reports-{rank}.jsonl", "w") as file:
     for each in CASES:
         torch.manual_seed(rank)
         reports.clear()
-        checks.reset()
+        checks.begin(checks._process)
         checks.configure({"cuda": True, "interval_s": 1})
         each()
         print(
-            json.dumps({"case": each.__name__, "error": checks.error, "reports": reports}),
+            json.dumps({"case": each.__name__, "error": checks._process.error, "reports": reports}),
             file=file,
         )
 dist.destroy_process_group()

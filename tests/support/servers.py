@@ -74,6 +74,7 @@ class Http(http.server.ThreadingHTTPServer):
         self.socket = tls.wrap_socket(self.socket, server_side=True) if tls else self.socket
         self.posts, self.statuses, self.closed = [], list(statuses), threading.Event()
         self.address = f"127.0.0.1:{self.server_port}"
+        self.retry_after = None
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def close(self):
@@ -91,6 +92,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             self.server.closed.wait()
             return
         self.send_response(status)
+        if self.server.retry_after:
+            self.send_header("Retry-After", self.server.retry_after)
         self.send_header("Location", "/elsewhere")
         self.send_header("Content-Length", "0")
         self.end_headers()

@@ -74,6 +74,9 @@ class GpuAlarms:
                 events.append(replace(event, message=message, fields=fields))
         return events
 
+    def hot(self) -> list[GpuSample]:
+        return [state.gpu for state in self._states.values() if state.hot.on]
+
     def overheating(self, now: float) -> tuple[GpuSample, ...]:
         return tuple(
             state.gpu

@@ -1,8 +1,9 @@
 """Whether another attempt is started, and after how long."""
 
 import re
+from dataclasses import replace
 
-from ddpwatch.diagnose import gpu_health
+from ddpwatch.diagnose.decide import origins
 from ddpwatch.diagnose.decide.policy import STEPS_TO_TRUST
 from ddpwatch.model import Action, Cause, Decision, Exit, Retry, Snapshot, Tier, Verdict
 from ddpwatch.settings import Settings
@@ -26,12 +27,40 @@ class Restarts:
         self.budget, self.used = budget, 0
         self._settings = settings
         self._signatures: list[object] = []
+        self._places: list[str | None] = []  # where the latest failures started, all alike
         self._early_failures = 0  # attempts in a row that hardly trained
         self._damaged: str | None = None  # the checkpoint that the last attempt could not load
         self._busy_ports = {given_port} - {None}  # a restart would fail on these again
 
-    def decide(self, verdict: Verdict, snapshot: Snapshot, obstacle: str | None = None) -> Decision:
+    def decide(
+        self,
+        verdict: Verdict,
+        snapshot: Snapshot,
+        obstacle: str | None = None,
+        *,
+        can_spare_a_node: bool = False,
+    ) -> Decision:
         """Call it once for each attempt that is being ended. An `obstacle` bars a restart."""
+        origin = origins.find(verdict, snapshot)
+        hardware = origin.hardware if origin else None
+        decision = self._decide(verdict, snapshot, obstacle, hardware, can_spare_a_node)
+        if hardware and decision.exit_code in (Exit.FAILED, Exit.HUNG):
+            decision = replace(decision, exit_code=Exit.HARDWARE)
+        place = origins.place(verdict, snapshot) if origin else None
+        self._places = [*self._places, place] if self._places[-1:] == [place] else [place]
+        if place and len(self._places) > 1:
+            seen = f"the last {len(self._places)} failures started on {place}"
+            decision = replace(decision, reason=f"{decision.reason}; {seen}")
+        return replace(decision, origin=origin)
+
+    def _decide(
+        self,
+        verdict: Verdict,
+        snapshot: Snapshot,
+        obstacle: str | None,
+        hardware: str | None,
+        can_spare_a_node: bool,
+    ) -> Decision:
         crashed = verdict.tier is Tier.CRASH
         code = Exit.FAILED if crashed else Exit.HUNG
         steps = max((rank.steps or rank.heartbeats for rank in snapshot.ranks), default=0)
@@ -43,10 +72,10 @@ class Restarts:
             return Decision(Action.KILL, "--check-weights is kill", Exit.RUINED)
         if verdict.cause == Cause.EXIT_HANG:
             return Decision(Action.KILL, "training had finished", Exit.HUNG_AT_EXIT)
-        if reason := gpu_health.unfit(gpu_health.gpus_used(snapshot.ranks, snapshot.gpus)):
-            return Decision(Action.KILL, reason, Exit.HARDWARE)
-        if verdict.retry is Retry.ELSEWHERE:
-            return Decision(Action.KILL, "try another node", Exit.HARDWARE)
+        is_elsewhere = verdict.retry is Retry.ELSEWHERE
+        if (hardware or is_elsewhere) and not (hardware and can_spare_a_node):
+            reason = "try another node" if is_elsewhere else hardware
+            return Decision(Action.KILL, reason or "", Exit.HARDWARE)
         if verdict.retry is Retry.NEVER or self._port_stays_busy(verdict):
             return Decision(Action.KILL, "a restart can't help", code)
         if not crashed and self._settings.on_hang == "kill":
@@ -61,7 +90,7 @@ class Restarts:
             return Decision(Action.KILL, obstacle, code)
         if stays_damaged:
             return Decision(Action.KILL, "a restart would load the same damaged checkpoint", code)
-        if repeats >= SAME_FAILURES:
+        if repeats >= SAME_FAILURES and not hardware:
             reason = f"{repeats} attempts in a row failed the same way at the same step"
             return Decision(Action.KILL, reason, code)
         self.used += 1
@@ -72,7 +101,7 @@ class Restarts:
 
     def withdraw(self, decision: Decision) -> None:
         """Takes back the last decision, which was not carried out: the attempt goes on."""
-        del self._signatures[-1:]
+        del self._signatures[-1:], self._places[-1:]
         self.used = max(0, self.used - (decision.action is Action.RESTART))
 
     def _port_stays_busy(self, verdict: Verdict) -> bool:

@@ -36,8 +36,11 @@ class Clock:
         self._pause = reason
         reason = None if self.idle else reason
         if reason and not before:
-            return Event(EventName.JOB_PAUSED, f"paused: {reason}; the clocks stand still")
-        return Event(EventName.JOB_RESUMED, "the pause is over") if before and not reason else None
+            message = f"paused: {reason}; the clocks stand still"
+            return Event(EventName.JOB_PAUSED, message, {"reason": reason})
+        if before and not reason:
+            return Event(EventName.JOB_RESUMED, "the pause is over", {"reason": before})
+        return None
 
 
 def _doubt(verdict: Verdict) -> object:

@@ -26,8 +26,10 @@ def _kind(cause: Cause, retry: Retry, advice: str) -> ErrorPattern:
 
 
 def _in_cache(failure: Failure) -> ErrorPattern | None:
+    path = failure.file.path if failure.file else ""
     for error in chain.errors_in(failure):
-        if _HALF_WRITTEN.search(error.message) and _CACHE.search(error.message + error.calls):
+        places = f"{error.message} {error.calls} {path}"
+        if _HALF_WRITTEN.search(error.message) and _CACHE.search(places):
             advice = (
                 "this file is in a cache that the ranks share, and another may have been writing"
                 f" it. Fill the cache {_ONE_RANK}, or give each rank its own, as with"

@@ -219,7 +219,9 @@ def _has_created(member: RankSample, call: Call) -> bool | None:
         return None
     if call.name == "init_process_group":
         return None if member.distributed else False  # it may still hold an earlier group
-    return bool(group_of(member, call.group)) if member.groups is not None else False
+    # Its group of that name may have other members, if it has not made the same calls.
+    own = group_of(member, call.group)
+    return own is not None and set(members_of(own.spans)) == set(members_of(call.spans))
 
 
 def _creations(ranks: Ranks) -> Iterable[Wait]:

@@ -250,7 +250,18 @@ def refine(verdict: Verdict, sides: Sequence[Side], blocks: Blocks) -> Verdict:
     # Ranks that finished are not at fault for a call that as few others made under a condition.
     if verdict.cause is Cause.HOLDOUT_ENDED and 0 < len(extra) <= len(verdict.culprits):
         return replace(verdict, culprits=(), suspects=ordered([*verdict.culprits, *extra]))
-    return verdict
+    return _blame_guarded(verdict, guarded, paths) if guarded else verdict
+
+
+def _blame_guarded(verdict: Verdict, guarded: _Path, paths: Sequence[_Path]) -> Verdict:
+    """Settles a tie, if a minority is under a condition on the rank and nobody else is."""
+    own = set(guarded.side.numbers)
+    others = [path for path in paths if path is not guarded]
+    is_minority = len(own) < sum(len(path.side.ranks) for path in others)
+    if verdict.culprits or not is_minority or any(path.rank_condition for path in others):
+        return verdict
+    waiting = {*verdict.waiting, *verdict.suspects} - own
+    return replace(verdict, culprits=ordered(own), suspects=(), waiting=ordered(waiting))
 
 
 def _refine_cycle(verdict: Verdict, paths: Sequence[_Path]) -> Verdict:
@@ -258,7 +269,7 @@ def _refine_cycle(verdict: Verdict, paths: Sequence[_Path]) -> Verdict:
     for path in paths:
         condition = path.rank_condition or path.own_condition
         if condition and path.within("/torch/distributed/pipelining/"):
-            return replace(verdict, advice=_in_branch(path, condition))
+            return _blame_guarded(replace(verdict, advice=_in_branch(path, condition)), path, paths)
     is_general = verdict.advice.endswith(Advice.DIFFERENT_CALLS.says(sides=""))
     if is_general and len(paths) > 1:
         return replace(verdict, advice=Advice.DIFFERENT_CALLS.says(sides=_describe(paths)))

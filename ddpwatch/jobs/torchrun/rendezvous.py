@@ -5,16 +5,18 @@ import contextlib
 import threading
 import time
 from datetime import timedelta
+from types import SimpleNamespace
 from typing import Any
 
 import psutil
 from torch.distributed import TCPStore
 from torch.distributed import run as torch_run
 
-from ddpwatch.jobs.job import LaunchError
+from ddpwatch.jobs.job import SPARE, LaunchError
 from ddpwatch.jobs.signals import Interrupted, Signals
-from ddpwatch.jobs.torchrun import interruptible
+from ddpwatch.jobs.torchrun import interruptible, seats
 from ddpwatch.model.nodes import NodeConfig
+from ddpwatch.model.seats import PULSE_KEY, SeatLimits
 
 JOINER_POLL_S, CLOSE_TIMEOUT_S = 1.0, 3.0
 _KEPT_KEY_PREFIXES = ("ddpwatch/", "torchelastic/")  # ClusterClient's keys, and the agents' own
@@ -35,6 +37,15 @@ class AgentRendezvous:
         self._joined = self.nodes_waiting = False
         self._polling = threading.Lock()
         self._shutdown = self._handler.shutdown
+        self._limits: SeatLimits | None = None
+        self._is_seated = False
+        self._pulse_key = PULSE_KEY.format(job=self._handler.get_run_id())
+        if not self.one_node and seats.can_reseat(self._handler):
+            wait_s = self._handler.settings.timeout.join.total_seconds()
+            self._limits = SeatLimits(
+                self._min_nodes, max_nodes, wait_s if self._waits_for_replacement else 0
+            )
+            seats.stay_out_of_running_jobs(self._handler, self._pulse_key)
         if not self.one_node:
             # torch's launcher calls it on every node, and it blocks if the store has gone.
             self._handler.shutdown = lambda: True
@@ -42,6 +53,18 @@ class AgentRendezvous:
     def meet(self, attempt: int, *, together: bool) -> NodeConfig | None:
         """`together` says that every other agent is ddpwatch's, and is doing the same."""
         return interruptible.interruptibly(self._signals, lambda: self._join(attempt, together))
+
+    def take_seat(self, meeting: str, seat: int, count: int) -> NodeConfig | None:
+        return interruptible.interruptibly(self._signals, lambda: self._sit(meeting, seat, count))
+
+    def _sit(self, meeting: str, seat: int, count: int) -> NodeConfig | None:
+        self._is_seated, self.nodes_waiting = True, False
+        # Slower nodes may have yet to read the last attempt's store.
+        info, server = seats.meet(self._handler, meeting, seat, count)
+        self._stores = [*self._stores[-1:], server]
+        self._handler.next_rendezvous = lambda: info
+        self._agent._rendezvous(self._group)
+        return self._node_config()
 
     def part(self) -> None:
         if not self.one_node:
@@ -66,7 +89,10 @@ class AgentRendezvous:
             with self._polling:
                 if together:
                     self._forget_store()
-                self._agent._rendezvous(self._group)
+                try:
+                    self._agent._rendezvous(self._group)
+                except seats.NoSeat:
+                    return self._place(self._handler._store, SPARE, 0, 1)
                 self.nodes_waiting = False
         if not self._joined and not self.one_node and not self._static:
             threading.Thread(target=self._poll, name="ddpwatch-joiners", daemon=True).start()
@@ -101,11 +127,14 @@ class AgentRendezvous:
 
     def _poll(self) -> None:
         """Watches for nodes that wait to join, on a thread of its own."""
-        while True:
+        while not self._is_seated:
             time.sleep(JOINER_POLL_S)
             with self._polling:
                 try:
-                    self.nodes_waiting = bool(self._handler.num_nodes_waiting())
+                    waiting = self._handler.num_nodes_waiting()
+                    # Where agents can be given seats, those that come late wait as spares.
+                    is_seated = self._limits and seats.has_begun(self._handler, self._pulse_key)
+                    self.nodes_waiting = bool(waiting) and not (is_seated or self._is_seated)
                 except Exception:
                     return  # torch's client does not reconnect, and the ranks may well train on
 
@@ -114,26 +143,25 @@ class AgentRendezvous:
         store = group.store
         while hasattr(store, "underlying_store"):
             store = store.underlying_store
-        if isinstance(store, TCPStore):
-            host, port = store.host, store.port
-        elif self._handler.use_agent_store:  # the rendezvous is in etcd or a file
-            host, port = group.master_addr, group.master_port
-        else:
-            return None
+        if not isinstance(store, TCPStore):  # the rendezvous is in etcd or a file
+            if not self._handler.use_agent_store:
+                return None
+            store = SimpleNamespace(host=group.master_addr, port=group.master_port)
+        world = group.workers[0].world_size
+        return self._place(store, group.group_rank, group.group_world_size, world)
+
+    def _place(self, store: Any, index: int, count: int, world: int) -> NodeConfig:
         sockets = psutil.Process().net_connections("tcp")
+        listening = {s.laddr.port for s in sockets if s.status == psutil.CONN_LISTEN}
+        min_nodes = 1 if self._waits_for_replacement else self._min_nodes
         return NodeConfig(
-            host,
-            port,
+            store.host,
+            store.port,
             self._handler.get_run_id(),
-            group.group_rank,
-            group.group_world_size,
-            group.workers[0].world_size,
-            hosts_store=any(
-                s.status == psutil.CONN_LISTEN and s.laddr.port == port for s in sockets
-            ),
-            min_nodes=None
-            if self._static
-            else 1
-            if self._waits_for_replacement
-            else self._min_nodes,
+            index,
+            count,
+            world,
+            hosts_store=store.port in listening,
+            min_nodes=None if self._static else min_nodes,
+            seats=self._limits,
         )

@@ -104,16 +104,32 @@ def meet(
     """Every rank must call it. Returns the first refusal of any, or raises RescueError on all."""
     peers = Peers(None if load else 60.0)
     peers.meet()
-    own = [refusal, f"{identity.family}.{identity.prefix}", host.places.run]
+    proposed = f"{identity.family}.{identity.prefix}"
+    alias = f"{host.places.memory}/{parts.ALIAS}{proposed}"
+    own = [refusal, proposed, _read_alias(alias), host.places.run]
     refusal, name, nodes = peers.decide(own, _first_meeting)
     if refusal:
         return str(refusal)
+    with contextlib.suppress(OSError):
+        if len(nodes) > 1:
+            os.symlink(name, alias)
     found = Finder(peers, host.places, identity, name).find(least_step, load=load)
     if found.news:
         host.note("failed", host.places.disk, None, found.news)
     return JobFolder(host, peers, identity, found, nodes), found
 
 
+def _read_alias(path: str) -> str | None:
+    """Returns the name that this call had in an earlier attempt.
+
+    It was that attempt's rank 0 that proposed it, whose node may work in another folder.
+    """
+    with contextlib.suppress(OSError):
+        return os.readlink(path)
+    return None
+
+
 def _first_meeting(offers: list[list[Any]]) -> list[Any]:
-    refusal = next((refusal for refusal, _, _ in offers if refusal), None)
-    return [refusal, offers[0][1], collections.Counter(run for _, _, run in offers)]
+    refusals, proposals, aliases, runs = zip(*offers)
+    name = next(filter(None, aliases), proposals[0])
+    return [next(filter(None, refusals), None), name, collections.Counter(runs)]

@@ -44,7 +44,6 @@ class Recovery:
     def describe(self) -> dict[str, Any]:
         host, current = self.host, self._current
         report = {
-            "holds": signals.held(),
             "answered": host.answered,
             "outcomes": list(host.outcomes),
         }

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ddpwatch.model import Action, AlarmEvent, Incident, Level, StrEnum
-from ddpwatch.report.status.endings import RunEnding, ending_of
+from ddpwatch.report.status.endings import RunEnding, ending_of_processes
 from ddpwatch.report.status.schema import RunState, RunStatus
 
 REPEAT_AFTER_S = 3600.0
@@ -87,7 +87,7 @@ class Notices:
 
     def follow_up(self, now: float, status: RunStatus, *, exiting: bool) -> Notice | None:
         """Call it every few seconds, and with `exiting` after the last verdict and alarm."""
-        ending = ending_of(status)
+        ending = ending_of_processes(status)
         waits = status.state is RunState.WAITING
         # Only rank 0's node tells of a preemption, and nobody is told of their own Ctrl+C.
         is_stopped = ending is RunEnding.STOPPED and status.exit_code != 128 + signal.SIGINT

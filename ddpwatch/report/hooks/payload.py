@@ -1,4 +1,4 @@
-"""A notice as JSON that Slack's incoming webhooks accept."""
+"""A notice as JSON that the webhooks of Slack, Discord and Teams accept."""
 
 from collections.abc import Iterator
 
@@ -8,8 +8,10 @@ from ddpwatch.report.hooks.notices import Notice, Sequel
 from ddpwatch.report.status import history, summary
 from ddpwatch.report.status.endings import launch_failure
 from ddpwatch.report.status.schema import RunStatus
+from ddpwatch.urls import Url
 
 MAX_RANKS = 256
+DISCORD_LENGTH = 2000  # in UTF-16 code units
 # Slack reads mentions and links only between < and >.
 _ESCAPES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 
@@ -26,7 +28,7 @@ def _news(notice: Notice, status: RunStatus) -> str:
             trained = not any(steps) or steps[-1]
             is_recovery = status.last_verdict and not status.exit_code and trained
             recovered = "recovered and " if is_recovery else ""
-            alarms = f", but had {text.count(len(status.alarms), 'alarm')}" * bool(status.alarms)
+            alarms = f", but had {text.count(len(status.alarms), 'alarm')}" if status.alarms else ""
             return f"{recovered}finished{code}{alarms}"
         case Notice(sequel=Sequel.STOPPED):
             return f"stopped by a signal{code}{saved}"
@@ -56,16 +58,46 @@ def _details(notice: Notice, status: RunStatus) -> Iterator[str]:
     yield from console.aligned([(label, text.shorten(value, 300)) for label, value in rows])
 
 
-def payload(notice: Notice, status: RunStatus) -> dict[str, object]:
+def _for_discord(title: str, block: str) -> dict[str, object]:
+    room = DISCORD_LENGTH - len(_fenced(title, "").encode("utf-16-le")) // 2
+    block = block.encode("utf-16-le")[: 2 * room].decode("utf-16-le", "ignore")
+    return {"content": _fenced(title, block), "allowed_mentions": {"parse": []}}
+
+
+def _for_teams(title: str, block: str) -> dict[str, object]:
+    """Its workflows post only Adaptive Cards. A TextRun, unlike a TextBlock, is not Markdown."""
+    runs = [{"type": "TextRun", "text": title.replace("`", ""), "weight": "Bolder"}]
+    runs += [
+        {"type": "TextRun", "text": line, "fontType": "Monospace"}
+        for line in filter(None, block.splitlines())
+    ]
+    body = [{"type": "RichTextBlock", "spacing": "None", "inlines": [run]} for run in runs]
+    card = {"type": "AdaptiveCard", "version": "1.2", "body": body}
+    attachment = {"contentType": "application/vnd.microsoft.card.adaptive", "content": card}
+    return {"type": "message", "attachments": [attachment]}
+
+
+def _fenced(title: str, block: str) -> str:
+    return f"{title}\n```\n{block}\n```"
+
+
+def is_teams(url: Url) -> bool:
+    """Slack would take a card for one of its own attachments, so only Teams gets one."""
+    is_workflow = "/workflows/" in url.path and "/triggers/" in url.path
+    return is_workflow or url.host.endswith(".webhook.office.com")
+
+
+def payload(notice: Notice, status: RunStatus, *, teams: bool = False) -> dict[str, object]:
     """In `text`, what comes from the job is escaped, and stands between backticks."""
     job, incident = status.job, notice.incident
     attempt = incident.attempt if incident else status.attempt
     name = text.printable(text.shorten(job.title or job.command_line or "the job", 80))
     title = "ddpwatch: `{}`: {}".format(name.replace("`", "'"), _news(notice, status))
+    title += f" (run {status.run_id}, attempt {attempt})"
     block = "\n".join(map(text.printable, _details(notice, status))).replace("```", "'''")
-    message = f"{title} (run {status.run_id}, attempt {attempt})\n```\n{block}\n```"
     return {
-        "text": message.translate(_ESCAPES),
+        "text": _fenced(title, block).translate(_ESCAPES),
+        **(_for_teams if teams else _for_discord)(title, block),
         "run_id": status.run_id,
         "node": status.node,
         "attempt": attempt,

@@ -1,6 +1,7 @@
 """--notify: posts verdicts, alarms and what came of them."""
 
 import json
+import re
 import time
 import urllib.error
 import urllib.request
@@ -12,7 +13,7 @@ from ddpwatch.background import call_with_deadline
 from ddpwatch.model import AlarmEvent, Incident
 from ddpwatch.report.events.sink import Refused, http_error, reason
 from ddpwatch.report.hooks.notices import Notice, Notices
-from ddpwatch.report.hooks.payload import payload
+from ddpwatch.report.hooks.payload import is_teams, payload
 from ddpwatch.report.status.schema import RunStatus
 
 RETRY_DELAYS_S = (0.5, 2.0)
@@ -23,6 +24,14 @@ class _NoRedirect(urllib.request.HTTPRedirectHandler):
 
     def redirect_request(self, *_: object) -> None:
         return None
+
+
+class _TooMany(OSError):
+    """The server has said how long to wait."""
+
+    def __init__(self, wait_s: float) -> None:
+        super().__init__(0, "HTTP 429")
+        self.wait_s = wait_s
 
 
 class Webhook:
@@ -57,7 +66,8 @@ class Webhook:
     def _send(self, notice: Notice | None) -> str | None:
         if notice is None:
             return None
-        body, now = json.dumps(payload(notice, self._status())).encode(), time.monotonic()
+        body = json.dumps(payload(notice, self._status(), teams=is_teams(self._url))).encode()
+        now = time.monotonic()
         # A socket's timeout bounds neither a name's look-up nor an answer that trickles in.
         failure = call_with_deadline(lambda: self._deliver(body, now), self.limit_s, "timed out")
         if failure:
@@ -73,6 +83,8 @@ class Webhook:
                 self._post(body)
                 return ""
             except Exception as error:
+                if isinstance(error, _TooMany) and delays_s:
+                    delays_s[0] = max(delays_s[0], error.wait_s)
                 late = not delays_s or time.monotonic() + delays_s[0] > began + self.limit_s
                 if late or isinstance(error, Refused):
                     return reason(error)
@@ -85,4 +97,7 @@ class Webhook:
             urllib.request.build_opener(_NoRedirect).open(request, timeout=self.limit_s).close()
         except urllib.error.HTTPError as error:
             error.close()
+            wait_s = error.headers.get("Retry-After", "")
+            if error.code == 429 and re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", wait_s):
+                raise _TooMany(float(wait_s)) from None
             raise http_error(error.code) from None

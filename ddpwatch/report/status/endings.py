@@ -24,6 +24,7 @@ _BY_EXIT_CODE: dict[int | None, RunEnding] = {
     Exit.HUNG_AT_EXIT: RunEnding.HUNG_AT_EXIT,
     Exit.HUNG: RunEnding.HUNG,
 }
+_RUIN = (EventName.WEIGHTS_NOT_FINITE, EventName.REPLICAS_DIVERGED)
 _BY_OUTCOME = {
     "succeeded": RunEnding.FINISHED,
     "crashed": RunEnding.CRASHED,
@@ -39,7 +40,13 @@ def launch_failure(status: RunStatus) -> str | None:
 
 
 def ending_of(status: RunStatus) -> RunEnding:
-    """Of a run that ddpwatch saw to its end, or of a sidecar's last attempt."""
+    """Tells how a run that ddpwatch saw to its end has ended, or a sidecar's last attempt."""
+    ending = ending_of_processes(status)
+    is_ruined = any(alarm.event in _RUIN for alarm in status.alarms)
+    return RunEnding.RUINED if is_ruined and ending is RunEnding.FINISHED else ending
+
+
+def ending_of_processes(status: RunStatus) -> RunEnding:
     code = status.exit_code
     outcome = status.attempts[-1].outcome if status.attempts else "stopped"
     if launch_failure(status):

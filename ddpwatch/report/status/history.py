@@ -14,6 +14,7 @@ from ddpwatch.model import (
     FinishEvent,
     GpuEvent,
     Level,
+    LoadedEvent,
     Tier,
     VerdictEvent,
 )
@@ -54,6 +55,10 @@ class RunHistory:
         self.exit_code: int | None = None
         self.command_exit_code: int | None = None
         self.started = 0  # attempts
+        self.has_judged = False
+        self.step: int | None = None
+        self._loaded_step = 0
+        self._lost_by_cause: dict[str, float] = {}  # until the last verdict
         self._attempts: deque[AttemptStatus] = deque(maxlen=MAX_ATTEMPTS)
         self._began: float | None = None  # while the last attempt runs
         self._counted_cause: str | None = None  # the open incident's key in `causes`
@@ -73,6 +78,15 @@ class RunHistory:
             stragglers=self._counts[EventName.STRAGGLER_DETECTED],
         )
 
+    def lost_by_cause(self, now: float) -> dict[str, float]:
+        """Time that is lost counts toward the cause of the latest verdict."""
+        lost = dict(self._lost_by_cause)
+        if self.last_verdict:
+            rest_s = self.goodput.totals(now).lost_s - sum(lost.values())
+            cause = self.last_verdict.cause
+            lost[cause] = round(lost.get(cause, 0.0) + rest_s, 3)
+        return lost
+
     def attempts(self, now: float) -> tuple[AttemptStatus, ...]:
         self._update(now)
         return tuple(self._attempts)
@@ -80,6 +94,7 @@ class RunHistory:
     def progress(self, now: float, steps: int | None) -> None:
         self.goodput.progress(now)
         self._update(now, steps=steps)
+        self.step = self._loaded_step + steps if steps else self.step
         self._clear_verdict()
 
     def record(self, now: float, event: Event, timestamp: str, attempt: int) -> None:
@@ -92,6 +107,8 @@ class RunHistory:
             case AlarmEvent():
                 message, count = text.shorten(message, MAX_ALARM_CHARACTERS), self._counts[name]
                 self.alarms[name] = AlarmStatus(timestamp, event.level, name, message, count)
+            case LoadedEvent():
+                self.step = self._loaded_step = event.step
             case FinishEvent():
                 self._finish(now, event.exit_code)
                 self.command_exit_code = event.fields.get("command_exit_code")
@@ -140,6 +157,7 @@ class RunHistory:
             self._end(now, "restarted", RunState.RESTARTING)
         self._attempts.append(AttemptStatus(attempt, 0.0))
         self.started += 1
+        self._loaded_step = 0
         self._began, self.state = now, RunState.STARTING
         self._clear_verdict()
 
@@ -164,7 +182,9 @@ class RunHistory:
         self.verdict = verdict = VerdictStatus.of(event.incident.verdict, str(event.folder))
         if name is EventName.STALL_DETECTED and verdict.tier == Tier.WORKING:
             return  # an evaluation or a checkpoint is no trouble
+        self._lost_by_cause = self.lost_by_cause(now)
         self.last_verdict = verdict
+        self.has_judged = event.incident.leader is None
         self.goodput.lose()
         if self._counted_cause:
             self.causes -= Counter([self._counted_cause])

@@ -32,6 +32,7 @@ class StatusPublisher:
         self._lock = threading.Lock()  # never held over I/O, nor while an event is emitted
         self._history, self._latest = RunHistory(time.monotonic()), LatestTick()
         self._closing = False
+        self.shared_id: str | None = None
         self.failed_ticks = 0  # in a row
         self._server = None
         if settings.metrics:
@@ -107,6 +108,10 @@ class StatusPublisher:
                 history.last_verdict,
                 self._job,
                 history.command_exit_code,
+                self.shared_id,
+                history.has_judged,
+                history.step,
+                history.lost_by_cause(now),
             )
 
     def _served(self) -> RunStatus:

@@ -159,6 +159,10 @@ class RunStatus:
     last_verdict: VerdictStatus | None = None  # that meant trouble, though it may be over
     job: JobLabel = field(default_factory=JobLabel)
     command_exit_code: int | None = None
+    shared_id: str | None = None  # equal in the runs of all nodes of one job
+    has_judged: bool = False  # its last incident is the whole job's, and not one node's part
+    step: int | None = None  # counted from the start, if the attempt went on from a rescue
+    lost_by_cause: dict[str, float] = field(default_factory=dict)  # in seconds
 
 
 def as_json(status: RunStatus, **more: object) -> str:

@@ -5,8 +5,10 @@ import time
 from ddpwatch.model import Outcome
 from ddpwatch.watchdog.alarms.alarm import Alarm
 from ddpwatch.watchdog.alarms.blind_spots import BlindSpotAlarm
+from ddpwatch.watchdog.alarms.cooling import CoolingAlarm
 from ddpwatch.watchdog.alarms.disk import DiskAlarm
 from ddpwatch.watchdog.alarms.gpus import GpuAlarm
+from ddpwatch.watchdog.alarms.links import LinkAlarm
 from ddpwatch.watchdog.alarms.memory import MemoryAlarm
 from ddpwatch.watchdog.alarms.slowdown import SlowdownAlarm
 from ddpwatch.watchdog.alarms.stragglers import StragglerAlarm
@@ -20,6 +22,8 @@ from ddpwatch.watchdog.node import Node
 ALARMS: tuple[type[Alarm], ...] = (
     BlindSpotAlarm,
     GpuAlarm,
+    CoolingAlarm,
+    LinkAlarm,
     WeightAlarm,
     WasteAlarm,
     StragglerAlarm,

@@ -13,10 +13,11 @@ from ddpwatch.cluster.client import ClusterClient
 from ddpwatch.cluster.members import LOST_S, Answer, Member
 from ddpwatch.cluster.membership import Membership
 from ddpwatch.cluster.state import record_result
-from ddpwatch.model import DetailLevel, End, Event, Outcome, Snapshot, Verdict
+from ddpwatch.model import DetailLevel, End, Event, EventName, Outcome, Snapshot, Verdict
 from ddpwatch.model.nodes import (
     AttemptResult,
     Broadcast,
+    Hold,
     LeaderCommand,
     NodeStage,
     NodeStatus,
@@ -50,6 +51,7 @@ class Leader:
         self._command, self._requested_at, self._evidence_number = LeaderCommand(), 0.0, 0
         self._broadcasts: deque[tuple[float, Broadcast]] = deque(maxlen=MAX_BROADCASTS)
         self._membership, self._next_check = Membership(), 0.0
+        self._spares = 0
         self.gathered: Sequence[NodeSummary] = ()
         if client.config.count > MANY_NODES:
             # Each snapshot is a million objects without cycles, which the collector would walk
@@ -67,7 +69,19 @@ class Leader:
         if stopping := next((m for m in present if m.status.stage is NodeStage.STOPPING), None):
             pause = f"{stopping.name} was told to stop"
             return [replace(s, outcome=Outcome.RUNNING, pause=pause, stopping=True) for s in found]
+        if self._can_grow() and all(summary.outcome is Outcome.RUNNING for summary in found):
+            found[0] = replace(found[0], outcome=Outcome.REGROUP)
         return found
+
+    def _can_grow(self) -> bool:
+        client, limits = self._client, self._client.config.seats
+        has_room = limits is not None and client.config.count < limits.most and not self.alone
+        return has_room and bool(client.view.free_spares(client.status))
+
+    def hold(self, hold: Hold | None) -> None:
+        self._node.hold(hold)
+        if hold != self._command.hold:
+            self._post(replace(self._command, hold=hold))
 
     def statuses(self) -> Sequence[NodeStatus]:
         client = self._client
@@ -105,7 +119,8 @@ class Leader:
     def obstacle(self) -> str | None:
         if self.alone and self._client.connection.rounds:
             return "this node can't agree on it with the others"
-        return members.shortfall(self._members(), self._client.config)
+        spares = self._client.view.free_spares(self._client.status)
+        return members.shortfall(self._members(), self._client.config, len(spares))
 
     def emit(self, event: Event) -> None:
         self._node.emit(event)
@@ -129,6 +144,14 @@ class Leader:
         # Without an agent, nodes start when they like; but all have once the group has formed.
         formed = client.config.world is not None or any(rank.distributed for rank in node.ranks)
         self._check_membership(due=formed and client.view.led_s >= LOST_S)
+        self._announce_spares()
+
+    def _announce_spares(self) -> None:
+        count = len(self._client.view.free_spares(self._client.status))
+        if count != self._spares:
+            self._spares = count
+            message = f"the job has {text.count(count, 'spare node')}"
+            self._node.emit(Event(EventName.SPARES_CHANGED, message, {"spares": count}))
 
     def commit(self, proposal: Conclusion, restarts: int) -> Conclusion | None:
         """Returns the proposal if this node can carry it out alone. Else offers it to the store."""

@@ -135,6 +135,7 @@ class ClusterMonitor:
         self.verdict = packing.expand(command.packed) if command.packed else None
         self._pause = command.pause or node.summary.pause
         node.bar_rescues(command.unsound)
+        node.hold(command.hold)
         # This node's own stall counts too, so that its clocks run while nobody leads.
         node.set_detail(max(command.detail, node_summary.detail([node.summary])), self._pause)
         request, answered = command.request, client.status.answered

@@ -5,16 +5,19 @@ from dataclasses import replace
 
 from ddpwatch.cluster.client import ClusterClient
 from ddpwatch.cluster.members import LOST_S
-from ddpwatch.cluster.state import next_attempt, withdraw_result
+from ddpwatch.cluster.seating import Plan
+from ddpwatch.cluster.state import next_attempt, plan_seats, withdraw_result
 from ddpwatch.diagnose.gate.grace import WRITE_LIMIT_S
 from ddpwatch.model import Action, Decision, Effort
 from ddpwatch.model.nodes import LeaderCommand, NodeStage
+from ddpwatch.model.seats import Seating
 from ddpwatch.watchdog.context import Mode, RunContext
 from ddpwatch.watchdog.multinode.session import ClusterSession
 
 WRITE_BEFORE_SIGNAL_S = 60.0
 ALL_SAVED_S = 2 * WRITE_BEFORE_SIGNAL_S + LOST_S  # the evidence, and then a checkpoint
 ALL_READY_S = 900.0  # a node may wait 300 s for a write, and 300 s for a hot GPU
+SPARES_LEAVE_S = 3.0
 LEAVE_S, HASTY_LEAVE_S = 15.0, 0.7
 
 
@@ -22,7 +25,8 @@ class RestartCoordinator:
     """Called by run.py. Each wait ends at its limit, on a signal, or when the store is lost."""
 
     def __init__(self, context: RunContext, session: ClusterSession) -> None:
-        self._session, self._signals = session, context.signals
+        self._context, self._session, self._signals = context, session, context.signals
+        self.exit_code: int | None = None  # the run's, once it is known
         self._sidecar = context.mode is Mode.SIDECAR
 
     def await_evidence(self, has_moved: Callable[[], bool], decision: Decision) -> bool:
@@ -75,20 +79,26 @@ class RestartCoordinator:
         attempt, epoch = client.status.attempt, session.epoch
         session.enter(client, NodeStage.READY, veto)
 
+        plans: dict[Seating, Plan] = {}
+
         def settled() -> bool:
             view = client.view
             if view.standing_result(client.status, session.epoch) is None:
                 return True
-            client.propose(
-                view.state, next_attempt(view, client.status, may_veto=not self._sidecar)
-            )
+            after = next_attempt(view, client.status, may_veto=not self._sidecar)
+            if after and (plan := plan_seats(view, client.status)):
+                plans[plan.seating] = plan
+            client.propose(view.state, after)
             return False
 
-        session.wait(client, settled, ALL_READY_S)
+        seats = client.config.seats
+        session.wait(client, settled, max(ALL_READY_S, seats.wait_s if seats else 0))
         state = client.view.state
         if state and state.epoch == epoch and state.attempt > attempt:
             session.complete = state.complete
-            return veto
+            for event in plans[state.seating].events if state.seating in plans else ():
+                self._context.emit(event)
+            return None if seats and state.seating else veto
         session.epoch = None  # whatever the others decide from here on is not about its next ranks
         lost = Decision(Action.KILL, "the other nodes can't be reached")
         return (state and state.veto) or veto or lost
@@ -120,7 +130,18 @@ class RestartCoordinator:
             session.wait(client, lambda: not session.job_effort(client), WRITE_LIMIT_S)
         session.enter(client, NodeStage.AWAY if self._sidecar else NodeStage.LEFT)
         session.wait(client, lambda: _is_heard(client), LEAVE_S if concluded else HASTY_LEAVE_S)
+        if concluded and client.leads and (bench := client.bench):
+            bench.exit_code = self.exit_code
+            rounds = client.connection.rounds
+            session.wait(client, lambda: _spares_know(client, rounds), SPARES_LEAVE_S)
         client.connection.close()
+
+
+def _spares_know(client: ClusterClient, rounds_before: int) -> bool:
+    """Keeps the store up for ten rounds, in which each spare makes several of its own."""
+    is_written = client.connection.rounds > rounds_before + 1
+    has_spares = client.bench is not None and client.bench.waiting > 0
+    return is_written and (not has_spares or client.connection.rounds > rounds_before + 10)
 
 
 def _is_heard(client: ClusterClient) -> bool:

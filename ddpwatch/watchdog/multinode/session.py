@@ -8,16 +8,19 @@ from dataclasses import replace
 from ddpwatch import __version__, text
 from ddpwatch.cluster import node_config
 from ddpwatch.cluster.client import ClusterClient
+from ddpwatch.cluster.keyring import Keyring
 from ddpwatch.cluster.members import LOST_S
+from ddpwatch.cluster.seating import seat_after
 from ddpwatch.cluster.state import attempt_on_joining
 from ddpwatch.diagnose.alarms import blind_spots
 from ddpwatch.diagnose.decide.restarts import Restarts
-from ddpwatch.jobs.job import Rendezvous
+from ddpwatch.jobs.job import SPARE, Rendezvous
 from ddpwatch.model import Decision, Effort, Event, EventName, RankSample
 from ddpwatch.model.nodes import AttemptResult, LeaderCommand, NodeConfig, NodeStage, NodeStatus
 from ddpwatch.observe.heartbeats import Heartbeat
 from ddpwatch.probe.system import tasks
 from ddpwatch.watchdog.context import Mode, RunContext
+from ddpwatch.watchdog.multinode.bench import await_seat
 
 RANKS_APPEAR_S = 2.0  # for all of a node's ranks to report, once they have joined their group
 LAST_RESULT_S = 4.0
@@ -40,6 +43,7 @@ class ClusterSession:
         self._partial_since: float | None = None
         self._stopping_since: float | None = None
         self._cut_off = False
+        self._keyring: tuple[object, Keyring] | None = None  # with the store that it is for
 
     @property
     def result(self) -> AttemptResult | None:
@@ -51,7 +55,7 @@ class ClusterSession:
         """Before each attempt. Under torchrun, it also takes the attempt number that all use."""
         before, config = self.client, None
         if self.rendezvous:
-            config = self.rendezvous.meet(self._identity.attempt, together=self.complete)
+            config = self._meet(self.rendezvous)
         elif not before:
             config = node_config.from_variables(
                 os.environ, self._context.settings.store, self._task
@@ -64,6 +68,51 @@ class ClusterSession:
         if self.rendezvous and (client := self.client):
             self.wait(client, lambda: client.connection.rounds > 0, LOST_S)
             self._identity.attempt = client.status.attempt
+
+    def _meet(self, rendezvous: Rendezvous) -> NodeConfig | None:
+        """Takes the seat that the last leader has given this node, or else waits for one."""
+        client = self.client
+        state = client.view.state if client and client.config.seats else None
+        if client is None or state is None or state.seating is None:
+            config = rendezvous.meet(self._identity.attempt, together=self.complete)
+            is_spare = config is not None and config.index == SPARE
+            return self._wait_as_spare(rendezvous, config, retired=False) if is_spare else config
+        index, is_next = client.config.index, state.attempt == client.status.attempt + 1
+        if is_next and (seat := seat_after(state.seating, index)) is not None:
+            self._identity.attempt = state.attempt
+            return rendezvous.take_seat(f"{state.epoch}.{state.attempt}", seat, state.seating.count)
+        self.client = None
+        client.connection.close()
+        retired = is_next and index in state.seating.retired
+        return self._wait_as_spare(rendezvous, client.config, retired=retired)
+
+    def _wait_as_spare(
+        self, rendezvous: Rendezvous, config: NodeConfig | None, *, retired: bool
+    ) -> NodeConfig | None:
+        assert config
+        keyring = self._keyring_for(config)
+        summons = await_seat(self._context, config, keyring, retired=retired)
+        keyring.take(summons.secret)
+        self._identity.attempt = summons.attempt
+        meeting = f"{summons.epoch}.{summons.attempt}"
+        return rendezvous.take_seat(meeting, summons.seat, summons.count)
+
+    def _keyring_for(self, config: NodeConfig) -> Keyring:
+        store = config.host, config.port, config.job
+        if self._keyring is None or self._keyring[0] != store:
+            self._keyring = store, Keyring(config.job, self._context.settings.token)
+        return self._keyring[1]
+
+    def can_spare_a_node(self) -> bool:
+        return self.client is not None and self.client.view.can_spare_a_node(self.client.status)
+
+    def is_on_trial(self) -> bool:
+        """Whether this node has been given other ranks, to see if the failures stay with it."""
+        state = self.client and self.client.view.state
+        streak = state and state.seating and state.seating.streak
+        if not (self.client and streak):
+            return False
+        return streak.former_seat is not None and streak.node == self.client.config.index
 
     def discover(
         self, beats: Sequence[Heartbeat], ranks: Sequence[RankSample]
@@ -92,12 +141,12 @@ class ClusterSession:
         return self.client
 
     def _connect(self, config: NodeConfig) -> None:
-        before, token = self.client, self._context.settings.token
+        before, keyring = self.client, self._keyring_for(config)
         status = NodeStatus(
             self._identity.node, __version__, self._identity.attempt, world=config.world
         )
         stale = range(config.count, before.config.count if before else 0)
-        self.client = ClusterClient(config, token, status, self.restarts.used, stale)
+        self.client = ClusterClient(config, keyring, status, self.restarts.used, stale)
         self.epoch = None
         if before:
             before.connection.close()
@@ -134,6 +183,8 @@ class ClusterSession:
             attempt = attempt_on_joining(state, by_rendezvous=self._context.mode is Mode.TORCHRUN)
             self.epoch = state.epoch
             client.post(replace(status, attempt=attempt), urgent=True)
+        if state.seating or state.result or client.config.world is None:
+            self._context.publisher.shared_id = self._context.publisher.shared_id or state.epoch
         if not view.leads(client.status) or state.restarts > self.restarts.used:
             self.restarts.used = state.restarts
 

@@ -13,6 +13,7 @@ from ddpwatch.model import (
     CheckpointUse,
     Event,
     EventName,
+    LoadedEvent,
     RescueOutcome,
     RescueReport,
     RescueResult,
@@ -26,7 +27,7 @@ from ddpwatch.watchdog.node import Node
 from ddpwatch.watchdog.recovery import sources
 from ddpwatch.watchdog.recovery.archive import RescueArchive
 from ddpwatch.watchdog.recovery.checkpoints import Checkpoints
-from ddpwatch.watchdog.recovery.writes import RescueWrites, Written
+from ddpwatch.watchdog.recovery.writes import RENEW_S, RescueWrites, Written
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -81,7 +82,13 @@ class Rescues:
         self._at_risk = 0  # the steps that the last attempt took after its last snapshot
         self._retire_until = 0.0
         self._pruned: str | None = None
+        self._renewed: tuple[float, str | None] = 0.0, None
+        self._renew()
         self._tell()
+
+    def _renew(self) -> None:
+        self._renewed = time.monotonic(), self._last.job
+        self._writes.renew([folder for each in self._given.jobs.values() for folder in each])
 
     def _tell(self, **changes: "Unpack[RescueRequest]") -> None:
         self._request.update(changes)
@@ -113,6 +120,9 @@ class Rescues:
         for written in self._writes.collect():
             self._note_written(written)
         self._serve_save(node)
+        renewed_at, job = self._renewed
+        if job != self._last.job or time.monotonic() - renewed_at > RENEW_S:
+            self._renew()
 
     def _log(self, outcome: RescueOutcome) -> None:
         """Every rank says that it has loaded, and most give the same reason for a failure."""
@@ -140,7 +150,9 @@ class Rescues:
             source = "the last snapshot" if in_memory else path
             message = f"going on from step {step}, as saved in {source}"
             self._context.emit(
-                Event(EventName.RESCUE_LOADED, message, {"step": step, "path": path})
+                LoadedEvent(
+                    EventName.RESCUE_LOADED, message, {"step": step, "path": path}, step=step or 0
+                )
             )
 
     def _follow(self, report: RescueReport) -> None:
@@ -210,12 +222,10 @@ class Rescues:
         return False, masking.redact((written and written.error) or next(refusals, why))
 
     def before_signal(self, node: Node, number: int, each: Callable[[], None]) -> None:
-        """Has the ranks take a snapshot, since the signal may end them or their launcher."""
+        """Has the ranks take a snapshot, since the signal may end them or their loaders."""
         signals, reports = self._context.signals, self._reports(node).values()
         self._tell(warned=True)
-        # Such a rank takes one by itself, and dies at that very boundary.
-        is_held = all(number in report.holds for report in reports)
-        if not any(r.active for r in reports) or (is_held and self._context.mode is Mode.TORCHRUN):
+        if not any(report.active for report in reports):
             return
         self._tell(signalling=True)
         due_by, stops = self._ask(node, SIGNAL_LIMIT_S), len(signals.stops)
@@ -243,6 +253,12 @@ class Rescues:
         with contained(self._context.events):
             node.observe()
             self.update(node)
+
+    def write_now(self, each: Callable[[], None]) -> None:
+        """Writes this node's newest snapshot to disk, for the node that may take its place."""
+        if self._last.job:
+            self._writes.start(self._last.job, None, self._last.whole)
+            self._writes.finish(each)
 
     def conclude(self, exit_code: int, each: Callable[[], None]) -> Callable[[], None]:
         """Saves or deletes the run's rescue. Returns a function that says how to go on from it."""

@@ -1,11 +1,12 @@
 """Writes rescues to disk in the background, logs them, and clears up when the run ends."""
 
 import contextlib
+import os
 import shlex
 import shutil
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,8 @@ from ddpwatch.watchdog.recovery.archive import Rescue, RescueArchive
 
 DEAD_DISK_S = 60.0  # without progress; or longer, at SLOWEST_BYTES_PER_S
 SLOWEST_BYTES_PER_S = 20e6
+IN_USE_S = 3600.0  # `ddpwatch clean` leaves a rescue alone that was renewed this recently
+RENEW_S = 300.0
 MAX_RETIRED = 16  # finished loops, such as earlier folds, whose rescues are kept for a restart
 ROOM_FOR_RETIRED = 8  # times their size, since the script's own checkpoints come first
 
@@ -54,6 +57,18 @@ class RescueWrites:
         exports = self._context.settings.rescue is not None
         self._pending.append(self._tasks.submit(lambda: [self._write(job, wanted, since, exports)]))
 
+    def renew(self, given: Iterable[str]) -> None:
+        """Marks this run's rescues as in use, with those that it was told to go on from."""
+        self._tasks.submit(lambda: self._renew(given))
+
+    def _renew(self, given: Iterable[str]) -> None:
+        for folder in (
+            *map(Path, given),
+            *(self._archive.disk / job for job in self._archive.jobs()),
+        ):
+            with contextlib.suppress(OSError):
+                os.utime(folder)
+
     def prune(self, job: str) -> None:
         """For ranks that write to disk themselves."""
         self._pending.append(self._tasks.submit(lambda: self._prune(job)))
@@ -61,6 +76,15 @@ class RescueWrites:
     def retire(self) -> None:
         """Moves the snapshots of the loops that have ended out of memory."""
         self._pending.append(self._tasks.submit(self._retire))
+
+    def finish(self, each: Callable[[], None]) -> None:
+        """Waits for the writes that have begun, unless the disk does not answer."""
+        self._archive.moved_at = time.monotonic()
+        while wait(self._pending, 0.1).not_done and not self._context.signals.stops:
+            each()
+            if time.monotonic() - self._archive.moved_at > self._allowed_s:
+                break
+        self.collect()
 
     def collect(self) -> list[Written]:
         """Logs the writes that have ended, and returns them."""

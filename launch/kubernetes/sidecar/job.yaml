@@ -54,6 +54,9 @@ spec:
             - name: JOB_NAME
               valueFrom:
                 fieldRef: {fieldPath: "metadata.labels['batch.kubernetes.io/job-name']"}
+            - name: K8S_NODE_NAME
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
             - {name: PET_NNODES, value: "2"}
             - {name: DDPWATCH_STORE, value: "$(JOB_NAME)-0.$(JOB_NAME):29637"}
             - {name: DDPWATCH_METRICS, value: "0.0.0.0:9400"}

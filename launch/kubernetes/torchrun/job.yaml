@@ -16,15 +16,13 @@ spec:
       - action: Ignore
         onPodConditions:
           - {type: DisruptionTarget, status: "True"}
-      # A hardware fault is not the job's: replace the pod for free.
-      - action: Ignore
-        onExitCodes: {containerName: trainer, operator: In, values: [75]}
       # Bad usage would recur, and so would ruin (122). After 123 training has finished, and must not run again.
       - action: FailJob
         onExitCodes: {containerName: trainer, operator: In, values: [2, 122, 123]}
-      # A crash or a hang. Not FailJob, since this is also how a preempted pod's peers end.
+      # A crash, a hang or a hardware fault. Not FailJob, since a preempted pod's peers end so too.
+      # Not Ignore, since a new pod may land on the same broken node for ever.
       - action: Count
-        onExitCodes: {containerName: trainer, operator: In, values: [1, 124]}
+        onExitCodes: {containerName: trainer, operator: In, values: [1, 75, 124]}
   template:
     metadata:
       labels:
@@ -53,6 +51,9 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
+            - name: K8S_NODE_NAME
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
             - {name: PET_NNODES, value: "2"}
             - {name: PET_NPROC_PER_NODE, value: gpu}
             - {name: PET_MASTER_ADDR, value: "$(JOB_NAME)-0.$(JOB_NAME)"}

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from ddpwatch.cluster import codec, members, node_config, packing
 from ddpwatch.cluster.codec import MessageCodec, Unreadable
+from ddpwatch.cluster.keyring import Keyring
 from ddpwatch.cluster.members import Answer, Member
 from ddpwatch.model import (
     GpuPoint,
@@ -28,42 +29,41 @@ from ddpwatch.report.incidents import incident_file
 from tests.support.harness import ROOT
 from tests.support.samples import rank
 
+SECRET = b"s" * 32
 STATUS = NodeStatus("b", "1.0", ranks=((2, 4, 1),))
 RECORDED = sorted((ROOT / "tests/replays/recorded").glob("*.json"))
 
 
-@pytest.mark.parametrize("token", [None, "s\udcffcret"])
-def test_a_message_opens_under_its_own_key(token):
-    assert (
-        MessageCodec(token).open("k", MessageCodec(token).seal("k", STATUS), NodeStatus) == STATUS
-    )
+def test_a_message_is_hidden_and_opens_with_the_same_token():
+    sender, receiver = (Keyring("job", "s\udcffcret").codec for _ in range(2))
+    data = sender.seal("k", replace(STATUS, host="a-long-host-name"))
+    assert b"a-long-host-name" not in data
+    assert receiver.open("k", data, NodeStatus).ranks == STATUS.ranks
 
 
 @pytest.mark.parametrize(
     ("data", "why"),
     [
-        (MessageCodec(None).seal("k", STATUS), "TOKEN"),
-        (MessageCodec("other").seal("k", STATUS), "TOKEN"),
-        (MessageCodec("secret").seal("another key", STATUS), "TOKEN"),
-        (MessageCodec("secret").seal("k", STATUS).replace(b'"b"', b'"c"'), "TOKEN"),
-        (MessageCodec("secret").seal("k", [1]), "can't be read"),
+        (MessageCodec(b"o" * 32).seal("k", STATUS), "TOKEN"),
+        (MessageCodec(SECRET).seal("another key", STATUS), "TOKEN"),
+        (MessageCodec(SECRET).seal("k", STATUS) + b"x", "TOKEN"),
+        (MessageCodec(SECRET).seal("k", [1]), "can't be read"),
         (json.dumps({"version": 99, "body": {}}).encode(), "another version"),
         (b" " * (codec.MAX_BYTES + 1), "too large"),
     ],
-    ids=["unsigned", "token", "key", "altered", "shape", "version", "size"],
+    ids=["token", "key", "altered", "shape", "version", "size"],
 )
 def test_a_message_that_is_not_ours_is_refused_with_the_reason(data, why):
     with pytest.raises(Unreadable, match=why):
-        MessageCodec("secret").open("k", data, NodeStatus)
+        MessageCodec(SECRET).open("k", data, NodeStatus)
 
 
 @given(st.integers(0, 300), st.binary(min_size=1, max_size=4))
 def test_a_damaged_message_is_refused_or_unchanged(at, junk):
-    data = MessageCodec("secret").seal("k", STATUS)
+    data = MessageCodec(SECRET).seal("k", STATUS)
     try:
         assert (
-            MessageCodec("secret").open("k", data[:at] + junk + data[at + 1 :], NodeStatus)
-            == STATUS
+            MessageCodec(SECRET).open("k", data[:at] + junk + data[at + 1 :], NodeStatus) == STATUS
         )
     except Unreadable as error:
         assert str(error)
@@ -71,7 +71,7 @@ def test_a_damaged_message_is_refused_or_unchanged(at, junk):
 
 @pytest.mark.parametrize("path", RECORDED, ids=lambda path: path.stem)
 def test_recorded_evidence_and_verdicts_cross_whole(path):
-    incident, codec = incident_file.load(path), MessageCodec(None)
+    incident, codec = incident_file.load(path), MessageCodec(SECRET)
     data = codec.seal("k", packing.pack(7, incident.snapshot, world=4))
     assert packing.Unpacker().unpack(codec.open("k", data, packing.Details)) == incident.snapshot
     assert packing.expand(packing.shorten(incident.verdict)) == incident.verdict

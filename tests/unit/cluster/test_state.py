@@ -1,5 +1,6 @@
 """The nodes' agreement, on a fake store and clock."""
 
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -179,11 +180,12 @@ def test_a_restarted_node_leads_only_once_it_has_the_jobs_attempt_number():
 def test_the_leader_restores_a_state_that_was_overwritten():
     cluster = faulted()
     (key,) = (key for key in cluster.store.values if "/state-" in key)
-    sound, cluster.store.values[key] = cluster.store.values[key], b'{"version":2,"body":{}}'
+    sound = cluster.state
+    cluster.store.values[key] = b'{"version":2,"body":{}}'
     cluster.sync(1)
     assert cluster.nodes[1].view.state.result == FAULT
     cluster.sync(0)
-    assert cluster.store.values[key] == sound
+    assert cluster.state == replace(sound, version=sound.version + 1)
 
 
 def _move(cluster, kind, index, other):

@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 import shutil
 import time
+from datetime import datetime
 
 import pytest
 
@@ -61,7 +63,7 @@ def say(capsys):
     ("code", "verdict", "more", "shown", "cause"),
     [
         (0, None, {}, "finished", None),
-        (0, None, {"events": [NAN]}, "finished", "weights_not_finite"),
+        (0, None, {"events": [NAN]}, "ruined", "weights_not_finite"),
         (1, "rank_crashed", {"command_exit_code": 42}, "crashed (1; command 42)", "why"),
         (124, "rank_crashed", {"command_exit_code": 124}, "crashed (124)", "why"),
         (124, "hang_detected", {}, "hung (124)", "why"),
@@ -98,7 +100,7 @@ def test_a_name_gives_its_latest_run_and_no_name_the_latest_of_all(store, say, c
     assert [run["run_id"] for run in say("runs", "--json")] == [first.name, second.name, last.name]
     (tmp_path / "a").mkdir()  # its output
     told = say("explain", "a")
-    assert f"run {second.name} (a): finished, exit code 0" in told
+    assert f"run {second.name} (a): ruined, exit code 0" in told
     assert NAN.message in told
     assert last.name in say("explain")
     for word, run in (("a", second), (first.name, first), (first, first)):
@@ -187,3 +189,57 @@ def test_a_label_is_masked_and_bounded():
     assert (label.job_id, label.title) == ("7", r"a\udcff")
     assert label.command_line.startswith("train.py --hf-token *** 'a b' ")
     assert len(label.command_line) < 2000
+
+
+def edit(run, **changes):
+    status = json.loads((run / "status.json").read_text())
+    status["totals"] |= changes.pop("totals", {})
+    (run / "status.json").write_text(json.dumps(status | changes))
+    return run
+
+
+def test_a_job_of_several_nodes_is_one_row_that_its_leader_speaks_for(store, say):
+    shared = {"shared_id": "abc", "lost_by_cause": {"signal": 3600.0}, "step": 70}
+    leader = edit(store("big", 1, "rank_crashed"), node="a", has_judged=True, **shared)
+    edit(store("big", 1, "rank_crashed", [NAN]), node="b", has_judged=False, **shared)
+    edit(store("big", 1), node="c", shared_id="abc", attempts=[])
+    edit(store("small", 124, "hang_detected"), lost_by_cause={"signal": 1800.0, "sleep": 60.0})
+    big, small = say("runs", "--json")
+    assert (big["run_id"], big["nodes"], big["step"]) == (leader.name, ["a", "b", "c"], 70)
+    assert (big["alarms"], small["run_ids"]) == (["weights_not_finite"], [small["run_id"]])
+    assert "3 nodes" in say("runs").splitlines()[1]
+    assert say("explain", "big").startswith(f"run {leader.name}")
+    assert leader.name in say("top", "big")
+
+
+def test_the_time_lost_is_totalled_by_cause(store, capsys):
+    edit(store("a", 1, "rank_crashed"), lost_by_cause={"signal": 3600.0})
+    edit(store("b", 1, "rank_crashed"), lost_by_cause={"sleep": 60.0, "signal": 3600.0})
+    cli.dispatch(["runs"])
+    assert re.search(r"lost in all: 2\D.* to signal, .* to sleep", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(
+    ("words", "names"),
+    [
+        (["--failed"], ["old"]),
+        (["--name", "new"], ["new"]),
+        (["--since", "7d"], ["new"]),
+        (["--since", "2020-03-10"], ["old", "new"]),
+        (["--since", "2020-03-12T00:00"], ["new"]),
+        (["--until", "2020-03-10"], ["old"]),
+        (["--until", "2020-03-09"], []),
+    ],
+)
+def test_filters(store, say, monkeypatch, words, names):
+    noon = datetime(2020, 3, 10, 12).astimezone().isoformat()
+    edit(store("old", 1, "rank_crashed"), timestamp=noon)
+    store("new")
+    monkeypatch.setenv("DDPWATCH_NAME", "a name for the next run, and no filter")
+    assert [run["name"] for run in say("runs", "--json", *words)] == names
+
+
+@pytest.mark.parametrize("word", ["yesterday", "7", "3/10/2020", ""])
+def test_a_filter_that_is_no_date_is_refused(word):
+    with pytest.raises(UsageError, match=r"--since: .* write 2026-03-01"):
+        cli.dispatch(["runs", "--since", word])

@@ -134,7 +134,11 @@ def test_in_a_library_the_calls_are_named_past_its_private_functions():
             (*BACKWARD, *library("run:7", "advance")),
             "uneven",
         ),
-        ((*BARRIER, *library("run", "sync:3")), (COLLECTIVE, *library("run", "sync:4")), "earlier"),
+        (
+            (*BARRIER, *library("run", "sync:3")),
+            (COLLECTIVE, *library("run", "sync:4")),
+            "rank 0 is in `barrier` (fit.py:3); rank 1 is in `all_reduce` (fit.py:4)",
+        ),
     ],
 )
 def test_a_trainers_own_loop_gets_no_join(first, second, words):

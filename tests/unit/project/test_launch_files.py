@@ -97,7 +97,7 @@ def test_the_failure_policy_has_an_answer_for_every_exit_code():
     actions = {c: r["action"] for r in rules for c in r.get("onExitCodes", {}).get("values", ())}
     assert actions.keys() == set(Exit) - {Exit.SUCCESS}
     assert actions[Exit.USAGE] == actions[Exit.HUNG_AT_EXIT] == "FailJob"
-    assert actions[Exit.HARDWARE] == "Ignore"
+    assert actions[Exit.HARDWARE] == "Count"
 
 
 def test_the_sbatch_script_sets_only_variables_of_ours():

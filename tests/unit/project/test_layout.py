@@ -24,7 +24,7 @@ def test_every_source_file_that_the_guides_name_exists():
     ]
     guides = (ROOT / "docs/design.md").read_text() + (ROOT / "CONTRIBUTING.md").read_text()
     named = set(re.findall(r"`([\w/]+\.py)`", guides))
-    assert "watchdog/monitor.py" in named
+    assert "watchdog/tick.py" in named
     assert [name for name in named if not any(f.endswith(f"/{name}") for f in files)] == []
 
 

@@ -70,6 +70,38 @@ def test_job_text_stays_inside_slacks_code_block(pieces):
     assert "stopped 2 ranks" in block
 
 
+@given(st.text("x😀`@\n", max_size=50), st.integers(0, 100))
+def test_discord_gets_a_whole_code_block_within_its_limit(piece, times):
+    said = piece * times
+    incident = replace(KILL, verdict=replace(VERDICT, summary=said, advice=said, gpu=said))
+    job = JobLabel(said, (said,), said, said, said, said)
+    posted = payload(Notice(incident, Path("incident-1")), replace(STATUS, job=job))
+    assert len(posted["content"].encode("utf-16-le")) <= 2 * 2000
+    assert posted["content"].split("```")[2:] == [""]
+    assert posted["allowed_mentions"] == {"parse": []}
+
+
+@pytest.mark.parametrize("path", ["workflows/1a/triggers/manual/paths/invoke?sig=x", "services/T"])
+def test_only_a_teams_workflow_gets_a_card(start, path):
+    with contextlib.closing(servers.Http()) as server:
+        assert tell(start(notify=f"http://{server.address}/{path}")) == []
+    posted = server.posts[0].json
+    assert ("attachments" in posted) == path.startswith("workflows")
+    for attachment in posted.get("attachments", ()):
+        runs = [run for block in attachment["content"]["body"] for run in block["inlines"]]
+        assert any("rank 1 sleeps" in run["text"] for run in runs)
+        assert {run["type"] for run in runs} == {"TextRun"}
+
+
+@pytest.mark.parametrize(("wait_s", "posts"), [("0.01", 2), ("3600", 1)])
+def test_no_post_is_repeated_sooner_than_the_server_asks(wait_s, posts):
+    with contextlib.closing(servers.Http(429)) as server:
+        server.retry_after = wait_s
+        hook = webhook.Webhook(f"http://{server.address}/", lambda: STATUS, sidecar=False)
+        failure = hook.run(Path("incident-1"), STALL)
+    assert (len(server.posts), bool(failure)) == (posts, posts == 1)
+
+
 def test_each_stage_is_told_once_and_a_recurring_stall_only_the_first_time(start):
     with contextlib.closing(servers.Http()) as server:
         both, failures = start(

@@ -66,8 +66,8 @@ def test_nothing_there(tmp_path, name, found):
 
 
 def test_a_stray_argument():
-    with pytest.raises(UsageError, match=r"--dir DIR, not 'x'"):
-        cli.dispatch(["top", "x"])
+    with pytest.raises(UsageError, match=r"one run, not 'y'"):
+        cli.dispatch(["top", "x", "y"])
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ from typing import Any, Dict, Iterable, Iterator, NamedTuple
 FORMAT = 1
 CHUNK_BYTES = 4 << 20
 MAX_HEAD_BYTES = 1 << 20
+ALIAS = ".alias."  # a link from the name that a node proposes to the one that the job has
 JOB_NAME = re.compile(r"[\w-]{1,40}\.[0-9a-f]{8}\.[0-9a-f]{12}\.[0-9a-f]{6}", re.ASCII)
 DIGEST = re.compile(r"[0-9a-f]{64}")
 DRAFT = ".draft."
