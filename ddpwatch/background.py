@@ -64,7 +64,7 @@ def write_atomically(
 
     `shared` is for a file that others read, in a folder that they too write to.
     """
-    draft = path.with_name(f".{path.name}" + f".{secrets.token_hex(8)}" * shared)
+    draft = path.with_name(f".{path.name}" + (f".{secrets.token_hex(8)}" if shared else ""))
     flags = os.O_WRONLY | os.O_CREAT | (os.O_EXCL if shared else os.O_TRUNC)
     try:
         with open(os.open(draft, flags, 0o600), "wb") as file:

@@ -172,13 +172,15 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
 
 def _operand(name: str, words: Sequence[str], own_flags: Collection[str]) -> str:
     """Checked here, since argparse's own errors would quote an unknown option's value."""
-    command, see = COMMANDS[name], f"see `ddpwatch {name} --help`"
+    command = COMMANDS[name]
+    see = f"see `ddpwatch {name} --help`"
     before = words[: words.index("--")] if "--" in words else words
     if flag := next((word for word in before if word.startswith("-")), None):
         flag = text.shorten(flag.partition("=")[0], 60)
         advice = flags.suggest(flag, own_flags) or see
         raise UsageError(f"{name} has no option {flag}; {advice}")
-    operands, wanted = [word for word in words if word != "--"], bool(command.operand)
+    operands = [word for word in words if word != "--"]
+    wanted = bool(command.operand)
     if command.operand == "T" and any(map(stray_unit, operands)):
         return " ".join(operands)  # as in `snooze 2 hours`
     if len(operands) > wanted:

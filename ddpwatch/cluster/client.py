@@ -16,7 +16,8 @@ from ddpwatch.cluster.store import BLANK, LONGEST_TICK_S, Store, StoreConnection
 from ddpwatch.model import Snapshot
 from ddpwatch.model.nodes import ClusterState, NodeConfig, NodeStage, NodeStatus
 
-PERIOD_S, LONGEST_PERIOD_S = 0.25, 2.0
+PERIOD_S = 0.25
+LONGEST_PERIOD_S = 2.0
 NODES_A_SECOND = 1000  # statuses that a healthy job asks the store to take
 STALE_STATUS_S = 90.0  # a node whose loop has posted nothing for so long must not seem alive
 CLOSED_STORE_S = 1.5
@@ -39,15 +40,20 @@ class ClusterClient:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """`stale_indexes` are of nodes that an elastic job has lost; their keys are deleted."""
-        self.config, self.status, self.view = config, status, ClusterView(config)
-        self._restarts, self._stale_indexes, self._clock = restarts, stale_indexes, clock
+        self.config = config
+        self.status = status
+        self.view = ClusterView(config)
+        self._restarts = restarts
+        self._stale_indexes = stale_indexes
+        self._clock = clock
         self._keyring = keyring
         self.bench = Bench(config.job, keyring) if config.seats else None
         self._state_key = f"ddpwatch/{config.job}/state-{keyring.dialect}"
         self._posted_at = self._synced_at = clock()
         self._details = self._details_sent = BLANK
         self._proposal: tuple[ClusterState | None, ClusterState] | None = None
-        self._unpacker, self._request_number = packing.Unpacker(), 0
+        self._unpacker = packing.Unpacker()
+        self._request_number = 0
         self._beat = secrets.randbits(32)
         self._store: Store | None = None
         self.connection = StoreConnection(config, self.sync)
@@ -98,11 +104,16 @@ class ClusterClient:
 
     def sync(self, store: Store) -> float | None:
         """One round with the store. Returns how long to wait before the next."""
-        now, view, proposal, own = self._clock(), self.view, self._proposal, self.status
+        now = self._clock()
+        view = self.view
+        proposal = self._proposal
+        own = self.status
         period_s = min(LONGEST_PERIOD_S, max(PERIOD_S, self.config.count / NODES_A_SECOND))
-        passed_s, self._synced_at = min(now - self._synced_at, period_s + LONGEST_TICK_S), now
+        passed_s = min(now - self._synced_at, period_s + LONGEST_TICK_S)
+        self._synced_at = now
         if store is not self._store:
-            self._store, self._details_sent = store, b""
+            self._store = store
+            self._details_sent = b""
         # Agents end when their store does, so for them no other can come in its place.
         restarts = 0 if self.config.world else self.connection.store_restarts
         if self._keyring.enter(store, self.config.index, restarts) is None:
@@ -133,7 +144,9 @@ class ClusterClient:
         self, store: Store, view: ClusterView, own: NodeStatus, passed_s: float
     ) -> ClusterView:
         """Admits the nodes that are still missing, and keeps track of the spares."""
-        keyring, state, config = self._keyring, view.state, self.config
+        keyring = self._keyring
+        state = view.state
+        config = self.config
         if state and state.seating and (config.seats or config.min_nodes is None):
             keyring.is_closed = True
         is_leaderless = state is None or state.leader is None
@@ -144,7 +157,8 @@ class ClusterClient:
         return view
 
     def _write_status(self, store: Store, own: NodeStatus) -> None:
-        details, index = BLANK if own.answered is None else self._details, self.config.index
+        details = BLANK if own.answered is None else self._details
+        index = self.config.index
         self._beat += 1
         values = {} if details is self._details_sent else {self._key("details", index): details}
         key = self._key("status", index)
@@ -216,14 +230,16 @@ class ClusterClient:
         request = own.command.request if own.command and view.leads(own) else None
         number = request.number if request else 0
         if number != self._request_number:
-            self._unpacker, self._request_number = packing.Unpacker(), number
+            self._unpacker = packing.Unpacker()
+            self._request_number = number
         answers = {index: old for index, old in view.answers.items() if old.number == number}
         due = [
             i for i, m in view.members.items() if m.status.answered == number and i not in answers
         ]
         for start in range(0, len(due), BATCH):
             keys = {index: self._key("details", index) for index in due[start : start + BATCH]}
-            values, at = store.read(list(keys.values())), self._clock()
+            values = store.read(list(keys.values()))
+            at = self._clock()
             for (index, key), raw in zip(keys.items(), values, strict=True):
                 # It may have been overwritten meanwhile. The leader's wait for it is bounded.
                 with contextlib.suppress(ValueError):

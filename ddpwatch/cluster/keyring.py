@@ -113,7 +113,8 @@ class Keyring:
 
     def open_from_spare(self, data: bytes, kind: type[T]) -> tuple[bytes, T] | None:
         """Returns the spare's public key too. With a token, only a spare that has it is heard."""
-        public, proof = data[:KEY_BYTES], data[KEY_BYTES : 2 * KEY_BYTES]
+        public = data[:KEY_BYTES]
+        proof = data[KEY_BYTES : 2 * KEY_BYTES]
         with contextlib.suppress(CryptoError, ValueError):
             if hmac.compare_digest(proof, _digest(public, self._token or b"")):
                 return public, decode(self._box_with(public).decrypt(data[2 * KEY_BYTES :]), kind)

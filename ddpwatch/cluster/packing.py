@@ -26,7 +26,8 @@ MAX_PLACES = 32
 LARGE_WORLD = 512
 HISTORY_POINTS = 100_000  # of all the job's GPUs together
 THIN_FRAMES = 12
-_STACK, _OPS = tuple[Frame, ...], tuple[Op, ...] | None
+_STACK = tuple[Frame, ...]
+_OPS = tuple[Op, ...] | None
 
 
 def shorten(verdict: Verdict) -> PackedVerdict:
@@ -129,7 +130,8 @@ class Unpacker:
 
     def unpack(self, details: Details) -> Snapshot:
         """Takes `details` over. Raises ValueError."""
-        table, rows = list(map(bytes, details.table)), iter(details.rows)
+        table = list(map(bytes, details.table))
+        rows = iter(details.rows)
 
         def next_of(known: dict[bytes, T], kind: object) -> T:
             row = next(rows, -1)

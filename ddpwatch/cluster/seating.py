@@ -48,7 +48,8 @@ def usable(spares: Sequence[Spare], seating: Seating, hosts: Collection[str]) ->
 
 def _follow(seating: Seating, last: LastAttempt) -> tuple[Seating, Event | None]:
     """Adds the last failure to the streak, or begins another."""
-    origin, streak = last.origin, seating.streak
+    origin = last.origin
+    streak = seating.streak
     if origin is None or origin.node is None or origin.hardware:
         return replace(seating, streak=None), None
     if streak is None or streak.cause != origin.cause:
@@ -107,7 +108,8 @@ def plan(
 ) -> Plan | None:
     """Returns None if too few sound nodes are left."""
     seating, followed = _follow(replace(before, moves=(), vacated=(), retired=()), last)
-    bad, gone = _bad_nodes(seating, last), set(last.gone)
+    bad = _bad_nodes(seating, last)
+    gone = set(last.gone)
     if len(bad) > max(1, before.count // 2):
         return None  # what most nodes share is not their fault, and another would have it too
     spares = usable(spares, before, last.hosts.values())

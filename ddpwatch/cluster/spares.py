@@ -88,7 +88,8 @@ class Bench:
 
     def summon(self, store: Store, state: ClusterState) -> None:
         """Tells each spare that has a seat in this new attempt."""
-        keyring, seating = self._keyring, state.seating
+        keyring = self._keyring
+        seating = state.seating
         for move in seating.moves if seating else ():
             if seating and move.slot is not None and (spare := self._known.get(move.slot)):
                 summons = Summons(

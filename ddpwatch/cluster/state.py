@@ -85,7 +85,8 @@ def claim_leadership(
     view: ClusterView, own: NodeStatus, stored: ClusterState | None, first: ClusterState
 ) -> ClusterState | None:
     """The state in which this node leads, if it should try. `first` is for an empty store."""
-    config, leader = view.config, view.leader
+    config = view.config
+    leader = view.leader
     if own.stage is NodeStage.STOPPING or own.stage.gone:
         return None
     waited_s = view.leaderless_s - min(config.index, 8) * CLAIM_STAGGER_S
@@ -193,7 +194,9 @@ def plan_seats(view: ClusterView, own: NodeStatus) -> seating.Plan | None:
 
 def next_attempt(view: ClusterView, own: NodeStatus, *, may_veto: bool) -> ClusterState | None:
     """For the leader, once every node's ranks are gone: the next attempt, or a veto of it."""
-    state, config, others = view.state, view.config, list(view.members.values())
+    state = view.state
+    config = view.config
+    others = list(view.members.values())
     if not (state and view.leads(own) and view.all_past(own, NodeStage.WATCHING, NodeStage.SAVED)):
         return None
     complete = len(others) + 1 == config.count

@@ -11,7 +11,8 @@ from typing import Any
 from ddpwatch.model.nodes import NodeConfig
 
 BLANK = b"-"
-CONNECT_S, RETRY_S = 3.0, 0.25
+CONNECT_S = 3.0
+RETRY_S = 0.25
 ADMISSION_POLL_S = 0.05
 STUCK_S = 10.0
 MAX_THREADS = 4
@@ -26,7 +27,8 @@ class Store:
     """A TCPStore whose reads never block: a key that does not exist reads as BLANK."""
 
     def __init__(self, store: Any, is_current: Callable[[], bool]) -> None:
-        self._store, self._is_current = store, is_current
+        self._store = store
+        self._is_current = is_current
         self._made: set[str] = set()
 
     def _call(self, name: str, *arguments: object) -> Any:
@@ -64,12 +66,15 @@ class StoreConnection:
 
         It returns None for a round that does not count, since this node has yet to be admitted.
         """
-        self._config, self._sync = config, sync
+        self._config = config
+        self._sync = sync
         self._server: Any = None
         self._wake = threading.Event()
         self._threads: list[threading.Thread] = []
         self._closed = self._ready = False
-        self._checked_at, self._rounds_seen, self._stuck_s = time.monotonic(), 0, 0.0
+        self._checked_at = time.monotonic()
+        self._rounds_seen = 0
+        self._stuck_s = 0.0
         self.rounds = 0
         self.store_restarts = 0  # how often the server has been seen to go
         self.silent_s = 0.0
@@ -85,9 +90,12 @@ class StoreConnection:
     def check(self) -> None:
         """Count the silence, and replace a thread that is stuck: torch's client has no deadline."""
         now = time.monotonic()
-        passed_s, self._checked_at = min(now - self._checked_at, LONGEST_TICK_S), now
+        passed_s = min(now - self._checked_at, LONGEST_TICK_S)
+        self._checked_at = now
         if self.rounds != self._rounds_seen or not self._ready:
-            self._rounds_seen, self.silent_s, self._stuck_s = self.rounds, 0.0, 0.0
+            self._rounds_seen = self.rounds
+            self.silent_s = 0.0
+            self._stuck_s = 0.0
             return
         self.silent_s += passed_s
         self._stuck_s += passed_s
@@ -109,7 +117,8 @@ class StoreConnection:
         try:
             from torch.distributed import TCPStore
         except Exception as error:
-            self.error, self.silent_s = _first_line(error), float("inf")
+            self.error = _first_line(error)
+            self.silent_s = float("inf")
             return
         finally:
             self._ready = True
@@ -134,10 +143,8 @@ class StoreConnection:
             )
 
     def _connect_and_sync(self, kind: Any) -> None:
-        host, port = (
-            "localhost" if self._config.starts_store else self._config.host,
-            self._config.port,
-        )
+        host = "localhost" if self._config.starts_store else self._config.host
+        port = self._config.port
         # torch prints a native stack for each failure, so an idle socket of ours finds out first.
         closed = select.poll()
         try:

@@ -31,7 +31,8 @@ def main(arguments: Namespace, settings: Settings) -> int:
         return Exit.SUCCESS
     shown = {key: text.printable(display.as_text(value)) for key, value in values.items()}
     shown |= {key: meaning for key, meaning in _WHEN_UNSET.items() if values[key] is None}
-    keys_width, width = max(map(len, shown)), min(MAX_COLUMN, max(map(len, shown.values())))
+    keys_width = max(map(len, shown))
+    width = min(MAX_COLUMN, max(map(len, shown.values())))
     for key, value in shown.items():
         print(f"{key:{keys_width}}  {value:{width}}  {text.printable(sources[key])}")
     print(f"\n{text.printable(_files_read(settings))}")

@@ -71,13 +71,15 @@ def show(checks: Sequence[Check], console: Console) -> None:
 
 def summary(checks: Sequence[Check]) -> str:
     statuses = [check.status for check in checks]
-    problems, warnings = statuses.count(CheckStatus.PROBLEM), statuses.count(CheckStatus.WARNING)
+    problems = statuses.count(CheckStatus.PROBLEM)
+    warnings = statuses.count(CheckStatus.WARNING)
     found = count(problems, "problem") if problems else "No problems"
     return f"{found}, {count(warnings, 'warning')}." if warnings else f"{found}."
 
 
 def _diagnose(stress_s: float | None, json: bool, settings: Settings) -> list[Check]:
-    out, errors = Console(quiet=json), Console(stderr=True)
+    out = Console(quiet=json)
+    errors = Console(stderr=True)
     results: list[Result] = []
     with closing(GpuMonitor(os.environ)) as monitor:
         checks, facts = examine(monitor)

@@ -39,7 +39,8 @@ class _Saved:
 def main(arguments: Namespace, settings: Settings) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may be ASCII
-    word, as_json = arguments.operand, arguments.json
+    word = arguments.operand
+    as_json = arguments.json
     if not word:
         _explain_run(run_records.find(settings.dir, ""), as_json)
         return Exit.SUCCESS
@@ -197,7 +198,8 @@ def _entry(folder: Path) -> tuple[dict[str, object], list[str]]:
 
 
 def _list(top: Path, as_json: bool) -> None:
-    found, is_run = [], False
+    found = []
+    is_run = False
     for folder, files in _folders(top):
         is_run = is_run or any(re.fullmatch(r"events.*\.jsonl", name) for name in files)
         if incident_file.FILE in files:

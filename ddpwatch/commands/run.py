@@ -17,7 +17,8 @@ def main(arguments: Namespace, settings: Settings) -> int:
     if not (words := arguments.rest):
         raise UsageError("run needs a command: ddpwatch run -- python train.py")
     command.check(words)
-    signals, reaper = Signals(), Reaper()
+    signals = Signals()
+    reaper = Reaper()
     with (
         RunContext(Mode.COMMAND, settings, words, signals) as context,
         probe_folder.guarded_folder() as probe,

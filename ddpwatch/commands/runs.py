@@ -19,7 +19,9 @@ from ddpwatch.settings import Settings
 from ddpwatch.settings.durations import parse_duration
 
 ON_A_TERMINAL = 30  # runs
-MAX_NAME, MAX_CAUSE, MAX_COMMAND = 40, 100, 200
+MAX_NAME = 40
+MAX_CAUSE = 100
+MAX_COMMAND = 200
 _LONG = ("cause", "command")  # they get lines of their own where the terminal is too narrow
 
 
@@ -59,7 +61,8 @@ def _as_json(whole: JobRecord) -> dict[str, object]:
 
 def _ending(record: RunRecord) -> str:
     """`hung (124)`, or with the command's own exit code, `crashed (1; command 42)`."""
-    words, status = record.ending.replace("_", " "), record.status
+    words = record.ending.replace("_", " ")
+    status = record.status
     if status is None or not status.exit_code:
         return words
     own = status.command_exit_code

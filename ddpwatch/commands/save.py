@@ -23,7 +23,8 @@ def main(_arguments: Namespace, settings: Settings) -> int:
         raise UsageError(
             f"can't write to {str(run)!r} ({error.strerror}); run this as the job's user"
         ) from None
-    saved, message = False, "the run has ended, or does not answer"
+    saved = False
+    message = "the run has ended, or does not answer"
     deadline = time.monotonic() + REPLY_TIMEOUT_S
     while time.monotonic() < deadline and run_finder.is_live(run):
         with contextlib.suppress(OSError, ValueError):

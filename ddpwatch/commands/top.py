@@ -42,7 +42,9 @@ def _follow(follower: run_finder.Follower, console: Console, signals: list[int])
     """Until the run ends, a signal comes, or the user presses q."""
     with _keyboard() as keys, console.screen() as page:
         while follower.live and follower.status and not signals:
-            status, silent, height = follower.status, follower.silent, console.height
+            status = follower.status
+            silent = follower.silent
+            height = console.height
             page.update(screen.render(status, console, live=True, silent=silent, height=height))
             if select.select(keys, [], [], REFRESH_S)[0]:
                 typed = os.read(0, 64)

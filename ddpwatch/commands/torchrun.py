@@ -33,7 +33,8 @@ def _under_way(heartbeats: Heartbeats) -> bool:
 
 
 def _watch(context: RunContext, job: "TorchrunJob", reaper: Reaper) -> int:
-    heartbeats, job.restart_args = Heartbeats(job.probe), context.settings.restart_args
+    heartbeats = Heartbeats(job.probe)
+    job.restart_args = context.settings.restart_args
     with contextlib.ExitStack() as stack:
         if context.settings.warm_restart and (reason := pool.unusable(job.arguments)):
             context.emit(pool.unavailable(reason))
@@ -67,7 +68,8 @@ def main(words: list[str], given: dict[str, str], own_help: Callable[[], str]) -
         gc.freeze()
         gc.enable()
     loaded = _load(given, arguments)
-    signals, reaper = Signals(), Reaper()
+    signals = Signals()
+    reaper = Reaper()
     context = RunContext(Mode.TORCHRUN, loaded, ["torchrun", *words], signals)
     with context, probe_folder.guarded_folder() as probe:
         return launch(arguments, probe, signals, lambda job: _watch(context, job, reaper))

@@ -93,7 +93,8 @@ def uses_gloo(ranks: Ranks, failed: Sequence[RankSample]) -> bool:
 
 def find(ranks: Ranks, failed: Sequence[RankSample]) -> AbortedCollective | None:
     """`failed` were aborted by a native thread, or raised an error that names a mismatch."""
-    gloo, numbers = uses_gloo(ranks, failed), {rank.rank for rank in failed}
+    gloo = uses_gloo(ranks, failed)
+    numbers = {rank.rank for rank in failed}
     waiters = list(filter(waits_in, ranks.values()))
     sides = _sides(waiters, whole_stack=gloo)
     involved = [rank.rank for rank in waiters]

@@ -83,7 +83,8 @@ def only_victims(ranks: Ranks) -> bool:
 
 
 def _death(rank: RankSample) -> Death:
-    failure, number = rank.failure, _signal(rank)
+    failure = rank.failure
+    number = _signal(rank)
     if failure and (failure.fatal or not number):
         happened = f"raised {headline(failure)}"
         if failure.type == "SystemExit":
@@ -133,7 +134,8 @@ def _blame_first(failed: list[RankSample]) -> Verdict:
 
     first = min(failed, key=_order_of_failure)
     together = [r for r in failed if (first.ended_s or 0) - (r.ended_s or 0) <= TOGETHER_S]
-    alike, death = [r.rank for r in together if manner(r) == manner(first)], _death(first)
+    alike = [r.rank for r in together if manner(r) == manner(first)]
+    death = _death(first)
     summary = f"{text.name_ranks(alike)} {death.happened}"
     # A launcher ends the others as soon as one dies, and without exit codes they look the same.
     tie = death.cause == Cause.VANISHED and len(alike) > 1
@@ -146,7 +148,8 @@ def _mismatch(ranks: Ranks, failed: list[RankSample]) -> Verdict | None:
     if found is None:
         return None
     who = text.name_ranks(rank.rank for rank in failed)
-    happened, advice = _death(failed[0]).happened, MISMATCH_ADVICE
+    happened = _death(failed[0]).happened
+    advice = MISMATCH_ADVICE
     if not failed[0].failure:
         happened = f"{'was' if len(failed) == 1 else 'were'} aborted"
     if found.sides > 1:
@@ -177,7 +180,8 @@ def _finished_early(
     finished: list[RankSample], victims: list[RankSample], peers: list[RankSample]
 ) -> Verdict:
     left = [rank.rank for rank in finished]
-    who, needy = text.name_ranks(left), text.name_ranks(rank.rank for rank in victims)
+    who = text.name_ranks(left)
+    needy = text.name_ranks(rank.rank for rank in victims)
     summary = f"{who} finished while {needy} still needed it, and so failed"
     advice = f"{who} made fewer collective calls than the others. Every rank must make the same."
     death = Death(Cause.HOLDOUT_ENDED, "", advice, Retry.NO)

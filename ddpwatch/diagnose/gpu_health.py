@@ -138,7 +138,8 @@ def gpus_of(ranks: Sequence[RankSample], gpus: Iterable[GpuSample]) -> tuple[Gpu
 
 def gpus_used(ranks: Sequence[RankSample], gpus: Iterable[GpuSample]) -> tuple[GpuSample, ...]:
     """Those of `gpus_of`, if anything shows that the job has used a GPU or has tried to."""
-    used, pids = any(map(_has_tried_a_gpu, ranks)), {rank.pid for rank in ranks}
+    used = any(map(_has_tried_a_gpu, ranks))
+    pids = {rank.pid for rank in ranks}
     return tuple(g for g in gpus_of(ranks, gpus) if used or pids.intersection(g.pids or ()))
 
 

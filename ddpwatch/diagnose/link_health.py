@@ -60,7 +60,8 @@ class Links:
         return events
 
     def _follow(self, now: float, passed_s: float, port: _Port, new: PortReading) -> Event | None:
-        old, port.last = port.last, new
+        old = port.last
+        port.last = new
         # A counter that falls has been reset, and one at its maximum stays there.
         rises = {name: max(0, n - old.counters.get(name, n)) for name, n in new.counters.items()}
         moved = 4 * sum(rises.get(name, 0) for name in _TRAFFIC)
@@ -72,7 +73,8 @@ class Links:
         if reason is None or port.moved < USED_BYTES:
             return None
         is_new = port.fault is None or now - port.faulted_at > QUIET_S
-        port.fault, port.faulted_at = reason, now
+        port.fault = reason
+        port.faulted_at = now
         if not is_new:
             return None
         port.began_at = now

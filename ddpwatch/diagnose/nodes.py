@@ -76,7 +76,8 @@ def _unseen(others: Sequence[RankSample], snapshot: Snapshot) -> str:
 def _blame(
     verdict: Verdict, silent: Sequence[RankSample], snapshot: Snapshot, tier: Tier
 ) -> Verdict:
-    numbers, nodes = ordered(rank.rank for rank in silent), name_nodes(silent)
+    numbers = ordered(rank.rank for rank in silent)
+    nodes = name_nodes(silent)
     gone = {rank.node for rank in silent}
     left = all(rank.left for rank in silent)
     # Whoever has lost the store, or most other nodes, may be the one that is cut off.
@@ -92,7 +93,7 @@ def _blame(
     else:
         happened = f"can't be reached from here, for {unheard} now"
         advice = "either side has died, frozen or lost its network. Compare the nodes' logs."
-    rest = "failed" if tier is Tier.CRASH else "wait" + "s" * (len(verdict.waiting) == 1)
+    rest = "failed" if tier is Tier.CRASH else "wait" + ("s" if len(verdict.waiting) == 1 else "")
     tail = f"; {text.name_ranks(verdict.waiting)} {rest}" if verdict.waiting else ""
     return replace(
         verdict,

@@ -30,8 +30,10 @@ from ddpwatch.observe.resources.sockets import socket_bytes
 from ddpwatch.observe.stacks import PTRACE_ADVICE, py_spy, spy
 from ddpwatch.text import count, duration, last_line, shorten
 
-TORCH_DEADLINE_S, PY_SPY_DEADLINE_S = 120.0, 20.0
-MIB, GIB = 2**20, 2**30
+TORCH_DEADLINE_S = 120.0
+PY_SPY_DEADLINE_S = 20.0
+MIB = 2**20
+GIB = 2**30
 
 # py-spy's target. It allows ptrace as the probe does in a rank, and exits when its stdin closes.
 _TEST_PROCESS = """
@@ -67,7 +69,8 @@ def error_line(output: str) -> str:
 
 
 def check_stacks() -> Check:
-    name, fallback = "py-spy", "stacks come from the probe, which a frozen rank cannot run"
+    name = "py-spy"
+    fallback = "stacks come from the probe, which a frozen rank cannot run"
     if py_spy() is None:
         return warning(name, f"not found; {fallback}", "Run `pip install py-spy`.")
     command = [sys.executable, "-c", _TEST_PROCESS]
@@ -153,7 +156,8 @@ def _describe_process(pid: int) -> str:
 
 
 def check_leftovers(gpus: Sequence[GpuSample]) -> Check:
-    name, found = "GPU processes", []
+    name = "GPU processes"
+    found = []
     for gpu in gpus:
         used = gpu.memory_used or 0
         if gpu.pids:

@@ -24,7 +24,8 @@ from ddpwatch.settings import Settings
 from ddpwatch.text import count, duration
 
 # The workload has no long pauses, so its timeouts can be shorter than the defaults.
-HANG_TIMEOUT_S, MAX_STALL_S = 60.0, 600.0
+HANG_TIMEOUT_S = 60.0
+MAX_STALL_S = 600.0
 CPU_RANKS = 2
 STOP_DEADLINE_S = 20.0
 
@@ -73,10 +74,12 @@ class GpuReadings:
 
     def add(self, gpus: Sequence[GpuSample]) -> None:
         for gpu in gpus:
-            peak, degrees = self._peaks.get(gpu.index), gpu.temperature_c
+            peak = self._peaks.get(gpu.index)
+            degrees = gpu.temperature_c
             if degrees is not None and (peak is None or degrees > peak.temperature_c):
                 self._peaks[gpu.index] = Peak(gpu.index, gpu.uuid, degrees)
-            check, worst = judge_gpu(gpu), self._worst.get(gpu.index)
+            check = judge_gpu(gpu)
+            worst = self._worst.get(gpu.index)
             had_problem = worst and worst.status is CheckStatus.PROBLEM
             if check.status is not CheckStatus.OK and not had_problem:
                 self._worst[gpu.index] = check
@@ -140,7 +143,9 @@ def _follow(
     watchdog: subprocess.Popen[bytes], progress: Path, show: Callable[[float], None]
 ) -> tuple[float, int]:
     """Until the stage ends, show how far it is. Returns its seconds and rounds."""
-    seconds, rounds, running = 0.0, 0, True
+    seconds = 0.0
+    rounds = 0
+    running = True
     with progress.open("a+") as lines:
         lines.seek(0)
         while running:
@@ -149,7 +154,8 @@ def _follow(
                 running = False
             for line in lines.readlines():
                 with suppress(ValueError):
-                    seconds, rounds = float(line), rounds + 1
+                    seconds = float(line)
+                    rounds = rounds + 1
             show(seconds)
     return seconds, rounds
 
@@ -183,7 +189,8 @@ def _new_folder(settings: Settings) -> Path:
 def run_stage(
     stage: StressStage, settings: Settings, monitor: GpuMonitor, console: Console
 ) -> tuple[Result, list[Check]]:
-    folder, readings = _new_folder(settings), GpuReadings()
+    folder = _new_folder(settings)
+    readings = GpuReadings()
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(),
@@ -202,6 +209,7 @@ def run_stage(
             seconds, rounds = _follow(watchdog, folder / "progress.txt", show)
         finally:
             _stop(watchdog)
-    backend, code = "nccl" if stage.devices else "gloo", watchdog.returncode
+    backend = "nccl" if stage.devices else "gloo"
+    code = watchdog.returncode
     result = Result(stage.name, backend, code, seconds, rounds, readings.peaks, str(folder))
     return result, [judge_stage(result, readings), *readings.findings(stage)]

@@ -81,7 +81,8 @@ def stress(seconds: float, progress_path: str, device: Any) -> None:
     model = DistributedDataParallel(StressModel(size).to(device))
     # Weights that barely move can't diverge, so a non-finite loss means a hardware fault.
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-7)
-    began, over = None, False
+    began = None
+    over = False
     while not over:
         for _ in range(8):  # several, so that the GPU is seldom idle for the checks
             optimizer.zero_grad()

@@ -62,14 +62,16 @@ class CommandJob:
     ) -> None:
         self._on_restart = _with_restart_args(command, restart_args)
         self.max_restarts = max_restarts
-        self._command, self._probe = list(command), probe
+        self._command = list(command)
+        self._probe = probe
         self._process: subprocess.Popen[bytes] | None = None
         self._stopped_by_us = False
         signals.install(passed_on=[signal.SIGTSTP, signal.SIGWINCH])
 
     def start(self, attempt: int) -> None:
         environment = {**os.environ, **rank_variables(os.environ, self._probe, attempt)}
-        self._process, self._stopped_by_us = None, False
+        self._process = None
+        self._stopped_by_us = False
         try:
             # In a session of its own, it gets the terminal's signals once: from us.
             self._process = subprocess.Popen(

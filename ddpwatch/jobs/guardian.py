@@ -11,7 +11,8 @@ def _job_pids(folder: str) -> set[int]:
     marker = os.fsencode(f"DDPWATCH_JOB={folder}")
     beats = os.path.join(folder, "beats")
     probed = {name.partition(".")[0] for name in os.listdir(beats)} if os.path.isdir(beats) else ()
-    found, relatives = set(), {}
+    found = set()
+    relatives = {}
     for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
         try:
             with open(f"/proc/{pid}/stat", "rb") as file:

@@ -11,7 +11,8 @@ STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
 # For how long a rank's failure is taken as its answer to one of those. Under SLURM they warn of the
 # time limit, minutes ahead; elsewhere they may only ask a script for its statistics.
-ANSWER_S, SLURM_ANSWER_S = 60.0, 900.0
+ANSWER_S = 60.0
+SLURM_ANSWER_S = 900.0
 
 
 class Interrupted(Exception):
@@ -55,7 +56,8 @@ class Signals:
         return next((number for number in self._others if number in PASSED_ON), None)
 
     def take_others(self) -> list[int]:
-        taken, self._others = self._others, []
+        taken = self._others
+        self._others = []
         for number in taken:
             if number in PASSED_ON:
                 self._warning = number, time.monotonic()

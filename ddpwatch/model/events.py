@@ -29,7 +29,9 @@ class EventName(StrEnum):
         cls, name: str, level: Level = Level.INFO, alarm: AlarmOn | None = None
     ) -> "EventName":
         member = str.__new__(cls, name)
-        member._value_, member.level, member.alarm = name, level, alarm
+        member._value_ = name
+        member.level = level
+        member.alarm = alarm
         return member
 
     JOB_STARTED = "job_started", Level.INFO

@@ -88,7 +88,9 @@ def members_of(spans: Spans) -> list[int]:
 
 
 def spans_of(ranks: Iterable[int]) -> Spans:
-    numbers, spans, first = sorted(set(ranks)), [], 0
+    numbers = sorted(set(ranks))
+    spans = []
+    first = 0
     while first < len(numbers):
         end = first + 1
         step = numbers[end] - numbers[first] if end < len(numbers) else 1

@@ -15,7 +15,9 @@ from ddpwatch.observe.observer import Observer
 from ddpwatch.observe.processes import procfs
 from ddpwatch.probe.system.libc import THREAD_NAME
 
-PROBE_REPLY_S, PY_SPY_S, NATIVE_PY_SPY_S = 1.5, 3.0, 4.0
+PROBE_REPLY_S = 1.5
+PY_SPY_S = 3.0
+NATIVE_PY_SPY_S = 4.0
 STACK_SIGNAL = signal.SIGRTMIN + 7  # on which the probe has faulthandler dump all stacks
 MAX_PY_SPY_PROCESSES = 16
 
@@ -126,7 +128,8 @@ def _faulthandler_stacks(
     observer: Observer, processes: Sequence[ProcessId]
 ) -> dict[int, tuple[Thread, ...]]:
     """The last resort, if a rank holds the GIL and ptrace is denied. It can crash the rank."""
-    read, proc = observer.heartbeats.faulthandler_dump, observer.heartbeats.proc
+    read = observer.heartbeats.faulthandler_dump
+    proc = observer.heartbeats.proc
     asked = [p for p in processes if read(p) is not None]
     frozen = []
     for process in asked:

@@ -39,9 +39,11 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 from ddpwatch.observe.processes import procfs
 
-PACKAGE, REQUEST = "_ddpwatch_probe", "request.json"
+PACKAGE = "_ddpwatch_probe"
+REQUEST = "request.json"
 MAX_BEAT_BYTES = 8 << 20
-MIN_FREE_BYTES, SPARE_FREE_BYTES = 1 << 20, 16 << 20
+MIN_FREE_BYTES = 1 << 20
+SPARE_FREE_BYTES = 16 << 20
 MAX_FILES = 20_000
 MAX_RANKS = 1 << 20
 _NAME = re.compile(r"([1-9][0-9]{0,6})-([1-9][0-9]{0,17}|0)")
@@ -143,7 +145,7 @@ class ProcessId:
 
 def copy_probe(folder: Path, *, bytecode: bool = True) -> None:
     """Make `folder` ready to stand on PYTHONPATH."""
-    skipped = shutil.ignore_patterns("sitecustomize.*", *["__pycache__"] * (not bytecode))
+    skipped = shutil.ignore_patterns("sitecustomize.*", *(["__pycache__"] if not bytecode else []))
     shutil.copytree(_PROBE_SOURCE, folder / PACKAGE, ignore=skipped, dirs_exist_ok=True)
     shutil.copy(_PROBE_SOURCE / "sitecustomize.py", folder)
 
@@ -189,7 +191,8 @@ class Heartbeats:
     """
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._beats = folder, folder / "beats"
+        self._folder = folder
+        self._beats = folder / "beats"
         self.alerts = Alerts()
         self._request: Request = {
             "alerts": self.alerts.name,
@@ -261,7 +264,8 @@ class Heartbeats:
     def tell(self, **changes: "Unpack[Request]") -> None:
         """Update the request that every probe reads, and rewrite it if it was tampered with."""
         self._request.update(changes)
-        request, path = encode(self._request), f"{self._beats}/{REQUEST}"
+        request = encode(self._request)
+        path = f"{self._beats}/{REQUEST}"
         with contextlib.suppress(FileNotFoundError):
             status = os.lstat(path)
             if self._written == (request, status.st_ino, status.st_mtime_ns):
@@ -288,7 +292,8 @@ class Heartbeats:
             with contextlib.suppress(FileNotFoundError):  # they may still be at it
                 self.install()  # somebody has cleaned the temporary folder
             names = []
-        reported, present = set(), set()
+        reported = set()
+        present = set()
         for name in names:
             stem, _, suffix = name.partition(".")
             if sender := ProcessId.parse(stem):

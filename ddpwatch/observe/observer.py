@@ -19,7 +19,8 @@ from ddpwatch.observe.served_recorder import ServedRecorder
 from ddpwatch.observe.spy_cache import SpyCache
 from ddpwatch.observe.waits.wait_reader import Family, WaitReader
 
-FRESH_HEARTBEAT_S, FRESH_STEADY_S = 1.5, 2.5
+FRESH_HEARTBEAT_S = 1.5
+FRESH_STEADY_S = 2.5
 _NO_WASTE = WasteReport()
 NATIVE_AFTER_S = 5.0
 GPU_MEMORY_BUSY_PERCENT = 1  # on an H200, spin-waits read 0, and fp32 matmuls as little as 2
@@ -33,8 +34,10 @@ class Observer:
 
     def __init__(self, heartbeats: Heartbeats, job_pids: Callable[[], dict[int, int]]) -> None:
         """`job_pids` gives the parent of every process of the job."""
-        self.heartbeats, self.process_table = heartbeats, ProcessTable(heartbeats)
-        self._job_pids, self._proc = job_pids, heartbeats.proc
+        self.heartbeats = heartbeats
+        self.process_table = ProcessTable(heartbeats)
+        self._job_pids = job_pids
+        self._proc = heartbeats.proc
         self._oom_kills = procfs.oom_kills()
         self._meters: dict[int, ActivityMeter] = {}
         self._spies: dict[tuple[int, bool], SpyCache] = {}
@@ -43,7 +46,8 @@ class Observer:
         self._loaded_gpus: set[int] = set()  # those that have shown some load
         self.rdma_bytes_per_s = 0.0  # of this whole node
         self._family = Family({}, [], {})  # as of the last reading
-        self._level, self._captures = DetailLevel.STATUS, 0
+        self._level = DetailLevel.STATUS
+        self._captures = 0
         self._detailed_since = self._next_reading = 0.0
         if stacks.py_spy() is None:
             heartbeats.trouble = stacks.NOT_INSTALLED
@@ -53,7 +57,10 @@ class Observer:
     ) -> int:
         """Tell the probes what to report. Returns the number of the latest capture."""
         if not self._level:
-            self._meters, self._spies, self._waits, self._served = {}, {}, {}, {}
+            self._meters = {}
+            self._spies = {}
+            self._waits = {}
+            self._served = {}
             self._detailed_since = self._next_reading = time.monotonic()
         self._level = level
         self._captures += capture
@@ -180,7 +187,8 @@ class Observer:
     def _add_detail(
         self, now: float, sample: RankSample, process: Process, gpus: Sequence[GpuSample]
     ) -> RankSample:
-        threads, pid = sample.threads, process.pid
+        threads = sample.threads
+        pid = process.pid
         stopped = sample.state is State.STOPPED
         if spy := self._spy(now, pid, native=False, wanted=not sample.fresh):
             threads = spy.dump.threads if spy.dump else ()
@@ -209,7 +217,8 @@ class Observer:
     def _add_wait(self, now: float, sample: RankSample, process: Process) -> RankSample:
         if not self._proc.local or (_in_distributed(sample) and not sample.init):
             return sample
-        pid, beat = process.pid, process.beat
+        pid = process.pid
+        beat = process.beat
         reader = self._waits.setdefault(pid, WaitReader(pid, self.heartbeats.has_alarm))
         server = beat.fork_server if beat else None
         return reader.add_to(now, sample, self._family, {*self._libraries_of(process), server})

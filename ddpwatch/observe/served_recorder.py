@@ -17,7 +17,9 @@ from ddpwatch.observe.heartbeats import Heartbeats, ProcessId, validate_spans
 from ddpwatch.probe.recorder import entries
 from ddpwatch.probe.recorder.server import GROUPS_SUFFIX, SOCKET_SUFFIX
 
-INTERVAL_S, MAX_AGE_S, TIMEOUT_S = 1.0, 6.0, 3.0
+INTERVAL_S = 1.0
+MAX_AGE_S = 6.0
+TIMEOUT_S = 3.0
 MAX_DUMP_BYTES = 64 << 20
 
 
@@ -76,7 +78,8 @@ class ServedRecorder:
     """For one silence of one rank's probe. The loop calls `add_to`, which never waits."""
 
     def __init__(self, heartbeats: Heartbeats, sender: ProcessId) -> None:
-        self._heartbeats, self._sender = heartbeats, sender
+        self._heartbeats = heartbeats
+        self._sender = sender
         self._task: Future[None] | None = None
         self._next_at = 0.0
         self._reading: tuple[float, tuple[Group, ...]] | None = None

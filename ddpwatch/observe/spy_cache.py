@@ -6,16 +6,19 @@ from ddpwatch import background
 from ddpwatch.observe import stacks
 from ddpwatch.observe.stacks import Dump
 
-DUMP_LIMIT_S, NATIVE_DUMP_LIMIT_S = 5.0, 15.0
+DUMP_LIMIT_S = 5.0
+NATIVE_DUMP_LIMIT_S = 15.0
 
 
 class SpyCache:
     """The latest dump of one process. The loop calls `refresh`, which never waits for py-spy."""
 
     def __init__(self, pid: int, *, native: bool) -> None:
-        self._pid, self._native = pid, native
+        self._pid = pid
+        self._native = native
         self._task: Future[None] | None = None
-        self._next_at, self._interval_s = 0.0, 3.0 if native else 1.0
+        self._next_at = 0.0
+        self._interval_s = 3.0 if native else 1.0
         self.dump: Dump | None = None
         self.runs_python = False  # if so, a silent probe has failed, and is not just starved
 

@@ -99,7 +99,8 @@ def parse_spy(traces: Sequence[dict[str, Any]], pid: int) -> Dump:
             elif not frames:
                 native.append(frame["name"].partition("(")[0][:120] or frame["name"][:120])
         if frames and _PROBE not in frames[-1].file:
-            name, tid = trace.get("thread_name"), trace.get("os_thread_id")
+            name = trace.get("thread_name")
+            tid = trace.get("os_thread_id")
             threads.append(
                 Thread(
                     name or "native thread",

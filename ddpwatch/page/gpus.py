@@ -96,7 +96,8 @@ def _card(view: IncidentView, gpu: GpuSample, show_host: bool, range_c: tuple[in
     for slowed, run in itertools.groupby(range(len(points)), lambda i: points[i].throttled):
         indices = list(run)
         if slowed:
-            start, end = min(xs[indices[0]], RIGHT - 3), xs[min(indices[-1] + 1, len(xs) - 1)]
+            start = min(xs[indices[0]], RIGHT - 3)
+            end = xs[min(indices[-1] + 1, len(xs) - 1)]
             throttled.append((start, round(max(3, end - start), 1)))
     heat = [(at, point.temperature_c) for at, point in zip(xs, points, strict=True)]
     clock = [(at, point.clock_mhz) for at, point in zip(xs, points, strict=True)]
@@ -131,7 +132,8 @@ def cards(view: IncidentView) -> Cards:
         )
     )
     most = MAX_CARDS if len(gpus) <= MAX_CARDS else min(MAX_CARDS, max(MIN_CARDS, len(troubled)))
-    shown, rest = gpus[:most], gpus[most:]
+    shown = gpus[:most]
+    rest = gpus[most:]
     # One scale for all, so that they can be compared.
     readings = [p.temperature_c for g in shown for p in _points(g) if p.temperature_c is not None]
     readings += [30, *map(gpu_health.limit_c, shown)]

@@ -10,8 +10,14 @@ from ddpwatch.diagnose.evidence.waits import Wait
 from ddpwatch.model import Tier
 from ddpwatch.page.view import IncidentView, doing
 
-MAX_COLUMNS, MAX_ROWS = 3, 4
-WIDTH, GAP, ROW_GAP, MARGIN, LINE, LANE = 264, 92, 18, 24, 19, 12
+MAX_COLUMNS = 3
+MAX_ROWS = 4
+WIDTH = 264
+GAP = 92
+ROW_GAP = 18
+MARGIN = 24
+LINE = 19
+LANE = 12
 LINE_CHARACTERS = 32  # that fit on a line of a box
 
 
@@ -70,7 +76,8 @@ def _columns(view: IncidentView, all_waits: list[Wait], calls: dict[int, str]) -
         first = min(view.named)
         start = {rank for rank in view.named if calls.get(rank) == calls.get(first)}
         start = {first} if start == view.named and held else start
-    columns, level = dict.fromkeys(start, 0), start
+    columns = dict.fromkeys(start, 0)
+    level = start
     passed: set[int] = set()
     for distance in itertools.count(1):
         ahead = {id(w): w for rank in level for w in held.get(rank, ()) if id(w) not in passed}
@@ -171,7 +178,8 @@ def draw(view: IncidentView) -> Graph | None:
         if abs(source.x - target.x) == WIDTH + GAP:
             forward = source.x < target.x
             x1, x2 = (source.x + WIDTH, target.x) if forward else (source.x, target.x + WIDTH)
-            middle, last = (x1 + x2) // 2, x2 + (-12 if forward else 12)
+            middle = (x1 + x2) // 2
+            last = x2 + (-12 if forward else 12)
             path = f"M{x1} {y1}C{middle} {y1} {middle} {y2} {last} {y2}H{x2}"
             label_at = (middle, y1 + (-7 if forward else 16)) if y1 == y2 else None
         else:  # round the boxes, in a lane of its own

@@ -11,7 +11,8 @@ from ddpwatch.model import Frame, RankSample, Thread, Where
 from ddpwatch.page.view import IncidentView
 from ddpwatch.report import console
 
-MAX_GROUPS, MAX_THREADS = 16, 16
+MAX_GROUPS = 16
+MAX_THREADS = 16
 MAX_FRAMES = 2000  # on the page, after which no further group is shown
 FRAMES_PER_RUN = 60
 
@@ -91,7 +92,8 @@ def groups(view: IncidentView) -> StackGroups:
             where = view.where(rank.rank) or phases.where(rank)
             stacks = _stacks(view, rank, where)
             about = console.about_group(group, view.hosts)
-            kept, rest = stacks[:MAX_THREADS], stacks[MAX_THREADS:]
+            kept = stacks[:MAX_THREADS]
+            rest = stacks[MAX_THREADS:]
             shown.append(StackGroup([r.rank for r in group], rank, about, where, kept, len(rest)))
             frames += sum(len(run.frames) for stack in kept for run in stack.runs)
     return StackGroups(shown, len(view.ranks) - sum(len(group.ranks) for group in shown))

@@ -8,7 +8,8 @@ from ddpwatch.diagnose.evidence import waits
 from ddpwatch.model import Group, Op, RankSample, Tier, members_of
 from ddpwatch.page.view import IncidentView, doing
 
-MAX_GROUPS, MAX_ROWS = 4, 12
+MAX_GROUPS = 4
+MAX_ROWS = 12
 BEFORE, AFTER = 5, 1  # collectives around the mark
 
 
@@ -125,7 +126,8 @@ def _table(view: IncidentView, group: Group) -> Timeline | None:
 def tables(view: IncidentView) -> Timelines:
     """Groups with an unfinished operation first, and of those, the groups of the ranks at fault."""
     groups: dict[str, Group] = {}
-    stalled, involved = set(), set()
+    stalled = set()
+    involved = set()
     for rank in view.ranks.values():
         for group in rank.groups or ():
             if group.ops:

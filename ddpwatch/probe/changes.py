@@ -310,7 +310,8 @@ class Installer:
     """Installs each change once. Any thread that imports a module may call `install`."""
 
     def __init__(self, listeners: Listeners, guarded: Callable[..., object]) -> None:
-        self._listeners, self._guarded = listeners, guarded
+        self._listeners = listeners
+        self._guarded = guarded
         self._pending = [change for change in CHANGES if change.install]
 
     def install(self) -> None:

@@ -18,7 +18,9 @@ from typing import Any, Iterable, Iterator
 from . import files
 from .stacks import variables
 
-MAX_FRAMES, MAX_THREADS, MAX_IDENTICAL_STACKS = 200, 256, 4
+MAX_FRAMES = 200
+MAX_THREADS = 256
+MAX_IDENTICAL_STACKS = 4
 OURS = __file__.rpartition("/")[0]
 _TRUTH_TEST = re.compile("IF_(TRUE|FALSE)|TO_BOOL|UNARY_NOT")
 _NOT_A_POSITION = re.compile(r"attempt|restart|retr|pid|port|time|seed|fd|^_", re.I)

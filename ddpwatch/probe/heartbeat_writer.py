@@ -23,7 +23,8 @@ from .stacks.thread_sampler import TrainingThreadSampler
 
 CLEANUP_COLLECTIVES = 2  # an exception handler may run this many just to clean up
 HISTORY_REPEATED_S = 2.0  # for a watchdog that misses the first report
-DETAIL_THREADS, DETAIL_OPS = 1, 2
+DETAIL_THREADS = 1
+DETAIL_OPS = 2
 
 
 class HeartbeatWriter:
@@ -35,11 +36,9 @@ class HeartbeatWriter:
         checkpoints: CheckpointLog,
         describe_parts: Callable[[], Report],
     ) -> None:
-        self._process, self._checkpoints, self._describe_parts = (
-            process,
-            checkpoints,
-            describe_parts,
-        )
+        self._process = process
+        self._checkpoints = checkpoints
+        self._describe_parts = describe_parts
         self._sent = 0
         self.stacks_sent = process.mailbox.request().get("stacks", 0)  # the last capture answered
         self._sampler = TrainingThreadSampler()
@@ -60,7 +59,8 @@ class HeartbeatWriter:
         if not process.lock.acquire(False):
             return True
         try:
-            now, current = monotonic(), self._current_frames()
+            now = monotonic()
+            current = self._current_frames()
             training = self._training_thread(current, False)
             stepped = self._pace.has_stepped(process.progress.total)
             poll = not stepped or self._sampler.may_wait(current.get(training), bool(self._gpus))
@@ -125,13 +125,15 @@ class HeartbeatWriter:
     def _compose(self, now: float, request: Request) -> Report:
         process = self._process
         stacks = request.get("stacks", 0)
-        capture, self.stacks_sent = stacks != self.stacks_sent, stacks
+        capture = stacks != self.stacks_sent
+        self.stacks_sent = stacks
         asked = request.get("look", 0) if process.is_rank else 0
         detail = max(asked, DETAIL_THREADS if capture else 0)
         if get_ident() != process.own_ident:
             detail = 0
             process.identity.refresh()
-        recorder, distributed = process.recorder, process.identity.distributed
+        recorder = process.recorder
+        distributed = process.identity.distributed
         current = self._current_frames()
         shutting_down = process.finalizing or ending.shutting_down(current.get(process.main))
         training = self._training_thread(current, shutting_down)
@@ -249,7 +251,8 @@ class HeartbeatWriter:
         self, now: float, current: dict[int, FrameType], training: int, detail: int, final: bool
     ) -> Report:
         process = self._process
-        stack, still_s = list(frames.walk(current.get(training))), now - self._sampler.moved_at
+        stack = list(frames.walk(current.get(training)))
+        still_s = now - self._sampler.moved_at
         found: Report = {"environment": environment()}
         process.guarded(lambda: found.update(details.wait(stack, still_s)), None)
         progress = process.progress.total
@@ -264,7 +267,8 @@ class HeartbeatWriter:
             found["timeout_s"] = torch_api.group_timeout(None)
         if process.identity.distributed and detail >= DETAIL_OPS:
             found["groups"] = process.guarded(lambda: process.recorder.groups(now, still_s), None)
-        error, handled = exceptions.in_flight(training), process.ending.handled
+        error = exceptions.in_flight(training)
+        handled = process.ending.handled
         if error is not None and (handled is None or exceptions.mark(error) != handled):
             found["failure"] = exceptions.failure(error, False, handled)
         if final:

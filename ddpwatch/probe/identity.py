@@ -24,7 +24,9 @@ class RankIdentity:
     """The rank that this process claims. Refreshed from any thread; keeps no group alive."""
 
     def __init__(self, main: int, forked: bool, torchrun: bool) -> None:
-        self._main, self._forked, self._torchrun = main, forked, torchrun
+        self._main = main
+        self._forked = forked
+        self._torchrun = torchrun
         # A group that is there when watch() starts the probe is the process's own.
         inherited = torch_api.default_group() if forked else None
         self._last_group = None if inherited is None else weakref.ref(inherited)
@@ -47,7 +49,8 @@ class RankIdentity:
             self.claim = {**self._claim_from_stack(), "rank": rank, "world": world}
             self._store = frames.text(torch_api.store_of(group))
             self._address = _address_of(group) if self._task else {}
-            self._last_group, self.distributed = weakref.ref(group), True
+            self._last_group = weakref.ref(group)
+            self.distributed = True
 
     def _claim_from_stack(self) -> dict[str, int | None]:
         stack = list(frames.walk(frames.current().get(self._main)))

@@ -56,7 +56,8 @@ class Mailbox:
     """
 
     def __init__(self, folder: str) -> None:
-        self._folder, self._request_path = folder, os.path.join(folder, REQUEST)
+        self._folder = folder
+        self._request_path = os.path.join(folder, REQUEST)
         self.namespace = os.stat("/proc/self/ns/pid").st_ino
         self.name = f"{os.getpid()}-{_start_ticks('self')}"
         self.has_sidecar = os.path.lexists(os.path.join(os.path.dirname(folder), SIDECAR_LOCK))

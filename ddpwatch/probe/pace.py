@@ -23,7 +23,9 @@ class Pace:
         """A sample that saw a step may skip the poll. The next one then finds old collectives."""
         if steps != self._steps or (self._polled and collectives != self._collectives):
             self.progress_at = now
-        self._steps, self._collectives, self._polled = steps, collectives, polled
+        self._steps = steps
+        self._collectives = collectives
+        self._polled = polled
 
     def is_usual(self, now: float, waiting_s: float | None, usual_s: float) -> bool:
         return max(now - self.progress_at, waiting_s or 0) < usual_s

@@ -28,7 +28,8 @@ class StepTimer:
         """After each step, on the thread that took it."""
         self.stepped_at = now = monotonic()
         if id(optimizer) == self._timed:
-            self.last_step_s, self._timed_at = now - self._timed_at, now
+            self.last_step_s = now - self._timed_at
+            self._timed_at = now
         if now >= self._check_at:
             self._check_at = now + CHECK_EVERY_S
             with contextlib.suppress(Exception):
@@ -41,8 +42,10 @@ class StepTimer:
         if found == self._current:
             self._steps_elsewhere = 0
         elif self._current is None or self._steps_elsewhere >= MAX_STEPS_ELSEWHERE:
-            self._current, self._steps_elsewhere = found, 0
-            self._timed, self._timed_at = id(optimizer), monotonic()
+            self._current = found
+            self._steps_elsewhere = 0
+            self._timed = id(optimizer)
+            self._timed_at = monotonic()
             self.loop += 1
         else:
             self._steps_elsewhere += 1

@@ -32,7 +32,8 @@ _LOG_ERRORS = 2
 _LAUNCHERS = (b"torchrun", b"torch.distributed.run", b"torch.distributed.launch")
 _C10D = "torch.distributed.distributed_c10d"
 _OPTIMIZER_FILE = "optim/optimizer.py"
-_C10D_FILE, _SPAWN_FILE = "torch/distributed/distributed_c10d.py", "torch/multiprocessing/spawn.py"
+_C10D_FILE = "torch/distributed/distributed_c10d.py"
+_SPAWN_FILE = "torch/multiprocessing/spawn.py"
 
 StepHook = Callable[[Any, Any, Any], Any]  # the optimizer, and its step's args and kwargs
 
@@ -84,7 +85,8 @@ def untraced(hook: Callable[..., Any], compiled: CompiledSteps | None = None) ->
     disabled = _get("torch._compile", "_disable_dynamo")(lambda *arguments: hook(*arguments))
     native = getattr(_get("torch._C", "_dynamo"), "eval_frame", None)
     dynamo_is_on = getattr(native, "get_eval_frame_callback", lambda: True)
-    compiler, traceable = sys.modules["torch"].compiler, release() >= (2, 3)
+    compiler = sys.modules["torch"].compiler
+    traceable = release() >= (2, 3)
 
     def call(*arguments: Any) -> Any:
         if traceable and compiler.is_dynamo_compiling():
@@ -123,7 +125,8 @@ def hook_scalers(hook: Callable[[Any], None]) -> bool:
     scaler = _get("torch.amp.grad_scaler", "GradScaler")
     if not (scaler and can_hide()):
         return False
-    check, note = scaler._check_scale_growth_tracker, untraced(hook)
+    check = scaler._check_scale_growth_tracker
+    note = untraced(hook)
 
     def check_with_hook(self: Any, funcname: str) -> Any:
         if funcname == "update":
@@ -204,7 +207,8 @@ def rank_and_size() -> tuple[int, int]:
 
 def groups() -> dict[str, tuple[list[int], bool]]:
     """By name: the members in group order, and whether it is the default group."""
-    world, default = _world(), default_group()
+    world = _world()
+    default = default_group()
     return {
         str(name): (list(world.pg_group_ranks.get(group, ())), group is default)
         for group, name in list(world.pg_names.items())
@@ -364,7 +368,8 @@ def _transfer(name: str, scope: dict[str, Any]) -> dict[str, Any]:
     group = scope.get("group") or world.default_pg
     members = list(world.pg_group_ranks[group])
     side = "dst" if name == "send" else "src"
-    peer, in_group = _integer(scope.get(side)), _integer(scope.get(f"group_{side}"))
+    peer = _integer(scope.get(side))
+    in_group = _integer(scope.get(f"group_{side}"))
     if peer is None and in_group is not None:
         peer = members[in_group]
     return {

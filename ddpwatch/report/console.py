@@ -118,7 +118,8 @@ def work_at_risk(work: WorkAtRisk) -> str:
         return f"{amount} since the last snapshot"
     if work.checkpoint is None:
         return f"{amount}, and no checkpoint has been seen"
-    path, age = short_path(work.checkpoint), text.duration(work.age_s or 0)
+    path = short_path(work.checkpoint)
+    age = text.duration(work.age_s or 0)
     return f"{amount} since the last checkpoint, {path}, {age} ago"
 
 

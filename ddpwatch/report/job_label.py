@@ -67,7 +67,7 @@ def _output() -> str | None:
 
 def of_this_job(name: str | None, command: Sequence[str], environ: Mapping[str, str]) -> JobLabel:
     words = [text.shorten(word, MAX_CHARACTERS) for word in masking.redact_command(command)]
-    words[MAX_WORDS:] = ["…"] * (len(words) > MAX_WORDS)
+    words[MAX_WORDS:] = ["…"] if len(words) > MAX_WORDS else []
     job_id, job_name = next((pair for pair in _SCHEDULERS if pair[0] in environ), _SCHEDULERS[0])
     return JobLabel(
         _stored(name),

@@ -58,7 +58,8 @@ def _heading(record: RunRecord) -> str:
 
 
 def lines(record: RunRecord) -> Iterator[str]:
-    status, rows = record.status, record.job.rows()
+    status = record.status
+    rows = record.job.rows()
     if status:
         rows += _times(record, status)
     notes = [_MEANINGS.get(record.ending), record.error]

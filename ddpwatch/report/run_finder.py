@@ -18,7 +18,9 @@ from ddpwatch.report.status.schema import STATUS_SCHEMA, RunState, RunStatus
 
 EVENTS = "events.jsonl"
 MAX_BYTES = 16 << 20
-MAX_NAMED, MAX_DEPTH, MAX_FOLDERS = 8, 3, 100_000
+MAX_NAMED = 8
+MAX_DEPTH = 3
+MAX_FOLDERS = 100_000
 LIVE_IF_WRITTEN_S = 120.0
 STATUS_TIMEOUT_S = 3.0
 
@@ -95,7 +97,9 @@ def _levels(parent: Path, unreadable: list[Path]) -> Iterator[list[Path]]:
     """The runs at each depth below `parent`. Adds the folders that this user can't look into."""
     level = [parent]
     for _ in range(MAX_DEPTH):
-        found, runs, level = _subfolders(level), [], []
+        found = _subfolders(level)
+        runs = []
+        level = []
         for folder in found:
             if not os.access(folder, os.R_OK | os.X_OK):
                 unreadable.append(folder)
@@ -115,7 +119,7 @@ def all_runs(parent: Path) -> tuple[list[Path], list[Path]]:
     """The runs below `parent`, or else `parent` if it is one; and the unreadable folders."""
     unreadable: list[Path] = []
     runs = [run for level in _levels(parent, unreadable) for run in level]
-    return runs or [parent] * is_run(parent), unreadable
+    return runs or ([parent] if is_run(parent) else []), unreadable
 
 
 def about_unreadable(folders: Sequence[Path]) -> str:
@@ -161,7 +165,7 @@ def live_run(parent: Path, *, or_named: bool = False) -> Path:
             return live[0]
         if live:
             names = [_describe(run) for run in live[:MAX_NAMED]]
-            names += [f"{len(live) - MAX_NAMED} more"] * (len(live) > MAX_NAMED)
+            names += [f"{len(live) - MAX_NAMED} more"] if len(live) > MAX_NAMED else []
             raise UsageError(
                 f"{len(live)} live runs: {', '.join(names)}; choose one, as with"
                 f" --dir {shlex.quote(str(live[0]))}"
@@ -176,8 +180,7 @@ def live_run(parent: Path, *, or_named: bool = False) -> Path:
             f"{no_live_run}: it has {text.count(len(runs), 'ended run')}, the latest"
             f" {_describe(latest)}; give the job's own --dir, or see that one with"
             f" `ddpwatch status --dir {shlex.quote(str(latest))}`"
-            + f". {about_unreadable(unreadable)}"
-            * bool(unreadable)
+            + (f". {about_unreadable(unreadable)}" if unreadable else "")
         )
     if is_run(parent):
         raise UsageError(f"{no_live_run}: that run has ended; give the job's own --dir")
@@ -188,7 +191,8 @@ class Follower:
     """Polls one run's status.json. It compares contents, since the run's clock may differ."""
 
     def __init__(self, run: Path) -> None:
-        self.run, self.live = run, True
+        self.run = run
+        self.live = True
         self.status: RunStatus | None = None
         self._problem = ""
         self._changed_at = time.monotonic()
@@ -230,5 +234,6 @@ class Follower:
             return False
         if status == self.status:
             return False
-        self.status, self._changed_at = status, time.monotonic()
+        self.status = status
+        self._changed_at = time.monotonic()
         return True

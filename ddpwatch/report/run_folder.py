@@ -16,9 +16,15 @@ from pathlib import Path
 from ddpwatch.background import write_atomically
 from ddpwatch.model import UsageError
 
-LOCK, SNOOZE, STATUS_REQUEST, STATUS = ".live", ".snooze", ".look", "status.json"
-SAVE_REQUEST, SAVE_REPLY = ".save", ".saved"
-REQUEST_POLL_S, IDLE_POLL_S, CLOSE_TIMEOUT_S = 0.3, 1.0, 1.0
+LOCK = ".live"
+SNOOZE = ".snooze"
+STATUS_REQUEST = ".look"
+STATUS = "status.json"
+SAVE_REQUEST = ".save"
+SAVE_REPLY = ".saved"
+REQUEST_POLL_S = 0.3
+IDLE_POLL_S = 1.0
+CLOSE_TIMEOUT_S = 1.0
 ATTENDED_S = 60.0  # after a request, more are likely
 
 
@@ -69,7 +75,8 @@ class RunFolder:
         return self._snooze_until - time.monotonic()
 
     def take_save_request(self) -> bool:
-        wanted, self._save_wanted = self._save_wanted, False
+        wanted = self._save_wanted
+        self._save_wanted = False
         return wanted
 
     def answer_save(self, saved: bool, message: str) -> None:
@@ -116,7 +123,8 @@ class RunFolder:
         if not {STATUS_REQUEST, SAVE_REQUEST, SNOOZE}.isdisjoint(names):
             self._attended_until = time.monotonic() + ATTENDED_S
         if LOCK not in names:  # the folder was deleted, and has been made again
-            old, self._lock = self._lock, self._take_lock()
+            old = self._lock
+            self._lock = self._take_lock()
             os.close(old)
         if STATUS_REQUEST in names:
             self.status_requested.set()

@@ -103,7 +103,8 @@ def _with_command(run: Path, status: RunStatus) -> RunStatus:
 
 def read(run: Path) -> RunRecord:
     live = run_finder.is_live(run)  # before the read: a run unlocks after its last write
-    status, error = None, None
+    status = None
+    error = None
     try:
         status = run_finder.read_status(run)
     except (OSError, ValueError) as problem:
@@ -113,7 +114,8 @@ def read(run: Path) -> RunRecord:
             status = from_events.status_of(run_finder.read_file(run / run_finder.EVENTS))
     ending: str = RunEnding.KILLED if status or run_finder.has_lock_file(run) else RunEnding.UNKNOWN
     if status and status.state is RunState.FINISHED:
-        ending, live = ending_of(status), False
+        ending = ending_of(status)
+        live = False
     elif live and run_finder.unwritten_s(run) > SILENT_S:
         ending = NOT_ANSWERING
     elif live:
@@ -186,7 +188,8 @@ def find(parent: Path, word: str) -> RunRecord:
         known |= {record.run_id, record.job.title}
     if not runs:
         found = run_finder.why_no_runs(parent, unreadable)
-        raise UsageError(f"no run {f'{word!r} ' * bool(word)}in {str(parent)!r}: {found}")
+        missing = f"no run {word!r}" if word else "no run"
+        raise UsageError(f"{missing} in {str(parent)!r}: {found}")
     close = difflib.get_close_matches(word, filter(None, known), 1)
     advice = f"did you mean {close[0]!r}?" if close else f"{suggest('runs', parent)} lists them"
     raise UsageError(f"no run in {str(parent)!r} has the name or id {word!r}; {advice}")

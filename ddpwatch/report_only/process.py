@@ -17,7 +17,8 @@ class WatchedProcess:
     rendezvous = None
 
     def __init__(self, pid: int) -> None:
-        self.pid, self._first = pid, procfs.stat(pid)
+        self.pid = pid
+        self._first = procfs.stat(pid)
         self.exit_code: int | None = None  # known only if we looked before its parent reaped it
 
     def is_alive(self) -> bool:

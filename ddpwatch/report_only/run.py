@@ -58,7 +58,8 @@ class Watcher:
     """Watches until the process has ended, or the watcher itself is told to stop."""
 
     def __init__(self, context: RunContext, process: WatchedProcess, folder: Path) -> None:
-        self._context, self._process = context, process
+        self._context = context
+        self._process = process
         self._target = Target(process, Descendants(process.pid), Heartbeats(folder))
         self._target.heartbeats.install()
         ask_for_checks(context.settings, self._target.heartbeats)
@@ -74,7 +75,8 @@ class Watcher:
         self._ticker = Ticker(self._context, self._node, alarms, _only_report)
 
     def run(self) -> None:
-        context, started = self._context, time.monotonic()
+        context = self._context
+        started = time.monotonic()
         threading.Thread(target=self._await_end, daemon=True).start()
         for warning in context.settings.warnings:
             context.emit(Event(EventName.SETTING_IGNORED, warning))
@@ -91,7 +93,8 @@ class Watcher:
                 "watched_ranks": len(set(context.watched_ranks.values())),
                 "longest_stall_s": context.longest_stall_s,
             }
-            message, level = f"finished with exit code {code}", Level.ERROR if code else None
+            message = f"finished with exit code {code}"
+            level = Level.ERROR if code else None
             context.emit(
                 FinishEvent(EventName.JOB_FINISHED, message, fields, level, exit_code=code)
             )
@@ -144,7 +147,8 @@ def _answer(folder: Path | None, error: str | None = None) -> bool:
 
 
 def _watch(pid: int, relayed: bool) -> None:
-    process, command = WatchedProcess(pid), psutil.Process(pid).cmdline()
+    process = WatchedProcess(pid)
+    command = psutil.Process(pid).cmdline()
     chosen = only_reporting(settings.load({}, os.environ), relayed=relayed)
     with RunContext(Mode.COMMAND, chosen, command, Signals()) as context:
         context.events.shares_stderr = not relayed

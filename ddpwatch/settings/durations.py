@@ -15,7 +15,8 @@ _CLOCK = re.compile(r"(?:([0-9]{1,9})-)?([0-9]{1,9}):([0-5]?[0-9]):([0-5]?[0-9](
 
 def parse_duration(text: str, *, zero: bool = False) -> float:
     """In seconds. Raises a ValueError that says what to write."""
-    typed, text = repr(shorten(text.strip(), 40)), " ".join(text.lower().split())
+    typed = repr(shorten(text.strip(), 40))
+    text = " ".join(text.lower().split())
     if pair := re.fullmatch(r"([0-9]{1,3}):([0-9]{2})", text):
         first, second = map(int, pair.groups())
         raise ValueError(

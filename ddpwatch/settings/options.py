@@ -15,7 +15,8 @@ from ddpwatch.text import shorten
 _ADDRESS = re.compile(r"(?:\[([\w:.%]+)\]|([\w.-]*)):(\d{1,5})", re.ASCII)
 _SHELL_OPERATOR = re.compile(r"(?<!\S)(?:\|\|?|&&?|\d?>>?\S*|<)(?!\S)|;(?!\S)")
 _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.S)
-_ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off", "none")
+_ON = ("1", "true", "yes", "on")
+_OFF = ("0", "false", "no", "off", "none")
 
 
 def _count(text: str) -> int:
@@ -154,7 +155,8 @@ class Option:
             return self.parse(text)
         except ValueError as error:
             meant_off = unsets and text.strip().lower() in ("", "never", "disabled", *_OFF)
-            raise ValueError(f"{error}{'. To unset it, write `off`' * meant_off}") from None
+            hint = ". To unset it, write `off`" if meant_off else ""
+            raise ValueError(f"{error}{hint}") from None
 
 
 def _choice(flag: str, choices: str, help: str) -> Option:
@@ -166,7 +168,9 @@ def _choice(flag: str, choices: str, help: str) -> Option:
     return Option(flag, parse, choices, help)
 
 
-MAX_RESTARTS, RESTART_ARGS, PASS_EXIT_CODE = "--max-restarts", "--restart-args", "--pass-exit-code"
+MAX_RESTARTS = "--max-restarts"
+RESTART_ARGS = "--restart-args"
+PASS_EXIT_CODE = "--pass-exit-code"
 OPTIONS = (
     Option("--dir", _folder, "DIR", "where runs are kept (./ddpwatch-runs)"),
     Option("--name", _text, "NAME", "what to call this run in `runs` and in notifications"),

@@ -56,7 +56,8 @@ def _group_is_own(path: Path, status: os.stat_result) -> bool:
         if "system.posix_acl_access" in os.listxattr(path):
             return False  # the group's bits then stand for whoever the ACL names
     try:
-        user, group = pwd.getpwuid(status.st_uid).pw_name, grp.getgrgid(status.st_gid)
+        user = pwd.getpwuid(status.st_uid).pw_name
+        group = grp.getgrgid(status.st_gid)
     except KeyError:
         return False
     # Containers put any user in root's group.

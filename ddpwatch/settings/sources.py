@@ -51,7 +51,8 @@ def load(
                     if file.exposure and _needs_trust(option, file.texts[key]):
                         withheld[file.path].append(key)
                         continue
-                    where, sources[key] = f"{file.path}: {key}", str(file.path)
+                    where = f"{file.path}: {key}"
+                    sources[key] = str(file.path)
                     values[option.field] = _from_file(option, file, environ)
                     break
         except ValueError as error:

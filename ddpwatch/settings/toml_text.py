@@ -34,7 +34,8 @@ def parse(data: bytes) -> dict[str, str]:
         raise ValueError(_syntax_error(str(error))) from None
     texts: dict[str, str] = {}
     for name, value in entries:
-        option, typed = BY_KEY.get(plain(name)), text.shorten(name, 60)
+        option = BY_KEY.get(plain(name))
+        typed = text.shorten(name, 60)
         if option is None and isinstance(value, dict):
             raise ValueError(f"[{typed}] is not a table of ours; put its keys at the top")
         if option is None:

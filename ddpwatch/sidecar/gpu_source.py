@@ -15,7 +15,8 @@ class TrainerSampler:
     which writes its readings to a file in the shared folder."""
 
     def __init__(self, probe_dir: ProbeDir, host: ProcessId) -> None:
-        self._probe_dir, self._host = probe_dir, host
+        self._probe_dir = probe_dir
+        self._host = host
         self._log = f"gpus-{secrets.token_hex(4)}.log"
         self._descriptor: int | None = None
         self._deadline = time.monotonic() + START_S

@@ -21,7 +21,8 @@ class SidecarJob:
     rendezvous = None
 
     def __init__(self, trainer: Trainer, on_poll: Callable[[], None]) -> None:
-        self._trainer, self._on_poll = trainer, on_poll
+        self._trainer = trainer
+        self._on_poll = on_poll
 
     def start(self, attempt: int) -> None:
         """It is running already."""
@@ -82,7 +83,8 @@ class TrainerReaper(reaper.Reaper):
         return True
 
     def kill(self, give_up: Callable[[], bool]) -> list[int]:
-        ending, self._held = self._held is not None, None
+        ending = self._held is not None
+        self._held = None
         if not ending:
             return []
         if self._trainer.direct:

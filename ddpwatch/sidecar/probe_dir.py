@@ -28,7 +28,8 @@ _FLOCK = struct.Struct("hhqqi4x")
 
 def _make_heartbeat_folder(folder: Path) -> None:
     """With the owner and mode of `folder`: whoever can write there can already run trainer code."""
-    beats, outer = folder / "beats", folder.stat()
+    beats = folder / "beats"
+    outer = folder.stat()
     if beats.is_symlink() or not beats.is_dir():
         beats.unlink(missing_ok=True)
         beats.mkdir()
@@ -181,7 +182,8 @@ class ProbeDir(Heartbeats):
         try:
             self._reported, self._present = super().senders()
         except OSError:
-            self._reported, self._present = set(), set()
+            self._reported = set()
+            self._present = set()
         return self._reported - self.admitted, self._present - self.admitted
 
     def senders(self) -> tuple[set[ProcessId], set[ProcessId]]:

@@ -48,7 +48,8 @@ def lineage(process: ProcessId, probed: Collection[ProcessId], folder: Path) -> 
     ours = {os.getpid(), *procfs.LOCAL.ancestors(os.getpid())}
     above = procfs.LOCAL.ancestors(process.pid)
     contained = bool(above) and _starts_container(above[-1])
-    found, below = [process], procfs.stat(process.pid)
+    found = [process]
+    below = procfs.stat(process.pid)
     for pid in above:
         stat = procfs.stat(pid)
         if stat is None or below is None or pid in ours:

@@ -63,7 +63,8 @@ class Sidecar(Watchdog):
     def __init__(self, context: RunContext, trainer: Trainer, probe_dir: ProbeDir) -> None:
         job = SidecarJob(trainer, self._check_access)
         super().__init__(context, Target(job, TrainerReaper(trainer), probe_dir))
-        self._trainer, self._probe_dir = trainer, probe_dir
+        self._trainer = trainer
+        self._probe_dir = probe_dir
         self._log = TerminationLog(os.environ, self._reachable_launchers)
         self._events.listeners.append(self._log)
         self._events.shares_stderr = False
@@ -94,7 +95,8 @@ class Sidecar(Watchdog):
 
     def _take_over(self) -> None:
         """Goes on from where an earlier sidecar stopped."""
-        earlier, context = self._probe_dir.memory, self._context
+        earlier = self._probe_dir.memory
+        context = self._context
         self._trainer.find()
         launchers = [str(launcher) for launcher in self._trainer.launchers]
         if not set(launchers) & set(earlier.launchers):
@@ -135,7 +137,9 @@ class Sidecar(Watchdog):
 
     def _check_access(self) -> None:
         """On each poll: finds a source of GPU readings, and warns of what the sidecar can't do."""
-        trainer, gpus, running = self._trainer, self._context.gpus.monitor, self._trainer.running()
+        trainer = self._trainer
+        gpus = self._context.gpus.monitor
+        running = self._trainer.running()
         # On Kubernetes only the trainer's container has the driver's library.
         if running and self._gpu_host not in running and (gpus.absent or self._gpu_host):
             host = self._gpu_host = running[0]
@@ -159,7 +163,8 @@ class Sidecar(Watchdog):
         if monitor.node.poll() is Outcome.RUNNING:
             raise _Leave
         self._session.announce_stop()
-        stops, self._signals.stops = self._signals.stops, []
+        stops = self._signals.stops
+        self._signals.stops = []
         limit = threading.Timer(LAST_WATCH_S, self._signals.note, stops[:1])
         limit.start()
         try:

@@ -8,13 +8,15 @@ from concurrent.futures import Future, wait
 from ddpwatch import background, masking, text
 from ddpwatch.model import Event, EventName, VerdictEvent
 
-VARIABLE, DEFAULT = "DDPWATCH_TERMINATION_LOG", "/dev/termination-log"
+VARIABLE = "DDPWATCH_TERMINATION_LOG"
+DEFAULT = "/dev/termination-log"
 MAX_BYTES = 2000  # Kubernetes shares 12 kB among a pod's containers
 WRITE_TIMEOUT_S = 1.0
 
 
 def _message(event: VerdictEvent, timestamp: str) -> str:
-    incident, where = event.incident, next(iter(event.incident.verdict.where), None)
+    incident = event.incident
+    where = next(iter(event.incident.verdict.where), None)
     rows = {
         "ddpwatch": masking.conceal(event.message),
         "at": where and f"{where.file}:{where.line}",

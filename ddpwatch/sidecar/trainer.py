@@ -41,7 +41,8 @@ class Trainer:
     on the loop's thread. It admits a sender only if a lock vouches for it or for its launcher."""
 
     def __init__(self, probe_dir: ProbeDir, folder: Path) -> None:
-        self._probe_dir, self._folder = probe_dir, folder
+        self._probe_dir = probe_dir
+        self._folder = folder
         self.launchers: list[ProcessId] = []  # the outermost Pythons
         self.wrappers: set[ProcessId] = set()  # shells and the like, above them
         self.direct = self.seen = True  # see Claim
@@ -97,7 +98,8 @@ class Trainer:
             return
         claim = probe_dir.claims[start]
         if not self.launchers:
-            self.direct, self.seen = claim.direct, claim.seen
+            self.direct = claim.direct
+            self.seen = claim.seen
             probe_dir.proc = procfs.LOCAL if claim.direct else self._relay
         if claim.direct != self.direct:
             return
@@ -139,7 +141,8 @@ class Trainer:
         if running:
             return Outcome.RUNNING, workers
         if not self._ending:  # a shell that goes on to other work is left to it
-            self.wrappers, self._known = set(), set()
+            self.wrappers = set()
+            self._known = set()
         succeeded = self.stopped_by or all(worker.exit_code == Exit.SUCCESS for worker in workers)
         return Outcome.SUCCEEDED if succeeded else Outcome.FAILED, workers
 
@@ -193,8 +196,12 @@ class Trainer:
             if not probe_dir.alive(sender):
                 probe_dir.forget(sender)
         probe_dir.admitted.clear()
-        self.launchers, self.wrappers, self._known, self._codes = [], set(), set(), {}
-        self._ending, self.stopped_by = False, None
+        self.launchers = []
+        self.wrappers = set()
+        self._known = set()
+        self._codes = {}
+        self._ending = False
+        self.stopped_by = None
         probe_dir.tell(
             launchers=[], deputies=[], ending=False, kill=False, verdict="", attempt=next_attempt
         )

@@ -48,7 +48,9 @@ class RunContext:
     def __init__(
         self, mode: Mode, settings: Settings, command: Sequence[str], signals: Signals
     ) -> None:
-        self.mode, self.settings, self.signals = mode, settings, signals
+        self.mode = mode
+        self.settings = settings
+        self.signals = signals
         # Ranks that have ever reported, by pid, since one may be renumbered as it joins a group.
         self.watched_ranks: dict[int | None, int] = {}
         self.longest_stall_s = 0.0
@@ -61,7 +63,8 @@ class RunContext:
             job = job_label.of_this_job(settings.name, command, os.environ)
             self.publisher = StatusPublisher(self.folder, events, settings, job)
             self.on_close(self.publisher.close)
-            status, sidecar = self.publisher.status, mode is Mode.SIDECAR
+            status = self.publisher.status
+            sidecar = mode is Mode.SIDECAR
             hooks = Hooks(settings, events, status, lambda: bool(signals.stops), sidecar=sidecar)
             self.on_close(hooks.close)
             self.reporter = Reporter(self.folder, events, command, hooks.incident_saved)

@@ -54,10 +54,13 @@ class Detector:
     """Called once a tick. Every verdict that it returns was reached on evidence with all stacks."""
 
     def __init__(self, settings: Settings, clock: Clock, source: RankSource) -> None:
-        self._settings, self._clock, self._source = settings, clock, source
+        self._settings = settings
+        self._clock = clock
+        self._source = source
         self._stall = Stall(settings)
         self._before_timeout: tuple[Verdict, Snapshot] | None = None
-        self._stalled_at, self._out_of_reach = 0.0, False
+        self._stalled_at = 0.0
+        self._out_of_reach = False
         self.verdict: Verdict | None = None  # on the present stall
         self.pause: str | None = None
 
@@ -75,7 +78,8 @@ class Detector:
             return Conclusion(End.REGROUP)
         if any(summary.overheating for summary in summaries):
             return self._diagnose_failure(EventName.JOB_OVERHEATED)
-        self.pause, detail = node_summary.pause(summaries), node_summary.detail(summaries)
+        self.pause = node_summary.pause(summaries)
+        detail = node_summary.detail(summaries)
         self._source.set_detail(detail, self.pause)
         if self.pause:
             self.verdict = None
@@ -99,7 +103,8 @@ class Detector:
             self._source.emit(event)
 
     def _diagnose_stall(self, snapshot: Snapshot, *, stalled: bool) -> Conclusion | None:
-        now, stall = self._clock.time, self._stall
+        now = self._clock.time
+        stall = self._stall
         self.verdict = verdict = diagnose(snapshot)
         if verdict and verdict.stalled_s >= 2:
             self._stalled_at = now
@@ -119,7 +124,8 @@ class Detector:
         named = (verdict.culprits or verdict.suspects)[: MAX_NATIVE_STACKS - 1]
         native = (*named, *verdict.waiting[:1]) if final and not proof else ()
         snapshot = self._source.evidence(SnapshotRequest(capture=True, final=final, native=native))
-        confirmed, held_s = diagnose(snapshot), float("inf") if proof else 0.0
+        confirmed = diagnose(snapshot)
+        held_s = float("inf") if proof else 0.0
         if confirmed is None or policy.due(confirmed, snapshot.ranks, self._settings, held_s) < due:
             self.postpone()
             return None
@@ -138,7 +144,8 @@ class Detector:
         return Conclusion(None, Detection(name, confirmed, snapshot), decision)
 
     def _diagnose_failure(self, name: EventName) -> Conclusion | None:
-        failed, saved = name is EventName.RANK_CRASHED, self._before_timeout
+        failed = name is EventName.RANK_CRASHED
+        saved = self._before_timeout
         snapshot = self._source.evidence(SnapshotRequest(capture=True, final=True, failed=failed))
         verdict = diagnose(snapshot) if snapshot.failed or snapshot.overheating else None
         if snapshot.failed and saved and timeouts.explains(*saved, snapshot):

@@ -21,14 +21,17 @@ class ExitCodeFallback:
     """A JobView that must not raise, so each use of the cluster is contained."""
 
     def __init__(self, context: RunContext, session: ClusterSession) -> None:
-        self._events, self._session = context.events, session
-        self._outcome, self._ended_s = Outcome.RUNNING, 0.0
+        self._events = context.events
+        self._session = session
+        self._outcome = Outcome.RUNNING
+        self._ended_s = 0.0
         self._ended_at: float | None = None
 
     def observe(self, outcome: Outcome) -> "ExitCodeFallback":
         now = time.monotonic()
         self._ended_at = None if outcome is Outcome.RUNNING else self._ended_at or now
-        self._outcome, self._ended_s = outcome, now - (self._ended_at or now)
+        self._outcome = outcome
+        self._ended_s = now - (self._ended_at or now)
         return self
 
     def gather(self) -> None:

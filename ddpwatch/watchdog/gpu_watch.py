@@ -15,7 +15,8 @@ from ddpwatch.observe.gpu.monitor import GpuMonitor
 from ddpwatch.report.events.log import EventLog
 from ddpwatch.settings import Settings
 
-COOL_TIMEOUT_S, FREE_TIMEOUT_S = 300.0, 20.0
+COOL_TIMEOUT_S = 300.0
+FREE_TIMEOUT_S = 20.0
 MEMORY_SLACK = 256 << 20
 
 
@@ -23,8 +24,11 @@ class GpuWatch:
     """Used on the loop's thread, for the whole run."""
 
     def __init__(self, settings: Settings, events: EventLog, *, warn_if_absent: bool) -> None:
-        self._settings, self._events, self.warn_if_absent = settings, events, warn_if_absent
-        self.monitor, self._alarms = GpuMonitor(dict(os.environ)), GpuAlarms()
+        self._settings = settings
+        self._events = events
+        self.warn_if_absent = warn_if_absent
+        self.monitor = GpuMonitor(dict(os.environ))
+        self._alarms = GpuAlarms()
         self.hot: str | None = None  # says which GPUs the job must pause for
         self._first_memory: dict[int, int] = {}  # by GPU index, from before the job took any
 
@@ -38,7 +42,8 @@ class GpuWatch:
             deadline = time.monotonic() + 0.5
             while not self.monitor.ready and time.monotonic() < deadline:
                 time.sleep(0.02)
-        now, gpus = time.monotonic(), self.monitor.poll()
+        now = time.monotonic()
+        gpus = self.monitor.poll()
         if self.monitor.absent and self.warn_if_absent:
             self.note_absence()
         for gpu in gpus:
@@ -68,7 +73,9 @@ class GpuWatch:
         each: Callable[[], None],
     ) -> str | None:
         """Backs off, and lets the GPUs cool and empty. Returns why one is unfit to restart on."""
-        began, announced, pids = time.monotonic(), False, {rank.pid for rank in ranks}
+        began = time.monotonic()
+        announced = False
+        pids = {rank.pid for rank in ranks}
         while not signals.stops:
             waited_s = time.monotonic() - began
             self.check(ranks)
@@ -81,7 +88,8 @@ class GpuWatch:
             if not hot and not full and waited_s >= delay_s:
                 break
             if not announced and (hot or (full and waited_s > 2)):
-                announced, limit = True, text.duration(COOL_TIMEOUT_S if hot else FREE_TIMEOUT_S)
+                announced = True
+                limit = text.duration(COOL_TIMEOUT_S if hot else FREE_TIMEOUT_S)
                 freed = f"the memory of GPU {text.ranges(full)} to be freed"
                 what = f"GPU {text.ranges(hot)} to cool" if hot else freed
                 self._events.emit(
@@ -92,7 +100,8 @@ class GpuWatch:
 
     def _is_held(self, gpu: GpuSample, job_pids: set[int | None]) -> bool:
         """True if more memory is in use than before the job, and not by live neighbours alone."""
-        first, pids = self._first_memory.get(gpu.index), gpu.pids or ()
+        first = self._first_memory.get(gpu.index)
+        pids = gpu.pids or ()
         if first is None or (gpu.memory_used or 0) <= first + MEMORY_SLACK:
             return False
         return not pids or bool(job_pids & set(pids)) or not all(map(psutil.pid_exists, pids))

@@ -21,7 +21,8 @@ from ddpwatch.watchdog.recovery.rescues import Rescues
 from ddpwatch.watchdog.tick import TICK_S, Ticker
 
 # While every rank moves as usual. Other nodes wait for this one's ticks, so those are closer.
-STEADY_TICK_S, CLUSTER_TICK_S = 1.0, 0.5
+STEADY_TICK_S = 1.0
+CLUSTER_TICK_S = 0.5
 
 
 class Monitor:
@@ -41,13 +42,18 @@ class Monitor:
         self._ticker = Ticker(
             context, node, Alarms(context, node), self._decide, lambda: rescues.update(node)
         )
-        self._context, self.node, self._session, self._restarts = context, node, session, restarts
+        self._context = context
+        self.node = node
+        self._session = session
+        self._restarts = restarts
         self._view: OneNode | ClusterMonitor = OneNode(context, node)
         self._fallback = ExitCodeFallback(context, session)
 
     def watch(self) -> Conclusion:
         """Ticks until the attempt is over."""
-        context, signals, alerted = self._context, self._context.signals, False
+        context = self._context
+        signals = self._context.signals
+        alerted = False
         while not signals.stops:
             outcome = self.node.poll()
             if outcome is not Outcome.FAILED:
@@ -77,7 +83,8 @@ class Monitor:
         return self._view
 
     def _decide(self, proposal: Conclusion) -> Conclusion | None:
-        detection, decision = proposal.detection, proposal.decision
+        detection = proposal.detection
+        decision = proposal.decision
         if proposal.end is None and detection and decision and not self.node.summary.out_of_reach:
             ahead = forecast(detection.verdict, detection.snapshot.ranks, self._context.settings)
             return replace(proposal, decision=replace(decision, forecast=ahead))
@@ -108,7 +115,8 @@ class Monitor:
 
     def _sleep(self, *, long: bool) -> bool:
         """Returns whether a probe's alert has cut it short."""
-        alerts, signals = self.node.target.heartbeats.alerts, self._context.signals
+        alerts = self.node.target.heartbeats.alerts
+        signals = self._context.signals
         if not long or self._context.publisher.failed_ticks:
             signals.sleep(TICK_S)
             return False

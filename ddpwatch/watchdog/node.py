@@ -49,12 +49,15 @@ class Node:
     """Used on the loop's thread. `snapshot` and `summary` are as of the last `update`."""
 
     def __init__(self, context: RunContext, target: Target) -> None:
-        self._context, self.target, self._events = context, target, context.events
+        self._context = context
+        self.target = target
+        self._events = context.events
         self.observer = Observer(target.heartbeats, target.reaper.parents)
         self._reach = Reach(self.observer.process_table, target.reaper.parents)
         self.clock = Clock(time.monotonic())
         self._history = RankHistory()
-        self._next_housekeeping, self._failed_polls = 0.0, 0
+        self._next_housekeeping = 0.0
+        self._failed_polls = 0
         # The alarms set these two, if the settings say that the job must be ended for them.
         self.overheating: tuple[int, ...] = ()  # GPUs, by index
         self.ruin: Ruin | None = None
@@ -63,7 +66,8 @@ class Node:
         self._hold: Hold | None = None
         self.links = LinkWatch(context.emit)
         self.workers: list[Worker] = []
-        self.snapshot, self.summary = Snapshot(()), NodeSummary()
+        self.snapshot = Snapshot(())
+        self.summary = NodeSummary()
         self.stood_at: set[grace.Place] = set()  # where threads have been in the present stall
         self.evidence_ranks: tuple[RankSample, ...] = ()
         self.evidence_at = 0.0  # when the last evidence was sampled; its stacks came later
@@ -119,7 +123,8 @@ class Node:
         self._note_places(training=outcome is not Outcome.FAILED)
         # A launcher may leave its ranks running in the background.
         training = any(r.alive and r.distributed and r.ended_s is None for r in self.ranks)
-        summary, snooze_s = node_summary.take(self.ranks), self._context.folder.snooze_left_s()
+        summary = node_summary.take(self.ranks)
+        snooze_s = self._context.folder.snooze_left_s()
         held = sum(beat.held for beat in self.observer.beats())
         pause = f"{self._hold.reason}, so the ranks wait" if self._hold and held else summary.pause
         self.summary = replace(
@@ -174,7 +179,8 @@ class Node:
 
         A sidecar in another PID namespace gets no pids: it can't see the ranks' limits or files.
         """
-        beats, pids = {}, []
+        beats = {}
+        pids = []
         for rank, process in self.observer.process_table.ranks.items():
             beat = process.beat
             if beat and (beat.steps or beat.heartbeats) and process.died_at is None:

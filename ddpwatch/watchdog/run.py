@@ -45,8 +45,11 @@ class Watchdog:
     """Runs on the main thread, which gets the signals. Only `_end_attempt` stops ranks."""
 
     def __init__(self, context: RunContext, target: Target) -> None:
-        self._context, self._target, self._job = context, target, target.job
-        self._events, self._signals = context.events, context.signals
+        self._context = context
+        self._target = target
+        self._job = target.job
+        self._events = context.events
+        self._signals = context.signals
         self._identity = context.identity
         self._restarts = Restarts(
             target.job.max_restarts, context.settings, os.getenv("MASTER_PORT")
@@ -59,7 +62,8 @@ class Watchdog:
             context.emit(Event(EventName.SETTING_IGNORED, warning))
 
     def run(self) -> int:
-        context, started = self._context, time.monotonic()
+        context = self._context
+        started = time.monotonic()
         is_seated = True
         try:
             while (code := self._attempt()) is None:
@@ -82,7 +86,8 @@ class Watchdog:
         own_code = self._job.exit_code if isinstance(self._job, CommandJob) else None
         if context.settings.pass_exit_code and own_code and code == Exit.FAILED:
             code = own_code
-        code, restarts = int(code), self._identity.attempt
+        code = int(code)
+        restarts = self._identity.attempt
         self._coordinator.exit_code = code
         after = f", after {text.count(restarts, 'restart')}" if restarts else ""
         if own_code not in (None, code):
@@ -94,7 +99,8 @@ class Watchdog:
             "watched_ranks": len(set(context.watched_ranks.values())),
             "longest_stall_s": context.longest_stall_s,
         }
-        message, level = f"finished with exit code {code}{after}", Level.ERROR if code else None
+        message = f"finished with exit code {code}{after}"
+        level = Level.ERROR if code else None
         context.emit(FinishEvent(EventName.JOB_FINISHED, message, fields, level, exit_code=code))
         return code
 
@@ -120,13 +126,15 @@ class Watchdog:
             context, Node(context, self._target), self._session, self._restarts, self._rescues
         )
         while True:
-            conclusion, concluded_at = self._watch(monitor), time.monotonic()
+            conclusion = self._watch(monitor)
+            concluded_at = time.monotonic()
             shutdown = Shutdown(context, monitor.node, self._session)
             if conclusion.end is not End.FAULT or self._stands(conclusion, monitor, shutdown):
                 return self._end_attempt(conclusion, concluded_at, monitor, shutdown)
 
     def _announce_start(self) -> None:
-        context, attempt = self._context, self._identity.attempt
+        context = self._context
+        attempt = self._identity.attempt
         changed = display.changed(context.settings)
         listed = [f"{k}={display.as_text(value)}" for k, value in changed.items() if k != "dir"]
         using = f" with {', '.join(listed)}" if listed and not attempt else ""
@@ -173,7 +181,8 @@ class Watchdog:
         with contained(self._events):
             ranks = monitor.node.evidence_ranks or monitor.node.ranks
             delay_s = concluded_at + decision.delay_s - time.monotonic()
-            gpus, keep_up = self._context.gpus, self._session.keep_up
+            gpus = self._context.gpus
+            keep_up = self._session.keep_up
             unfit = unfit or gpus.await_fit(ranks, delay_s, self._signals, keep_up)
             if unfit or (origin and self._session.is_on_trial()):  # its shards may go with it
                 self._rescues.write_now(keep_up)
@@ -208,7 +217,8 @@ class Watchdog:
 
     def _stands(self, conclusion: Conclusion, monitor: Monitor, shutdown: Shutdown) -> bool:
         """Waits for what must be saved, and withdraws the verdict if the job moves meanwhile."""
-        stands, decision = True, conclusion.decision or Decision(Action.KILL)
+        stands = True
+        decision = conclusion.decision or Decision(Action.KILL)
         self._rescues.set_ending(True)
         with contained(self._events):
             shutdown.await_writes()
@@ -250,10 +260,14 @@ class Watchdog:
 
     def _pass_stop_on(self, monitor: Monitor, shutdown: Shutdown) -> int:
         """Passes the user's signal on, and gives the ranks time to save, unless they are hung."""
-        node, number, processes = monitor.node, self._signals.stops[0], self._target.reaper
-        grace_s, hung = self._job.signal_grace_s, monitor.hung
+        node = monitor.node
+        number = self._signals.stops[0]
+        processes = self._target.reaper
+        grace_s = self._job.signal_grace_s
+        hung = monitor.hung
+        who = "ranks that still work" if hung else "ranks"
         message = (
-            f"got {signal.Signals(number).name}; ranks {'that still work ' * hung}have"
+            f"got {signal.Signals(number).name}; {who} have"
             f" {text.duration(grace_s)} to exit, and longer while they write a file (Ctrl+C again"
             " ends them now)"
         )

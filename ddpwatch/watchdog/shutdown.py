@@ -24,8 +24,11 @@ class Shutdown:
     """One attempt's end on this node. If it meets an error, the ranks get all their grace."""
 
     def __init__(self, context: RunContext, node: Node, session: ClusterSession) -> None:
-        self._context, self._node, self._session = context, node, session
-        self._reaper, self._proc = node.target.reaper, node.target.heartbeats.proc
+        self._context = context
+        self._node = node
+        self._session = session
+        self._reaper = node.target.reaper
+        self._proc = node.target.heartbeats.proc
         self._writes = Writes(self._proc, self._reaper.parents)
         self._cpu: tuple[float, dict[int, float]] = (0.0, {})
         self._announced = False
@@ -38,7 +41,8 @@ class Shutdown:
 
     def await_writes(self) -> None:
         """Delays the signal while a checkpoint is written, since it may kill the writer."""
-        writes, began = self._writes, time.monotonic()
+        writes = self._writes
+        began = time.monotonic()
         self._scan_writes()
         while writes.open or writes.still_s < RECENT_S:
             passed_s = time.monotonic() - began
@@ -62,7 +66,9 @@ class Shutdown:
 
     def wait(self, limit_s: float, *, in_full: bool, over: Callable[[], bool] = bool) -> None:
         """Waits until all processes have exited, their grace has run out, or `over` is true."""
-        context, allowed, began = self._context, Grace(limit_s, in_full=in_full), time.monotonic()
+        context = self._context
+        allowed = Grace(limit_s, in_full=in_full)
+        began = time.monotonic()
         stood_at = frozenset(self._node.stood_at)
         while not self._reaper.wait(POLL_S, self.impatient) and not self.impatient():
             own = effort = Effort.WORKING

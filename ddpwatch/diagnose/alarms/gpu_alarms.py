@@ -7,7 +7,8 @@ from functools import partial
 from ddpwatch.diagnose import gpu_health as health
 from ddpwatch.model import Event, EventName, GpuEvent, GpuSample, Level, RankSample
 
-RAISE_S, CLEAR_S = 2.0, 10.0
+RAISE_S = 2.0
+CLEAR_S = 10.0
 COOLED_HEADROOM_C = 5
 OVERHEAT_S = 10.0
 XID_EPISODE_S = 60.0
@@ -29,7 +30,8 @@ class _Latch:
             self.since = now
         if now - self.since < (CLEAR_S if self.on else self.raise_s):
             return False
-        self.on, self.since = not self.on, None
+        self.on = not self.on
+        self.since = None
         return True
 
 
@@ -56,7 +58,8 @@ class GpuAlarms:
         self, now: float, gpus: Sequence[GpuSample], ranks: Sequence[RankSample]
     ) -> list[Event]:
         events = list(self._driver_events(now, gpus))
-        known, self._states = self._states, {}
+        known = self._states
+        self._states = {}
         for gpu in gpus:
             key = (gpu.host, gpu.index)
             state = self._states[key] = known.get(key) or _AlarmState(gpu)
@@ -109,13 +112,15 @@ def _recovered(gpu: GpuSample, alarm: EventName, clause: str, **fields: object) 
 
 
 def _heat(now: float, state: _AlarmState) -> Iterator[GpuEvent]:
-    gpu, headroom = state.gpu, health.headroom_c(state.gpu)
+    gpu = state.gpu
+    headroom = health.headroom_c(state.gpu)
     hot, cool = (
         (False, False) if headroom is None else (headroom <= 0, headroom >= COOLED_HEADROOM_C)
     )
     if not state.hot.flips(now, hot, cool):
         return
-    core, limit = gpu.temperature_c, health.limit_c(gpu)
+    core = gpu.temperature_c
+    limit = health.limit_c(gpu)
     if cool:
         clause = "has cooled" if core is None else f"has cooled to {core} °C"
         yield _recovered(gpu, EventName.GPU_HOT, clause, temperature_c=core)
@@ -145,7 +150,8 @@ def _throttling(now: float, state: _AlarmState) -> Iterator[GpuEvent]:
 
 
 def _faults(now: float, state: _AlarmState) -> Iterator[GpuEvent]:
-    gpu, damage = state.gpu, health.damage_of(state.gpu)
+    gpu = state.gpu
+    damage = health.damage_of(state.gpu)
     xids = _new_xids(now, state)
     fault = partial(GpuEvent, EventName.GPU_FAULT, gpu_index=gpu.index)
     if state.broken.flips(now, damage is not None, damage is None and not gpu.unresponsive):
@@ -178,7 +184,8 @@ def _faults(now: float, state: _AlarmState) -> Iterator[GpuEvent]:
 def _new_xids(now: float, state: _AlarmState) -> list[int]:
     new = []
     for xid in state.gpu.xids:
-        at, before = now - xid.age_s, state.xid_times.get(xid.code)
+        at = now - xid.age_s
+        before = state.xid_times.get(xid.code)
         state.xid_times[xid.code] = at
         # Its age is checked too, since the caller's clock may have stood still or leapt.
         again = before is not None and at - before >= XID_EPISODE_S > xid.age_s

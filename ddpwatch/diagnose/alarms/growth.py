@@ -9,10 +9,14 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
-MIN_SPAN_S, FULL_TRUST_S, HORIZON_S = 15.0, 60.0, 86400.0
+MIN_SPAN_S = 15.0
+FULL_TRUST_S = 60.0
+HORIZON_S = 86400.0
 PARTS = 5
 MIN_RISE, MIN_LAST_RISE = 0.3, 0.6  # from one part to the next, as a share of the mean rise
-PERIOD_S, FAST_PERIOD_S, FAST_WITHIN_S = 12.0, 2.5, 600.0
+PERIOD_S = 12.0
+FAST_PERIOD_S = 2.5
+FAST_WITHIN_S = 600.0
 DETAIL = 16  # readings are merged while they span less than their age over this
 
 
@@ -72,7 +76,8 @@ class UsageHistory:
         self._ranges = [*merged, self._ranges[-1]]
 
     def _growth(self, first: int, now: float, used: int, free: int) -> SteadyGrowth | None:
-        ranges, began = self._ranges, self._ranges[first].at
+        ranges = self._ranges
+        began = self._ranges[first].at
         span_s = now - began
         if used - ranges[first].low < free / 2:
             return None

@@ -11,7 +11,10 @@ TOLERANCE, HALF_TOLERANCE = 1e-4, 1e-2  # of the norm; unlike hardware may round
 MAX_WAITING_STEPS = 64
 # How many steps a difference must last. Local SGD averages its weights now and then, and looks
 # like any of these faults until it has.
-LASTS, LASTS_UNAVERAGED, LASTS_NO_SYNC, LASTS_TO_THE_END = 32, 64, 100, 16
+LASTS = 32
+LASTS_UNAVERAGED = 64
+LASTS_NO_SYNC = 100
+LASTS_TO_THE_END = 16
 LASTS_S = 3.0
 
 Readings = dict[Fingerprint, set[int]]  # of one step, each with the ranks that gave it
@@ -103,7 +106,8 @@ class Series:
         self._open = {}
 
     def ruin(self, now: float, *, ended: bool) -> Ruin | None:
-        first, latest = next(iter(self._open.values()), None), self._latest
+        first = next(iter(self._open.values()), None)
+        latest = self._latest
         if first is None or latest is None:
             return None
         lasts, why = _explain(first, latest)
@@ -111,8 +115,10 @@ class Series:
         lasted = steps >= lasts * self._patience and now - first.at >= LASTS_S
         if not lasted and not (ended and self._patience == 1 and steps >= LASTS_TO_THE_END):
             return None
-        step, odd = first.first.step + first.first.earlier_steps, first.odd
-        ranks, all_odd = text.name_ranks(odd), len(odd) == sum(map(len, first.readings.values()))
+        step = first.first.step + first.first.earlier_steps
+        odd = first.odd
+        ranks = text.name_ranks(odd)
+        all_odd = len(odd) == sum(map(len, first.readings.values()))
         how = f"between {ranks}" if all_odd else f"on {ranks} from the rest"
         summary = f"`{first.parameter}` differs {how}, as first seen at step {step}"
         certain = lasts != LASTS_NO_SYNC and self.is_ddps
@@ -134,10 +140,12 @@ def _odd_ranks(
     if not all(math.isfinite(total + norm) for _, total, norm in pairs):
         return set()
     # If some value has a majority, the median is among them.
-    ordered, seen = sorted(pairs, key=lambda pair: (pair[2], pair[1])), 0
+    ordered = sorted(pairs, key=lambda pair: (pair[2], pair[1]))
+    seen = 0
     half = sum(len(ranks) for ranks, _, _ in pairs) / 2
     _, total, norm = next(pair for pair in ordered if (seen := seen + len(pair[0])) >= half)
-    odd, usual = set[int](), set[int]()
+    odd = set[int]()
+    usual = set[int]()
     for ranks, own_total, own_norm in pairs:
         gap = max(abs(own_total - total), abs(own_norm - norm))
         (odd if gap > tolerance * max(norm, own_norm) else usual).update(ranks)
@@ -146,7 +154,8 @@ def _odd_ranks(
 
 def _explain(first: _Difference, latest: _Difference) -> tuple[int, str]:
     """How many steps the difference must last, and its likely cause with the fix."""
-    before, now = first.first, latest.first
+    before = first.first
+    now = latest.first
     prints = list(latest.readings)
     counted = before.sequence is not None and now.sequence is not None
     few_collectives = counted and (now.sequence or 0) - (before.sequence or 0) < (

@@ -15,7 +15,8 @@ _WAITS_IN = ("/torch/distributed/", "/torch/autograd/", "/torch/nn/parallel/", "
 MIN_Z = 2.0
 MIN_SHARE = 0.25  # of the time gained
 WAITS_ALIKE = 0.4  # ranks whose waiting differs by less, as a share of the time gained
-PARTS, MIN_LOCKED_STEP_S = 5, 0.22
+PARTS = 5
+MIN_LOCKED_STEP_S = 0.22
 
 Place = tuple[str, int]
 
@@ -88,7 +89,8 @@ def find(
     for sample in after:
         by_rank.setdefault(sample.rank, []).append(sample)
     waiting = {rank: _waiting(samples) for rank, samples in by_rank.items()}
-    least, gained_s = min(waiting.values(), default=0.0), after_s - before_s
+    least = min(waiting.values(), default=0.0)
+    gained_s = after_s - before_s
     ranks = sorted(r for r in waiting if waiting[r] <= least + WAITS_ALIKE * gained_s / after_s)
     unknown = SlowLine(None, 0.0, tuple(ranks), least)
     before, after = ([s for s in part if s.rank in ranks] for part in (before, after))
@@ -100,7 +102,8 @@ def find(
 
     def added_s(place: Place, z: float = 0.0) -> float:
         """Less `z` standard errors."""
-        was, now = old[place] / old.total(), new[place] / new.total()
+        was = old[place] / old.total()
+        now = new[place] / new.total()
         error = math.sqrt(
             before_s**2 * max(was * (1 - was), 1 / len(before)) / len(before)
             + after_s**2 * now * (1 - now) / len(after)

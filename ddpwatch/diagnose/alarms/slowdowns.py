@@ -13,7 +13,8 @@ from ddpwatch.model.trends import CpuUse, Slowdown
 
 # Neighbours that share a core, a cache or the memory bus slow code down without making it wait.
 SHARED_CPU_LOSS = 0.4
-SUSPICION_S, ROUND_S = 8.0, 20.0
+SUSPICION_S = 8.0
+ROUND_S = 20.0
 MAX_ROUNDS = 3  # spent on more samples, while the line is not known
 MAX_MESSAGE = 600
 
@@ -25,7 +26,8 @@ class SlowdownFinder:
     """
 
     def __init__(self, read_cpu: Callable[[], CpuUse]) -> None:
-        self.times, self._read_cpu = StepTimes(), read_cpu
+        self.times = StepTimes()
+        self._read_cpu = read_cpu
         self.found: Slowdown | None = None
         self._began_at_step: int | None = None
         self._judge_at_s = 0.0
@@ -37,11 +39,13 @@ class SlowdownFinder:
         elif self._began_at_step is None:
             if times.slow_s >= SUSPICION_S:
                 self._read_cpu()
-                self._began_at_step, self._judge_at_s = steps, times.slow_s + ROUND_S
+                self._began_at_step = steps
+                self._judge_at_s = times.slow_s + ROUND_S
         elif times.slow_s >= self._judge_at_s and (run := times.slow_run()):
             rounds = self.found.rounds + 1 if self.found and not self.found.excused else 1
             if run.beyond_noise:
-                since, self._began_at_step = self._began_at_step, steps
+                since = self._began_at_step
+                self._began_at_step = steps
                 self.found = _judge(run, self._read_cpu(), range(since, steps), rounds, gpu())
                 if self.found.excused:
                     times.forget_slow_run()
@@ -51,7 +55,8 @@ class SlowdownFinder:
 
 def _judge(run: SlowRun, cpu: CpuUse, steps: range, rounds: int, gpu: str | None) -> Slowdown:
     """`cpu` is what was used during `steps`."""
-    before_s, after_s = step_time(run.before), step_time(run.after)
+    before_s = step_time(run.before)
+    after_s = step_time(run.after)
     old, new = (
         [stack for interval in part for stacks in interval.samples for stack in stacks]
         for part in (run.before, run.after)
@@ -109,7 +114,8 @@ def _advice(slowdown: Slowdown) -> str:
 
 
 def event(slowdown: Slowdown) -> AlarmEvent:
-    line, frame = slowdown.line, slowdown.line.frame
+    line = slowdown.line
+    frame = slowdown.line.frame
     times = f"from {_time(slowdown.before_s)} to {_time(slowdown.after_s)}"
     how = f"crept {times}" if slowdown.creeping else f"slowed {times}"
     file = masking.redact(frame.file) if frame else None

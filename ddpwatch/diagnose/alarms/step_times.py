@@ -12,8 +12,10 @@ from statistics import median, median_high
 
 from ddpwatch.diagnose.alarms.slow_lines import StackSample
 
-BLOCK_S, BLOCK_INTERVALS = 4.0, 3
-MIN_BLOCKS, MAX_BLOCKS = 4, 64
+BLOCK_S = 4.0
+BLOCK_INTERVALS = 3
+MIN_BLOCKS = 4
+MAX_BLOCKS = 64
 MAX_SAMPLES = 16  # of each rank in an interval
 MAX_BURST = 16  # steps
 SLOWER, STILL_SLOWER = 1.3, 1.15  # than usual: to begin a slow run, and to go on with one
@@ -51,7 +53,8 @@ def _ordinary(blocks: Iterable[_StepBlock]) -> list[Interval]:
 def _slower_z(before: Iterable[_StepBlock], after: Iterable[_StepBlock]) -> float:
     """Mann and Whitney's rank test, in standard errors."""
     old, new = (sorted(i.step_s for b in part for i in b.intervals) for part in (before, after))
-    pairs, slower = len(old) * len(new), sum(bisect_left(old, step_s) for step_s in new)
+    pairs = len(old) * len(new)
+    slower = sum(bisect_left(old, step_s) for step_s in new)
     return (slower - pairs / 2) / math.sqrt(pairs * (len(old) + len(new) + 1) / 12)
 
 
@@ -94,7 +97,9 @@ class _LoaderBursts:
     def includes(self, steps: int, *, loading: bool) -> bool:
         waited = False
         if steps != self._steps:
-            waited, self._steps, self._lead = self._lead > 0, steps, 0
+            waited = self._lead > 0
+            self._steps = steps
+            self._lead = 0
             if waited:
                 self._until_step = steps + MAX_BURST
         self._lead += 1 if loading else -1
@@ -107,11 +112,13 @@ class StepTimes:
     def __init__(self) -> None:
         self._last: tuple[int, float, int] | None = None
         self._samples: list[list[StackSample]] = []
-        self._sampled, self._bursts = 0, _LoaderBursts()
+        self._sampled = 0
+        self._bursts = _LoaderBursts()
         self._open: list[Interval] = []
         self._open_s = self._usual_s = self._usual_span_s = 0.0
         self._usual: list[_StepBlock] = []  # every `_stride`th block that was not slow
-        self._stride, self._count = 1, 0
+        self._stride = 1
+        self._count = 0
         self._previous: list[_StepBlock] = []  # the one before the slow run
         self._slow: list[_StepBlock] = []
         self.slow_s = 0.0  # for how long the present slow run has lasted
@@ -129,12 +136,16 @@ class StepTimes:
         in_burst = self._bursts.includes(steps, loading=loading)
         if last is None or (steps > last[0] and at > last[1] and not in_burst):
             if last:
-                taken, span_s, by_all = steps - last[0], at - last[1], all_steps - last[2]
+                taken = steps - last[0]
+                span_s = at - last[1]
+                by_all = all_steps - last[2]
                 self._open.append(
                     Interval(steps, taken, span_s / taken, by_all, self._samples, single_s)
                 )
                 self._open_s += span_s
-            self._last, self._samples, self._sampled = (steps, at, all_steps), [], 0
+            self._last = (steps, at, all_steps)
+            self._samples = []
+            self._sampled = 0
         self._sampled += 1
         if self._sampled <= MAX_SAMPLES:
             self._samples.append(stacks)
@@ -146,7 +157,8 @@ class StepTimes:
             return False
         times = sorted([interval.step_s for interval in self._open])
         self._close(_StepBlock(self._open, times[(len(times) - 1) // 2], self._open_s))
-        self._open, self._open_s = [], 0.0
+        self._open = []
+        self._open_s = 0.0
         return True
 
     def _close(self, block: _StepBlock) -> None:
@@ -172,7 +184,8 @@ class StepTimes:
         self._count += 1
 
     def forget_slow_run(self) -> None:
-        self._slow, self.slow_s = [], 0.0
+        self._slow = []
+        self.slow_s = 0.0
 
     @property
     def lasting_s(self) -> float:
@@ -189,8 +202,10 @@ class StepTimes:
         crept = crept and _slower_z(early, self._usual[len(early) :]) > MIN_CREEP_Z
         real = _slower_z(self._usual, self._slow) > MIN_Z
         usual = [block for block in self._usual if block.step_s <= SLOWER * self._usual_s]
-        before, after = _ordinary(early if crept else usual), _ordinary(self._slow)
-        before_s, first_s = step_time(before), step_time(_ordinary(self._slow[:3]))
+        before = _ordinary(early if crept else usual)
+        after = _ordinary(self._slow)
+        before_s = step_time(before)
+        first_s = step_time(_ordinary(self._slow[:3]))
         blocks = [*self._usual, *(b for b in self._previous if b is not self._usual[-1])]
         while len(blocks) > 1 and blocks[-1].step_s > math.sqrt(before_s * first_s):
             blocks.pop()

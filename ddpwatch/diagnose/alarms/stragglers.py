@@ -65,7 +65,9 @@ class Stragglers:
     ) -> list[Event]:
         if not self._close_block(now, ranks):
             return []
-        ends, events, slow = list(self._block_ends), list[Event](), set[int]()
+        ends = list(self._block_ends)
+        events = list[Event]()
+        slow = set[int]()
         for blocks in (size for size in WINDOWS if size < len(ends)):
             window = ends[-blocks - 1 :]
             counts = _participants(window[0], window[-1])

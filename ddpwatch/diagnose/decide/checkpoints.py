@@ -46,7 +46,8 @@ class CheckpointHistory:
     """Told of one node's ranks, with times on the wall clock. It outlives each attempt."""
 
     def __init__(self) -> None:
-        self._now, self._before = _AttemptWork(), _AttemptWork()
+        self._now = _AttemptWork()
+        self._before = _AttemptWork()
         self._earlier: list[CheckpointUse] = []  # the saves of all earlier attempts
         self._began: float | None = None
         self.unresolved = False  # it is not yet known whether this attempt has resumed
@@ -72,7 +73,8 @@ class CheckpointHistory:
         self._began = self._began or now
         if self._now.progress:  # one that never trained has lost nothing, and changes nothing
             self._earlier = self._existing([*self._earlier, *self._now.saves])[-MAX_SAVES:]
-            self._before, self.unresolved = self._now, True
+            self._before = self._now
+            self.unresolved = True
         self._now = _AttemptWork()
 
     @property
@@ -106,7 +108,8 @@ class CheckpointHistory:
         self, loads: Iterable[CheckpointUse], remedy: Remedy = Remedy.ADD_RESUME, *, restored: bool
     ) -> Event | None:
         """Call it once an attempt trains. `restored` means that its optimizer has resumed."""
-        self.unresolved, before = False, self._before
+        self.unresolved = False
+        before = self._before
         # A script may rename its file after saving it, so any that is new enough counts.
         since = (self._earlier[0].at if self._earlier else self._began or 0) - CLOCK_SKEW_S
         saved = {save.path for save in self._earlier}

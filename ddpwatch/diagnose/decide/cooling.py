@@ -35,7 +35,8 @@ class Cooling:
         if not held or is_whole:
             self._changed_at = now
         elif ahead >= step and now - self._changed_at > CATCH_UP_S:
-            step, self._changed_at = ahead + 1, now
+            step = ahead + 1
+            self._changed_at = now
             is_whole = False
         self._hold = Hold(self._hold.reason, step, is_whole)
         return self._hold

@@ -54,7 +54,8 @@ def _margin_s(timeout_s: float) -> float:
 
 def timeout_is_near(verdict: Verdict) -> bool:
     """Whether torch is about to end a job that is working."""
-    timeout_s, left_s = verdict.timeout_s, verdict.timeout_left_s
+    timeout_s = verdict.timeout_s
+    left_s = verdict.timeout_left_s
     if verdict.tier is not Tier.WORKING or timeout_s is None or left_s is None:
         return False
     return left_s <= min(timeout_s / 2, max(10.0, timeout_s / 5))

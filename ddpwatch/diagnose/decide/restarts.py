@@ -24,7 +24,8 @@ class Restarts:
         self, budget: int | None, settings: Settings, given_port: str | None = None
     ) -> None:
         """`budget` is None if another program restarts the job. `given_port` is MASTER_PORT."""
-        self.budget, self.used = budget, 0
+        self.budget = budget
+        self.used = 0
         self._settings = settings
         self._signatures: list[object] = []
         self._places: list[str | None] = []  # where the latest failures started, all alike
@@ -120,7 +121,8 @@ class Restarts:
         A newer one gets one more try, since another rank may only have been writing it. An attempt
         that trained did not resume from the file, which may be one sample of its data.
         """
-        before, self._damaged = self._damaged, None
+        before = self._damaged
+        self._damaged = None
         if verdict.cause != Cause.CHECKPOINT_DAMAGED or trained:
             return False
         file = verdict.exception and verdict.exception.file

@@ -63,11 +63,14 @@ class Stall:
 
     def clear(self, verdict: Verdict | None, stalled: bool) -> Event | None:
         """If progress has resumed, forgets the stall. Returns an event if it was reported."""
-        lasted_s, said = self._stalled_s, self._said
+        lasted_s = self._stalled_s
+        said = self._said
         if stalled and (verdict is None or verdict.stalled_s >= min(2.0, lasted_s)):
             self._stalled_s = verdict.stalled_s if verdict else lasted_s
             return None
-        self._key, self._stalled_s, self._said = None, 0.0, set()
+        self._key = None
+        self._stalled_s = 0.0
+        self._said = set()
         self._warned = self._warned and stalled
         if not said:
             return None
@@ -87,7 +90,8 @@ class Stall:
             counters,
         )
         if key != self._key:
-            self._key, self._since = key, now
+            self._key = key
+            self._since = now
         if verdict is None or now < self._retry_at:
             return Due.NOTHING
         # A pattern that recurs in every step is reported at once only the first time.

@@ -28,7 +28,8 @@ def shown(path: str) -> str:
 
 
 def _refused_write(kind: ErrorPattern, file: FailedFile) -> ErrorPattern:
-    limit, path = file.size_limit_bytes, name(file)
+    limit = file.size_limit_bytes
+    path = name(file)
     if limit is not None and (kind is host.FILE_TOO_LARGE or (file.size_bytes or 0) >= limit):
         advice = (
             f"{path} reached this process's limit of {_size(limit)} for a file, which acts as a"

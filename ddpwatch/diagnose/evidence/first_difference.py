@@ -52,7 +52,8 @@ def _between(one: _Calls, other: _Calls) -> int | None:
     """Returns the sequence number of the first difference that they have not made up for."""
     first = max(one.group.first, other.group.first)
     pairs = list(zip(one.since(first), other.since(first), strict=False))
-    ours, theirs = set(one.keys), set(other.keys)
+    ours = set(one.keys)
+    theirs = set(other.keys)
     agreed = max((n for n, (a, b) in enumerate(pairs) if a == b), default=-1)
     for index, (a, b) in enumerate(pairs):
         seq = first + index

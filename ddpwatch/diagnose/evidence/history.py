@@ -48,18 +48,21 @@ class RankHistory:
         for record in self._records.values():
             record.progress_at = record.quiet_since = record.phase_since = now
             record.step_at = record.worked_at = None
-            record.under_way, record.was_idle = False, True
+            record.under_way = False
+            record.was_idle = True
 
     def _update(self, now: float, rank: RankSample, record: _RankProgress) -> RankSample:
         rank = replace(rank, phase=phases.phase(rank))
-        last, record.last = record.last, rank
+        last = record.last
+        record.last = rank
         steps = (rank.steps or 0) - (last.steps or 0)
         stepped = steps > 0 or rank.heartbeats != last.heartbeats
         advanced = stepped or (rank.collectives or 0) != (last.collectives or 0)
         if rank.phase is not last.phase:
             record.phase_since = now
         # The probe's own times, since a steady rank's report may be a second old.
-        stepped_at, progress_at = _moment(now, rank.stepped_s), _moment(now, rank.progress_s)
+        stepped_at = _moment(now, rank.stepped_s)
+        progress_at = _moment(now, rank.progress_s)
         if steps > 0:
             if record.step_at is not None and stepped_at > record.step_at:
                 record.step_s = (stepped_at - record.step_at) / steps
@@ -82,9 +85,11 @@ class RankHistory:
             record.under_way = record.under_way or advanced
             # A background thread's collectives don't excuse a training thread that stands still.
             if stepped or not work.stands_still(rank):
-                record.quiet_since, record.worked_at = now, None
+                record.quiet_since = now
+                record.worked_at = None
         if rank.activity is None:
-            record.quiet_since, record.worked_at = now, None
+            record.quiet_since = now
+            record.worked_at = None
         elif work.doing(rank):
             record.quiet_since = record.worked_at = now
 

@@ -127,7 +127,8 @@ def _device_call(rank: RankSample) -> Phase | None:
     native = gpu_waits.native_evidence(thread)
     if thread is None or native is False:
         return None
-    name, code = callee(thread), source(thread)
+    name = callee(thread)
+    code = source(thread)
     to_device = name in ("cuda", "to", "copy_") and "cpu" not in code.rpartition(f".{name}(")[2]
     made_there = name in ("tensor", "as_tensor") and "device" in code
     if to_device or made_there or any("HtoD" in function for function in thread.native):
@@ -275,7 +276,8 @@ def shown_stack(rank: RankSample, *, at_raise: bool = False) -> tuple[Frame, ...
 
 
 def where(rank: RankSample, *, at_raise: bool = False) -> Where | None:
-    frames, failure = shown_stack(rank, at_raise=at_raise), failure_of(rank)
+    frames = shown_stack(rank, at_raise=at_raise)
+    failure = failure_of(rank)
     frame = users_frame(frames)
     if frame is None:
         return None

@@ -38,7 +38,8 @@ class Side:
     @property
     def call(self) -> str:
         """The function that it called, by the name that the user would look for."""
-        on_line, inner = _CALL.findall(self.frames[0].code or ""), self.frames[1:]
+        on_line = _CALL.findall(self.frames[0].code or "")
+        inner = self.frames[1:]
         if not inner:
             return phases.callee(Thread("", self.frames)) or self.frames[0].function
         if "_call_impl" in inner[0].function:
@@ -107,7 +108,7 @@ def find(ranks: Iterable[RankSample]) -> list[Side]:
     for stack, (_, members) in zip(stacks, groups, strict=True):
         side = turns.get(_turn(stack, depth), Side((), stack[depth:]))
         turns[_turn(stack, depth)] = Side((*side.ranks, *members), side.frames)
-    sides = [*turns.values(), *[Side(ended, ())] * bool(ended)]
+    sides = [*turns.values(), *([Side(ended, ())] if ended else [])]
     return sorted(sides, key=lambda side: (len(side.ranks), min(side.numbers)))
 
 

@@ -82,7 +82,8 @@ def _waits_for_library(thread: Thread) -> bool:
 
 def others(rank: RankSample) -> list[Thread]:
     """The threads, other than the training thread, that may act for the script."""
-    trainers, delegates = _packages(rank.training_thread) - {"torch"}, phases.delegates(rank)
+    trainers = _packages(rank.training_thread) - {"torch"}
+    delegates = phases.delegates(rank)
     joining = any(map(_joins, rank.threads))
     beside = [t for t in rank.threads if not t.training and not t.stale and t not in delegates]
     scripts = [thread for thread in beside if _is_scripts(thread, trainers, joining)]

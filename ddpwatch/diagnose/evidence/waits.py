@@ -32,7 +32,8 @@ class Wait:
         if timeout_s is None or not 0 <= waited_s <= timeout_s:
             return  # a timer that has not fired by now is not running
         if self.timeout_left_s is None or timeout_s - waited_s < self.timeout_left_s:
-            self.timeout_s, self.timeout_left_s = timeout_s, round(timeout_s - waited_s, 3)
+            self.timeout_s = timeout_s
+            self.timeout_left_s = round(timeout_s - waited_s, 3)
 
 
 def all_waiters(waits: Iterable[Wait]) -> set[int]:
@@ -152,7 +153,8 @@ def _transfers_of(rank: RankSample) -> list[_Transfer]:
         or (call is None and phases.in_collective(rank))
         or any(map(threads.waits_for_peers, threads.others(rank)))
     )
-    found, call_recorded = [], False
+    found = []
+    call_recorded = False
     for group, op in recorded:
         peers = [op.peer] if op.peer is not None else members_of(group.spans)
         peers = [] if group.foreign else [peer for peer in peers if peer != rank.rank]
@@ -165,7 +167,8 @@ def _transfers_of(rank: RankSample) -> list[_Transfer]:
             transfer = _Transfer(op.name, group.name, peers, tag, op.timeout_s, op.age_s, awaited)
             found.append(transfer)
     if call and not call_recorded:
-        peers, tag = [] if call.foreign else called, None if rank.cuda else call.tag
+        peers = [] if call.foreign else called
+        tag = None if rank.cuda else call.tag
         waited_s = rank.still_s or 0
         found.append(_Transfer(call.name, call.group, peers, tag, call.timeout_s, waited_s, True))
     return found

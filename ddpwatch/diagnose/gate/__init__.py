@@ -64,7 +64,8 @@ def review(finding: Finding, ranks: Ranks) -> Verdict:
 
 def _doubt(finding: Finding, ranks: Ranks) -> Verdict:
     """Demotes a deadlock to a stall, timed by every rank that might still end it."""
-    verdict, live = finding.verdict, [number for number, rank in ranks.items() if rank.alive]
+    verdict = finding.verdict
+    live = [number for number, rank in ranks.items() if rank.alive]
     if working := [number for number in live if works(ranks[number])]:
         verdict = diagnose_holdouts(ranks, working)
     elif verdict.exception and verdict.exception.fatal:

@@ -36,7 +36,8 @@ class Grace:
 
     def __init__(self, limit_s: float, *, in_full: bool) -> None:
         """With `in_full`, idle ranks get all of `limit_s` too, as when no hang was diagnosed."""
-        self._limit_s, self._in_full = limit_s, in_full
+        self._limit_s = limit_s
+        self._in_full = in_full
         self._worked_s = 0.0
         self._wrote_s: float | None = None
 

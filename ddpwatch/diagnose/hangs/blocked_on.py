@@ -202,7 +202,8 @@ def _most_telling(candidates: list[Child]) -> Child | None:
 
 def _follow(awaited: Awaited, rank: RankSample, depth: int) -> tuple[str, str]:
     """The wait in words, through any children that it leads to; and the advice for its end."""
-    words, advice = subject(awaited), _WORDS[awaited.kind][2]
+    words = subject(awaited)
+    advice = _WORDS[awaited.kind][2]
     if awaited.dead_thread:
         return words + death(awaited.dead_thread), DEAD_THREAD_ADVICE
     child = _most_telling([each for each in rank.children if each.pid in awaited.pids])

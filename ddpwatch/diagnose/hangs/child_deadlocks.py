@@ -19,7 +19,8 @@ _LOST_TASK_ADVICE = (
 
 def _proof(rank: RankSample) -> tuple[Cause, str, str] | None:
     """The cause, what the rank waits for, and the advice."""
-    wait, awaited = rank.awaited, children.awaited(rank)
+    wait = rank.awaited
+    awaited = children.awaited(rank)
     if not (wait and wait.certain and awaited and len(awaited) == len(wait.pids)):
         return None
     # A loader wakes every 5 s, to see whether its workers live.

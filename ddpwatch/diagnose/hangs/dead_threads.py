@@ -12,7 +12,8 @@ STILL_S = 3.0
 
 
 def _waits_in_vain(rank: RankSample) -> bool:
-    dead, thread = rank.awaited and rank.awaited.dead_thread, rank.training_thread
+    dead = rank.awaited and rank.awaited.dead_thread
+    thread = rank.training_thread
     still = rank.fresh and (rank.still_s or 0) >= STILL_S
     return bool(dead and dead.alone and still and thread and threads.is_idle(thread))
 

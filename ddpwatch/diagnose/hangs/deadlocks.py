@@ -160,7 +160,8 @@ def mismatch(ranks: Ranks) -> Verdict | None:
     ]
     at = f"collective {found.seq}, {waits.group_label(found.group)}"
     summary = f"{first} while {' and '.join(others[:3])} ({at})"
-    sides, advice = list(found.sides.values()), _mismatch_advice(ranks, found)
+    sides = list(found.sides.values())
+    advice = _mismatch_advice(ranks, found)
     return _blame(ranks, sides, found.undecided, Cause.COLLECTIVE_MISMATCH, summary, advice)
 
 
@@ -222,7 +223,11 @@ def departed(ranks: Ranks, found: list[Wait]) -> Verdict | None:
         tail = f"while {text.name_ranks(wait.waiters)} {still_wait} in {wait.operation}"
         failed = {rank for rank in gone if ranks[rank].failure}
         if failed and (failure := ranks[min(failed)].failure):
-            lingers = ", and a thread or an exit handler keeps it alive," * ranks[min(failed)].alive
+            lingers = (
+                ", and a thread or an exit handler keeps it alive,"
+                if ranks[min(failed)].alive
+                else ""
+            )
             summary = f"{text.name_ranks(failed)} raised {headline(failure)}{lingers} {tail}"
             advice = (
                 "the exception is the cause; the hang only hides it. Fix it, and make background"

@@ -207,7 +207,8 @@ def diagnose(ranks: Ranks) -> Finding | None:
         advice = (
             "an isend or irecv without a partner, or a monitored_barrier that not all ranks call."
         )
-        verdict, watched = _silent(Cause.UNRECORDED_WAIT, summary, advice, deadlocked), deadlocked
+        verdict = _silent(Cause.UNRECORDED_WAIT, summary, advice, deadlocked)
+        watched = deadlocked
     elif found:
         verdict, watched = _all_joined(ranks, found)
     elif result := _nobody_waits(ranks):

@@ -100,7 +100,8 @@ def diagnose_holdouts(ranks: Ranks, holdouts: Collection[int]) -> Verdict:
     named = ordered(stuck or holdouts)
     first = ranks[named[0]]
     if not first.alive:
-        summary, advice = f"{have(named)} exited", "it ended before its peers were done with it."
+        summary = f"{have(named)} exited"
+        advice = "it ended before its peers were done with it."
         return Verdict(Tier.SILENT, Cause.HOLDOUT_ENDED, named, summary=summary, advice=advice)
     alike = all(ranks[n].phase is first.phase for n in named)
     phase = first.phase if alike or stuck else Phase.UNKNOWN

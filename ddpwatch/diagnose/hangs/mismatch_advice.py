@@ -22,7 +22,8 @@ _ON_RANK = re.compile(
     re.I,
 )
 _SAME_ON_ALL = re.compile(r"__name__|rank\w*(\(\))? (!= -1|== -1|>= 0|> -1|is( not)? None)$", re.I)
-_RANK_ZERO_DECORATOR, _C10D = "/rank_zero.py", "/torch/distributed/"
+_RANK_ZERO_DECORATOR = "/rank_zero.py"
+_C10D = "/torch/distributed/"
 _SHARDING = re.compile(r"/torch/distributed/(fsdp|_?tensor|_composable/fsdp)/|/deepspeed/runtime/")
 _GATHERS_SHARDS = re.compile(r"state_dict|full_tensor|summon_full|save|clip_grad_norm")
 _ACCELERATE_COLLECTIVES = ("gather", "gather_object", "reduce", "pad_across_processes")
@@ -120,7 +121,8 @@ def _paths(sides: Sequence[Side], blocks: Blocks) -> list[_Path]:
 
 def _by_library(path: _Path) -> str | None:
     """Explains calls that are collectives without looking like one."""
-    call, frames = path.side.call, path.side.frames
+    call = path.side.call
+    frames = path.side.frames
     if path.within("/logger_connector/result.py"):
         return Advice.LOG_SYNC.says(who=path.who)
     if path.within("/torchmetrics/"):
@@ -137,7 +139,8 @@ def _by_library(path: _Path) -> str | None:
 
 
 def _in_branch(path: _Path, condition: str) -> str:
-    call, who = path.side.call, path.who
+    call = path.side.call
+    who = path.who
     if path.within("/torch/distributed/pipelining/"):
         return Advice.PIPELINE.says(who=who, call=call, condition=condition)
     sharded = Advice.SHARDED.says(who=who, call=call) if path.is_sharded else None

@@ -41,7 +41,8 @@ def trace_back(verdict: Verdict, ranks: Ranks, snapshot: Snapshot) -> Verdict:
     advice = mismatch_advice.refine(general, sides, snapshot.blocks).advice
     culprits = minority(callers, difference.undecided)
     if threads := _threads(difference):  # it is chance which rank's thread came first
-        advice, culprits = Advice.BACKGROUND.says(sides=threads), set()
+        advice = Advice.BACKGROUND.says(sides=threads)
+        culprits = set()
     involved = {*verdict.culprits, *verdict.suspects, *verdict.waiting}
     involved.update(rank.rank for rank in then)
     suspects = (

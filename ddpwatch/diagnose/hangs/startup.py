@@ -43,7 +43,9 @@ def _sides(claims: Claims, key: Callable[[InitArgs], K]) -> dict[K, list[int]]:
 
 def _values(sides: Mapping[K, list[int]]) -> str:
     parts = [f"{value} on {text.name_ranks(side)}" for value, side in sides.items()]
-    return masking.redact("; ".join(parts[:_MAX_VALUES])) + "; …" * (len(parts) > _MAX_VALUES)
+    return masking.redact("; ".join(parts[:_MAX_VALUES])) + (
+        "; …" if len(parts) > _MAX_VALUES else ""
+    )
 
 
 def _place(claim: InitArgs) -> str:
@@ -128,10 +130,11 @@ def _duplicates(ranks: Ranks, claims: Claims) -> Verdict | None:
     summary = (
         f"the same rank was passed to init_process_group twice, at {_place(claims[twice[0][0]])}: "
         + "; ".join(parts[:_MAX_VALUES])
-        + "; …" * (len(parts) > _MAX_VALUES)
+        + ("; …" if len(parts) > _MAX_VALUES else "")
     )
     # Of two that claim a rank, the one that its launcher gave that rank is right.
-    culprits, suspects = [], []
+    culprits = []
+    suspects = []
     for side in twice:
         right = [n for n in side if claims[n].rank in (claims[n].env_rank, claims[n].spawn_index)]
         if len(right) == 1:
@@ -172,7 +175,8 @@ def _different_stores(claims: Claims) -> Verdict:
 
 
 def _numbering(claims: Claims) -> Verdict | None:
-    sizes, name = _sides(claims, lambda claim: claim.size), _size_setting(claims.values())
+    sizes = _sides(claims, lambda claim: claim.size)
+    name = _size_setting(claims.values())
     if len(sizes) > 1:
         advice = f"{name} must be the same in every rank: the number of processes on all nodes."
         return _mismatch(f"{name} differs: {_values(sizes)}", advice, sizes.values())
@@ -186,8 +190,10 @@ def _numbering(claims: Claims) -> Verdict | None:
 
 
 def _missing(ranks: Ranks, claims: Claims) -> Verdict:
-    first, present = claims[min(claims)], {claim.rank for claim in claims.values()}
-    absent, name = set(range(first.size)) - present, _size_setting(claims.values())
+    first = claims[min(claims)]
+    present = {claim.rank for claim in claims.values()}
+    absent = set(range(first.size)) - present
+    name = _size_setting(claims.values())
     summary = (
         f"{name} is {first.size}, but {text.name_ranks(absent)} never came to init_process_group at"
         f" {_place(first)}"
@@ -223,7 +229,8 @@ def _address(ranks: Ranks, claims: Claims) -> Verdict | None:
     zero = next((number for number, claim in claims.items() if claim.rank == 0), None)
     if not cut_off or zero is None:
         return None
-    name, server = _setting(claims, "MASTER_ADDR", "host"), claims[zero]
+    name = _setting(claims, "MASTER_ADDR", "host")
+    server = claims[zero]
     if server.agent_store and server.listening is False and zero in cut_off:
         advice = (
             "under torchrun, rank 0 starts no store. Leave MASTER_PORT and init_method as torchrun"

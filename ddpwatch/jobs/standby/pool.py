@@ -19,7 +19,8 @@ from ddpwatch.model import Event, EventName
 from ddpwatch.probe.system.memory_limits import ADDRESS_SPACE, MemoryLimits
 
 MIN_FREE_BYTES = 1 << 30  # for each standby, which uses about a quarter of this
-_SOURCE, _PACKAGE = Path(__file__).with_name("rank"), "_ddpwatch_standby"
+_SOURCE = Path(__file__).with_name("rank")
+_PACKAGE = "_ddpwatch_standby"
 
 
 def unusable(arguments: argparse.Namespace) -> str | None:
@@ -58,7 +59,9 @@ class Standbys:
     def __init__(
         self, probe: Path, under_way: Callable[[], bool], emit: Callable[[Event], None]
     ) -> None:
-        self._folder, self._under_way, self._emit = probe / "warm", under_way, emit
+        self._folder = probe / "warm"
+        self._under_way = under_way
+        self._emit = emit
         self._hook = self._folder / "sitecustomize.py"
         self._ranks: list[_LocalRank] = []
         self._wanted = self._training = self._announced = False
@@ -72,9 +75,11 @@ class Standbys:
         """
         from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
 
-        before, self._ranks = self._ranks, []
+        before = self._ranks
+        self._ranks = []
         reasons: list[str | None] = []
-        start_cold, hooked = SubprocessHandler._popen, self._install()
+        start_cold = SubprocessHandler._popen
+        hooked = self._install()
 
         def popen(handler: Any, args: Sequence[str], env: dict[str, str]) -> Any:
             if hooked:
@@ -96,7 +101,9 @@ class Standbys:
         finally:
             SubprocessHandler._popen = start_cold
             _dismiss(before)
-        self._wanted, self._training, self._announced = not last, False, False
+        self._wanted = not last
+        self._training = False
+        self._announced = False
         if warm := reasons.count(None):
             message = f"started {text.count(warm, 'rank')} warm, with torch already imported"
             self._emit(Event(EventName.WARM_RESTART, message, {"count": warm}))
@@ -200,7 +207,8 @@ class Standbys:
 
     def _announce(self) -> None:
         if not self._announced and all(p.standby and p.standby.ready for p in self._ranks):
-            self._announced, count = True, len(self._ranks)
+            self._announced = True
+            count = len(self._ranks)
             message = f"{text.count(count, 'standby')} ready for a warm restart"
             self._emit(Event(EventName.STANDBY_READY, message, {"count": count}))
 

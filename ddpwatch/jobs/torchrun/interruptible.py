@@ -39,7 +39,8 @@ def explain(error: BaseException) -> Exception:
 
 def interruptibly(signals: Signals, action: Callable[[], T], limit_s: float = math.inf) -> T:
     """Run a call that blocks in C++, where Python's signal handlers would wait for it."""
-    future, deadline = background.start(action), time.monotonic() + limit_s
+    future = background.start(action)
+    deadline = time.monotonic() + limit_s
     while not wait([future], 0.05).done:
         if signals.stops:
             raise Interrupted
@@ -66,7 +67,8 @@ class InterruptibleRegistry:
     """Wraps torch's rendezvous registry, since making a c10d handler blocks on the store."""
 
     def __init__(self, registry: Any, signals: Signals) -> None:
-        self._registry, self._signals = registry, signals
+        self._registry = registry
+        self._signals = signals
 
     def get_rendezvous_handler(self, parameters: Any) -> Any:
         make = functools.partial(self._registry.get_rendezvous_handler, parameters)

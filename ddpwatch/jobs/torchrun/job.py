@@ -95,8 +95,10 @@ class TorchrunJob:
     def __init__(
         self, agent: Any, arguments: argparse.Namespace, probe: Path, signals: Signals
     ) -> None:
-        self._agent, self._signals = agent, signals
-        self.arguments, self.probe = arguments, probe
+        self._agent = agent
+        self._signals = signals
+        self.arguments = arguments
+        self.probe = probe
         self.standbys: Standbys | None = None
         self.restart_args: tuple[str, ...] = ()
         self._args = tuple(agent.get_worker_group().spec.args)
@@ -147,7 +149,8 @@ class TorchrunJob:
         for worker in self._group.workers:
             worker.id = pids[worker.local_rank]
         self._group.state = WorkerState.HEALTHY
-        self._error_files, self._ended = self._agent._pcontext.error_files, None
+        self._error_files = self._agent._pcontext.error_files
+        self._ended = None
         # Under --run-path, a rank that has finished waits for this before it exits.
         if finished := getattr(self._agent._pcontext, "_worker_finished_event", None):
             finished.set()
@@ -184,6 +187,7 @@ class TorchrunJob:
     def release(self) -> None:
         if self.standbys:
             self.standbys.report_late()
-        context, self._agent._pcontext = self._agent._pcontext, None
+        context = self._agent._pcontext
+        self._agent._pcontext = None
         if context is not None:
             context.close(signal.SIGKILL, 0)  # flushes --tee

@@ -18,7 +18,8 @@ from ddpwatch.jobs.torchrun import interruptible, seats
 from ddpwatch.model.nodes import NodeConfig
 from ddpwatch.model.seats import PULSE_KEY, SeatLimits
 
-JOINER_POLL_S, CLOSE_TIMEOUT_S = 1.0, 3.0
+JOINER_POLL_S = 1.0
+CLOSE_TIMEOUT_S = 3.0
 _KEPT_KEY_PREFIXES = ("ddpwatch/", "torchelastic/")  # ClusterClient's keys, and the agents' own
 
 
@@ -26,7 +27,8 @@ class AgentRendezvous:
     """Called by the watchdog's loop. Blocking calls run on a thread, so a signal interrupts."""
 
     def __init__(self, agent: Any, arguments: argparse.Namespace, signals: Signals) -> None:
-        self._agent, self._signals = agent, signals
+        self._agent = agent
+        self._signals = signals
         self._group = agent.get_worker_group()
         self._handler = self._group.spec.rdzv_handler
         self._min_nodes, max_nodes = torch_run.parse_min_max_nnodes(arguments.nnodes)
@@ -58,7 +60,8 @@ class AgentRendezvous:
         return interruptible.interruptibly(self._signals, lambda: self._sit(meeting, seat, count))
 
     def _sit(self, meeting: str, seat: int, count: int) -> NodeConfig | None:
-        self._is_seated, self.nodes_waiting = True, False
+        self._is_seated = True
+        self.nodes_waiting = False
         # Slower nodes may have yet to read the last attempt's store.
         info, server = seats.meet(self._handler, meeting, seat, count)
         self._stores = [*self._stores[-1:], server]
@@ -100,7 +103,8 @@ class AgentRendezvous:
         return None if self.one_node else self._node_config()
 
     def _renew_store(self, attempt: int) -> None:
-        group, key = self._group, f"ddpwatch/port/{attempt}"
+        group = self._group
+        key = f"ddpwatch/port/{attempt}"
         if group.group_rank == 0:
             port = group.master_port
             if self._static and hasattr(TCPStore, "list_keys"):

@@ -14,9 +14,14 @@ from ddpwatch.observe.gpu.source import START_S, ChildSampler, Source
 UNRESPONSIVE_S = 5.0
 LONGEST_TICK_S = 2.0  # a longer gap between calls is our own suspension, not the driver's silence
 MAX_STARTS = 3
-FULL_HISTORY_S, BUCKET_S, HISTORY_S = 60.0, 30.0, 1800.0
+FULL_HISTORY_S = 60.0
+BUCKET_S = 30.0
+HISTORY_S = 1800.0
 # A sidecar's sampler writes to a folder that the trainer can write to as well.
-MAX_GPUS, MAX_XID, MAX_LINE_BYTES, MAX_READS = 256, 1000, 1 << 20, 16
+MAX_GPUS = 256
+MAX_XID = 1000
+MAX_LINE_BYTES = 1 << 20
+MAX_READS = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,7 +100,9 @@ class GpuMonitor:
     def read_from(self, open_source: Callable[[], Source]) -> None:
         """Replace the sampler with one from `open_source`, which also serves for its restarts."""
         self._stop()
-        self._open, self._starts, self.absent = open_source, 0, None
+        self._open = open_source
+        self._starts = 0
+        self.absent = None
         self._start()
 
     @property
@@ -127,7 +134,8 @@ class GpuMonitor:
 
     def _samples(self, history: bool) -> tuple[GpuSample, ...]:
         self._receive()
-        now, silent = monotonic(), self._unresponsive
+        now = monotonic()
+        silent = self._unresponsive
         if silent and not self._records:  # it blocked before it had listed its GPUs
             return (GpuSample(0, host=self._host, unresponsive=True),)
         if self._answered < 0 and self._starts == 1 and not silent:
@@ -151,8 +159,10 @@ class GpuMonitor:
         self._buffer = b""
         self._heard = False
         self._asking: int | None = None
-        self._requests, self._answered = 0, -1
-        self._silent_s, self._polled_at = 0.0, monotonic()
+        self._requests = 0
+        self._answered = -1
+        self._silent_s = 0.0
+        self._polled_at = monotonic()
 
     def _start(self) -> None:
         self._reset()
@@ -163,7 +173,8 @@ class GpuMonitor:
             self._give_up(f"the GPU sampler could not start: {error}")
 
     def _stop(self) -> None:
-        source, self._source = self._source, None
+        source = self._source
+        self._source = None
         if source:
             source.close()
 
@@ -202,7 +213,9 @@ class GpuMonitor:
             self._give_up("the GPU sampler keeps ending; see whether nvidia-smi works")
 
     def _handle(self, message: SamplerMessage) -> None:
-        self._heard, self._silent_s, self._asking = True, 0.0, message.asking
+        self._heard = True
+        self._silent_s = 0.0
+        self._asking = message.asking
         self.driver = message.driver or self.driver
         if message.absent:
             self.version_mismatch = message.mismatch

@@ -52,7 +52,8 @@ class ChildSampler:
             bufsize=0,
         )
         assert process.stdin and process.stdout
-        self._requests, self._messages = process.stdin, process.stdout
+        self._requests = process.stdin
+        self._messages = process.stdout
         for pipe in (self._requests, self._messages):
             os.set_blocking(pipe.fileno(), False)
 

@@ -18,7 +18,8 @@ class ProcessTable:
     """Maps ranks to processes for one attempt. Only the loop's thread calls `update`."""
 
     def __init__(self, heartbeats: Heartbeats) -> None:
-        self._heartbeats, self._proc = heartbeats, heartbeats.proc
+        self._heartbeats = heartbeats
+        self._proc = heartbeats.proc
         self.processes: dict[ProcessId, Process] = {}
         self._workers: dict[int, Process] = {}
         self._next_full = 0.0
@@ -78,7 +79,8 @@ class ProcessTable:
             if stat is None or stat.started != process.identity.started:
                 process.died_at = now
             elif stat.state is State.EXITED:
-                process.died_at, process.exit_code = now, stat.exit_code
+                process.died_at = now
+                process.exit_code = stat.exit_code
         if process.died_at in (None, now) or process.beat is None:
             try:
                 process.beat = self._heartbeats.load(process.identity)

@@ -42,7 +42,8 @@ def _trains(process: Process) -> bool:
 
 
 def _rank_likelihood(process: Process) -> tuple[bool, bool, bool, int, int]:
-    beat, trains = process.beat or Heartbeat(0), _trains(process)
+    beat = process.beat or Heartbeat(0)
+    trains = _trains(process)
     return beat.rank is not None, trains, beat.torch, -process.identity.started, -process.pid
 
 
@@ -80,7 +81,8 @@ def _renumbered(beats: Sequence[tuple[Process, Heartbeat]]) -> dict[Process, int
     They are one job with a fault, which can be diagnosed only if every one of them is a rank.
     """
     claimers = sorted(((p, b) for p, b in beats if b.rank is not None), key=lambda x: x[0].identity)
-    stores, claimed = {b.joining for _, b in claimers}, [b.rank or 0 for _, b in claimers]
+    stores = {b.joining for _, b in claimers}
+    claimed = [b.rank or 0 for _, b in claimers]
     if len(stores) != 1 or "" in stores or len(set(claimed)) == len(claimed):
         return {}
     for labels in ([b.env_rank for _, b in claimers], [b.spawn_index for _, b in claimers]):
@@ -94,7 +96,8 @@ def claims(candidates: Sequence[Process]) -> tuple[dict[int, Process], bool]:
     """Number the ranks of a command that starts its own. The flag is true if two claim one rank."""
     beats = [(p, p.beat) for p in candidates if p.beat]
     ranks: dict[int, Process] = {}
-    clash, renumbered = False, _renumbered(beats)
+    clash = False
+    renumbered = _renumbered(beats)
     for process, beat in beats:
         if beat.rank is not None:
             clash |= ranks.setdefault(renumbered.get(process, beat.rank), process) is not process

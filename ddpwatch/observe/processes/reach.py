@@ -76,7 +76,8 @@ def _uses_ray(process: Process) -> bool:
 
 def _launcher(tree: CommandTree, trainers: set[int]) -> Elsewhere | None:
     for pid, name in tree.names.items():
-        above, ancestors = pid, []
+        above = pid
+        ancestors = []
         while (above := tree.parents.get(above, 0)) and above not in ancestors:
             ancestors.append(above)
         if trainers.intersection(ancestors):
@@ -118,7 +119,8 @@ class Reach:
     """For one attempt. The list of processes is not read again while the same ranks train on."""
 
     def __init__(self, table: ProcessTable, parents: Callable[[], dict[int, int]]) -> None:
-        self._table, self._parents = table, parents
+        self._table = table
+        self._parents = parents
         self._trainers: list[Process] = []
         self._since = 0.0
         self.elsewhere: Elsewhere | None = None
@@ -128,7 +130,8 @@ class Reach:
         ranks = list(self._table.ranks.values())
         if stalled or self.elsewhere or ranks != self._trainers:
             self._trainers = list(filter(_trains, ranks))
-            before, self.elsewhere = self.elsewhere, self._read(ranks, command)
+            before = self.elsewhere
+            self.elsewhere = self._read(ranks, command)
             self._since = self._since if self.elsewhere == before else now
         found = self.elsewhere
         return found if found and now - self._since >= found.doubt_s else None

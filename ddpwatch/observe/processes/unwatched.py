@@ -61,7 +61,8 @@ def _spawned(process: psutil.Process) -> bool:
 
 def _job_processes(process: psutil.Process) -> list[psutil.Process]:
     """The Python processes of the job, given its launcher, one of its ranks, or a rank's child."""
-    top, is_python = process, procfs.LOCAL.is_python
+    top = process
+    is_python = procfs.LOCAL.is_python
     while (parent := top.parent()) and parent.pid > 1:
         launched = _rank_variable(top) is not None or _spawned(top)
         if not launched and not (is_python(parent.pid) and _has_group(parent)):

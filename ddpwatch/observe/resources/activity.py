@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from ddpwatch.model import Activity, Thread
 from ddpwatch.observe.processes.procfs import Proc
 
-WINDOW_S, MIN_WINDOW_S = 2.0, 0.4
+WINDOW_S = 2.0
+MIN_WINDOW_S = 0.4
 # A library's threads and children are averaged over longer. An upload still counts as work, but
 # not the burst in which a logger reads the machine's state every few seconds.
 LIBRARY_WINDOW_S = 30.0
@@ -48,11 +49,14 @@ class _RateWindow:
 
     def rates(self) -> tuple[float, float, float | None]:
         """Cores, and bytes a second for files and for sockets."""
-        old, new, socket_io = self.totals[0], self.totals[-1], None
+        old = self.totals[0]
+        new = self.totals[-1]
+        socket_io = None
         if old.sockets is not None and new.sockets is not None:
             moved = sum(max(0, n - old.sockets.get(inode, 0)) for inode, n in new.sockets.items())
             socket_io = moved / self.span_s
-        cpu_s, io = max(0.0, new.cpu_s - old.cpu_s), max(0, new.io - old.io)
+        cpu_s = max(0.0, new.cpu_s - old.cpu_s)
+        io = max(0, new.io - old.io)
         return cpu_s / self.span_s, io / self.span_s, socket_io
 
 
@@ -60,9 +64,11 @@ class ActivityMeter:
     """Rates for one rank, from the readings of the last two seconds."""
 
     def __init__(self, pid: int, proc: Proc) -> None:
-        self._pid, self._proc = pid, proc
+        self._pid = pid
+        self._proc = proc
         self._readings: deque[_Reading] = deque()  # one for each of the script's totals
-        self._scripts, self._libraries = _RateWindow(WINDOW_S), _RateWindow(LIBRARY_WINDOW_S)
+        self._scripts = _RateWindow(WINDOW_S)
+        self._libraries = _RateWindow(LIBRARY_WINDOW_S)
 
     def read(
         self,
@@ -76,7 +82,8 @@ class ActivityMeter:
         """`libraries` tells which of the children a library has started."""
         if self._readings and now <= self._scripts.totals[-1].at:
             return
-        proc, pid = self._proc, self._pid
+        proc = self._proc
+        pid = self._pid
         python = {pid, *(thread.tid for thread in threads if thread.tid)}
         stats = {tid: proc.stat(pid, tid) for tid in proc.thread_ids(pid)}
         cpu = {
@@ -125,7 +132,8 @@ class ActivityMeter:
         span = self._scripts.span_s
         if span < MIN_WINDOW_S:
             return None, tuple(threads)
-        old, new = self._readings[0], self._readings[-1]
+        old = self._readings[0]
+        new = self._readings[-1]
 
         def rate(before: Mapping[int, float], after: Mapping[int, float], key: int) -> float:
             known = key in before and key in after

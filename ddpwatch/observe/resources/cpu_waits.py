@@ -20,7 +20,8 @@ class _RankTimes:
 
 
 def _rank_times(pid: int) -> _RankTimes:
-    threads, cpu_s = {}, 0.0
+    threads = {}
+    cpu_s = 0.0
     for process in family(pid):
         if stat := procfs.stat(process):
             cpu_s += stat.cpu_s + stat.reaped_cpu_s
@@ -64,7 +65,8 @@ class _CpuCounters:
         self._throttled_s = _throttled_s(pids[0]) if pids else 0.0
         ticks = cgroups.read("/proc/stat").partition("\n")[0].split()[1:9]
         user, nice, system, *_, steal = [int(n) * procfs.TICK_S for n in ticks] or [0.0] * 4
-        self._busy_s, self._stolen_s = user + nice + system + steal, steal
+        self._busy_s = user + nice + system + steal
+        self._stolen_s = steal
 
     def since(self, old: "_CpuCounters", *, on_gpu: bool) -> CpuUse:
         span_s = self._at - old._at
@@ -92,5 +94,6 @@ class CpuMeter:
 
     def read(self, pids: Sequence[int], *, on_gpu: bool) -> CpuUse:
         """Since the last call. `pids` are the ranks'; none if they are in another /proc."""
-        old, self._last = self._last, _CpuCounters(pids)
+        old = self._last
+        self._last = _CpuCounters(pids)
         return self._last.since(old or self._last, on_gpu=on_gpu)

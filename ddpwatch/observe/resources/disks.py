@@ -14,7 +14,8 @@ from ddpwatch.observe.resources.cpu_waits import family
 from ddpwatch.probe.system import cgroups, open_files
 
 SHARED_MEMORY = "/dev/shm"
-MAX_PATHS, MAX_FILES = 64, 2000
+MAX_PATHS = 64
+MAX_FILES = 2000
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +33,9 @@ class Disks:
     """
 
     def __init__(self, pids: Sequence[int], dead: Sequence[str] = ()) -> None:
-        self.pids, self.dead, self._root = pids, tuple(dead), f"/proc/{pids[0]}/root"
+        self.pids = pids
+        self.dead = tuple(dead)
+        self._root = f"/proc/{pids[0]}/root"
         self._dead_folders = tuple(f"{path}/" for path in dead if path)
         self.touching: str | None = None
         self._folders: dict[int, str] = {}  # by device
@@ -119,7 +122,8 @@ class Disks:
             if not room.f_blocks or room.f_flag & os.ST_RDONLY:
                 del self._folders[device]
                 continue
-            used, free = room.f_blocks - room.f_bfree, room.f_bavail
+            used = room.f_blocks - room.f_bfree
+            free = room.f_bavail
             files = [
                 SavedFile(save.path, save.progress, size, save.renamed)
                 for save, (on, size) in self._files.items()

@@ -4,8 +4,11 @@ import socket
 import struct
 from collections.abc import Iterator
 
-_NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY = 4, 20
-_REQUEST_DUMP, _ERROR, _DONE = 0x301, 2, 3
+_NETLINK_SOCK_DIAG = 4
+_SOCK_DIAG_BY_FAMILY = 20
+_REQUEST_DUMP = 0x301
+_ERROR = 2
+_DONE = 3
 _INET_DIAG_INFO = 2
 _CONNECTED = 0xFFF & ~(1 << 6 | 1 << 10)  # not TIME_WAIT or LISTEN
 _MESSAGE_BYTES = 72  # struct inet_diag_msg
@@ -37,7 +40,8 @@ def _dump(link: socket.socket, family: int) -> Iterator[bytes]:
     header = struct.pack("=I2H2I", 16 + len(body), _SOCK_DIAG_BY_FAMILY, _REQUEST_DUMP, 0, 0)
     link.send(header + body)
     while True:
-        data, offset = link.recv(1 << 16), 0
+        data = link.recv(1 << 16)
+        offset = 0
         while offset < len(data):
             length, kind = struct.unpack_from("=IH", data, offset)
             if kind == _ERROR:

@@ -21,7 +21,8 @@ class Writes:
     """
 
     def __init__(self, proc: Proc, pids: Callable[[], Collection[int]]) -> None:
-        self._proc, self._pids = proc, pids
+        self._proc = proc
+        self._pids = pids
         self._scanning = False
         self._extents: dict[str, int] = {}
         self._grew_at: dict[str, float] = {}
@@ -30,7 +31,8 @@ class Writes:
         self.open: list[OpenFile] = []
 
     def look(self, probe_tids: Mapping[int, int]) -> None:
-        pids, found = self._pids(), list[OpenFile]()
+        pids = self._pids()
+        found = list[OpenFile]()
 
         def scan() -> None:
             try:
@@ -43,12 +45,14 @@ class Writes:
         if not self._scanning:
             self._scanning = True
             call_with_deadline(scan, SCAN_LIMIT_S, None)
-        self.open, now = [file for file in list(found) if file.pid in pids], time.monotonic()
+        self.open = [file for file in list(found) if file.pid in pids]
+        now = time.monotonic()
         for file in self.open:
             reached = file.size + file.position
             grew = abs(reached - self._extents.setdefault(file.path, reached)) >= GROWTH_BYTES
             if grew or (file.path in self._grew_at and self._flushes(file.pid)):
-                self._extents[file.path], self._grew_at[file.path] = reached, now
+                self._extents[file.path] = reached
+                self._grew_at[file.path] = now
         for pid in pids:  # many small files come and go between two scans
             own = self._proc.written_bytes(pid, probe_tids[pid]) if pid in probe_tids else 0
             total = self._proc.written_bytes(pid) - own

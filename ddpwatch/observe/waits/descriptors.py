@@ -15,7 +15,9 @@ from ddpwatch import text
 from ddpwatch.observe.processes.procfs import LOCAL, read_whole
 from ddpwatch.probe.system import cgroups
 
-ESTABLISHED, CONNECTING, LISTENING = 1, 2, 10
+ESTABLISHED = 1
+CONNECTING = 2
+LISTENING = 10
 _HELD_LOCK = re.compile(r"^\d+: +\w+ +\w+ +\w+ +(\d+) ", re.M)
 
 
@@ -54,7 +56,8 @@ def parse_tcp(table: str) -> list[TcpSocket]:
     for words in map(str.split, table.splitlines()):
         with contextlib.suppress(ValueError, IndexError, OverflowError):
             if inode := int(words[9]):  # one in TIME_WAIT has none
-                local, peer = _endpoint(words[1]), _endpoint(words[2])
+                local = _endpoint(words[1])
+                peer = _endpoint(words[2])
                 found.append(TcpSocket(inode, int(words[3], 16), local, peer))
     return found
 

@@ -14,7 +14,8 @@ from ddpwatch.observe.waits.syscalls import Syscall
 from ddpwatch.probe.mailbox import STACK_SIGNAL
 from ddpwatch.probe.system.libc import THREAD_NAME
 
-_CURRENT_FOLDER, _MAX_PATH = -100, 1024
+_CURRENT_FOLDER = -100
+_MAX_PATH = 1024
 _OPENMP = re.compile(r"/lib[gi]?omp[^/]*$")
 _SOCKET = re.compile(r"socket:\[(\d+)\]")
 _FIFO_WAITS = re.compile(r"fifo|pipe|wait_for_partner")
@@ -140,7 +141,8 @@ def of_process(pid: int, stat: Stat) -> tuple[Child, object]:
     child, worker = replace(child, awaited=of_thread(pid, pid)), child.is_loader_worker
     waits = []
     for tid in LOCAL.thread_ids(pid):
-        thread, call = LOCAL.stat(pid, tid), syscalls.of_thread(pid, tid)
+        thread = LOCAL.stat(pid, tid)
+        call = syscalls.of_thread(pid, tid)
         if (thread and thread.name == THREAD_NAME) or (
             worker and call and tid != pid and _shares_tensors(pid, call)
         ):

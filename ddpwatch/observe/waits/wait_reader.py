@@ -80,7 +80,8 @@ class WaitReader:
     """
 
     def __init__(self, pid: int, has_alarm: Callable[[ProcessId], bool]) -> None:
-        self._pid, self._has_alarm = pid, has_alarm
+        self._pid = pid
+        self._has_alarm = has_alarm
         self._task: Future[_WaitReading] | None = None
         self._asked_of: object = None  # the wait that the task reads
         self._wait: object = None
@@ -97,13 +98,17 @@ class WaitReader:
         still = (sample.still_s or 0) >= INTERVAL_S
         wait = sample.awaited or sample.init or (still and (thread.frames if thread else True))
         if wait != self._wait:
-            self._wait, self._reading, self._next_at = wait, None, now + INTERVAL_S / 2
+            self._wait = wait
+            self._reading = None
+            self._next_at = now + INTERVAL_S / 2
         if self._task and self._task.done():
-            task, self._task = self._task, None
+            task = self._task
+            self._task = None
             self._reading = task.result() if self._asked_of is self._wait else None
         if wait and self._task is None and now >= self._next_at:
             self._idle = self._idle if self._asked_of is self._wait else {}
-            self._asked_of, self._next_at = self._wait, now + INTERVAL_S
+            self._asked_of = self._wait
+            self._next_at = now + INTERVAL_S
             self._task = background.start(lambda: self._read(sample, family, libraries))
         reading = self._reading
         if reading is None or now - reading.at > MAX_AGE_S:
@@ -116,7 +121,9 @@ class WaitReader:
         self, sample: RankSample, family: Family, libraries: Container[object]
     ) -> _WaitReading:
         own = family.descendants.get(self._pid, [])
-        pid, now, thread = self._pid, time.monotonic(), sample.training_thread
+        pid = self._pid
+        now = time.monotonic()
+        thread = sample.training_thread
         if sample.init:
             return _WaitReading(now, init=kernel_waits.with_sockets(pid, sample.init))
         kernel = kernel_waits.of_thread(pid, thread.tid if thread and thread.tid else pid)
@@ -143,7 +150,9 @@ class WaitReader:
         return _WaitReading(now, awaited, children=children)
 
     def _children(self, awaited: Awaited, own: Sequence[int]) -> tuple[Child, ...]:
-        children, before, self._idle = [], self._idle, {}
+        children = []
+        before = self._idle
+        self._idle = {}
         for pid in sorted({*own, *awaited.pids}):
             stat = LOCAL.stat(pid)
             if stat is None or not (pid in own or stat.parent == self._pid):

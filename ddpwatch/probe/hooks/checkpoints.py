@@ -18,7 +18,8 @@ from .. import files, frames
 from ..stacks import variables
 from .wrapping import note_calls
 
-MAX_KEPT, MAX_LISTED = 8, 2000
+MAX_KEPT = 8
+MAX_LISTED = 2000
 _DCP = "torch.distributed.checkpoint.filesystem"
 _OURS = (".distcp", "rescue.pt")  # parts of a distributed checkpoint, and our own file
 
@@ -39,7 +40,8 @@ class CheckpointLog:
     """`progress` counts the steps so far. `before_save` may hold a save back for a moment."""
 
     def __init__(self, progress: Callable[[], int], before_save: Callable[[str], None]) -> None:
-        self._progress, self._before_save = progress, before_save
+        self._progress = progress
+        self._before_save = before_save
         self.saves: collections.deque[dict[str, Any]] = collections.deque(maxlen=MAX_KEPT)
         self.is_ours = False  # what is being written is a snapshot
         self.unsettled = False  # the last save may yet be renamed
@@ -88,7 +90,8 @@ class CheckpointLog:
 
     @staticmethod
     def _find_renamed(save: dict[str, Any]) -> None:
-        path, rest = save["path"], ""
+        path = save["path"]
+        rest = ""
         while not os.path.lexists(path):  # it may be a folder above the file that was renamed
             folder = os.path.dirname(path)
             if os.path.isdir(folder):

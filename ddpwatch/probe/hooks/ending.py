@@ -23,7 +23,8 @@ class NotingExit:
     """
 
     def __init__(self, note: Callable[[object], None]) -> None:
-        self._note, self._exit = note, sys.exit
+        self._note = note
+        self._exit = sys.exit
         functools.update_wrapper(self, sys.exit)
 
     def __call__(self, status: Any = None, /) -> NoReturn:
@@ -68,11 +69,13 @@ class Ending:
 
     def note_exit(self, status: object, progress: int) -> None:
         code = status & 0xFF if isinstance(status, int) else int(status is not None)
-        error, stack = sys.exc_info()[1], frames.stack(sys._getframe(), source=bool(code))
+        error = sys.exc_info()[1]
+        stack = frames.stack(sys._getframe(), source=bool(code))
         repeated = self._facts.get("exit_code") == code
         if repeated and stack and "multiprocessing" in stack[0]["file"]:
             return  # multiprocessing repeats the call, further from the cause
-        self._facts, self._progress = {"exit_code": code}, progress
+        self._facts = {"exit_code": code}
+        self._progress = progress
         past = self.handled is not None and exceptions.mark(error) == self.handled
         if code and error is not None and not isinstance(error, SystemExit) and not past:
             self._facts.update(_fatal(error, self.handled))

@@ -45,7 +45,9 @@ class Graphs:
         graph_class = torch_api.graph_class(module, name)
         if graph_class is None:
             return torch_api.is_fully_imported()  # an older torch has no such class
-        begin, end, launch = graph_class.capture_begin, graph_class.capture_end, graph_class.replay
+        begin = graph_class.capture_begin
+        end = graph_class.capture_end
+        launch = graph_class.replay
 
         def capture_begin(graph: object, *args: Any, **kwargs: Any) -> Any:
             with self.lock:

@@ -17,7 +17,8 @@ from typing import Any
 
 MAX_FILE_BYTES = 1 << 20
 MAX_TOTAL_BYTES = 64 << 20
-MAX_READ, MAX_WRITTEN = 1000, 64
+MAX_READ = 1000
+MAX_WRITTEN = 64
 _SYSTEM = (
     "/proc/",
     "/sys/",

@@ -10,9 +10,11 @@ class _Noting:
     """Stands in for a builtin of `signal`. Unlike a function, it does not bind as a method."""
 
     def __init__(self, name: str, note: Callable[[], None]) -> None:
-        self.__wrapped__, self._note = getattr(signal, name), note
+        self.__wrapped__ = getattr(signal, name)
+        self._note = note
         self.__name__ = self.__qualname__ = name
-        self.__module__, self.__doc__ = "signal", self.__wrapped__.__doc__
+        self.__module__ = "signal"
+        self.__doc__ = self.__wrapped__.__doc__
 
     def __call__(self, *arguments: Any) -> Any:
         self._note()

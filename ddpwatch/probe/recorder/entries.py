@@ -7,7 +7,9 @@ import math
 import re
 from typing import Any, Dict
 
-KEPT_FINISHED, KEPT_PENDING, KEPT_TRANSFERS = 16, 32, 4096
+KEPT_FINISHED = 16
+KEPT_PENDING = 32
+KEPT_TRANSFERS = 4096
 _TRANSFER = re.compile(r"(send|recv) \d+(?:->|<-)(\d+|\?)")
 
 Entry = Dict[str, Any]

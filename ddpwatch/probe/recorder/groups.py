@@ -33,8 +33,10 @@ class KnownGroups:
             if known is not None and known.group() is group:
                 continue
             self._note_backends(group)
-            store, reused = frames.text(torch_api.store_of(group)), known is not None
-            timeout, foreign = torch_api.group_timeout(group), torch_api.is_foreign(group)
+            store = frames.text(torch_api.store_of(group))
+            reused = known is not None
+            timeout = torch_api.group_timeout(group)
+            foreign = torch_api.is_foreign(group)
             self.by_name[name] = GroupInfo(weakref.ref(group), now, store, timeout, foreign, reused)
 
     def _note_backends(self, group: Any) -> None:

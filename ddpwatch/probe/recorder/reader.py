@@ -56,11 +56,13 @@ class Recorder:
     """Reads this process's Flight Recorders. Call `poll` and `groups` under the probe's lock."""
 
     def __init__(self, graphs: Graphs | None = None) -> None:
-        self.known, self._graphs = KnownGroups(), graphs or Graphs()
+        self.known = KnownGroups()
+        self._graphs = graphs or Graphs()
         self.counters: Counters = {}
         self._changed: dict[Key, float] = {}
         self._seen_at: dict[Key, float] = {}
-        self._worlds, self._world_began_ns = 0, 0
+        self._worlds = 0
+        self._world_began_ns = 0
         self._pending: dict[Key, bool] = {}  # per the last dump; valid while counters match it
         self._dumped: Counters | None = None
         self._dumped_at = self._next_dump = 0.0
@@ -68,7 +70,8 @@ class Recorder:
         self._overwritten: list[Key] = []  # groups with no entry left in the ring buffer
         self._groups: dict[str, dict[str, Any]] = {}  # the last that there were, for `history`
         self._identified: object = None
-        self._offset_s, self._clock_was_set = time_ns() / 1e9 - monotonic(), False
+        self._offset_s = time_ns() / 1e9 - monotonic()
+        self._clock_was_set = False
 
     def begin_world(self) -> None:
         """A new world's groups take the old one's names, whose last entries may never retire."""
@@ -77,7 +80,8 @@ class Recorder:
         self._dumped = None
 
     def _check_clock(self) -> None:
-        before, self._offset_s = self._offset_s, time_ns() / 1e9 - monotonic()
+        before = self._offset_s
+        self._offset_s = time_ns() / 1e9 - monotonic()
         self._clock_was_set |= abs(self._offset_s - before) > CLOCK_STEP_S
 
     def _give_up(self, recorder: str, why: str) -> None:
@@ -99,7 +103,8 @@ class Recorder:
                 continue
             for key, pair in found.items():
                 if self.counters.get(key) != pair:
-                    self.counters[key], self._changed[key] = pair, now
+                    self.counters[key] = pair
+                    self._changed[key] = now
                 self._seen_at.setdefault(key, now)
         self.known.refresh(now)  # again, for a group that was made while its counters were read
         if self.known.by_name and self.known.by_name != self._identified:
@@ -210,7 +215,9 @@ class Recorder:
         return [e for e in found if e["retired"] or not captured(e["time_created_ns"])]
 
     def _dump(self) -> bool:
-        began, now_ns, before = monotonic(), time_ns(), dict(self.counters)
+        began = monotonic()
+        now_ns = time_ns()
+        before = dict(self.counters)
         lists: dict[str, list[tuple[Key, dict[str, Any]]]] = {}
         pending: dict[Key, bool] = {}
         overwritten = []
@@ -231,8 +238,11 @@ class Recorder:
                     pending[key] = live and self._is_current(name, key)
             except Exception as error:
                 self._give_up(recorder, f"the recorder of {recorder!r} can't be read ({error!r})")
-        self._lists, self._pending, self._overwritten = lists, pending, overwritten
-        self._dumped, self._dumped_at = before, began
+        self._lists = lists
+        self._pending = pending
+        self._overwritten = overwritten
+        self._dumped = before
+        self._dumped_at = began
         self._next_dump = began + min(5.0, 50 * (monotonic() - began))
         return True
 

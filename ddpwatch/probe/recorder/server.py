@@ -16,7 +16,8 @@ from ..mailbox import Mailbox
 from ..system import cgroups, libc, limits
 from .reader import Recorder
 
-SOCKET_SUFFIX, GROUPS_SUFFIX = ".socket", ".groups"
+SOCKET_SUFFIX = ".socket"
+GROUPS_SUFFIX = ".groups"
 MIN_SERVER_THREADS = 8
 RANKS_ON_A_NODE = 16  # that are assumed to start a server under the same limit
 
@@ -40,7 +41,9 @@ class RecorderServer:
     """
 
     def __init__(self, mailbox: Mailbox, recorder: Recorder, graphs: Graphs) -> None:
-        self._mailbox, self._recorder, self._graphs = mailbox, recorder, graphs
+        self._mailbox = mailbox
+        self._recorder = recorder
+        self._graphs = graphs
         self._serves: bool | None = None  # None until it has been tried
         self._described: object = None
 

@@ -69,7 +69,9 @@ def _scan_open_files(pids: list[int]) -> None:
 def relay(ranks: Iterable[str]) -> dict[str, Any]:
     """The files of /proc that the watchdog reads during a stall."""
     rank_pids = {name.partition("-")[0] for name in ranks}
-    files, lists, links = {}, {}, {}
+    files = {}
+    lists = {}
+    links = {}
     tree = _process_tree()
     if not _scanning:
         _scanning.add(True)

@@ -142,7 +142,8 @@ def _number(frame: FrameType, node: Any) -> Any:
 
 def counted_loop(frame: FrameType) -> CountedLoop | None:
     """Finds the loop that counts on from the `resume` which this frame is calling."""
-    statement, around = _statement(frame), source.statements_around(frame, frame.f_lineno)
+    statement = _statement(frame)
+    around = source.statements_around(frame, frame.f_lineno)
     if statement is None or not around:
         return None
     calls = list(_calls(getattr(statement, "iter", statement), "resume"))

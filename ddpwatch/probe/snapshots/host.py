@@ -27,10 +27,13 @@ class Host:
     def __init__(
         self, probed: ProbedProcess, checkpoints: CheckpointLog, calls: ProbeCalls
     ) -> None:
-        self._probed, self._checkpoints, folder = probed, checkpoints, probed.folder
+        self._probed = probed
+        self._checkpoints = checkpoints
+        folder = probed.folder
         self.settings = settings = probed.mailbox.request().get("rescue", {})
         # The launcher empties the reports' folder for each attempt, but a sidecar does not.
-        is_shared, parent = probed.mailbox.has_sidecar, os.path.dirname(folder)
+        is_shared = probed.mailbox.has_sidecar
+        parent = os.path.dirname(folder)
         self.places = Places(
             os.path.join(folder, "snapshots") if is_shared else os.path.join(parent, "snapshots"),
             settings.get("dir") or f"{folder}/rescue",

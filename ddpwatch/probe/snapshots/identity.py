@@ -88,7 +88,8 @@ class Identity:
         restart_args: list[str],
     ) -> None:
         """`call` has its `site`, its loop `variables`, and its ordinals `repeat` and `nth`."""
-        script, arguments = os.path.basename(sys.argv[0]), script_arguments(restart_args)
+        script = os.path.basename(sys.argv[0])
+        arguments = script_arguments(restart_args)
         self.call = call
         key = {
             "folder": [
@@ -123,13 +124,15 @@ class Identity:
         return [words for name, words in _KEY_WORDS.items() if key.get(name) != self.key[name]]
 
     def changed_variables(self, facts: dict[str, Any], *, only_experiments: bool) -> list[str]:
-        then, now = facts["variables"], self.facts["variables"]
+        then = facts["variables"]
+        now = self.facts["variables"]
         names = sorted(name for name in {*then, *now} if then.get(name) != now.get(name))
         return [name for name in names if not only_experiments or _NAMES_AN_EXPERIMENT.search(name)]
 
     def changed_files(self, facts: dict[str, Any], began: float) -> list[str]:
         """Lists the files that have been edited, or that are read in the place of others."""
-        then, now = facts["files"], self.facts["files"]
+        then = facts["files"]
+        now = self.facts["files"]
         edited = [path for path in then if path in now and then[path][:2] != now[path][:2]]
         dropped = {os.path.splitext(path)[1] for path in then.keys() - now.keys()} - {".py"}
         # A file that is newer than the earlier run may be that run's own cache or log.

@@ -50,7 +50,9 @@ class Inferred:
     def __init__(
         self, host: Host, given: dict[str, Any], loop: CountedLoop | None, *, resumes: bool
     ) -> None:
-        self._host, self._loop, self.resumes = host, loop, resumes
+        self._host = host
+        self._loop = loop
+        self.resumes = resumes
         self._objects = {name: _reference(thing) for name, thing in given.items()}
         # A wrapper such as DDP may be all that keeps itself alive, while the script uses its model.
         self._inner = {
@@ -59,7 +61,8 @@ class Inferred:
         self._first_tensors = aliases.FirstTensors(given)
         self.session = Session(host, self._capture, resumes=resumes)
         self.schedule = self.session.schedule
-        self._around, self._gradients = named.Surroundings(), Gradients()
+        self._around = named.Surroundings()
+        self._gradients = Gradients()
         optimizers = Trainables(given.values()).optimizers
         self._owners = {
             id(each): number
@@ -105,15 +108,19 @@ class Inferred:
 
     def resume(self, call: dict[str, Any], step: int, *, is_first: bool) -> int:
         """Loads a snapshot that is not behind `step`, and returns the step to go on from."""
-        host, given = self._host, self._named()
+        host = self._host
+        given = self._named()
         self._first_step = step
         identity = named.identify(host, call, given)
         refusal = named.refusal_of(host, given)
         found = self.session.start(identity, refusal, step, is_small=named.is_small(given))
         restorer = Restorer()
         if found and found.part:
-            saved, is_resized = found.part.state(), bool(found.part.others)
-            states, path, step = named.merged(saved), found.part.path, found.part.head["step"]
+            saved = found.part.state()
+            is_resized = bool(found.part.others)
+            states = named.merged(saved)
+            path = found.part.path
+            step = found.part.head["step"]
             kept = {
                 n: o for n, o in given.items() if not (is_resized and objects.belongs_to_rank(o))
             }
@@ -131,7 +138,8 @@ class Inferred:
                 step = file.state["step"]
                 restorer.restore_all(given, file.state)
                 named.note_loaded(host, file.path, step, given.keys() - file.state.keys())
-        self._first_step, self._began = step, monotonic()
+        self._first_step = step
+        self._began = monotonic()
         return step
 
     def adopt(self, call: dict[str, Any], step: int) -> None:
@@ -205,7 +213,8 @@ class Inferred:
         return frame
 
     def has_finished(self, *, exited_in_loop: bool, warned: bool) -> bool:
-        loop, turns = self._loop, self._turns
+        loop = self._loop
+        turns = self._turns
         if exited_in_loop or not self._updates:
             return False
         if loop is None or loop.end is None or not turns:
@@ -218,12 +227,14 @@ class Inferred:
         if sys.gettrace() is not None:
             self.schedule.refuse("a debugger or coverage is tracing; use ddpwatch.resumable()")
             return
-        self._traced_since, self._thread = self._updates, get_ident()
+        self._traced_since = self._updates
+        self._thread = get_ident()
         self._note_generators()
         with contextlib.suppress(Declined):
             modules = Trainables(self._named().values()).modules
             self._layers = {id(layer) for module in modules for layer in module.modules()}
-        self._frame, self._last_line = frame, 0
+        self._frame = frame
+        self._last_line = 0
         if frame:
             frame.f_trace = self._on_line
         sys.settrace(self._on_call)
@@ -239,7 +250,9 @@ class Inferred:
     def _stop_tracing(self) -> None:
         if sys.gettrace() == self._on_call:
             sys.settrace(None)
-        frame, self._frame, self._traced_since = self._frame, None, None
+        frame = self._frame
+        self._frame = None
+        self._traced_since = None
         self._scope = None
         if frame:
             frame.f_trace = None
@@ -269,7 +282,8 @@ class Inferred:
         loop = self._loop
         if loop is None or frame is not self._frame or self._scope is not None:
             return None
-        last, line = self._last_line, frame.f_lineno
+        last = self._last_line
+        line = frame.f_lineno
         self._last_line = line
         if event == "return" or not loop.header <= line < loop.body.stop:
             self._scope = {}

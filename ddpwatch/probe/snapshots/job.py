@@ -26,7 +26,10 @@ class JobFolder:
         self, host: Host, peers: Peers, identity: Identity, found: Found, nodes: dict[str, int]
     ) -> None:
         """`nodes` has the number of ranks on each."""
-        self._host, self.peers, self.nodes, self.name = host, peers, nodes, found.job
+        self._host = host
+        self.peers = peers
+        self.nodes = nodes
+        self.name = found.job
         memory, disk = (f"{root}/{found.job}" for root in (host.places.memory, host.places.disk))
         self.writer = Writer(memory, disk, peers.session, peers.rank, nodes[host.places.run])
         self._generation = found.generation
@@ -37,7 +40,8 @@ class JobFolder:
             for marker in (n for n in parts.names_in(memory) if n.startswith(parts.FINISHED)):
                 parts.remove(f"{memory}/{marker}")
         self._leave_marker(f"{parts.USER}{host.process}")
-        earlier, facts = None if found.given else found.part, identity.facts
+        earlier = None if found.given else found.part
+        facts = identity.facts
         if earlier:  # The job's first run had not read the job's own output yet.
             facts = {**facts, "files": earlier.facts()["files"]}
         self._facts = json.dumps(facts).encode()

@@ -120,7 +120,8 @@ class WeakList:
         self._entries: dict[int, tuple[weakref.ref[Any], Any]] = {}
 
     def setdefault(self, thing: Any, value: Any) -> Any:
-        key, entries = id(thing), self._entries
+        key = id(thing)
+        entries = self._entries
         if key not in entries:
             entries[key] = weakref.ref(thing, lambda _: entries.pop(key, None)), value
         return entries[key][1]

@@ -31,9 +31,12 @@ class LoopLevel:
     """One loop that is running."""
 
     def __init__(self, key: list[Any], iterable: Any, named_objects: dict[str, Any]) -> None:
-        self.key, self.iterable, self.objects = key, iterable, named_objects
+        self.key = key
+        self.iterable = iterable
+        self.objects = named_objects
         trainables = Trainables(named_objects.values())
-        self.layout, self.has_optimizer = trainables.layout(), bool(trainables.optimizers)
+        self.layout = trainables.layout()
+        self.has_optimizer = bool(trainables.optimizers)
         self.first_tensors = aliases.FirstTensors(named_objects)
         self.index = self.first_index = 0  # of the item that is being worked on, or is next
         self.began = monotonic()
@@ -49,7 +52,8 @@ class LoopLevel:
 
     def begin_item(self) -> None:
         self.calls: collections.Counter[str] = collections.Counter()
-        self.done, self.after = [], None
+        self.done = []
+        self.after = None
         self.trained = 0  # the inner loops of this item that had boundaries
         self.inner_named = False  # an inner loop named objects, which are out of reach after it
 
@@ -58,12 +62,15 @@ class Nest:
     """Lives on the thread of its loops, from the first use of the outermost one to its end."""
 
     def __init__(self, host: Host) -> None:
-        self._host, self.thread = host, get_ident()
+        self._host = host
+        self.thread = get_ident()
         self.session = Session(host, self._capture, resumes=True)
         self.schedule = self.session.schedule
         self.levels: list[LoopLevel] = []
-        self._around, self._gradients = named.Surroundings(), Gradients()
-        self._optimizers, self._scalers = named.WeakList(), named.WeakList()
+        self._around = named.Surroundings()
+        self._gradients = Gradients()
+        self._optimizers = named.WeakList()
+        self._scalers = named.WeakList()
         self._restorer = Restorer()
         self._saved: dict[str, Any] | None = None  # until the innermost loop has gone on
         self._source = ""
@@ -88,8 +95,10 @@ class Nest:
         is_small = bool(named_objects) and named.is_small(named_objects)
         found = self.session.start(identity, refusal, 0, is_small=is_small)
         if found and found.part:
-            self._saved, self._source = found.part.state(), found.part.path
-            self._is_given, self._is_resized = found.given, bool(found.part.others)
+            self._saved = found.part.state()
+            self._source = found.part.path
+            self._is_given = found.given
+            self._is_resized = bool(found.part.others)
             self._steps = self._items = found.part.head["step"]
         is_file = found and not found.part and not call["nth"] and host.settings.get("file")
         if is_file or (self._saved and "levels" not in self._saved):
@@ -150,7 +159,8 @@ class Nest:
         self, key: list[Any], iterable: Any, named_objects: dict[str, Any]
     ) -> Generator[Any, None, None]:
         parent = self.levels[-1] if self.levels else None
-        is_done, record = self._is_done(key), self._record_for(key)
+        is_done = self._is_done(key)
+        record = self._record_for(key)
         if parent:
             parent.calls[key[0]] += 1
             if is_done:
@@ -374,7 +384,8 @@ class Nest:
             parent.after = self._small_state()
 
     def _go_on(self, level: LoopLevel, record: dict[str, Any]) -> Iterator[Any]:
-        saved, depth = self._saved, len(self.levels)
+        saved = self._saved
+        depth = len(self.levels)
         assert saved
         is_innermost = depth == len(saved["levels"])
         if depth > 1:
@@ -416,7 +427,8 @@ class Nest:
             outer.has_inner_boundaries = True
         given = {name for each in self.levels for name in each.objects}
         named.note_loaded(self._host, self._source, self._steps, given - named.merged(saved).keys())
-        self._saved, self._restorer = None, Restorer()
+        self._saved = None
+        self._restorer = Restorer()
         self._updated = False
         level.has_boundaries = True
 

@@ -27,7 +27,8 @@ class _OwnStore:
 
     def __init__(self) -> None:
         self._values: dict[str, Any] = {}
-        self.set, self.get = self._values.__setitem__, self._values.__getitem__
+        self.set = self._values.__setitem__
+        self.get = self._values.__getitem__
 
     def check(self, keys: list[str]) -> bool:
         return all(key in self._values for key in keys)

@@ -42,14 +42,16 @@ class Recovery:
         self._was_ending = False
 
     def describe(self) -> dict[str, Any]:
-        host, current = self.host, self._current
+        host = self.host
+        current = self._current
         report = {
             "answered": host.answered,
             "outcomes": list(host.outcomes),
         }
         if current is None:
             return report
-        job, schedule = current.job, current.schedule
+        job = current.job
+        schedule = current.schedule
         return {
             **report,
             **(job.describe() if job else {"whole": None, "step": None}),
@@ -70,12 +72,14 @@ class Recovery:
         return self._counted(site or call_sites.site(None), call_sites.loop_variables(frame))
 
     def _counted(self, site: str, variables: str) -> dict[str, Any]:
-        repeat, nth = self._calls[site, variables], self._calls[variables]
+        repeat = self._calls[site, variables]
+        nth = self._calls[variables]
         self._calls.update([(site, variables), variables])
         return {"site": site, "variables": variables, "repeat": repeat, "nth": nth}
 
     def _replace(self, new: Nest | Inferred | Ledger) -> None:
-        old, self._current = self._current, new
+        old = self._current
+        self._current = new
         if old:
             old.close()
             if old.job:
@@ -90,12 +94,14 @@ class Recovery:
 
     def may_start(self) -> bool:
         """Under a trainer, on another thread or in a loader's worker, a loop only yields items."""
-        nest, data = self._current, sys.modules.get("torch.utils.data")
+        nest = self._current
+        data = sys.modules.get("torch.utils.data")
         is_taken = self._trainers or (isinstance(nest, Nest) and nest.levels)
         return not is_taken and not (data and data.get_worker_info())
 
     def start_nest(self, site: str, objects: dict[str, Any]) -> Nest:
-        call, nest = self.next_call(site), Nest(self.host)
+        call = self.next_call(site)
+        nest = Nest(self.host)
         self._start(nest, lambda: nest.start(call, objects))
         return nest
 
@@ -125,7 +131,8 @@ class Recovery:
 
     def _adopt(self, optimizer: Any) -> None:
         """Follows the optimizer of an unchanged script, and the model that it trains."""
-        current, host = self._current, self.host
+        current = self._current
+        host = self.host
         if isinstance(current, Inferred):
             if current.owns(optimizer) or current.schedule.refusal:
                 return
@@ -142,10 +149,8 @@ class Recovery:
         if host.settings.get("given") or host.settings.get("file"):
             reason = "--resume-from has no effect, since the script has no ddpwatch.resumable()"
             host.note("failed", host.places.disk, None, reason)
-        new, call = (
-            Inferred(host, objects, None, resumes=False),
-            self._counted("", call_sites.digest([])),
-        )
+        new = Inferred(host, objects, None, resumes=False)
+        call = self._counted("", call_sites.digest([]))
         self._start(new, lambda: new.adopt(call, max(1, torch_api.steps_of(optimizer)) - 1))
 
     # Trainers
@@ -206,7 +211,8 @@ class Recovery:
 
     def before_scaler_update(self, scaler: Any) -> None:
         """A step that the scaler has skipped counts too, since the script counts it."""
-        stepped, self._stepped = self._stepped, set()
+        stepped = self._stepped
+        self._stepped = set()
         if (follower := self._follower()) is None:
             return
         try:
@@ -223,8 +229,10 @@ class Recovery:
             self._current.schedule.refuse(f"an error of ddpwatch's own: {error!r}")
 
     def poll(self, settings: RescueRequest) -> None:
-        host, current = self.host, self._current
-        host.asked, host.keep = settings.get("ask", 0), settings.get("keep", 0)
+        host = self.host
+        current = self._current
+        host.asked = settings.get("ask", 0)
+        host.keep = settings.get("keep", 0)
         if current is None or current.schedule.refusal:
             host.answered = host.asked
             return

@@ -24,7 +24,9 @@ class Resumable:
     def __init__(
         self, recovery: Recovery, iterable: Any, objects: dict[str, Any], caller: FrameType
     ) -> None:
-        self._recovery, self._iterable, self._objects = recovery, iterable, objects
+        self._recovery = recovery
+        self._iterable = iterable
+        self._objects = objects
         self._site = call_sites.site(caller)
         self._nest: Nest | None = None  # one that `len` has started
         _refuse_counter(caller, self)
@@ -36,7 +38,8 @@ class Resumable:
         return True
 
     def __len__(self) -> int:
-        length, nest = len(self._iterable), self._recovery.running_nest() or self._nest
+        length = len(self._iterable)
+        nest = self._recovery.running_nest() or self._nest
         if nest is None and self._objects and self._recovery.may_start():
             nest = self._nest = self._recovery.start_nest(self._site, self._objects)
         done = nest.items_done(nest.key_of(self._site)) if nest else 0
@@ -47,7 +50,8 @@ class Resumable:
         return self._items()
 
     def _items(self) -> Iterator[Any]:
-        recovery, consumer = self._recovery, sys._getframe(1)
+        recovery = self._recovery
+        consumer = sys._getframe(1)
         is_for = call_sites.is_in_for(consumer)
         if consumer.f_back:  # a progress bar may stand between
             _refuse_counter(consumer.f_back, self)
@@ -59,7 +63,8 @@ class Resumable:
         if not recovery.may_start():
             yield from self._iterable
             return
-        nest, self._nest = self._nest or recovery.start_nest(self._site, self._objects), None
+        nest = self._nest or recovery.start_nest(self._site, self._objects)
+        self._nest = None
         if not is_for:
             nest.schedule.refuse("resumable() must be iterated by a `for` loop, and not by next()")
         try:

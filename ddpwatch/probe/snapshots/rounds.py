@@ -34,7 +34,9 @@ class Rounds:
         self, peers: Peers, share: Callable[[int, bool], bool], settled: Callable[[bool], None]
     ) -> None:
         """`share` hands a part to another node, and returns False if it must be called again."""
-        self._peers, self._share, self._settled = peers, share, settled
+        self._peers = peers
+        self._share = share
+        self._settled = settled
         self.number = 1
         self.call: RoundCall | None = None  # one that this rank has yet to answer
         self.ready = self.urgent = False
@@ -56,7 +58,8 @@ class Rounds:
 
     def gather(self, place: str, limit_s: float) -> bool:
         """Waits until every rank has come to this place. The first to give up decides for all."""
-        peers, verdict = self._peers, self._name("go")
+        peers = self._peers
+        verdict = self._name("go")
         if peers.add(self._name(f"come/{place}"), 1) == peers.size:
             return bool(peers.first(verdict, True))
         deadline = monotonic() + limit_s
@@ -111,7 +114,8 @@ class Rounds:
         return True
 
     def _listen(self) -> None:
-        peers, calls = self._peers, self.urgent
+        peers = self._peers
+        calls = self.urgent
         if self.ready and not self._said_ready:
             self._said_ready = True
             calls = peers.add(self._name("ready"), 1) == peers.size or calls

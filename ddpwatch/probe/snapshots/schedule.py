@@ -20,7 +20,8 @@ POLL_S = 0.25
 LEAD_S = 2.5 * POLL_S  # how far ahead a call must be, for every rank to hear of it in time
 SLOW_STEP_S = 2.0
 MAX_FAILURES = 4  # in a row
-SETTLE_S, MAX_HOLD_S = 3.0, 20.0
+SETTLE_S = 3.0
+MAX_HOLD_S = 20.0
 _OUT_OF_STEP = "the ranks are never at the same item of their loops, so no snapshot is whole"
 
 
@@ -57,7 +58,8 @@ class Schedule:
     """
 
     def __init__(self, host: Host, taker: Taker) -> None:
-        self._host, self._taker = host, taker
+        self._host = host
+        self._taker = taker
         self.refusal: str | None = None
         self.busy = False  # the training thread is taking a snapshot, or awaits its outcome
         self.costs: collections.deque[float] = collections.deque(maxlen=2)
@@ -108,7 +110,8 @@ class Schedule:
 
     def is_due(self, position: list[int], ahead: Callable[[float], list[int]]) -> bool:
         """Call it at each boundary. `ahead` gives the position that is some seconds away."""
-        now, rounds = monotonic(), self._rounds
+        now = monotonic()
+        rounds = self._rounds
         self._gap_s = now - self._seen_at
         self._seen_at = now
         self._gaps_s.append(self._gap_s)
@@ -135,7 +138,8 @@ class Schedule:
     def _propose(
         self, rounds: Rounds, now: float, position: list[int], ahead: Callable[[float], list[int]]
     ) -> None:
-        host, pressing = self._host, self.is_pressing()
+        host = self._host
+        pressing = self.is_pressing()
         if self._ready_at is None:
             self._ready_at = now  # in case the estimate leads to a refusal
             self._ready_at = self._began + self._period_s(self._taker.estimate_s())
@@ -191,7 +195,8 @@ class Schedule:
 
     def report(self, place: str | None) -> None:
         """Answers the call: with the place where this rank has written its part, or with None."""
-        host, rounds = self._host, self._rounds
+        host = self._host
+        rounds = self._rounds
         if rounds is None or rounds.call is None:
             return
         self._answer = _Asked(rounds.call, bool(signals.arrived()), host.asked, host.keep)
@@ -267,7 +272,8 @@ class Schedule:
         rounds.advance()
 
     def _settled(self, whole: bool) -> None:
-        host, answer = self._host, self._answer
+        host = self._host
+        answer = self._answer
         assert answer
         self._taker.settle(whole, answer.call.keep)
         self._failures = 0 if whole else self._failures + 1
@@ -277,7 +283,8 @@ class Schedule:
             self._retries = False
         if (whole and answer.call.keep) or self._failures >= MAX_FAILURES:
             is_news = host.answered != answer.asked or answer.signalled
-            host.answered, host.kept = answer.asked, answer.keep
+            host.answered = answer.asked
+            host.kept = answer.keep
             if is_news:
                 host.report_now()
         if whole and answer.signalled:
@@ -294,7 +301,9 @@ class Schedule:
 
     def abandon(self) -> None:
         """In a forked child, where the helper's lock may be held for good."""
-        self.refusal, self._rounds, self._helper = "this is a forked child", None, allocate_lock()
+        self.refusal = "this is a forked child"
+        self._rounds = None
+        self._helper = allocate_lock()
 
     def close(self) -> bool:
         """Awaits the helper, which would abort the process if it were inside torch at exit."""

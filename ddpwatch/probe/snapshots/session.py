@@ -33,7 +33,9 @@ class Session:
 
     def __init__(self, host: Host, capture: Capture, *, resumes: bool) -> None:
         """`resumes` says whether a restart would load these snapshots."""
-        self._host, self._capture, self.resumes = host, capture, resumes
+        self._host = host
+        self._capture = capture
+        self.resumes = resumes
         self.schedule = Schedule(host, self)
         self.job: job.JobFolder | None = None
         self._ward: Ward | None = None
@@ -51,7 +53,8 @@ class Session:
             self.schedule.refuse(met)
             return None
         self.job, found = met
-        peers, nodes = self.job.peers, self.job.nodes
+        peers = self.job.peers
+        nodes = self.job.nodes
         if len(nodes) > 1:
             self._ward = Ward(
                 peers, self.job.writer, (peers.rank + max(nodes.values())) % peers.size
@@ -95,7 +98,8 @@ class Session:
     def take(self, place: object, step: int) -> None:
         """Copies the state. Follow it with `commit`, or with nothing if no item follows."""
         assert self.job
-        self._draft, schedule = None, self.schedule
+        self._draft = None
+        schedule = self.schedule
         expected_s = max(schedule.costs, default=10 * self._guess_s)
         with self._reading():
             try:
@@ -122,7 +126,8 @@ class Session:
         self.schedule.report(None)
 
     def commit(self) -> None:
-        head, self._draft = self._draft, None
+        head = self._draft
+        self._draft = None
         if head is None or self.job is None:
             return
         try:
@@ -139,7 +144,8 @@ class Session:
         return self._ward is None or self._ward.exchange(self.job.set_name(number), head)
 
     def settle(self, whole: bool, keep: bool) -> None:
-        written, self._written = self._written, None
+        written = self._written
+        self._written = None
         if self._ward:
             self._ward.settle(whole)
         if whole and written and self.job:

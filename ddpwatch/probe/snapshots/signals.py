@@ -12,7 +12,8 @@ import os
 import signal
 
 STOPS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
-_DEFAULT, _IGNORED = None, 1
+_DEFAULT = None
+_IGNORED = 1
 _SA_RESTART = 0x10000000
 _libc = ctypes.PyDLL(None)
 _SIGIGNORE = ctypes.cast(getattr(_libc, "sigignore", 0), ctypes.c_void_p).value
@@ -72,7 +73,8 @@ def arrived() -> list[int]:
 
 def release() -> list[int]:
     """Stops holding, and returns the signals that had been held back."""
-    came, before = arrived(), dict(_holding)
+    came = arrived()
+    before = dict(_holding)
     numbers = {*came, *held()}
     _holding.clear()
     for number in numbers & before.keys():

@@ -186,7 +186,8 @@ def _in_builtin(frame: FrameType) -> _Found:
     if called in ("input", "builtins.input"):
         return {"kind": "stdin", "name": _prompt(frame, first)}
     subject = _subject(node)
-    name, value = _dotted(subject), source.value_in(frame, subject)
+    name = _dotted(subject)
+    value = source.value_in(frame, subject)
     if name.startswith("sys.stdin"):
         return {"kind": "stdin"}
     if type(value).__module__ == "_thread" or (

@@ -72,7 +72,8 @@ def is_certain(error: BaseException, places: list[tuple[FrameType, int]]) -> boo
     """`places` begins with the raise. An error in the handling of another one is never certain."""
     if error.__context__ is not None or not places or not error.args:
         return False
-    kind, message = type(error), str(error.args[0])
+    kind = type(error)
+    message = str(error.args[0])
     own = [(frame, line) for frame, line in places if source.is_scripts(frame)]
     if kind is TypeError and _OURS.match(message):
         return True

@@ -20,7 +20,8 @@ DEFAULT_TIMEOUT_S = 600  # torch's shortest default; a script that sets less may
 def threads(
     current: dict[int, FrameType], training: int, recorder: Recorder, still_s: float, idle: str
 ) -> Report:
-    known, idents = frames.python_threads(), frames.distinct(current, training)
+    known = frames.python_threads()
+    idents = frames.distinct(current, training)
     timeouts = [group.timeout_s for group in recorder.known.by_name.values() if group.timeout_s]
     short_timeout = min(timeouts, default=DEFAULT_TIMEOUT_S) < DEFAULT_TIMEOUT_S
     owners = origins.Owners(current.get(training), known.get(training) is threading.main_thread())

@@ -62,11 +62,14 @@ class EmptyLoaderWatch:
         self._reset(0)
 
     def _reset(self, progress: int) -> None:
-        self._progress, self._samples, self._inside = progress, 0, 0
+        self._progress = progress
+        self._samples = 0
+        self._inside = 0
         # By the dataset's id: a script may start many loaders once each, before it reads any.
         self._passes: collections.Counter[int] = collections.Counter()
         self._last: weakref.ref[object] | None = None
-        self._yielded, self._settings = False, ""
+        self._yielded = False
+        self._settings = ""
 
     def sample(self, stack: list[FrameType], progress: int) -> dict[str, Any] | None:
         if progress != self._progress:
@@ -77,7 +80,8 @@ class EmptyLoaderWatch:
         iterator = _iterator(stack)
         if fields := frames.fields(iterator):
             self._inside += 1
-            self._yielded, self._settings = _has_batch(stack, fields), _settings(fields)
+            self._yielded = _has_batch(stack, fields)
+            self._settings = _settings(fields)
             # Each pass has a new iterator, except with persistent workers, where one is reset.
             # A weak reference tells them apart; an id would not, since the next one reuses it.
             new = self._last is None or self._last() is not iterator

@@ -16,7 +16,8 @@ from .. import files, frames
 from ..hooks import origins
 from . import awaited, listening, source, variables
 
-USER, REQUEST = "user", "request"
+USER = "user"
+REQUEST = "request"
 _INSIDE_TORCH = re.compile(r"/torch/(nn|autograd|optim|cuda|utils/data|distributed/(?!elastic))")
 _KERNEL = re.compile(
     r"/(ipykernel/kernelapp|IPython/terminal/\w+|idlelib/run|asyncio/__main__)\.py$"
@@ -48,9 +49,11 @@ class IdleReader:
         While one thread waits for work, another may be at it, and then stands for the process.
         """
         stacks = {ident: list(frames.walk(frame)) for ident, frame in current.items()}
-        waiting, kind = training, _waits_for(stacks, training)
+        waiting = training
+        kind = _waits_for(stacks, training)
         if not kind and training != main:
-            waiting, kind = main, _waits_for(stacks, main)
+            waiting = main
+            kind = _waits_for(stacks, main)
         if kind == USER and not self._at_prompt:
             source.forget()
         self._at_prompt = kind == USER

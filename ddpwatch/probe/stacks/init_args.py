@@ -29,7 +29,8 @@ def parse_method(url: str) -> tuple[dict[str, Any], dict[str, str]]:
     method, location, path, query = match.groups("")
     host, _, port = location.rpartition(":")
     if method == "env":
-        host, port = os.environ.get("MASTER_ADDR", ""), os.environ.get("MASTER_PORT", "")
+        host = os.environ.get("MASTER_ADDR", "")
+        port = os.environ.get("MASTER_PORT", "")
     found: dict[str, Any] = {"method": method}
     if method == "file":
         found["path"] = frames.text(path, 1000)
@@ -39,16 +40,19 @@ def parse_method(url: str) -> tuple[dict[str, Any], dict[str, str]]:
 
 
 def _address(scope: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
-    url, store = scope.get("init_method"), scope.get("store")
+    url = scope.get("init_method")
+    store = scope.get("store")
     found: dict[str, Any]
     query: dict[str, str]
     # These backends number the ranks themselves, and `_ranks` names a group of the caller's own.
     if scope.get("backend") in ("mpi", "fake") or scope.get("_ranks") is not None:
-        found, query = {"method": "unknown"}, {}
+        found = {"method": "unknown"}
+        query = {}
     elif type(url) is str:
         found, query = parse_method(url)
     else:
-        found, query = {"method": "store", **torch_api.store_address(store)}, {}
+        found = {"method": "store", **torch_api.store_address(store)}
+        query = {}
     try:
         links = " ".join(os.readlink(f"/proc/self/ns/{name}") for name in ("net", "mnt"))
     except OSError:
@@ -65,7 +69,8 @@ def store_key(stack: list[FrameType]) -> str:
 
 
 def read(stack: list[FrameType]) -> dict[str, Any] | None:
-    scope, variable = torch_api.init_scope(stack), os.environ.get
+    scope = torch_api.init_scope(stack)
+    variable = os.environ.get
     if scope is None:
         return None
     found, query = _address(scope)

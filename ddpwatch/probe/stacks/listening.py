@@ -8,21 +8,24 @@ from __future__ import annotations
 import ctypes
 import os
 
-_SOL_SOCKET, _SO_ACCEPTCONN = 1, 30
+_SOL_SOCKET = 1
+_SO_ACCEPTCONN = 30
 _INTERNET = (2, 10)  # AF_INET, AF_INET6
 MAX_DESCRIPTORS = 1024
 _libc = ctypes.PyDLL(None)
 
 
 def listens(descriptor: int) -> bool:
-    value, size = ctypes.c_int(), ctypes.c_uint(ctypes.sizeof(ctypes.c_int))
+    value = ctypes.c_int()
+    size = ctypes.c_uint(ctypes.sizeof(ctypes.c_int))
     _libc.getsockopt(descriptor, _SOL_SOCKET, _SO_ACCEPTCONN, *map(ctypes.byref, (value, size)))
     return bool(value.value)
 
 
 def _own_name(descriptor: int) -> bytes:
     """A socket's port, or its path."""
-    address, size = ctypes.create_string_buffer(128), ctypes.c_uint(128)
+    address = ctypes.create_string_buffer(128)
+    size = ctypes.c_uint(128)
     if _libc.getsockname(descriptor, address, ctypes.byref(size)):
         return b""
     on_internet = ctypes.c_ushort.from_buffer(address).value in _INTERNET

@@ -22,7 +22,8 @@ class TrainingThreadSampler:
 
     def __init__(self) -> None:
         self._bytecode = libc.BytecodeDetector()
-        self._fingerprint, self.moved_at = 0, monotonic()
+        self._fingerprint = 0
+        self.moved_at = monotonic()
         self.samples = self.wait_samples = self.loader_samples = 0
 
     def sample(self, now: float, current: dict[int, FrameType], training: int, exact: bool) -> None:
@@ -34,7 +35,8 @@ class TrainingThreadSampler:
         ]
         fingerprint = hash(tuple(map(frames.fingerprint, [current.get(training), *helpers])))
         if (exact and self._bytecode.ran()) or fingerprint != self._fingerprint:
-            self._fingerprint, self.moved_at = fingerprint, now
+            self._fingerprint = fingerprint
+            self.moved_at = now
 
     def may_wait(self, frame: FrameType | None, cuda: bool) -> bool:
         """If not, `count_waits` has no need to know what is pending."""

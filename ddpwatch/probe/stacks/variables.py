@@ -18,7 +18,8 @@ from .. import files
 _CO_OPTIMIZED = 1  # a function's frame, whose variables are not in a dict
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 # In Python 3.11 and 3.12, a frame's second field points to a record with nine words before them.
-_RECORD_OFFSET, _FIRST_SLOT = object.__basicsize__ + _WORD, 9
+_RECORD_OFFSET = object.__basicsize__ + _WORD
+_FIRST_SLOT = 9
 _has_gil = getattr(sys, "_is_gil_enabled", lambda: True)
 
 

@@ -63,12 +63,14 @@ def executor(scope: dict[str, Any]) -> dict[str, Any] | None:
     closing = frames.fields(own).get("_executor_manager_thread")
     for thread in frames.python_threads().values():
         fields = frames.fields(thread)
-        items, processes = fields.get("pending_work_items"), fields.get("processes")
+        items = fields.get("pending_work_items")
+        processes = fields.get("processes")
         if type(items) is not dict or type(processes) is not dict:
             continue
         held = {id(frames.fields(item).get("future")) for item in list(items.values())}
         if futures & held or (thread is closing and held):
-            pids, names = _pids(processes.values()), [f.f_code.co_name for f in _stack(thread)]
+            pids = _pids(processes.values())
+            names = [f.f_code.co_name for f in _stack(thread)]
             rests = names[:3] == ["select", "wait", "wait_result_broken_or_wakeup"]
             whole = (thread is closing or futures <= held) and len(pids) < MAX_PIDS
             certain = rests and whole and scope.get("timeout") is None
@@ -80,7 +82,8 @@ def executor(scope: dict[str, Any]) -> dict[str, Any] | None:
 def loader(stack: list[FrameType]) -> dict[str, Any] | None:
     """In a DataLoader that waits for a worker's batch."""
     fields = iterator_fields(stack)
-    workers, tasks = fields.get("_workers"), fields.get("_task_info")
+    workers = fields.get("_workers")
+    tasks = fields.get("_task_info")
     if type(workers) is not list or type(tasks) is not dict:
         return None
     task = tasks.get(fields.get("_rcvd_idx"), ())

@@ -9,7 +9,8 @@ from _thread import allocate_lock
 from typing import Iterator
 
 THREAD_NAME = "ddpwatch-probe"
-_PR_SET_NAME, _PR_SET_PTRACER = 15, 0x59616D61
+_PR_SET_NAME = 15
+_PR_SET_PTRACER = 0x59616D61
 _libc = ctypes.PyDLL(None)  # PyDLL keeps the GIL, so no call is in flight when Python finalises
 
 

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import ctypes
 
-_RLIMIT_FSIZE, _RLIMIT_NPROC, _RLIMIT_NOFILE, _RLIMIT_AS = 1, 6, 7, 9
+_RLIMIT_FSIZE = 1
+_RLIMIT_NPROC = 6
+_RLIMIT_NOFILE = 7
+_RLIMIT_AS = 9
 _SPARE_DESCRIPTORS = 16
 _libc = ctypes.PyDLL(None)
 

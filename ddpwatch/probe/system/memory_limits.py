@@ -10,7 +10,8 @@ from typing import NamedTuple
 from . import cgroups
 from .cgroups import number, read
 
-MACHINE, ADDRESS_SPACE = "the machine's size", "ulimit -v"
+MACHINE = "the machine's size"
+ADDRESS_SPACE = "ulimit -v"
 _LIMIT_FILES = ("memory.max", "memory.high", "memory.limit_in_bytes")
 
 
@@ -27,7 +28,8 @@ class MemoryLimits:
     """Those of one process. They can change while it runs, so make a new one now and then."""
 
     def __init__(self, pid: int, proc: Path = cgroups.PROC) -> None:
-        self._meminfo, self._statm = str(proc / "meminfo"), str(proc / f"{pid}/statm")
+        self._meminfo = str(proc / "meminfo")
+        self._statm = str(proc / f"{pid}/statm")
         self._total = number(read(self._meminfo), "MemTotal")
         self._cgroups: list[tuple[str, str, int]] = []
         folders = cgroups.folders(pid, "memory", proc)

@@ -25,12 +25,10 @@ class BaseAdapter:
     KNOWN: tuple[tuple[int, ...], tuple[int, ...]]  # from this version, and up to before that one
 
     def __init__(self, recovery: Recovery, library: str, trainer: Any) -> None:
-        self._recovery, self.host, self.library, self.trainer = (
-            recovery,
-            recovery.host,
-            library,
-            trainer,
-        )
+        self._recovery = recovery
+        self.host = recovery.host
+        self.library = library
+        self.trainer = trainer
         self.ledger = Ledger(recovery.host)
         self.resumed: Record | None = None
         self.has_stepped = self.has_failed = False

@@ -53,7 +53,8 @@ class TrainerAdapter(BaseAdapter):
         return state.global_step >= state.max_steps or not self.host.is_warned()
 
     def install(self, arguments: dict[str, Any]) -> None:
-        trainer, ledger = self.trainer, self.ledger
+        trainer = self.trainer
+        ledger = self.ledger
         self._loss: Any = None
         self._last_step = -1
         self._unlogged_loss = 0.0  # of the steps between the last log and the checkpoint
@@ -106,7 +107,8 @@ class TrainerAdapter(BaseAdapter):
         self._loss = loss
         if self._unlogged_loss:
             loss += self._unlogged_loss
-        self.has_stepped, self._unlogged_loss = True, 0.0
+        self.has_stepped = True
+        self._unlogged_loss = 0.0
         result = original(loss, *words, **named)
         if not self.has_failed:
             with self.guarded():
@@ -115,8 +117,10 @@ class TrainerAdapter(BaseAdapter):
 
     def _at_boundary(self) -> None:
         trainer = self.trainer
-        state, control = trainer.state, trainer.control
-        step, is_epochs_end = state.global_step, state.global_step == self._last_step
+        state = trainer.state
+        control = trainer.control
+        step = state.global_step
+        is_epochs_end = state.global_step == self._last_step
         self._last_step = step
         # A resume from an epoch's last step would leave out the evaluation at its end.
         is_whole_epoch = abs(state.epoch - round(state.epoch)) < 1e-9
@@ -134,7 +138,8 @@ class TrainerAdapter(BaseAdapter):
         return [f"{path}/{name}" for name in names]
 
     def _save_own(self, original: Callable[..., Any], *words: Any, **named: Any) -> Any:
-        trainer, record = self.trainer, None
+        trainer = self.trainer
+        record = None
         if not (self.has_failed or trainer.args.save_only_model):
             with self.guarded():
                 step = trainer.state.global_step
@@ -148,7 +153,8 @@ class TrainerAdapter(BaseAdapter):
 
     def _save_ours(self, folder: str) -> tuple[str, list[str]]:
         """Nothing of the script's sees it: no rotation, no upload, no callback, no best model."""
-        trainer, state = self.trainer, self.trainer.state
+        trainer = self.trainer
+        state = self.trainer.state
         path = f"{folder}/checkpoint-{state.global_step}"
         settings = {"output_dir": folder, "push_to_hub": False, "save_only_model": False}
         best = state.best_model_checkpoint
@@ -157,7 +163,8 @@ class TrainerAdapter(BaseAdapter):
             try:
                 self._save(trainer.model_wrapped, None)
             finally:
-                is_moved, state.best_model_checkpoint = state.best_model_checkpoint != best, best
+                is_moved = state.best_model_checkpoint != best
+                state.best_model_checkpoint = best
             if is_moved and trainer.args.should_save:
                 state.save_to_json(f"{path}/{STATE_FILE}")
         return path, self._last_files(path)

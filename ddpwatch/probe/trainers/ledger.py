@@ -23,7 +23,8 @@ from ..snapshots.storage.parts import RescueError, SetName
 
 MAX_OWN = 4  # records of the script's own checkpoints
 WRITES_A_STEP = 64
-GUESSED_BYTES_PER_S, LEAST_COST_S = 3e8, 0.01
+GUESSED_BYTES_PER_S = 3e8
+LEAST_COST_S = 0.01
 _UNUSABLE = "unusable"
 
 # `path`, `step`, `is_ours`, `extras`, and `files`. That maps each file that this rank writes last
@@ -70,7 +71,8 @@ class Ledger:
         assert not isinstance(met, str)
         self.job, found = met
         self.job.writer.is_on_disk = self.takes_snapshots
-        self._origin, self._is_given = asked, found.given
+        self._origin = asked
+        self._is_given = found.given
         if found.part:
             state = objects.Restorer().owned(found.part.state())
             if "records" not in state:
@@ -153,7 +155,8 @@ class Ledger:
         assert self.job
         self.schedule.await_helper(60)
         self._number = max(self._number + 1, step * WRITES_A_STEP)
-        name, writer = self.job.set_name(self._number), self.job.writer
+        name = self.job.set_name(self._number)
+        writer = self.job.writer
         encoder = writer.encoder()
         tree = encoder.document({"records": [*self._records, *more], "origin": self._origin})
         writer.vacate(by_force=True)
@@ -192,10 +195,12 @@ class Ledger:
     ) -> None:
         """`save` has the library write into a folder. It returns the checkpoint's path, and the
         files that this rank wrote last."""
-        own, schedule = self.job, self.schedule
+        own = self.job
+        schedule = self.schedule
         assert own
         name = f"{parts.CHECKPOINT}{own.set_name(schedule.number)}"
-        folder, place = f"{own.writer.disk}/{name}", None
+        folder = f"{own.writer.disk}/{name}"
+        place = None
         try:
             problem = self._obstacle(own) if is_sound else "a parameter is not finite"
             if problem := schedule.first_problem(problem):
@@ -233,7 +238,8 @@ class Ledger:
 
     def settle(self, whole: bool, keep: bool) -> None:
         assert self.job
-        pending, self._pending = self._pending, None
+        pending = self._pending
+        self._pending = None
         if not whole or pending is None:
             return
         name, record, progress = pending
@@ -268,7 +274,8 @@ def _note_written(record: Record) -> None:
 def _is_whole(record: Record, is_sound: Callable[[str], bool]) -> bool:
     """The files must be those that were written then, and not another call's of that name."""
     for file, stamps in record["files"].items():
-        now, after = _stamp(file), stamps["after"]
+        now = _stamp(file)
+        after = stamps["after"]
         if now is None or not is_sound(file):
             return False
         if record["is_ours"]:  # nothing else writes there, and a copy has other dates

@@ -53,7 +53,8 @@ class LightningAdapter(BaseAdapter):
             self._hook()
 
     def _choose(self) -> None:
-        trainer, ledger = self.trainer, self.ledger
+        trainer = self.trainer
+        ledger = self.ledger
         path = self._arguments.get("ckpt_path")
         asked = os.path.abspath(path) if path and "://" not in str(path) else path and str(path)
         lazy = torch().nn.parameter.is_lazy
@@ -126,14 +127,16 @@ class LightningAdapter(BaseAdapter):
                 self._before_iter = self._surroundings().state()
         original(fetcher)
         with self.guarded():
-            is_arriving, self._has_arrived = self.resumed and not self._has_arrived, True
+            is_arriving = self.resumed and not self._has_arrived
+            self._has_arrived = True
             if is_arriving and self.resumed and self.resumed["step"] == self.trainer.global_step:
                 self._arrive(fetcher, self.resumed["extras"])
             else:
                 self._before_fetch = self._surroundings().state()
 
     def _arrive(self, fetcher: Any, extras: dict[str, Any]) -> None:
-        trainer, around = self.trainer, self._surroundings()
+        trainer = self.trainer
+        around = self._surroundings()
         loop = trainer.fit_loop
         done = loop.epoch_loop.batch_progress.current.completed
         # Lightning never rotates away the checkpoint that it was asked to resume from.
@@ -148,7 +151,8 @@ class LightningAdapter(BaseAdapter):
             iter(fetcher)
             self._before_fetch = around.state()
         else:
-            self._before_iter, self._before_fetch = extras["before_iter"], extras["before_fetch"]
+            self._before_iter = extras["before_iter"]
+            self._before_fetch = extras["before_fetch"]
             if done < trainer.num_training_batches and not is_stateful:
                 around.restore(self._before_iter, restorer)
                 iter(fetcher)
@@ -189,7 +193,8 @@ class LightningAdapter(BaseAdapter):
         if self.resumed and fetcher.fetched > fetched:
             self.trainer.fit_loop._restarting = False  # or this epoch's end would skip schedules
         if self._epoch_metrics:
-            metrics, self._epoch_metrics = self._epoch_metrics, {}
+            metrics = self._epoch_metrics
+            self._epoch_metrics = {}
             with self.guarded():
                 lightning_logs.add_epoch_metrics(self.trainer, metrics)
 
@@ -231,7 +236,8 @@ class LightningAdapter(BaseAdapter):
         is_local = "://" not in str(filepath)
         if self.has_stepped and is_local and not (weights_only or self.has_failed):
             with self.guarded():
-                path, step = os.path.abspath(filepath), self.trainer.global_step
+                path = os.path.abspath(filepath)
+                step = self.trainer.global_step
                 record = self.ledger.begin_own(path, step, self._last_files(path), self._extras())
         original(filepath, weights_only or False, *words, **named)
         if record:
@@ -239,7 +245,8 @@ class LightningAdapter(BaseAdapter):
                 self.ledger.end_own(record)
 
     def _save_ours(self, folder: str) -> tuple[str, list[str]]:
-        trainer, path = self.trainer, f"{folder}/snapshot.ckpt"
+        trainer = self.trainer
+        path = f"{folder}/snapshot.ckpt"
         checkpoint = trainer._checkpoint_connector.dump_checkpoint(False)
         for key in ("hyper_parameters", "datamodule_hyper_parameters"):
             checkpoint.pop(key, None)  # A resume reads neither, and they may need pickle.

@@ -41,7 +41,8 @@ class WeightChecks:
     def configure(self, settings: WeightsRequest | None) -> None:
         self._on = settings is not None and not self._has_failed
         if settings:
-            self._cuda, self.interval_s = bool(settings["cuda"]), float(settings["interval_s"])
+            self._cuda = bool(settings["cuda"])
+            self.interval_s = float(settings["interval_s"])
 
     def hook_wrappers(self) -> bool:
         name = "DistributedDataParallel._build_debug_param_to_name_mapping"
@@ -99,7 +100,8 @@ class WeightChecks:
             self._give_up(error)
 
     def _give_up(self, error: Exception) -> None:
-        self._on, self._trackers = False, {}
+        self._on = False
+        self._trackers = {}
         self._has_failed = True
         self._process.error = frames.text(f"the weights are no longer checked: {error!r}")
 

@@ -10,7 +10,9 @@ from .reading import Window
 
 MAX_REMEMBERED = 20_000
 # A script may notice it too, and go back to a checkpoint.
-CONFIRM_STEPS, CONFIRM_S, NO_STEP_S = 10, 2.0, 60.0
+CONFIRM_STEPS = 10
+CONFIRM_S = 2.0
+NO_STEP_S = 60.0
 FINITE, INFINITE, NAN = range(3)
 
 
@@ -22,10 +24,12 @@ class FiniteRecord:
         self.suspect: tuple[int, int, int] | None = None  # its index, start and length
         self.name = ""
         self.confirmed = False
-        self._step, self._since = 0, 0.0
+        self._step = 0
+        self._since = 0.0
 
     def note(self, window: Window, values: Sequence[float], step: int) -> None:
-        place, worst = window[:3], FINITE if math.isfinite(sum(values)) else _worst(values)
+        place = window[:3]
+        worst = FINITE if math.isfinite(sum(values)) else _worst(values)
         # A trained parameter that is NaN throughout is no placeholder, but a spoilt checkpoint.
         spoilt = worst == NAN and window.trained and all(map(math.isnan, values))
         usual = self._at_first.get(place, FINITE if spoilt else worst)
@@ -33,12 +37,15 @@ class FiniteRecord:
             self._at_first[place] = usual
         if worst <= usual:
             if place == self.suspect and not self.confirmed:
-                self.suspect, self.name = None, ""
+                self.suspect = None
+                self.name = ""
         elif place == self.suspect:
             waited = step - self._step >= CONFIRM_STEPS and monotonic() - self._since >= CONFIRM_S
             self.confirmed = self.confirmed or waited
         elif self.suspect is None:
-            self.suspect, self._step, self._since = place, step, monotonic()
+            self.suspect = place
+            self._step = step
+            self._since = monotonic()
 
     def describe(self, ended: bool) -> dict[str, Any] | None:
         if not self.name:

@@ -92,6 +92,7 @@ def read(pieces: Sequence[tuple[Any, int, int]]) -> list[list[float]]:
             values = sys.modules["torch"].cat([part(*pieces[index]) for index in indices]).tolist()
             end = 0
             for index in indices:
-                start, end = end, end + pieces[index][2]
+                start = end
+                end = end + pieces[index][2]
                 found[index] = values[start:end]
     return found

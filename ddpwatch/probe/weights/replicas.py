@@ -73,7 +73,8 @@ class Replicas:
     """Keeps neither a model nor a process group alive."""
 
     def __init__(self, wrapper: Any, members: list[list[int]]) -> None:
-        self.members, self._store = members, torch_api.store_of(wrapper.process_group)
+        self.members = members
+        self._store = torch_api.store_of(wrapper.process_group)
         self.wrappers: list[weakref.ref[Any]] = []
         self.names: dict[int, str] = {}  # by the parameter's index in the optimizer
         self.late: set[int] = set()  # frozen or absent when DDP was made

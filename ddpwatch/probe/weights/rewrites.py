@@ -26,7 +26,8 @@ class RewriteWatch:
             self._kept = reading.part(tensor, 0, min(ELEMENTS, tensor.numel())).clone()
 
     def before_step(self, tensor: Any, step: int) -> None:
-        kept, self._kept = self._kept, None
+        kept = self._kept
+        self._kept = None
         if kept is None or kept.device != tensor.device or kept.numel() > tensor.numel():
             return
         with reading.unseen():
@@ -37,5 +38,6 @@ class RewriteWatch:
 
     def last_step(self) -> int:
         if self._step is not None:
-            self._known_step, self._step = int(self._step), None
+            self._known_step = int(self._step)
+            self._step = None
         return self._known_step

@@ -65,11 +65,13 @@ class Tracker:
     """
 
     def __init__(self, checks: TrackerOwner, optimizer: Any) -> None:
-        self._checks, self.optimizer = checks, weakref.ref(optimizer)
+        self._checks = checks
+        self.optimizer = weakref.ref(optimizer)
         self.steps = 0
         self._earlier_steps = max(0, torch_api.steps_of(optimizer) - 1)  # before a checkpoint
         self._in_step = True
-        self._due, self._checked = 1, (0, monotonic())
+        self._due = 1
+        self._checked = (0, monotonic())
         self._sooner = self._checked, math.inf  # after that check, the next is due at this step
         self._layout: tuple[int, int] | None = None
         self._replicas: Replicas | None = None
@@ -104,7 +106,8 @@ class Tracker:
         if self._layout is None or self._layout[0] != self._checks.wrappers.made:
             self._bind(optimizer)
         elif self._replicas and self._sequence is not None:
-            before, self._sequence = self._sequence, self._replicas.sequence()
+            before = self._sequence
+            self._sequence = self._replicas.sequence()
             self._lone_steps += before == self._sequence
         if self._rewrites and (tensor := self._watched_tensor(optimizer)) is not None:
             self._rewrites.after_step(tensor)
@@ -125,11 +128,13 @@ class Tracker:
             for position, parameter in enumerate(each["params"])
             if parameter.requires_grad
         )
-        self._rewrites, self._watched = RewriteWatch(), next(trained, (0, 0))
+        self._rewrites = RewriteWatch()
+        self._watched = next(trained, (0, 0))
 
     def _bind(self, optimizer: Any) -> None:
         """At the first step, and again if there is a new DDP or the parameters have changed."""
-        parameters, before = parameters_of(optimizer), self._replicas
+        parameters = parameters_of(optimizer)
+        before = self._replicas
         if self._layout and self._layout[1] != len(parameters):
             self.finite = FiniteRecord()
         self._layout = self._checks.wrappers.made, len(parameters)
@@ -138,29 +143,36 @@ class Tracker:
         if replicas and not (before and before.wrappers == replicas.wrappers):
             # Ranks are compared only if they came to this step by the same collectives.
             self._origin = f"{self._checks.next_ordinal(replicas.signature)}-{self._sequence}"
-            self._counted_from, self._lone_steps, self._rewrites = self.steps - 1, 0, None
-            self._due, self._checked = self.steps, (self.steps - 1, monotonic())
+            self._counted_from = self.steps - 1
+            self._lone_steps = 0
+            self._rewrites = None
+            self._due = self.steps
+            self._checked = (self.steps - 1, monotonic())
 
     def keep_pace(self) -> None:
         """On the probe's thread: brings the next check forward if the steps have slowed down."""
-        checked, (after, sooner) = self._checked, self._sooner
+        checked = self._checked
+        (after, sooner) = self._sooner
         if monotonic() - checked[1] > 4 * self._checks.interval_s:
             self._sooner = checked, min(self._next_due(), sooner if after is checked else math.inf)
 
     def _next_due(self) -> int:
         """A multiple of a power of two, so that ranks whose pace differs still meet."""
-        step, (then, at) = self.steps - self._counted_from, self._checked
+        step = self.steps - self._counted_from
+        (then, at) = self._checked
         wanted = (self.steps - then) * self._checks.interval_s / max(monotonic() - at, 1e-6)
         most = (step // EARLY_CHECKS).bit_length() - 1
         stride = 1 << max(0, min(most, math.ceil(math.log2(max(1.0, wanted)))))
         return self._counted_from + (step // stride + 1) * stride
 
     def check(self, optimizer: Any) -> None:
-        self._due, self._checked = self._next_due(), (self.steps, monotonic())
+        self._due = self._next_due()
+        self._checked = (self.steps, monotonic())
         parameters = parameters_of(optimizer)
         if self._layout and self._layout[1] != len(parameters):
             self._bind(optimizer)
-        step, replicas = self.steps - self._counted_from, self._replicas
+        step = self.steps - self._counted_from
+        replicas = self._replicas
         indices, length = share(step, len(parameters))
         readable = (i for i in indices if self._is_readable(reading.local(parameters[i])))
         windows = [_window(parameters[index], index, length, step) for index in readable]

@@ -68,7 +68,8 @@ class _TcpSender:
         self._write(socket.create_connection(self._address, SEND_TIMEOUT_S), data)
 
     def _write(self, connection: socket.socket, data: bytes) -> None:
-        reused, self._socket = self._socket is not None, None
+        reused = self._socket is not None
+        self._socket = None
         try:
             if reused:
                 _raise_if_closed(connection)

@@ -124,7 +124,9 @@ class EventLog:
         """Each is one write. It starts a new line, since a rank may have left half of one."""
         is_advice = event.name is EventName.RESCUE_KEPT
         is_trouble = is_advice or isinstance(event, (VerdictEvent, AlarmEvent))
-        start = "\n" * (self.shares_stderr and (is_trouble or self._json or not self._terminal))
+        start = (
+            "\n" if self.shares_stderr and (is_trouble or self._json or not self._terminal) else ""
+        )
         if self._json:
             yield f"{start}{line}\n"
         if not self._json or (is_trouble and self._trouble_as_text):

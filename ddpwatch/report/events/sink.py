@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 
 MAX_QUEUED = 2000
 SEND_TIMEOUT_S = 10.0  # of one send to a collector
-FIRST_RETRY_S, LAST_RETRY_S = 0.25, 5.0
+FIRST_RETRY_S = 0.25
+LAST_RETRY_S = 5.0
 
 
 class Refused(OSError):
@@ -44,8 +45,11 @@ class Sink:
         on_dropped: Callable[[str, int], None],
         batch: int = 1,
     ) -> None:
-        self._name, self._send, self._batch = name, send, batch
-        self._on_error, self._on_dropped = on_error, on_dropped
+        self._name = name
+        self._send = send
+        self._batch = batch
+        self._on_error = on_error
+        self._on_dropped = on_dropped
         self._queue: deque[bytes] = deque()
         self._sending: list[bytes] = []
         self._dropped = 0

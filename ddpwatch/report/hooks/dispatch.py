@@ -41,7 +41,8 @@ class _HookQueue:
     """Runs one hook for one subject at a time, always with its latest version."""
 
     def __init__(self, hook: Hook, events: EventLog) -> None:
-        self._hook, self._events = hook, events
+        self._hook = hook
+        self._events = events
         self._tasks = TaskQueue()
         self._last_task: Future[None] | None = None
         self._lock = threading.Lock()

@@ -59,7 +59,8 @@ class Notices:
     def of_verdict(
         self, now: float, status: RunStatus, folder: Path, incident: Incident
     ) -> Notice | None:
-        self._held, self._trained_s = None, status.totals.training_s
+        self._held = None
+        self._trained_s = status.totals.training_s
         if incident.leader:
             return None
         if incident.action is Action.KILL and not self._sidecar:
@@ -98,12 +99,16 @@ class Notices:
             over = is_preempted or (waits and ending is RunEnding.FINISHED)
         held_at, folder, incident = self._held or (now, None, None)
         if over and (incident or self._owes_ending or is_preempted):
-            self._held, self._owes_recovery, self._owes_ending = None, False, False
-            step, self._saved_step = self._saved_step, None
+            self._held = None
+            self._owes_recovery = False
+            self._owes_ending = False
+            step = self._saved_step
+            self._saved_step = None
             notice = self._notice(incident, folder, _SEQUELS.get(ending, Sequel.GAVE_UP))
             return replace(notice, saved_step=None if ending is RunEnding.FINISHED else step)
         if now - held_at >= HOLD_S:
-            self._held, self._owes_ending = None, True
+            self._held = None
+            self._owes_ending = True
             return self._notice(incident, folder)
         trains = status.state is RunState.RUNNING and not self._held
         trained_s = status.totals.training_s - self._trained_s
@@ -123,11 +128,13 @@ class Notices:
     def _notice(
         self, incident: Incident | None, folder: Path | None, sequel: Sequel | None = None
     ) -> Notice:
-        untold, self._untold = self._untold, 0
+        untold = self._untold
+        self._untold = 0
         return Notice(incident, folder, sequel=sequel, untold=untold)
 
 
 def _signature(incident: Incident) -> object:
     """The outcome of a restart has its number, which makes no verdict a new one."""
-    verdict, outcome = incident.verdict, incident.action is Action.REPORT and incident.outcome
+    verdict = incident.verdict
+    outcome = incident.action is Action.REPORT and incident.outcome
     return verdict.tier, verdict.cause, verdict.culprits, incident.action, outcome

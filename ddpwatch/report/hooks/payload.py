@@ -89,7 +89,8 @@ def is_teams(url: Url) -> bool:
 
 def payload(notice: Notice, status: RunStatus, *, teams: bool = False) -> dict[str, object]:
     """In `text`, what comes from the job is escaped, and stands between backticks."""
-    job, incident = status.job, notice.incident
+    job = status.job
+    incident = notice.incident
     attempt = incident.attempt if incident else status.attempt
     name = text.printable(text.shorten(job.title or job.command_line or "the job", 80))
     title = "ddpwatch: `{}`: {}".format(name.replace("`", "'"), _news(notice, status))

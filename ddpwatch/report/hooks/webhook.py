@@ -41,7 +41,8 @@ class Webhook:
     limit_s = 10.0
 
     def __init__(self, url: str, status: Callable[[], RunStatus], *, sidecar: bool) -> None:
-        self._url, self._status = urls.parse(url, urls.WEBHOOKS), status
+        self._url = urls.parse(url, urls.WEBHOOKS)
+        self._status = status
         self._notices = Notices(sidecar=sidecar)
 
     def run(self, folder: Path, incident: Incident) -> str | None:

@@ -128,7 +128,8 @@ class Archive:
         self._run.mkdir(mode=0o700, parents=True, exist_ok=True)
         folder = self._run / self.name(number)
         folder.mkdir(mode=0o700, exist_ok=True)
-        verdict, size = incident.verdict, 0
+        verdict = incident.verdict
+        size = 0
         try:
             stacks = _stacks(incident.ranks, verdict.culprits or verdict.suspects)
             size += write_atomically(folder / incident_file.STACKS, stacks).st_size

@@ -12,7 +12,8 @@ from ddpwatch.background import call_with_deadline
 from ddpwatch.model import Excerpt, Frame, Verdict, Where
 from ddpwatch.report.console import MAX_SITES
 
-BEFORE, AFTER = 4, 2
+BEFORE = 4
+AFTER = 2
 MAX_BYTES = 2 << 20
 READ_TIMEOUT_S = 0.5
 # A line nearby is only context, so more of it is masked than of a line in a stack: all strings

@@ -25,7 +25,9 @@ from ddpwatch.model import (
 from ddpwatch.model.calls import CallHistory
 from ddpwatch.model.failures import FailedFile
 
-FILE, STACKS, PAGE = "incident.json", "stacks.txt", "report.html"
+FILE = "incident.json"
+STACKS = "stacks.txt"
+PAGE = "report.html"
 MAX_BYTES = 256 << 20
 MAX_RANKS = 1 << 20
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")

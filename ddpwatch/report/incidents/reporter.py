@@ -37,7 +37,8 @@ class Reporter:
         command: Sequence[str],
         on_saved: Callable[[Path, Incident], None],
     ) -> None:
-        self._run, self._events = run, events
+        self._run = run
+        self._events = events
         self._command = masking.redact_command(command)
         self._saver = Saver(run.path, events, on_saved)
         self._number = 0

@@ -36,9 +36,12 @@ class Saver:
     def __init__(
         self, run: Path, events: EventLog, on_saved: Callable[[Path, Incident], None]
     ) -> None:
-        self._run, self._events, self._on_saved = run, events, on_saved
+        self._run = run
+        self._events = events
+        self._on_saved = on_saved
         self._archive = Archive(run)
-        self._evidence, self._pages = TaskQueue(), TaskQueue()
+        self._evidence = TaskQueue()
+        self._pages = TaskQueue()
         self._last_page: Future[None] | None = None
         self._closing = threading.Event()
         self._drawing: subprocess.Popen[bytes] | None = None

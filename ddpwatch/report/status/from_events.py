@@ -47,8 +47,10 @@ def status_of(data: bytes) -> RunStatus | None:
     events = list(_whole_lines(data))
     if not events:
         return None
-    last, latest = events[-1], {event.event: event for event in events}
-    verdict, outcome = None, "stopped"
+    last = events[-1]
+    latest = {event.event: event for event in events}
+    verdict = None
+    outcome = "stopped"
     for e in events:
         if e.tier and e.cause and e.tier != Tier.WORKING:
             verdict = VerdictStatus(e.tier, e.cause, culprits=e.culprits, file=e.file, line=e.line)

@@ -50,7 +50,9 @@ class Goodput:
         else:
             self._paused_s += self._pending_paused_s
         self._pending_s = self._pending_paused_s = 0.0
-        self._losing, self.under_way, self._ever_moved = False, True, True
+        self._losing = False
+        self.under_way = True
+        self._ever_moved = True
 
     def totals(self, now: float) -> Totals:
         self._advance(now)

@@ -28,7 +28,9 @@ from ddpwatch.report.status.schema import (
     VerdictStatus,
 )
 
-MAX_ATTEMPTS, MAX_EVENTS, MAX_CAUSES = 50, 20, 100
+MAX_ATTEMPTS = 50
+MAX_EVENTS = 20
+MAX_CAUSES = 100
 MAX_ALARM_CHARACTERS = 1500
 OUTCOMES: dict[str, str] = {  # of an attempt, by the event that ends it
     EventName.HANG_DETECTED: "hung",
@@ -99,13 +101,15 @@ class RunHistory:
 
     def record(self, now: float, event: Event, timestamp: str, attempt: int) -> None:
         self._counts[event.name] += 1
-        name, message = event.name, masking.redact(text.unicode(event.message))
+        name = event.name
+        message = masking.redact(text.unicode(event.message))
         self.events.append(RecentEvent(timestamp, event.level, name, text.shorten(message, 500)))
         match event:
             case VerdictEvent():
                 self._add_verdict(now, event)
             case AlarmEvent():
-                message, count = text.shorten(message, MAX_ALARM_CHARACTERS), self._counts[name]
+                message = text.shorten(message, MAX_ALARM_CHARACTERS)
+                count = self._counts[name]
                 self.alarms[name] = AlarmStatus(timestamp, event.level, name, message, count)
             case LoadedEvent():
                 self.step = self._loaded_step = event.step
@@ -123,7 +127,8 @@ class RunHistory:
             case Event(EventName.STALL_CLEARED):
                 self._clear_verdict()
             case Event(EventName.VERDICT_WITHDRAWN) if self._attempts and not self.watching:
-                self._began, self.state = now - self._attempts[-1].duration_s, RunState.RUNNING
+                self._began = now - self._attempts[-1].duration_s
+                self.state = RunState.RUNNING
                 self._update(now, outcome="running", verdict=None)
                 self._clear_verdict()
             case Event(EventName.JOB_RESTARTING):
@@ -131,14 +136,16 @@ class RunHistory:
             case Event(EventName.LAUNCH_FAILED) if not self._sidecar:
                 self.exit_code = int(Exit.FAILED)  # no `job_finished` may follow
             case Event(EventName.SIDECAR_STARTED):
-                self._sidecar, self.state = True, RunState.WAITING
+                self._sidecar = True
+                self.state = RunState.WAITING
             case Event(EventName.JOB_STOPPING | EventName.RESTART_CANCELLED):
                 self.state = self.state if self.state is RunState.WAITING else RunState.STOPPING
 
     def close(self, now: float) -> None:
         """A sidecar, or a launch that fails, ends without `job_finished`."""
         self._update(now, outcome="stopped")
-        self._began, self.state = None, RunState.FINISHED
+        self._began = None
+        self.state = RunState.FINISHED
 
     def _update(self, now: float, **changes: Any) -> None:
         if self._began is not None:
@@ -158,13 +165,15 @@ class RunHistory:
         self._attempts.append(AttemptStatus(attempt, 0.0))
         self.started += 1
         self._loaded_step = 0
-        self._began, self.state = now, RunState.STARTING
+        self._began = now
+        self.state = RunState.STARTING
         self._clear_verdict()
 
     def _end(self, now: float, outcome: str, state: RunState) -> None:
         self._update(now, outcome=outcome, verdict=self.verdict)
         self.goodput.end_attempt(now, failed=True)
-        self._began, self.state = None, state
+        self._began = None
+        self.state = state
 
     def _finish(self, now: float, code: int) -> None:
         outcome = "succeeded" if code == 0 else "stopped" if code > 128 else "failed"
@@ -175,10 +184,12 @@ class RunHistory:
         if self._sidecar:
             self.state = RunState.WAITING
         else:
-            self.state, self.exit_code = RunState.FINISHED, code
+            self.state = RunState.FINISHED
+            self.exit_code = code
 
     def _add_verdict(self, now: float, event: VerdictEvent) -> None:
-        name, action = event.name, event.incident.action
+        name = event.name
+        action = event.incident.action
         self.verdict = verdict = VerdictStatus.of(event.incident.verdict, str(event.folder))
         if name is EventName.STALL_DETECTED and verdict.tier == Tier.WORKING:
             return  # an evaluation or a checkpoint is no trouble

@@ -8,7 +8,8 @@ from ddpwatch.report.status.schema import GpuStatus, RankStatus, Role, VerdictSt
 
 STEP_TIME_POINTS = 16
 # As for `stall_detected`, a stall must last this long, and this many usual gaps, to name a rank.
-MIN_STALL_S, MIN_STALL_GAPS = 10.0, 5
+MIN_STALL_S = 10.0
+MIN_STALL_GAPS = 5
 
 
 class LatestTick:
@@ -20,14 +21,18 @@ class LatestTick:
         self.pause: str | None = None
         self.at_risk: WorkAtRisk | None = None
         self._verdict: Verdict | None = None
-        self._count, self._moved = 0, False
+        self._count = 0
+        self._moved = False
         self._paces: dict[int, deque[tuple[float, int]]] = {}  # by rank: times and step counts
 
     def take(
         self, now: float, snapshot: Snapshot, verdict: Verdict | None, pause: str | None
     ) -> bool:
         """Returns whether the job has made progress."""
-        self.at, self.snapshot, self._verdict, self.pause = now, snapshot, verdict, pause
+        self.at = now
+        self.snapshot = snapshot
+        self._verdict = verdict
+        self.pause = pause
         count = 0
         for rank in snapshot.ranks:
             count += (rank.steps or 0) + (rank.collectives or 0) + rank.heartbeats
@@ -36,7 +41,8 @@ class LatestTick:
                 if pace and rank.steps < pace[-1][1]:  # a new process now has this rank
                     pace.clear()
                 pace.append((now - (rank.stepped_s or 0), rank.steps))
-        moved, self._count = self._moved or count > self._count, count
+        moved = self._moved or count > self._count
+        self._count = count
         # Some ranks, or a background thread, can move on while the job is stalled.
         self._moved = moved and verdict is not None and verdict.stalled_s >= 1
         return moved and not self._moved
@@ -74,7 +80,8 @@ class LatestTick:
             roles.update(dict.fromkeys(verdict.waiting, Role.WAITING))
             roles.update(dict.fromkeys(verdict.suspects, Role.WORKING if busy else Role.SUSPECT))
             roles.update(dict.fromkeys(verdict.culprits, Role.WORKING if busy else Role.CULPRIT))
-        ranks, visible = self.snapshot.ranks, self.snapshot.gpus
+        ranks = self.snapshot.ranks
+        visible = self.snapshot.gpus
         used = {r.rank: [gpu for gpu in visible if gpu.is_one_of(r.gpu_uuids)] for r in ranks}
         users = Counter(gpu.index for gpus in used.values() for gpu in gpus)
         for rank in ranks:

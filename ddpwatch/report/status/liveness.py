@@ -12,16 +12,20 @@ SPINNING_CORES = 0.9
 
 class LoopLiveness:
     def __init__(self, now: float, cpu_s: float) -> None:
-        self._at, self._cpu_s = now, cpu_s
+        self._at = now
+        self._cpu_s = cpu_s
         self._tick: object = None
         self._blocked_s = self._spinning_s = 0.0
 
     def sample(self, now: float, cpu_s: float, tick: object) -> None:
         """Call about once a second. `tick` is anything that changes with each tick."""
-        passed_s, used_s = now - self._at, cpu_s - self._cpu_s
+        passed_s = now - self._at
+        used_s = cpu_s - self._cpu_s
         counted_s = min(passed_s, LONGEST_GAP_S)
         ticked = tick != self._tick
-        self._at, self._cpu_s, self._tick = now, cpu_s, tick
+        self._at = now
+        self._cpu_s = cpu_s
+        self._tick = tick
         self._blocked_s = 0.0 if ticked or used_s > 0 else self._blocked_s + counted_s
         spins = not ticked and used_s >= SPINNING_CORES * passed_s
         self._spinning_s = self._spinning_s + counted_s if spins else 0.0

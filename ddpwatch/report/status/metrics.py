@@ -44,7 +44,8 @@ def _family(name: str, meaning: str, series: Iterable[Series]) -> Metric:
 
 
 def _run(status: RunStatus, healthy: bool) -> Iterator[Metric]:
-    totals, verdict = status.totals, status.verdict
+    totals = status.totals
+    verdict = status.verdict
     identity = {"run_id": status.run_id, "hostname": status.node, "version": __version__}
     yield _family("run_info", "Which run this is.", [(identity, 1)])
     states = [({"state": state}, state is status.state) for state in RunState]

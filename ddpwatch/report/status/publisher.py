@@ -28,9 +28,12 @@ class StatusPublisher:
     does no I/O and never raises. Other threads write status.json and serve HTTP."""
 
     def __init__(self, run: RunFolder, events: EventLog, settings: Settings, job: JobLabel) -> None:
-        self._run, self._events, self._job = run, events, job
+        self._run = run
+        self._events = events
+        self._job = job
         self._lock = threading.Lock()  # never held over I/O, nor while an event is emitted
-        self._history, self._latest = RunHistory(time.monotonic()), LatestTick()
+        self._history = RunHistory(time.monotonic())
+        self._latest = LatestTick()
         self._closing = False
         self.shared_id: str | None = None
         self.failed_ticks = 0  # in a row
@@ -49,7 +52,9 @@ class StatusPublisher:
     def show(self, snapshot: Snapshot, verdict: Verdict | None, pause: str | None) -> None:
         """Each tick: this node's ranks and GPUs, and the stall's verdict so far, if known here."""
         with self._logging_errors(), self._lock:
-            now, history, latest = time.monotonic(), self._history, self._latest
+            now = time.monotonic()
+            history = self._history
+            latest = self._latest
             moved = latest.take(now, snapshot, verdict, pause)
             if history.watching:
                 history.goodput.pause(now, pause is not None)
@@ -58,7 +63,8 @@ class StatusPublisher:
 
     def show_work(self, at_risk: WorkAtRisk | None, redone_s: float) -> None:
         with self._lock:
-            self._latest.at_risk, self._history.goodput.redone_s = at_risk, redone_s
+            self._latest.at_risk = at_risk
+            self._history.goodput.redone_s = redone_s
 
     def summarize(self) -> None:
         """Logs the closing summary, if the run had trouble. Call just before `job_finished`."""
@@ -81,10 +87,14 @@ class StatusPublisher:
 
     def status(self) -> RunStatus:
         with self._lock:
-            now, history, latest = time.monotonic(), self._history, self._latest
-            verdict, pause = history.verdict, None
+            now = time.monotonic()
+            history = self._history
+            latest = self._latest
+            verdict = history.verdict
+            pause = None
             if history.watching:
-                verdict, pause = latest.current_verdict(verdict), latest.pause
+                verdict = latest.current_verdict(verdict)
+                pause = latest.pause
             return RunStatus(
                 STATUS_SCHEMA,
                 self._run.id,

@@ -14,8 +14,12 @@ from ddpwatch.report.status import history, summary
 from ddpwatch.report.status.schema import GpuStatus, RankStatus, Role, RunState, RunStatus
 
 UNKNOWN = "-"
-MAX_ATTEMPTS, MIN_EVENTS, MAX_EVENTS = 3, 3, 8
-_GOOD, _POOR, _BAD = "green", "yellow", "bold red"
+MAX_ATTEMPTS = 3
+MIN_EVENTS = 3
+MAX_EVENTS = 8
+_GOOD = "green"
+_POOR = "yellow"
+_BAD = "bold red"
 _STATES = {RunState.RUNNING: _GOOD, RunState.STALLED: _BAD, RunState.HUNG: _BAD}
 _LEVELS = {"warning": _POOR, "error": _BAD}
 _NEEDS_WIDTH = {"collective": 76, "step time": 64, "phase": 52}  # so that no number is cut
@@ -46,12 +50,15 @@ def _clock(timestamp: str) -> str:
 
 
 def _heading(status: RunStatus, live: bool, silent: bool) -> Iterator[Text]:
-    state, style, detail = str(status.state), _STATES.get(status.state, _POOR), ""
+    state = str(status.state)
+    style = _STATES.get(status.state, _POOR)
+    detail = ""
     if status.state is RunState.FINISHED:
         style = _BAD if status.exit_code else _POOR if status.alarms else _GOOD
         detail = "" if status.exit_code is None else f"exit code {status.exit_code}"
     elif not live or silent:
-        state, style = "not answering" if live else "killed", _BAD
+        state = "not answering" if live else "killed"
+        style = _BAD
         detail = f"ddpwatch (pid {status.pid}) last wrote at {_clock(status.timestamp)}"
     elif status.pause:
         detail = status.pause
@@ -101,7 +108,8 @@ def _alarms(status: RunStatus, console: Console, room: int | None) -> Iterator[T
 
 def _path(label: str, path: str, console: Console) -> Text:
     """A path that is too long loses its start, since its end says the most."""
-    path, room = text.printable(path), max(2, console.width - len(label))
+    path = text.printable(path)
+    room = max(2, console.width - len(label))
     return _line(label + (path if len(path) <= room else "…" + path[1 - room :]))
 
 

@@ -36,7 +36,8 @@ def _listen(address: Address) -> socket.socket:
         family, *_, place = min(found, key=lambda entry: entry[0] != socket.AF_INET)
         return socket.create_server(place, family=family)
     except (OSError, UnicodeError) as error:
-        number, why = getattr(error, "errno", None), getattr(error, "strerror", "not a host name")
+        number = getattr(error, "errno", None)
+        why = getattr(error, "strerror", "not a host name")
         fix = _FIXES.get(number or 0, "name an address of this machine, or 0.0.0.0 for all of them")
         why = why.partition(" (while attempting")[0]
         raise UsageError(f"--metrics: can't listen on {shown} ({why}); {fix}") from None
@@ -44,7 +45,8 @@ def _listen(address: Address) -> socket.socket:
 
 class _Handler(BaseHTTPRequestHandler):
     server: "MetricsServer"
-    server_version, sys_version = "ddpwatch", ""
+    server_version = "ddpwatch"
+    sys_version = ""
     timeout = 10
 
     def do_GET(self) -> None:
@@ -79,7 +81,9 @@ class MetricsServer(ThreadingHTTPServer):
         super().__init__(address, _Handler, bind_and_activate=False)
         self.socket.close()
         self.socket = listener
-        self._status, self._tick, self._failed_ticks = status, tick, failed_ticks
+        self._status = status
+        self._tick = tick
+        self._failed_ticks = failed_ticks
         self._loop_clock = time.pthread_getcpuclockid(threading.get_ident())
         self._liveness = LoopLiveness(time.monotonic(), time.clock_gettime(self._loop_clock))
         self._clients: list[socket.socket] = []  # oldest first

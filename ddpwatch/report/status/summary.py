@@ -11,7 +11,8 @@ MAX_CAUSES_SHOWN = 5
 
 def time_spent(totals: Totals) -> str:
     """`14 s lost; training 82% of 3 min`"""
-    whole, share = text.duration(totals.duration_s), totals.training_share
+    whole = text.duration(totals.duration_s)
+    share = totals.training_share
     parts = [
         f"{text.duration(totals.lost_s)} lost" if totals.lost_s else "no time lost",
         f"no progress seen in {whole}" if share is None else f"training {share:.0%} of {whole}",

@@ -48,10 +48,12 @@ class DiskAlarm(Alarm):
         self._raised: set[int] = set()
 
     def check(self, job: WholeJob | None) -> None:
-        now, (beats, pids) = time.monotonic(), self.node.training()
+        now = time.monotonic()
+        (beats, pids) = self.node.training()
         if not pids:
             return
-        request, disks = self._request, self._disks
+        request = self._request
+        disks = self._disks
         if disks is None or disks.pids != pids:
             disks = self._disks = Disks(pids, disks.dead if disks else ())
             self._discover_at = now
@@ -63,7 +65,9 @@ class DiskAlarm(Alarm):
                 self._examine(request, beats, heard=heard)
         elif request and now > request.at + DEAD_AFTER_S and len(disks.dead) < MAX_DEAD:
             self._disks = Disks(pids, (*disks.dead, disks.touching or ""))
-            self._tasks, self._request, self._discover_at = TaskQueue(), None, now
+            self._tasks = TaskQueue()
+            self._request = None
+            self._discover_at = now
             return
         if self._note_saves(beats) and not self._roomy:
             self._due_at = now
@@ -76,7 +80,8 @@ class DiskAlarm(Alarm):
         for rank, beat in beats.items():
             if not beat.saves:
                 continue
-            progress, last = beat.steps + beat.heartbeats, beat.saves[-1]
+            progress = beat.steps + beat.heartbeats
+            last = beat.saves[-1]
             report = last.at, last.path, last.progress < progress
             if report == self._reported.get(rank):
                 continue
@@ -87,11 +92,9 @@ class DiskAlarm(Alarm):
         return new
 
     def _ask(self, now: float, disks: Disks, *, rescuing: bool) -> None:
-        saves, discovers, context = (
-            list(self._saves.values()),
-            now >= self._discover_at,
-            self.context,
-        )
+        saves = list(self._saves.values())
+        discovers = now >= self._discover_at
+        context = self.context
         if discovers:
             self._discover_at = now + self._discovery_gap_s
             self._discovery_gap_s = min(LAST_DISCOVERY_S, 2 * self._discovery_gap_s)
@@ -106,7 +109,8 @@ class DiskAlarm(Alarm):
         self._request = _DiskRequest(time.monotonic(), saves, rescuing, self._tasks.submit(read))
 
     def _examine(self, request: _DiskRequest, beats: dict[int, Heartbeat], *, heard: bool) -> None:
-        readings, over = request.readings.result(), {save.at for save in request.saves}
+        readings = request.readings.result()
+        over = {save.at for save in request.saves}
         begun = [s.at for beat in beats.values() for s in beat.saves if s.progress]
         saving = any(at not in over and at <= r.at for at in begun for r in readings[-1:])
         between_saves = heard and not saving and not request.rescuing
@@ -122,7 +126,9 @@ class DiskAlarm(Alarm):
                 self._roomy = False
 
     def _judge(self, at: float, reading: DiskReading, *, between_saves: bool) -> AlarmEvent | None:
-        capacity, files, device = reading.capacity, reading.files, reading.device
+        capacity = reading.capacity
+        files = reading.files
+        device = reading.device
         growth = self._histories[device].add(at, capacity.used, capacity.free)
         if between_saves and files:
             shortage = self._checkpoints[device].shortage(at, capacity.free, files)

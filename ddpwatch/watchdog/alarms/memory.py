@@ -32,23 +32,27 @@ class MemoryAlarm(Alarm):
         super().__init__(context, node)
         self._limits: tuple[MemoryLimits, int, float] | None = None  # whose, and until when
         self._histories: defaultdict[str, UsageHistory] = defaultdict(UsageHistory)
-        self._due_at, self._progress = 0.0, 0
+        self._due_at = 0.0
+        self._progress = 0
         self._suspicion: _Suspicion | None = None
         self._earlier: _Suspicion | None = None
         self._raised = False
 
     def check(self, job: WholeJob | None) -> None:
-        now, (beats, pids) = time.monotonic(), self.node.training()
+        now = time.monotonic()
+        (beats, pids) = self.node.training()
         if not pids:
             return
         progress = sum(beat.steps + beat.heartbeats for beat in beats.values())
         if self._suspicion:
             if self._suspicion.job.done():
-                suspicion, self._suspicion = self._suspicion, None
+                suspicion = self._suspicion
+                self._suspicion = None
                 self._settle(suspicion)
         # What grows between two steps, as in an evaluation, is no trend of training.
         elif now >= self._due_at and progress != self._progress and not self._raised:
-            self._due_at, self._progress = now + PERIOD_S, progress
+            self._due_at = now + PERIOD_S
+            self._progress = progress
             self._read(now, pids)
 
     def _read(self, now: float, pids: list[int]) -> None:
@@ -68,8 +72,11 @@ class MemoryAlarm(Alarm):
 
     def _settle(self, suspicion: _Suspicion) -> None:
         """Other programs may be under the same limit, and the growth may be theirs."""
-        earlier, self._earlier = self._earlier, suspicion
-        growth, capacity, job = suspicion.growth, suspicion.capacity, suspicion.job.result()
+        earlier = self._earlier
+        self._earlier = suspicion
+        growth = suspicion.growth
+        capacity = suspicion.capacity
+        job = suspicion.job.result()
         others = _others(suspicion)
         ours = capacity.name == ADDRESS_SPACE or others < growth.grown / 2
         if not ours and earlier and earlier.capacity.name == capacity.name:
@@ -78,11 +85,13 @@ class MemoryAlarm(Alarm):
             ours = own >= expected / 2
         if ours:
             self._raised = True
-            shared, workers = capacity.shared > growth.grown / 2, job.children > job.ranks
+            shared = capacity.shared > growth.grown / 2
+            workers = job.children > job.ranks
             self.context.emit(running_out.memory(growth, capacity, shared=shared, workers=workers))
 
 
 def _others(suspicion: _Suspicion) -> int:
     """Shared memory counts as the job's, since a file in /dev/shm belongs to no process."""
-    capacity, job = suspicion.capacity, suspicion.job.result()
+    capacity = suspicion.capacity
+    job = suspicion.job.result()
     return capacity.used - capacity.shared - job.ranks - job.children

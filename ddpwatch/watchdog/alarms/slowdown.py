@@ -18,7 +18,8 @@ class SlowdownAlarm(Alarm):
 
     def __init__(self, context: RunContext, node: Node) -> None:
         super().__init__(context, node)
-        self._finder, self._meter = SlowdownFinder(self._read_cpu), CpuMeter()
+        self._finder = SlowdownFinder(self._read_cpu)
+        self._meter = CpuMeter()
         self._loop: tuple[int, int] | None = None  # the timed rank, and its loop
         self._sampled: dict[int, Heartbeat] = {}
         self._pids: list[int] = []
@@ -30,7 +31,8 @@ class SlowdownAlarm(Alarm):
         if self._raised or not beats:
             return
         self._sample(node, beats)
-        client, found = self.node.cluster, self._finder.found
+        client = self.node.cluster
+        found = self._finder.found
         if client and client.status.slowdown is not found:
             client.post(replace(client.status, slowdown=found))
         if found and (agreed := slowdowns.for_job(self._findings(found))):
@@ -39,13 +41,15 @@ class SlowdownAlarm(Alarm):
 
     def _sample(self, node: Node, beats: dict[int, Heartbeat]) -> None:
         first = min(beats)
-        timed, last = beats[first], self._sampled.get(first)
+        timed = beats[first]
+        last = self._sampled.get(first)
         if timed.stepped_at is None or (last and last.at == timed.at):
             return
         if self._loop != (first, timed.loop):
             self._loop, self._finder = (first, timed.loop), SlowdownFinder(self._read_cpu)
         stacks: list[slow_lines.StackSample] = []
-        all_steps, paused = 0, False
+        all_steps = 0
+        paused = False
         for rank, beat in beats.items():
             all_steps += beat.steps
             paused = paused or beat.paused
@@ -56,7 +60,8 @@ class SlowdownAlarm(Alarm):
                 for thread in beat.threads:
                     if thread.training and thread.frames:
                         stacks.append(slow_lines.take(rank, thread.frames, waiting, age_s))
-        self._sampled, times = beats, self._finder.times
+        self._sampled = beats
+        times = self._finder.times
         if paused:
             times.skip()
         elif times.add(timed.steps, timed.stepped_at, timed.last_step_s, all_steps, stacks):

@@ -39,11 +39,13 @@ def await_seat(
 
 
 def _wait(context: RunContext, config: NodeConfig, client: SpareClient) -> Summons:
-    pulse, pulsed_at = None, time.monotonic()
+    pulse = None
+    pulsed_at = time.monotonic()
     while client.summons is None:
         client.connection.check()
         if client.pulse != pulse:
-            pulse, pulsed_at = client.pulse, time.monotonic()
+            pulse = client.pulse
+            pulsed_at = time.monotonic()
             context.publisher.shared_id = pulse.epoch if pulse else None
         if pulse and pulse.exit_code is not None:
             context.signals.sleep(LINGER_S if config.hosts_store else 0)
@@ -60,7 +62,8 @@ def _say_goodbye(client: SpareClient) -> None:
     """Waits for one more round, so that the leader gives no seat to an agent that has left."""
     connection = client.connection
     client.available = False
-    rounds, deadline = connection.rounds, time.monotonic() + 0.5
+    rounds = connection.rounds
+    deadline = time.monotonic() + 0.5
     while connection.rounds < rounds + 2 and time.monotonic() < deadline:
         connection.wake()
         time.sleep(0.005)

@@ -35,7 +35,8 @@ ANSWER_TIMEOUT_S = 2 * LOST_S  # long enough to see that a node which does not a
 RANKS_A_SECOND = 4000  # in snapshots; a long stall of a large job must not keep the store busy
 MANY_NODES = 64
 MEMBERSHIP_PERIOD_S = 0.625
-BROADCAST_S, MAX_BROADCASTS = 3 * LOST_S, 8
+BROADCAST_S = 3 * LOST_S
+MAX_BROADCASTS = 8
 
 
 class Leader:
@@ -44,13 +45,19 @@ class Leader:
     def __init__(
         self, context: RunContext, node: Node, client: ClusterClient, *, alone: bool
     ) -> None:
-        self._signals, self._node, self._client, self.alone = context.signals, node, client, alone
+        self._signals = context.signals
+        self._node = node
+        self._client = client
+        self.alone = alone
         self.detector = Detector(context.settings, node.clock, self)
         self.proposed: dict[int, Detection] = {}  # the last, by the number of its evidence
         self._number = secrets.randbits(40)  # random, to differ from another leader's numbers
-        self._command, self._requested_at, self._evidence_number = LeaderCommand(), 0.0, 0
+        self._command = LeaderCommand()
+        self._requested_at = 0.0
+        self._evidence_number = 0
         self._broadcasts: deque[tuple[float, Broadcast]] = deque(maxlen=MAX_BROADCASTS)
-        self._membership, self._next_check = Membership(), 0.0
+        self._membership = Membership()
+        self._next_check = 0.0
         self._spares = 0
         self.gathered: Sequence[NodeSummary] = ()
         if client.config.count > MANY_NODES:
@@ -60,7 +67,8 @@ class Leader:
             gc.set_threshold(200_000, 50, 50)
 
     def summaries(self) -> Sequence[NodeSummary]:
-        attempt, present = self._client.status.attempt, [m for m in self._members() if m.present]
+        attempt = self._client.status.attempt
+        present = [m for m in self._members() if m.present]
         # A node that has yet to begin this attempt has nothing to say of it.
         others = [
             m.status.summary if m.status.attempt == attempt else NodeSummary() for m in present
@@ -74,7 +82,8 @@ class Leader:
         return found
 
     def _can_grow(self) -> bool:
-        client, limits = self._client, self._client.config.seats
+        client = self._client
+        limits = self._client.config.seats
         has_room = limits is not None and client.config.count < limits.most and not self.alone
         return has_room and bool(client.view.free_spares(client.status))
 
@@ -97,7 +106,9 @@ class Leader:
 
     def snapshot(self) -> Snapshot | None:
         """Asked for in rounds, so that what two snapshots agree on held on all nodes at once."""
-        now, request, answers = time.monotonic(), self._command.request, None
+        now = time.monotonic()
+        request = self._command.request
+        answers = None
         if self.alone:
             return self._merge({}, self._node.snapshot, now)
         if request and not request.capture:
@@ -137,7 +148,8 @@ class Leader:
         self._post(
             replace(self._command, packed=packing.shorten(slim) if slim else None), urgent=False
         )
-        client, node = self._client, self._node
+        client = self._client
+        node = self._node
         if self.alone or (node.clock.time < self._next_check and node.summary.live):
             return
         self._next_check = node.clock.time + MEMBERSHIP_PERIOD_S
@@ -155,7 +167,10 @@ class Leader:
 
     def commit(self, proposal: Conclusion, restarts: int) -> Conclusion | None:
         """Returns the proposal if this node can carry it out alone. Else offers it to the store."""
-        client, detection, report, barrier = self._client, proposal.detection, None, False
+        client = self._client
+        detection = proposal.detection
+        report = None
+        barrier = False
         if detection and proposal.decision:
             name = Member(client.config.index, client.status).name
             packed = packing.shorten(detection.verdict)
@@ -175,7 +190,8 @@ class Leader:
             )
             self._check_membership(due=short)
             barrier = short and not any(member.missed for member in self._members())
-        view, result = client.view, AttemptResult(proposal.end, report, barrier)
+        view = client.view
+        result = AttemptResult(proposal.end, report, barrier)
         client.propose(view.state, record_result(view, client.status, result, restarts))
         self._wait(lambda: not client.proposing)
         return None
@@ -191,7 +207,8 @@ class Leader:
             self._client.connection.check()
 
     def _members(self) -> list[Member]:
-        known, silent_s = self._client.view.members.values(), self._client.connection.silent_s
+        known = self._client.view.members.values()
+        silent_s = self._client.connection.silent_s
         if not self.alone:
             return list(known)
         return [replace(m, unheard_s=max(LOST_S, m.unheard_s + silent_s)) for m in known]
@@ -219,7 +236,8 @@ class Leader:
 
     def _answers(self) -> dict[int, Answer] | None:
         """None until every node that can answer has."""
-        request, known = self._command.request, {} if self.alone else self._client.view.answers
+        request = self._command.request
+        known = {} if self.alone else self._client.view.answers
         answers = {i: a for i, a in known.items() if request and a.number == request.number}
         awaited = any(m.present and m.index not in answers for m in self._members())
         return (

@@ -23,7 +23,10 @@ class ClusterMonitor:
     def __init__(
         self, context: RunContext, node: Node, session: ClusterSession, client: ClusterClient
     ) -> None:
-        self._context, self._node, self._session, self._client = context, node, session, client
+        self._context = context
+        self._node = node
+        self._session = session
+        self._client = client
         self._leader: Leader | None = None  # while this node leads
         self._judge: Leader | None = None  # the same, unless this tick has found a result
         node.cluster = client
@@ -48,7 +51,8 @@ class ClusterMonitor:
         self._post_status()
         if self._stored_result():
             return None
-        client, view = self._client, self._client.view
+        client = self._client
+        view = self._client.view
         others_done = (
             view.state and view.state.result and view.state.attempt == client.status.attempt
         )
@@ -66,7 +70,8 @@ class ClusterMonitor:
         if (leader := self._judge) is None:
             return None
         proposal = leader.detector.diagnose(leader.gathered, self._node.ruin)
-        self.verdict, self._pause = leader.detector.verdict, leader.detector.pause
+        self.verdict = leader.detector.verdict
+        self._pause = leader.detector.pause
         leader.tell_followers(self.verdict)
         return proposal
 
@@ -94,7 +99,8 @@ class ClusterMonitor:
             self._leader.detector.postpone()
 
     def _post_status(self) -> None:
-        client, node = self._client, self._node
+        client = self._client
+        node = self._node
         beats = node.observer.beats()
         world = client.config.world or max((b.world for b in beats if b.world), default=None)
         ranks = spans_of(rank.rank for rank in node.ranks)
@@ -107,7 +113,8 @@ class ClusterMonitor:
 
     def _stored_result(self) -> AttemptResult | None:
         """The result that ends this node's attempt, if the store has one."""
-        state, attempt = self._client.view.state, self._client.status.attempt
+        state = self._client.view.state
+        attempt = self._client.status.attempt
         if state is None or state.attempt < attempt or state.epoch != self._session.epoch:
             return None
         if state.attempt > attempt:  # a sidecar's trainer may be of the new attempt already
@@ -117,7 +124,8 @@ class ClusterMonitor:
 
     def _read_command(self) -> LeaderCommand:
         """The leader's command. Logs the events and reports in it that are new."""
-        leader, attempt = self._client.view.leader, self._client.status.attempt
+        leader = self._client.view.leader
+        attempt = self._client.status.attempt
         command = leader.status.command if leader and leader.status.attempt == attempt else None
         if command is None:
             return LeaderCommand()
@@ -130,7 +138,8 @@ class ClusterMonitor:
         return command
 
     def _follow(self) -> None:
-        client, node = self._client, self._node
+        client = self._client
+        node = self._node
         self._leader, command = None, self._read_command()
         self.verdict = packing.expand(command.packed) if command.packed else None
         self._pause = command.pause or node.summary.pause
@@ -138,7 +147,8 @@ class ClusterMonitor:
         node.hold(command.hold)
         # This node's own stall counts too, so that its clocks run while nobody leads.
         node.set_detail(max(command.detail, node_summary.detail([node.summary])), self._pause)
-        request, answered = command.request, client.status.answered
+        request = command.request
+        answered = client.status.answered
         kept = answered if request or command.detail else None
         client.post(replace(client.status, command=None, answered=kept))
         if request and request.number != answered:
@@ -149,7 +159,8 @@ class ClusterMonitor:
         return members.placed(snapshot, self._client.config.index, self._client.status.host)
 
     def _capture(self, request: SnapshotRequest) -> Snapshot:
-        own, now = self._placed(self._node.evidence(request)), time.monotonic()
+        own = self._placed(self._node.evidence(request))
+        now = time.monotonic()
         self._captured = Answer(
             request.number, members.aged(own, now - self._node.evidence_at), now
         )

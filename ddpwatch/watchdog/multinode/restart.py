@@ -18,14 +18,17 @@ WRITE_BEFORE_SIGNAL_S = 60.0
 ALL_SAVED_S = 2 * WRITE_BEFORE_SIGNAL_S + LOST_S  # the evidence, and then a checkpoint
 ALL_READY_S = 900.0  # a node may wait 300 s for a write, and 300 s for a hot GPU
 SPARES_LEAVE_S = 3.0
-LEAVE_S, HASTY_LEAVE_S = 15.0, 0.7
+LEAVE_S = 15.0
+HASTY_LEAVE_S = 0.7
 
 
 class RestartCoordinator:
     """Called by run.py. Each wait ends at its limit, on a signal, or when the store is lost."""
 
     def __init__(self, context: RunContext, session: ClusterSession) -> None:
-        self._context, self._session, self._signals = context, session, context.signals
+        self._context = context
+        self._session = session
+        self._signals = context.signals
         self.exit_code: int | None = None  # the run's, once it is known
         self._sidecar = context.mode is Mode.SIDECAR
 
@@ -34,14 +37,16 @@ class RestartCoordinator:
 
         False if the verdict is withdrawn, because the ranks of some node have moved meanwhile.
         """
-        session, client = self._session, self._session.client
+        session = self._session
+        client = self._session.client
         if self._signals.stops:
             return True
         if client is None or session.result is None:
             return not has_moved()
 
         def settled() -> bool:
-            view, moved = client.view, client.status.moved or has_moved()
+            view = client.view
+            moved = client.status.moved or has_moved()
             if session.result is None:
                 return True
             own = replace(client.status, stage=NodeStage.SAVED, answered=None, moved=moved)
@@ -56,7 +61,8 @@ class RestartCoordinator:
 
         used = session.restarts.used
         session.wait(client, settled, ALL_SAVED_S)
-        state, own = client.view.state, client.status
+        state = client.view.state
+        own = client.status
         if state and (state.epoch, state.attempt, state.result) == (
             session.epoch,
             own.attempt,
@@ -73,10 +79,12 @@ class RestartCoordinator:
 
     def agree(self, veto: Decision | None = None) -> Decision | None:
         """With the ranks gone, agrees on another attempt. Returns the decision against, if any."""
-        session, client = self._session, self._session.client
+        session = self._session
+        client = self._session.client
         if client is None or not client.connection.rounds:
             return veto
-        attempt, epoch = client.status.attempt, session.epoch
+        attempt = client.status.attempt
+        epoch = session.epoch
         session.enter(client, NodeStage.READY, veto)
 
         plans: dict[Seating, Plan] = {}
@@ -113,14 +121,16 @@ class RestartCoordinator:
 
     def join_exit_barrier(self) -> None:
         """After success. An agent that is not ddpwatch's waits for this one at torch's barrier."""
-        client, rendezvous = self._session.client, self._session.rendezvous
+        client = self._session.client
+        rendezvous = self._session.rendezvous
         result = client and client.view.state and client.view.state.result
         if rendezvous and (not client or (result and result.barrier)):
             rendezvous.part()
 
     def leave(self) -> None:
         """Tells the other nodes; and if the store ends with this process, waits until they know."""
-        session, client = self._session, self._session.client
+        session = self._session
+        client = self._session.client
         if client is None:
             return
         concluded = client.view.state and client.view.state.result and not self._signals.stops

@@ -32,8 +32,11 @@ class ClusterSession:
     def __init__(
         self, context: RunContext, rendezvous: Rendezvous | None, restarts: Restarts
     ) -> None:
-        self._context, self.rendezvous, self.restarts = context, rendezvous, restarts
-        self._identity, self._sidecar = context.identity, context.mode is Mode.SIDECAR
+        self._context = context
+        self.rendezvous = rendezvous
+        self.restarts = restarts
+        self._identity = context.identity
+        self._sidecar = context.mode is Mode.SIDECAR
         self.client: ClusterClient | None = None
         self.epoch: str | None = None  # of the state whose attempt number this node has taken
         self.complete = False  # every node took part in the last attempt's end
@@ -53,7 +56,8 @@ class ClusterSession:
 
     def join(self) -> None:
         """Before each attempt. Under torchrun, it also takes the attempt number that all use."""
-        before, config = self.client, None
+        before = self.client
+        config = None
         if self.rendezvous:
             config = self._meet(self.rendezvous)
         elif not before:
@@ -77,7 +81,8 @@ class ClusterSession:
             config = rendezvous.meet(self._identity.attempt, together=self.complete)
             is_spare = config is not None and config.index == SPARE
             return self._wait_as_spare(rendezvous, config, retired=False) if is_spare else config
-        index, is_next = client.config.index, state.attempt == client.status.attempt + 1
+        index = client.config.index
+        is_next = state.attempt == client.status.attempt + 1
         if is_next and (seat := seat_after(state.seating, index)) is not None:
             self._identity.attempt = state.attempt
             return rendezvous.take_seat(f"{state.epoch}.{state.attempt}", seat, state.seating.count)
@@ -120,7 +125,8 @@ class ClusterSession:
         """The client, once the job is known to have other nodes, if only from its ranks."""
         if self._configured:
             return self.client
-        store, now = self._context.settings.store, time.monotonic()
+        store = self._context.settings.store
+        now = time.monotonic()
         found = (node_config.from_variables(beat.place, store, self._task) for beat in beats)
         config = next(filter(None, found), None)
         world = max((beat.world or 0 for beat in beats), default=0)
@@ -141,7 +147,8 @@ class ClusterSession:
         return self.client
 
     def _connect(self, config: NodeConfig) -> None:
-        before, keyring = self.client, self._keyring_for(config)
+        before = self.client
+        keyring = self._keyring_for(config)
         status = NodeStatus(
             self._identity.node, __version__, self._identity.attempt, world=config.world
         )
@@ -152,7 +159,8 @@ class ClusterSession:
             before.connection.close()
 
     def reset_status(self, client: ClusterClient) -> None:
-        old, state = client.status, client.view.state
+        old = client.status
+        state = client.view.state
         attempt = state.attempt if state and state.epoch == self.epoch else self._identity.attempt
         client.post(NodeStatus(old.host, old.release, attempt, ranks=old.ranks, world=old.world))
 
@@ -166,7 +174,8 @@ class ClusterSession:
         if client is None:
             return
         client.connection.check()
-        view, status = client.view, client.status
+        view = client.view
+        status = client.status
         if view.leads(status) and status.stage is not NodeStage.WATCHING:
             # While the job is being stopped, the leader tells all whether any node still works.
             effort = max([status.effort, *(member.status.effort for member in view.present)])
@@ -189,7 +198,8 @@ class ClusterSession:
             self.restarts.used = state.restarts
 
     def _report_connection(self, client: ClusterClient) -> None:
-        before, self._cut_off = self._cut_off, client.cut_off
+        before = self._cut_off
+        self._cut_off = client.cut_off
         store = f"the store at {client.config.host}:{client.config.port}"
         if self._cut_off and not before and not client.view.store_is_closing:
             why = text.shorten(client.connection.error or "it is silent", 200)
@@ -203,7 +213,8 @@ class ClusterSession:
     def wait(self, client: ClusterClient, done: Callable[[], bool], limit_s: float) -> None:
         """Until it is done, the store is lost, the time is up, or a new signal comes."""
         signals = self._context.signals
-        deadline, stops = time.monotonic() + limit_s, len(signals.stops)
+        deadline = time.monotonic() + limit_s
+        stops = len(signals.stops)
         while True:
             self.keep_up()
             if (

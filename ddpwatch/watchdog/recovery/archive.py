@@ -71,7 +71,8 @@ class RescueArchive:
     """`memory` and `disk` each hold a folder for every job. Use it from one thread at a time."""
 
     def __init__(self, memory: Path, disk: Path) -> None:
-        self.memory, self.disk = memory, disk
+        self.memory = memory
+        self.disk = disk
         self.moved_at = 0.0  # when a write last made progress
 
     def jobs(self) -> list[str]:
@@ -91,7 +92,8 @@ class RescueArchive:
     def is_retired(self, job: str) -> bool:
         """Whether the job still takes up memory, though all its ranks have begun another loop."""
         folder = self.memory / job
-        names, sets = parts.names_in(str(folder)), parts.sets_in(str(folder))
+        names = parts.names_in(str(folder))
+        sets = parts.sets_in(str(folder))
         if not sets or not any(name.startswith(parts.RETIRED) for name in names):
             return False
         heads = _heads(folder, last := max(sets), sets[last])
@@ -118,8 +120,10 @@ class RescueArchive:
 
         A node can't always see which set is whole. It then writes all from `since` on.
         """
-        memory, disk = self.memory / job, self.disk / job
-        in_memory, on_disk = parts.sets_in(str(memory)), parts.sets_in(str(disk))
+        memory = self.memory / job
+        disk = self.disk / job
+        in_memory = parts.sets_in(str(memory))
+        on_disk = parts.sets_in(str(disk))
         for name in sorted(in_memory, key=lambda name: (str(name) == wanted, name), reverse=True):
             with contextlib.ExitStack() as locks:
                 heads = _lock(locks, memory, name, in_memory[name])

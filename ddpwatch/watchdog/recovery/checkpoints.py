@@ -23,8 +23,10 @@ class Checkpoints:
     """Lasts for the run, on the loop's thread. Only other threads touch the disks."""
 
     def __init__(self, context: RunContext, target: Target) -> None:
-        self._context, self._heartbeats = context, target.heartbeats
-        self.history, self._keeper = CheckpointHistory(), Keeper(context.folder.path)
+        self._context = context
+        self._heartbeats = target.heartbeats
+        self.history = CheckpointHistory()
+        self._keeper = Keeper(context.folder.path)
         self._tasks = background.TaskQueue()
         self._copying: Future[list[tuple[Path, Path | OSError]]] | None = None
         self._looking: Future[set[str]] | None = None
@@ -32,7 +34,8 @@ class Checkpoints:
         self._is_holding = False
 
     def _tell(self) -> None:
-        at_risk, copying = self.history.paths_at_risk, self._copying is not None
+        at_risk = self.history.paths_at_risk
+        copying = self._copying is not None
         with contextlib.suppress(OSError):  # the folder is made again for each attempt
             self._heartbeats.tell(at_risk=at_risk, copying=copying)
 
@@ -42,7 +45,8 @@ class Checkpoints:
         saves, progress = self.history.saves_and_progress()
         self.history.begin_attempt(time.time())
         if saves:
-            attempt, self._is_holding = self._context.identity.attempt - 1, True
+            attempt = self._context.identity.attempt - 1
+            self._is_holding = True
             hold = self._tasks.submit(
                 lambda: self._keeper.hold(saves, progress, self._began, attempt)
             )
@@ -50,7 +54,9 @@ class Checkpoints:
         self._tell()
 
     def update(self, node: Node, reports: list[RescueReport]) -> None:
-        beats, now, history = node.observer.beats(), time.time(), self.history
+        beats = node.observer.beats()
+        now = time.time()
+        history = self.history
         progress = max((beat.steps + beat.heartbeats for beat in beats), default=0)
         history.update(now, progress, (save for beat in beats for save in beat.saves))
         resumes = any(report.resumes and report.active for report in reports)
@@ -72,7 +78,8 @@ class Checkpoints:
             self._looking = background.start(lambda: set(filter(_is_deleted, paths)))
             wait([self._looking], LOOK_S)
         if self._looking.done():
-            self.history.deleted, self._looking = self._looking.result(), None
+            self.history.deleted = self._looking.result()
+            self._looking = None
 
     def _resolve(self, node: Node, *, is_named: bool) -> None:
         beats = node.observer.beats()
@@ -114,7 +121,8 @@ class Checkpoints:
     def _log_copies(self, limit_s: float) -> None:
         if self._copying is None or not wait([self._copying], limit_s).done:
             return
-        copying, self._copying = self._copying, None
+        copying = self._copying
+        self._copying = None
         self._tell()
         for path, kept in copying.result():
             shown = masking.redact(str(path))

@@ -18,7 +18,8 @@ from typing import Any
 from ddpwatch.probe.snapshots.storage import parts
 from ddpwatch.watchdog.recovery.archive import Rescue
 
-FILE, FORMAT = "rescue.pt", 1
+FILE = "rescue.pt"
+FORMAT = 1
 _ALIGNMENT, _LOCAL_HEADER_BYTES = 64, 30 + 20  # with its zip64 field
 _NUMPY_KINDS = {"f": "float", "i": "int", "u": "uint", "c": "complex"}
 
@@ -142,13 +143,15 @@ def comment_of(path: Path) -> dict[str, Any] | None:
 
 def write(rescue: Rescue, replaceable: set[Path]) -> Path:
     """A file in its place that is no copy, and not `replaceable`, is kept under another name."""
-    path, sections = rescue.folder.parent / FILE, rescue.heads[0]["sections"]
+    path = rescue.folder.parent / FILE
+    sections = rescue.heads[0]["sections"]
     comment = {"folder": rescue.folder.name, "set": str(rescue.name)}
     if comment_of(path) == comment:
         return path
     tree = sections["tree"]
     document = json.loads(parts.read_file(str(rescue.folder / tree["file"]), tree["size"]))
-    keys, values = ["format", "step"], [FORMAT, rescue.step]
+    keys = ["format", "step"]
+    values = [FORMAT, rescue.step]
     for level in dict(zip(*document["state"]["dict"], strict=True))["objects"]:
         keys += level["dict"][0]
         values += level["dict"][1]

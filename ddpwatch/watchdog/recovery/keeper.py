@@ -41,7 +41,8 @@ def _newest(saves: Sequence[CheckpointUse], progress: int, began: float) -> list
     chosen: dict[Path, None] = {}
     closed: set[str] = set()
     for save in reversed(saves):
-        series, path = re.sub(r"\d+", "", save.path), Path(save.path)
+        series = re.sub(r"\d+", "", save.path)
+        path = Path(save.path)
         with contextlib.suppress(OSError):
             if series not in closed and path.stat().st_uid == os.geteuid():
                 chosen[_unit(path, saves, began)] = None
@@ -73,7 +74,8 @@ class Keeper:
 
     def release(self) -> None:
         """Lets go of the checkpoints, since the attempt has resumed."""
-        held, self._held = self._held, {}
+        held = self._held
+        self._held = {}
         for kept in held.values():
             shutil.rmtree(kept, ignore_errors=True)
             with contextlib.suppress(OSError):

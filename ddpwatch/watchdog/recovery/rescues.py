@@ -41,7 +41,9 @@ class Rescues:
     """Lasts for the run, on the loop's thread. Only `before_signal` and `conclude` wait."""
 
     def __init__(self, context: RunContext, target: Target) -> None:
-        self._context, self._heartbeats, settings = context, target.heartbeats, context.settings
+        self._context = context
+        self._heartbeats = target.heartbeats
+        settings = context.settings
         is_sidecar = context.mode is Mode.SIDECAR
         # Under a sidecar, the reports' folder is the only one that the trainer is known to share.
         default = (
@@ -126,7 +128,9 @@ class Rescues:
 
     def _log(self, outcome: RescueOutcome) -> None:
         """Every rank says that it has loaded, and most give the same reason for a failure."""
-        kind, step, path = outcome.kind, outcome.step, outcome.path
+        kind = outcome.kind
+        step = outcome.step
+        path = outcome.path
         news = kind, outcome.reason or (step, Path(path).name)
         if news in self._said:
             return
@@ -200,10 +204,13 @@ class Rescues:
 
     def _serve_save(self, node: Node) -> None:
         """Serves `ddpwatch save`. If no boundary comes, the last snapshot is written."""
-        folder, last = self._context.folder, self._last
+        folder = self._context.folder
+        last = self._last
         if self._save_by:
             if not self._awaits_snapshot(node, self._save_by):
-                self._save_by, self._owes_answer, self._writes.latest = 0.0, True, None
+                self._save_by = 0.0
+                self._owes_answer = True
+                self._writes.latest = None
                 if last.job:
                     self._writes.start(last.job, last.whole, last.whole)
         elif self._owes_answer:
@@ -223,12 +230,14 @@ class Rescues:
 
     def before_signal(self, node: Node, number: int, each: Callable[[], None]) -> None:
         """Has the ranks take a snapshot, since the signal may end them or their loaders."""
-        signals, reports = self._context.signals, self._reports(node).values()
+        signals = self._context.signals
+        reports = self._reports(node).values()
         self._tell(warned=True)
         if not any(report.active for report in reports):
             return
         self._tell(signalling=True)
-        due_by, stops = self._ask(node, SIGNAL_LIMIT_S), len(signals.stops)
+        due_by = self._ask(node, SIGNAL_LIMIT_S)
+        stops = len(signals.stops)
         deadline = time.monotonic() + SIGNAL_LIMIT_S
         while self._awaits_snapshot(node, due_by) and any(rank.alive for rank in node.ranks):
             if time.monotonic() > deadline or signals.stops[stops:].count(signal.SIGINT):
@@ -262,7 +271,8 @@ class Rescues:
 
     def conclude(self, exit_code: int, each: Callable[[], None]) -> Callable[[], None]:
         """Saves or deletes the run's rescue. Returns a function that says how to go on from it."""
-        last, writes = self._last, self._writes
+        last = self._last
+        writes = self._writes
         self._checkpoints.close()
         kept = writes.conclude(succeeded=not exit_code, job=last.job, since=last.whole, each=each)
         why = "" if exit_code else "the script exited before the end of its loop, so "

@@ -39,7 +39,9 @@ class RescueWrites:
     """Used on the loop's thread. Only `conclude` waits for the disk."""
 
     def __init__(self, context: RunContext, archive: RescueArchive) -> None:
-        self._context, self._archive, self._tasks = context, archive, TaskQueue()
+        self._context = context
+        self._archive = archive
+        self._tasks = TaskQueue()
         self._pending: list[Future[list[Written]]] = []
         self._logged: set[object] = set()
         self._retired: list[str] = []
@@ -96,7 +98,8 @@ class RescueWrites:
         return results
 
     def _log(self, written: Written) -> None:
-        self.latest, rescue = written, written.rescue
+        self.latest = written
+        rescue = written.rescue
         if written.error and written.error not in self._logged:
             self._logged.add(written.error)
             self.fail(written.error)
@@ -115,7 +118,10 @@ class RescueWrites:
     # On the writer's thread
 
     def _write(self, job: str, wanted: str | None, since: str | None, exports: bool) -> Written:
-        began, rescue, path, problem = time.monotonic(), None, None, None
+        began = time.monotonic()
+        rescue = None
+        path = None
+        problem = None
         try:
             self._archive.moved_at = began
             self._allowed_s = DEAD_DISK_S + self._archive.size_in_memory(job) / SLOWEST_BYTES_PER_S
@@ -137,7 +143,8 @@ class RescueWrites:
         return []
 
     def _retire(self) -> list[Written]:
-        archive, results = self._archive, []
+        archive = self._archive
+        results = []
         with contextlib.suppress(OSError, RescueError):
             for job in filter(archive.is_retired, archive.jobs()):
                 free = shutil.disk_usage(
@@ -145,7 +152,7 @@ class RescueWrites:
                 ).free
                 has_room = free > ROOM_FOR_RETIRED * archive.size_in_memory(job)
                 if has_room and (job in self._retired or len(self._retired) < MAX_RETIRED):
-                    self._retired += [job] * (job not in self._retired)
+                    self._retired += [job] if job not in self._retired else []
                     results.append(self._write(job, None, None, False))
                 archive.free(job)
         return results
@@ -183,7 +190,8 @@ class RescueWrites:
         self, *, succeeded: bool, job: str | None, since: str | None, each: Callable[[], None]
     ) -> Written | None:
         """Deletes a finished job's rescues. Otherwise it writes the newest, and returns that."""
-        stops, self._archive.moved_at = self._context.signals.stops, time.monotonic()
+        stops = self._context.signals.stops
+        self._archive.moved_at = time.monotonic()
         self._pending.append(
             last := self._tasks.submit(lambda: self._conclude(succeeded, job, since))
         )
@@ -200,7 +208,8 @@ class RescueWrites:
 
     def say_how_to_go_on(self, written: Written, run: object, *, resumes: bool, why: str) -> None:
         """`run` is this run's mark in the heads that its ranks have written."""
-        context, rescue = self._context, written.rescue
+        context = self._context
+        rescue = written.rescue
         assert rescue
         is_spread = any(head["nodes"] > 1 for head in rescue.heads.values())
         name = rescue.folder.name if is_spread else context.identity.run_id

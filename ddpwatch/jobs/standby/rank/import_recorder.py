@@ -65,7 +65,8 @@ class ImportRecorder:
     """An import finder that finds nothing, but saves each stage's ImportContext for the pool."""
 
     def __init__(self, folder: str) -> None:
-        self._folder, self._pid = folder, os.getpid()
+        self._folder = folder
+        self._pid = os.getpid()
         self._contexts: dict[str, ImportContext] = {}
         self._cpus = os.sched_getaffinity(0)
         remove_from_pythonpath(folder)

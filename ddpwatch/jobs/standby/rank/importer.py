@@ -20,7 +20,8 @@ class PreloadedImporter(ImportRecorder):
     """Serves preloaded modules on the importing thread, or re-executes the rank to start cold."""
 
     def __init__(self, folder: str, preload: Preload) -> None:
-        self._cold_environment, self._cwd = dict(os.environ), os.getcwd()
+        self._cold_environment = dict(os.environ)
+        self._cwd = os.getcwd()
         super().__init__(folder)
         self._preload = preload
         names = [name for name in sys.modules if name.partition(".")[0] == "torch"]
@@ -66,7 +67,8 @@ class PreloadedImporter(ImportRecorder):
 
 class _PreloadedLoader:
     def __init__(self, importer: PreloadedImporter, real: ModuleSpec) -> None:
-        self._importer, self._real = importer, real
+        self._importer = importer
+        self._real = real
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
         return self._importer.hand_over(spec.name)

@@ -87,7 +87,8 @@ class Preload:
     def __init__(self, names: list[str]) -> None:
         self.stages: dict[str, PreloadStage] = {}
         self._path = set(sys.path)
-        before, throttle = set(sys.modules), ImportThrottle()
+        before = set(sys.modules)
+        throttle = ImportThrottle()
         sys.meta_path.insert(0, throttle)
         for name in names:
             environment = dict(os.environ)

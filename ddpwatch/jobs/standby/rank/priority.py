@@ -13,7 +13,8 @@ from collections.abc import Iterator
 NICE = 5
 CPU_SHARE = 0.25  # of one core, while others want it
 _SLICE_S = 0.02
-_OOM_SCORE, _NAME = "/proc/self/oom_score_adj", "/proc/self/comm"
+_OOM_SCORE = "/proc/self/oom_score_adj"
+_NAME = "/proc/self/comm"
 
 
 def _nice_can_be_undone() -> bool:
@@ -43,14 +44,16 @@ def _swap_setting(path: str, value: bytes) -> bytes:
 
 @contextlib.contextmanager
 def lowered() -> Iterator[None]:
-    nice, batch = os.nice(0), False
+    nice = os.nice(0)
+    batch = False
     if _nice_can_be_undone():
         os.nice(NICE)
     with contextlib.suppress(OSError):
         if os.sched_getscheduler(0) == os.SCHED_OTHER:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # never preempts a rank
             batch = True
-    score, name = _swap_setting(_OOM_SCORE, b"1000"), _swap_setting(_NAME, b"ddpwatch-warm")
+    score = _swap_setting(_OOM_SCORE, b"1000")
+    name = _swap_setting(_NAME, b"ddpwatch-warm")
     yield
     _swap_setting(_OOM_SCORE, score)
     for thread in map(int, os.listdir("/proc/self/task")):  # a BLAS starts its threads on import
@@ -69,7 +72,8 @@ class ImportThrottle:
         self._since = time.monotonic(), time.thread_time()
 
     def find_spec(self, *_: object, **__: object) -> None:
-        passed_s, ran_s = time.monotonic() - self._since[0], time.thread_time() - self._since[1]
+        passed_s = time.monotonic() - self._since[0]
+        ran_s = time.thread_time() - self._since[1]
         if ran_s >= _SLICE_S:
             if passed_s > 1.25 * ran_s:
                 time.sleep(max(0.0, ran_s / CPU_SHARE - passed_s))

@@ -81,7 +81,8 @@ def wait(folder: str) -> None:
 
 
 def _stand_by(folder: str, channel: socket.socket) -> None:
-    environ_block, mark = _EnvironBlock(), {VARIABLE: os.environ[VARIABLE]}
+    environ_block = _EnvironBlock()
+    mark = {VARIABLE: os.environ[VARIABLE]}
     with priority.lowered():
         last, _ = _receive(channel)
         import_recorder.apply(import_recorder.changes(os.environ, {**last["environment"], **mark}))

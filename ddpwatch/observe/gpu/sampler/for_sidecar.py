@@ -31,7 +31,8 @@ class LockedLog:
 
     def write(self, line: bytes) -> None:
         if os.fstat(self._descriptor).st_size > MAX_LOG_BYTES:
-            full, self._descriptor = self._descriptor, self._create()
+            full = self._descriptor
+            self._descriptor = self._create()
             os.close(full)
         os.write(self._descriptor, line)
 

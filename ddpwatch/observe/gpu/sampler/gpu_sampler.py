@@ -15,7 +15,8 @@ from typing import Callable, Mapping, NoReturn
 
 from . import nvml
 
-PERIOD_S, XID_PERIOD_S = 1.0, 0.25
+PERIOD_S = 1.0
+XID_PERIOD_S = 0.25
 
 
 def visible(gpus: list[nvml.Reading], environ: Mapping[str, str]) -> list[nvml.Reading]:
@@ -87,7 +88,8 @@ class Sampler:
         devices = [device for device in devices if device.facts in chosen]
         self._send(driver=driver, found=chosen)
         events = nvml.XidEvents(devices)
-        answered, due = 0, 0.0
+        answered = 0
+        due = 0.0
         while True:
             self._asked.clear()
             requests = self._requests
@@ -99,7 +101,8 @@ class Sampler:
                     self._send(asking=device.index)
                     self._send(gpu=device.read(thorough=requests != answered))
                 self._send(answered=requests)
-                answered, due = requests, monotonic() + PERIOD_S
+                answered = requests
+                due = monotonic() + PERIOD_S
             self._asked.wait(min(XID_PERIOD_S, due - monotonic()))
 
     def _send(self, **message: object) -> None:

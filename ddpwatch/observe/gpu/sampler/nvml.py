@@ -9,14 +9,22 @@ from typing import Any, Dict, Iterator
 
 import pynvml
 
-NO_DRIVER, NO_LIBRARY, NO_FUNCTION = 9, 12, 13
-LOST, RESET_REQUIRED, VERSION_MISMATCH = 15, 16, 18
+NO_DRIVER = 9
+NO_LIBRARY = 12
+NO_FUNCTION = 13
+LOST = 15
+RESET_REQUIRED = 16
+VERSION_MISMATCH = 18
 XID_EVENTS = 0x8
-IDLE, SOFTWARE_THERMAL = 0x1, 0x20
+IDLE = 0x1
+SOFTWARE_THERMAL = 0x20
 THROTTLES = {0x60: "thermal", 0x80: "power brake", 0x8: "hardware slowdown", 0x4: "power cap"}
 
 # Field ids are spelled out, since an older pynvml lacks their names.
-MEMORY_TEMPERATURE, PCIE_REPLAYS, PCIE_FATAL, RECOVERY_ACTION = 82, 94, 180, 230
+MEMORY_TEMPERATURE = 82
+PCIE_REPLAYS = 94
+PCIE_FATAL = 180
+RECOVERY_ACTION = 230
 NVLINK_ERRORS = (38, 52, 59)  # CRC, replay and recovery errors, of all links together
 RESETS = (1, 2, 3, 4, 6, 7)  # recovery actions: reset, reboot and drain, in their variants
 THRESHOLDS = {"shutdown_c": 0, "slowdown_c": 1, "memory_max_c": 2, "max_operating_c": 3}
@@ -87,7 +95,8 @@ class Device:
         self.index = index
         # Kept for good: a look-up can fail once any GPU of the machine is lost.
         self.handle, code = _call("nvmlDeviceGetHandleByIndex", index)
-        self.lost, self._reset_required = code == LOST, False
+        self.lost = code == LOST
+        self._reset_required = False
         self._missing: set[object] = set()
         self._rounds = 0
         self._counters: Reading = {}
@@ -111,7 +120,8 @@ class Device:
         temperature = _celsius(self._first(("TemperatureV", "Temperature"), 0))
         throttle = self._throttle()
         fields = self._fields(MEMORY_TEMPERATURE, RECOVERY_ACTION)
-        load, memory = self._get("UtilizationRates"), self._get("MemoryInfo")
+        load = self._get("UtilizationRates")
+        memory = self._get("MemoryInfo")
         processes = self._get("ComputeRunningProcesses")
         if thorough or self._rounds % SLOW_ROUNDS == 0:
             self._counters = self._read_counters()

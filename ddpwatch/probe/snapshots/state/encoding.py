@@ -119,7 +119,8 @@ class Encoder:
     def _tensor(self, tensor: Any, path: str, section: str) -> Any:
         layout = None
         if type(tensor) not in self._plain and shards.is_sharded(tensor):
-            layout, tensor = self._layouts.of(tensor), shards.local(tensor)
+            layout = self._layouts.of(tensor)
+            tensor = shards.local(tensor)
             self.sharded = True
         if tensor.layout == torch().sparse_coo:
             pieces = [tensor._indices(), tensor._values(), list(tensor.shape)]
@@ -130,7 +131,8 @@ class Encoder:
         if type(data) not in self._plain:
             raise _unserved(path, f"a {type(data).__name__}")
         size = data.numel() * data.element_size()
-        shape, strides = data.shape, data.stride()
+        shape = data.shape
+        strides = data.stride()
         # Tied weights are stored once. Empty tensors all have the same address.
         identity = (data.data_ptr(), shape, strides, data.dtype, data.device, data.is_conj())
         if size and identity in self._seen:
@@ -184,8 +186,10 @@ class Decoder:
 
     def __init__(self, buffers: dict[str, Any], peers: Callable[[], list[Decoder]]) -> None:
         document = json.loads(buffers["tree"][:])
-        self._buffers, self._peers = buffers, peers
-        self._tree, self._table = document["state"], document["tensors"]
+        self._buffers = buffers
+        self._peers = peers
+        self._tree = document["state"]
+        self._table = document["tensors"]
         self._sharded = [n for n, record in enumerate(self._table) if "layout" in record]
         self._shard_numbers = {index: number for number, index in enumerate(self._sharded)}
 

@@ -122,7 +122,9 @@ class Shard:
     """A saved DTensor. `others` gives every rank's shard of it, for another world size."""
 
     def __init__(self, data: Any, layout: dict[str, Any], others: Callable[[], list[Any]]) -> None:
-        self.data, self.layout, self._others = data, layout, others
+        self.data = data
+        self.layout = layout
+        self._others = others
         self.shape = tuple(layout["shape"])
 
     def whole(self) -> Any:

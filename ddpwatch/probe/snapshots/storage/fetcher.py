@@ -18,7 +18,8 @@ class Part:
     """A head, and its sections mapped into memory. They stay valid if the files are deleted."""
 
     def __init__(self, head: Head, path: str) -> None:
-        self.head, self.path = head, path
+        self.head = head
+        self.path = path
         self.buffers: dict[str, Any] = {}
         self.others: list[Part] = []  # every rank's, at another world size
 
@@ -40,8 +41,11 @@ class Fetcher:
     def __init__(
         self, peers: Peers, name: SetName, world: int, folders: list[str], spool: str
     ) -> None:
-        self._peers, self._name, self._world = peers, name, world
-        self._folders, self._spool = folders, spool
+        self._peers = peers
+        self._name = name
+        self._world = world
+        self._folders = folders
+        self._spool = spool
         self._own = peers.rank % world
         self._ranks = [self._own] if world == peers.size else list(range(world))
         self._parts: dict[int, Part] = {}
@@ -169,7 +173,8 @@ class Fetcher:
 
     def _pass_on(self, digest: str, provider: int, receivers: int, size: int | None) -> None:
         """`size` is None unless this rank needs the section."""
-        peers, key = self._peers, f"section/{self._name}/{digest}"
+        peers = self._peers
+        key = f"section/{self._name}/{digest}"
         if size is not None:
             peers.put(f"{key}/size", size)
             chunks = peers.receive(key, size)

@@ -16,7 +16,8 @@ from .fetcher import Fetcher, Part
 from .parts import Head, RescueError, SetName
 
 OWN, GIVEN, EARLIER = 2, 1, 0  # this run's, the one in --resume-from, or any other run's
-MAX_SETS, MAX_SIMILAR = 6, 50
+MAX_SETS = 6
+MAX_SIMILAR = 50
 
 
 class Places(NamedTuple):
@@ -43,18 +44,22 @@ class Finder:
 
     def __init__(self, peers: Peers, places: Places, identity: Identity, name: str) -> None:
         """`name` is rank 0's `family.prefix`."""
-        self._peers, self._places, self._identity = peers, places, identity
+        self._peers = peers
+        self._places = places
+        self._identity = identity
         self._family, _, self._prefix = name.rpartition(".")
         self._folders: dict[str, list[str]] = {}
 
     def find(self, least_step: int, *, load: bool) -> Found:
         """Without `load`, it reads only what is needed to tell whose a set is."""
         plan = self._peers.decide(self._offer(), _candidates)
-        news, dismissed = None, set()
+        news = None
+        dismissed = set()
         for job, words, claim, world, step in plan["sets"]:
             if job in dismissed:
                 continue
-            name, folders = SetName(*words), self._folders.get(job, [])
+            name = SetName(*words)
+            folders = self._folders.get(job, [])
             target = self._new_job() if claim == GIVEN else job
             fetcher = Fetcher(self._peers, name, world, folders, f"{self._places.disk}/{target}")
             if (part := fetcher.fetch(["facts"], check_owner=claim != OWN)) is None:
@@ -129,13 +134,15 @@ class Finder:
 
     def _fit(self, head: Head) -> int:
         """Tells how well a given job's call matches ours. The call's own line may be edited."""
-        then, now = head["call"], self._identity.call
+        then = head["call"]
+        now = self._identity.call
         if all(then[name] == now[name] for name in ("site", "variables", "repeat")):
             return 2
         return int(all(then[name] == now[name] for name in ("variables", "nth")))
 
     def _differences(self, part: Part, strict: bool) -> dict[str, Any]:
-        identity, facts = self._identity, part.facts()
+        identity = self._identity
+        facts = part.facts()
         own_run = part.head["run"] == self._places.run and self._places.keeps_variables
         return {
             "variables": identity.changed_variables(facts, only_experiments=not own_run),
@@ -153,7 +160,8 @@ class Finder:
 
     def _similar(self) -> str | None:
         """Describes the rescue of this script that differs least from this job."""
-        disk, found = self._places.disk, []
+        disk = self._places.disk
+        found = []
         with contextlib.suppress(OSError):
             jobs = [job for job in parts.names_in(disk) if job.startswith(f"{self._family}.")]
             for job in sorted(set(jobs) - self._folders.keys())[:MAX_SIMILAR]:

@@ -180,7 +180,8 @@ def digest_of(chunks: Iterable[Any]) -> str:
 
 def store(folder: str, chunks: Iterable[Any]) -> dict[str, Any]:
     """Writes a section to disk under its digest, and returns its entry for the head."""
-    digest, size = hashlib.sha256(), 0
+    digest = hashlib.sha256()
+    size = 0
     with draft(folder) as (descriptor, temporary):
         for chunk in chunks:
             digest.update(chunk)

@@ -90,7 +90,9 @@ class RescueFile:
     """After `find`, `state` is the file's contents if there is one for this job."""
 
     def __init__(self, peers: Peers, objects: dict[str, Any], settings: RescueRequest) -> None:
-        self._peers, self._objects, self._settings = peers, objects, settings
+        self._peers = peers
+        self._objects = objects
+        self._settings = settings
         self.state: dict[str, Any] | None = None
         self.path = ""
         self.news: str | None = None
@@ -119,7 +121,8 @@ class RescueFile:
         settings = self._settings
         if given := settings.get("file"):
             parts.check_private(given)
-            self.state, self.path = _load(given, given), given
+            self.state = _load(given, given)
+            self.path = given
             return
         job = _job_digest(
             self._objects, list(settings.get("restart_args", [])), self._peers.size == 1
@@ -132,7 +135,9 @@ class RescueFile:
             if comment.get("job", job) == job:
                 parts.check_private(path)
                 if _fits(state := _load(path, path), self._objects):
-                    self.state, self.path, self.news = state, path, None
+                    self.state = state
+                    self.path = path
+                    self.news = None
                     return
             self.news = (
                 f"{path} is another job's, since its script, arguments, model or optimizer differ."

@@ -19,7 +19,9 @@ class Ward:
     """Hands this rank's small state out, and takes that of rank `other`, on another node."""
 
     def __init__(self, peers: Peers, writer: Writer, other: int) -> None:
-        self._peers, self._writer, self._other = peers, writer, other
+        self._peers = peers
+        self._writer = writer
+        self._other = other
         self._posted = 0  # the number of the last round whose part was handed out
         self._sent: set[str] = set()  # sections that the other node has from the last whole set
         self._kept: list[str] = []  # the files of the ward's part of the last whole set
@@ -38,7 +40,8 @@ class Ward:
         if not peers.has(key):
             return False
         other, pieces = peers.get(key)
-        folder, names = self._writer.memory, []
+        folder = self._writer.memory
+        names = []
         for digest, count in pieces.items():
             names += (chunks := [f"{key}/{digest}/{n}" for n in range(count)])
             data = b"".join(map(peers.get_bytes, chunks))
@@ -49,13 +52,15 @@ class Ward:
         if other:
             for section in other["sections"].values():
                 section["file"] = self._file(section["sha256"])
-            head_file, data = name.head_file(self._other), parts.head_bytes({**other, "ward": True})
+            head_file = name.head_file(self._other)
+            data = parts.head_bytes({**other, "ward": True})
             parts.write_file(f"{folder}/{head_file}", data, durable=False, mode=SHARED_FILE)
             self._new[1].extend([head_file, *(s["file"] for s in other["sections"].values())])
         return True
 
     def _post(self, name: SetName, head: Head | None) -> None:
-        key, pieces = f"ward/{name.number}/{self._peers.rank}", {}
+        key = f"ward/{name.number}/{self._peers.rank}"
+        pieces = {}
         self._new = (set(), [])
         if head:
             self._writer.add_digests(head)
@@ -64,7 +69,8 @@ class Ward:
             small = small if sum(section["size"] for section in small) <= MAX_BYTES else []
             self._new[0].update(section["sha256"] for section in small)
             for section in (s for s in small if s["sha256"] not in self._sent):
-                data, digest = self._writer.read(section), section["sha256"]
+                data = self._writer.read(section)
+                digest = section["sha256"]
                 starts = range(0, len(data), parts.CHUNK_BYTES)
                 for number, start in enumerate(starts):
                     chunk = data[start : start + parts.CHUNK_BYTES]
@@ -78,4 +84,5 @@ class Ward:
         for file in stale:
             parts.remove(f"{self._writer.memory}/{file}")
         if whole:
-            self._sent, self._kept = sent, files
+            self._sent = sent
+            self._kept = files

@@ -45,7 +45,8 @@ class Frozen:
     def includes(self, data: Any) -> bool:
         if type(data) is not torch().Tensor or data.is_quantized or data.is_sparse:
             return False
-        size, address = data.numel() * data.element_size(), data.data_ptr()
+        size = data.numel() * data.element_size()
+        address = data.data_ptr()
         plain = data.is_contiguous() and not size % 8 and not address % 8
         if size < LARGE_BYTES or not plain or address in self._changed:
             return False
@@ -76,14 +77,16 @@ class _Slot:
             raise
         finally:
             os.close(descriptor)
-        self.path, self.size = path, size
+        self.path = path
+        self.size = size
         self._views: dict[object, Any] = {}  # making one costs more than a small tensor's copy
 
     def fill(self, source: bytes | list[Entry]) -> None:
         if isinstance(source, bytes):
             self.buffer[: len(source)] = source
             return
-        known, self._views = self._views, {}
+        known = self._views
+        self._views = {}
         for data, offset, size in source:
             key = offset, data.dtype, data.shape
             target = known.get(key)
@@ -125,7 +128,10 @@ class Writer:
 
     def __init__(self, memory: str, disk: str, session: str, rank: int, neighbours: int) -> None:
         """`neighbours` counts the ranks on this node, which all need the same room."""
-        self.memory, self.disk, self._rank, self._neighbours = memory, disk, rank, neighbours
+        self.memory = memory
+        self.disk = disk
+        self._rank = rank
+        self._neighbours = neighbours
         self._session = session
         self._prefix = f"{session}.rank{rank}"
         self._slots: dict[str, _Slot] = {}  # by the name of the file
