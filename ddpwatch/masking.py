@@ -57,7 +57,7 @@ _known: list[re.Pattern[str]] = []
 
 
 def keep_secret(secrets: Iterable[str]) -> None:
-    """From now on, mask these whatever they look like. A short one must be a whole word."""
+    """Masks these from now on, whatever they look like. A short one must be a whole word."""
     patterns = [
         re.escape(secret) if len(secret) >= 12 else rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])"
         for secret in sorted(secrets, key=len, reverse=True)

@@ -30,7 +30,7 @@ class Url:
     query: str = field(repr=False)
 
     def __str__(self) -> str:
-        """The part that is safe to show."""
+        """Returns the part that is safe to show."""
         return f"{self.scheme}://{self._bracketed}:{self.port}"
 
     @property
@@ -38,7 +38,7 @@ class Url:
         return f"[{self.host}]" if ":" in self.host else self.host
 
     def endpoint(self, default_path: str = "/") -> str:
-        """For an HTTP client, which gets the user and password in `headers`."""
+        """Returns the URL for an HTTP client, which gets the user and password in `headers`."""
         scheme = self.scheme.rpartition("+")[2]
         port = "" if self.port == WEBHOOKS[scheme] else f":{self.port}"
         target = self.path if self.path.strip("/") else default_path

@@ -196,7 +196,9 @@ class ClusterClient:
         return state
 
     def _open_state(self, raw: bytes) -> tuple[ClusterState | None, bool]:
-        """The state, and False; or, if it was forged or replayed, the last sound one, and True."""
+        """Returns the state, and False; or, if it was forged or replayed, the last sound one, and
+        True.
+        """
         known = self.view.state
         if raw == BLANK:
             return None, False
@@ -210,7 +212,7 @@ class ClusterClient:
     def _read_statuses(
         self, store: Store, indexes: Iterable[int | None]
     ) -> tuple[dict[int, Member | None], dict[int, str]]:
-        """Each node's status if it is new, and the reason for each that can't be read."""
+        """Returns each node's status if it is new, and the reason for each that can't be read."""
         keys = {
             i: self._key("status", i) for i in indexes if i is not None and i != self.config.index
         }
@@ -226,7 +228,7 @@ class ClusterClient:
         return heard, unreadable
 
     def _read_answers(self, store: Store, view: ClusterView, own: NodeStatus) -> dict[int, Answer]:
-        """The snapshots that answer this node's request, if it leads and has one open."""
+        """Returns the snapshots that answer this node's request, if it leads and has one open."""
         request = own.command.request if own.command and view.leads(own) else None
         number = request.number if request else 0
         if number != self._request_number:

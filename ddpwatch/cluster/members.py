@@ -35,7 +35,7 @@ class Member:
 
     @property
     def missed(self) -> bool:
-        """True if the node is lost or has left, and its ranks had not finished."""
+        """Returns True if the node is lost or has left, and its ranks had not finished."""
         return not self.finished and (self.lost or self.status.stage is NodeStage.LEFT)
 
 
@@ -51,7 +51,7 @@ def name_all(members: Iterable[Member]) -> str:
 
 
 def shortfall(members: Sequence[Member], config: NodeConfig, spares: int = 0) -> str | None:
-    """Why there are too few nodes for another attempt, if there are."""
+    """Says why there are too few nodes for another attempt, if there are."""
     gone = [member for member in members if member.lost or member.status.stage is NodeStage.LEFT]
     left = config.count - len(gone) + spares
     if not gone or (config.min_nodes is not None and left >= config.min_nodes):

@@ -60,5 +60,8 @@ def from_variables(
 def from_ranks(
     variables: Mapping[str, str], store: Address | None, ranks: Sequence[int], world: int
 ) -> NodeConfig | None:
-    """For ranks that have joined a world larger than this node. The lowest stands for the node."""
+    """Serves ranks that have joined a world larger than this node.
+
+    The lowest stands for the node.
+    """
     return _config(variables, store, min(ranks), world) if 0 < len(ranks) < world else None

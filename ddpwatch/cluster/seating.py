@@ -143,7 +143,7 @@ def plan(
 
 
 def seat_after(seating: Seating, seat: int) -> int | None:
-    """The new seat of the node that had this one in the last attempt, if it has one."""
+    """Returns the new seat of the node that had this one in the last attempt, if it has one."""
     if seat in seating.vacated:
         return None
     return next((move.seat for move in seating.moves if move.source == seat), seat)

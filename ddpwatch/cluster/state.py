@@ -40,7 +40,7 @@ class ClusterView:
 
     @property
     def leader(self) -> Member | None:
-        """The leader, if that is another node and it has been heard from."""
+        """Returns the leader, if that is another node and it has been heard from."""
         index = self.state.leader if self.state else None
         return None if index is None else self.members.get(index)
 
@@ -61,20 +61,22 @@ class ClusterView:
         return seating.usable(self.spares, self.state.seating, hosts)
 
     def can_spare_a_node(self, own: NodeStatus) -> bool:
-        """Whether the job could go on without one more of its nodes."""
+        """Says whether the job could go on without one more of its nodes."""
         limits = self.config.seats
         if limits is None or not (self.state and self.state.seating):
             return False
         return len(self.present) + len(self.free_spares(own)) >= limits.least
 
     def all_past(self, own: NodeStatus, *stages: NodeStage) -> bool:
-        """For the leader: True once no node that can be heard is in one of these stages."""
+        """Tells the leader when no node that can be heard is in one of these stages."""
         return self.led_s > 0 and not any(
             m.status.attempt <= own.attempt and m.status.stage in stages for m in self.present
         )
 
     def standing_result(self, own: NodeStatus, epoch: str | None) -> AttemptResult | None:
-        """The result of this node's attempt, unless it was withdrawn, vetoed or left behind."""
+        """Returns the result of this node's attempt, unless it was withdrawn, vetoed or left
+        behind.
+        """
         state = self.state
         if state and (state.epoch, state.attempt, state.veto) == (epoch, own.attempt, None):
             return state.result
@@ -84,7 +86,10 @@ class ClusterView:
 def claim_leadership(
     view: ClusterView, own: NodeStatus, stored: ClusterState | None, first: ClusterState
 ) -> ClusterState | None:
-    """The state in which this node leads, if it should try. `first` is for an empty store."""
+    """Returns the state in which this node leads, if it should try.
+
+    `first` is for an empty store.
+    """
     config = view.config
     leader = view.leader
     if own.stage is NodeStage.STOPPING or own.stage.gone:
@@ -193,7 +198,7 @@ def plan_seats(view: ClusterView, own: NodeStatus) -> seating.Plan | None:
 
 
 def next_attempt(view: ClusterView, own: NodeStatus, *, may_veto: bool) -> ClusterState | None:
-    """For the leader, once every node's ranks are gone: the next attempt, or a veto of it."""
+    """Gives the leader the next attempt, or a veto of it, once every node's ranks are gone."""
     state = view.state
     config = view.config
     others = list(view.members.values())

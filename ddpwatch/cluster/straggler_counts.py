@@ -31,7 +31,7 @@ def take(snapshot: Snapshot, world: int | None) -> tuple[StragglerCounts, ...]:
 
 
 def read(statuses: Iterable[NodeStatus]) -> tuple[list[RankSample], list[GpuSample]]:
-    """As the samples that they were taken from. A throttled GPU is known by its rank's number."""
+    """Turns them back into samples. A throttled GPU is known by its rank's number."""
     ranks = []
     gpus = []
     for counts in (counts for status in statuses for counts in status.counts):

@@ -117,13 +117,13 @@ def _print_json(record: object) -> None:
 
 
 def _blame(verdict: Verdict) -> object:
-    """What must be the same in every release. An earlier one may have used other words."""
+    """Returns what must be the same in every release. An earlier one may have used other words."""
     ranks = verdict.culprits, verdict.suspects, verdict.waiting
     return verdict.tier, verdict.cause, ranks, verdict.where
 
 
 def _again(incident: Incident) -> tuple[Verdict, str | None]:
-    """The verdict to show, and a note if it is not simply the saved one."""
+    """Returns the verdict to show, and a note if it is not simply the saved one."""
     saved = incident.verdict
     if incident.leader is not None:
         return saved, None

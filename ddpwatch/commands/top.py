@@ -39,7 +39,7 @@ def _keyboard() -> Iterator[list[int]]:
 
 
 def _follow(follower: run_finder.Follower, console: Console, signals: list[int]) -> None:
-    """Until the run ends, a signal comes, or the user presses q."""
+    """Draws the screen until the run ends, a signal comes, or the user presses q."""
     with _keyboard() as keys, console.screen() as page:
         while follower.live and follower.status and not signals:
             status = follower.status

@@ -33,7 +33,9 @@ class AbortedCollective:
 
 
 def died_in_native_thread(rank: RankSample) -> bool:
-    """True if faulthandler dumped its stacks, and no Python thread took the fatal signal."""
+    """Returns True if faulthandler dumped its stacks, and no Python thread took the
+    fatal signal.
+    """
     in_python = any(thread.name == "current thread" for thread in rank.threads)
     return not (rank.alive or rank.failure or in_python) and rank.training_thread is not None
 
@@ -43,7 +45,7 @@ def _is_librarys(frame: Frame) -> bool:
 
 
 def waits_in(rank: RankSample) -> Phase | None:
-    """The phase in which it stands or failed, if it can wait for a peer there."""
+    """Returns the phase in which it stands or failed, if it can wait for a peer there."""
     where = phases.where(rank, at_raise=True)
     # Under DTensor or DeepSpeed, torch's dispatcher or the library's own code may be innermost.
     if where and where.phase is not Phase.BACKWARD:
@@ -84,7 +86,9 @@ def _sides(waiters: Sequence[RankSample], *, whole_stack: bool) -> list[list[int
 
 
 def uses_gloo(ranks: Ranks, failed: Sequence[RankSample]) -> bool:
-    """True if they failed in gloo, whose waits hold the CPU at the very call that is waited for."""
+    """Returns True if they failed in gloo, whose waits hold the CPU at the very call that is waited
+    for.
+    """
     failures = (rank.failure for rank in ranks.values() if rank.failure)
     if any("gloo" in words for f in failures for words in (f.message, *f.causes)):
         return True

@@ -51,7 +51,9 @@ def _has_failed(rank: RankSample) -> bool:
 
 
 def _aborted_by_backend(rank: RankSample) -> bool:
-    """True if a thread that runs no Python aborted the rank, as gloo's and NCCL's threads do."""
+    """Returns True if a thread that runs no Python aborted the rank, as gloo's and NCCL's threads
+    do.
+    """
     aborted = _signal(rank) == signal.SIGABRT
     return aborted and rank.distributed and aborts.died_in_native_thread(rank)
 
@@ -77,7 +79,7 @@ def _maybe_stopped_by_launcher(rank: RankSample) -> bool:
 
 
 def only_victims(ranks: Ranks) -> bool:
-    """True if every rank that failed did so because of a peer."""
+    """Returns True if every rank that failed did so because of a peer."""
     failed = [r for r in ranks.values() if _has_failed(r) and not _maybe_stopped_by_launcher(r)]
     return bool(failed) and all(map(_is_victim, failed))
 
@@ -198,7 +200,7 @@ def _is_away(rank: RankSample) -> bool:
 
 
 def _explain_victims(ranks: Ranks, victims: list[RankSample]) -> Verdict:
-    """For a job in which no rank failed of its own accord."""
+    """Explains a job in which no rank failed of its own accord."""
     numbers = waits.peers_of(ranks, victims) - {rank.rank for rank in victims}
     peers = [ranks[number] for number in sorted(numbers)]
     timed_out = any(_death(rank).cause == Cause.COLLECTIVE_TIMEOUT for rank in victims)

@@ -19,7 +19,7 @@ from ddpwatch.model import Cause, Phase, RankSample, Retry, Snapshot, State, Tie
 
 
 def diagnose(snapshot: Snapshot) -> Verdict | None:
-    """None if there is nothing to say: every rank has exited, or none can be seen."""
+    """Returns None if there is nothing to say: every rank has exited, or none can be seen."""
     if snapshot.ruin:
         return ruin.verdict(snapshot.ruin)
     if not (snapshot.ranks or snapshot.failed or snapshot.overheating):

@@ -43,7 +43,7 @@ _DEVICE_ERROR = re.compile(r"(cuda|cudnn|cublas|nccl|hip)[ _](error|status)", re
 
 
 def limit_c(gpu: GpuSample) -> int:
-    """The core temperature from which this card counts as hot."""
+    """Returns the core temperature from which this card counts as hot."""
     limits = ((gpu.max_operating_c, 0), (gpu.slowdown_c, 2), (gpu.shutdown_c, 5))
     return min((c - short for c, short in limits if c is not None), default=DEFAULT_LIMIT_C)
 
@@ -72,7 +72,7 @@ def near_shutdown(gpu: GpuSample) -> bool:
 
 
 def broken(gpu: GpuSample) -> str | None:
-    """Why no job should start on this GPU, as a clause: "it is lost"."""
+    """Says why no job should start on this GPU, as a clause: "it is lost"."""
     damage = damage_of(gpu)
     return damage and f"it {damage}"
 
@@ -82,7 +82,7 @@ def label(gpu: GpuSample) -> str:
 
 
 def unfit(gpus: Iterable[GpuSample]) -> str | None:
-    """Why the job must not restart on these GPUs, if one of them is broken."""
+    """Says why the job must not restart on these GPUs, if one of them is broken."""
     for gpu in gpus:
         if reason := broken(gpu):
             return f"{label(gpu)} is not fit to restart on: {reason}"
@@ -121,7 +121,10 @@ def _has_tried_a_gpu(rank: RankSample) -> bool:
 
 
 def gpus_of(ranks: Sequence[RankSample], gpus: Iterable[GpuSample]) -> tuple[GpuSample, ...]:
-    """The GPUs that these ranks use. While none is known, all; unless they train on the CPU."""
+    """Returns the GPUs that these ranks use.
+
+    While none is known, all; unless they train on the CPU.
+    """
     uuids = {uuid for rank in ranks for uuid in rank.gpu_uuids}
     unknown = not uuids and not (ranks and all(r.steps and not _has_tried_a_gpu(r) for r in ranks))
     pids = set() if uuids else {rank.pid for rank in ranks}
@@ -137,7 +140,7 @@ def gpus_of(ranks: Sequence[RankSample], gpus: Iterable[GpuSample]) -> tuple[Gpu
 
 
 def gpus_used(ranks: Sequence[RankSample], gpus: Iterable[GpuSample]) -> tuple[GpuSample, ...]:
-    """Those of `gpus_of`, if anything shows that the job has used a GPU or has tried to."""
+    """Returns those of `gpus_of`, if anything shows that the job has used a GPU or has tried to."""
     used = any(map(_has_tried_a_gpu, ranks))
     pids = {rank.pid for rank in ranks}
     return tuple(g for g in gpus_of(ranks, gpus) if used or pids.intersection(g.pids or ()))
@@ -213,7 +216,7 @@ def _examine(gpu: GpuSample, verdict: Verdict, ranks: Sequence[RankSample]) -> _
 
 
 def _heat(gpu: GpuSample, points: Sequence[GpuPoint], window_s: float) -> str | None:
-    """From the history, since a GPU that has stalled is already cooling."""
+    """Reads the history, since a GPU that has stalled is already cooling."""
     readings = [(p.temperature_c, p.age_s) for p in points if p.temperature_c is not None]
     peak, peak_age = max(((c, age) for c, age in readings if age <= window_s), default=(0, 0.0))
     if peak >= limit_c(gpu) or (peak and gpu.throttled and is_hot(gpu)):

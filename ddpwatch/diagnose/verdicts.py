@@ -31,7 +31,7 @@ def has_failed(rank: RankSample) -> bool:
 
 
 def headline(failure: Failure) -> str:
-    """The exception in one line. Of a relayed traceback, that is the last."""
+    """Returns the exception in one line. Of a relayed traceback, that is the last."""
     lines = [line.strip() for line in failure.message.splitlines() if line.strip()]
     line = lines[-1] if "Traceback (most recent" in failure.message else next(iter(lines), "")
     return text.shorten(f"{failure.type}: {line}" if line else failure.type, 240)
@@ -46,7 +46,7 @@ def minority(sides: Sequence[Collection[int]], undecided: int = 0) -> set[int]:
 
 
 def ranks_that_raised(ranks: Ranks, sides: Sequence[Collection[int]]) -> set[int]:
-    """The ranks of each side on which all have an exception, which may explain the split.
+    """Returns the ranks of each side on which all have an exception, which may explain the split.
 
     Empty if that is true of every side. A lost connection or a timeout does not count.
     """
@@ -67,7 +67,9 @@ ONE_CALL_MORE = (
 
 
 def left_early(finished: Sequence[RankSample], waiters: Sequence[RankSample]) -> bool:
-    """True if the finished ranks stopped short; False if the waiters may be in an extra call."""
+    """Returns True if the finished ranks stopped short; False if the waiters may be in an extra
+    call.
+    """
     steps = min(rank.steps or 0 for rank in finished)
     wheres = (phases.where(rank, at_raise=True) for rank in waiters)
     return (

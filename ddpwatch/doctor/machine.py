@@ -48,7 +48,7 @@ stands_still()
 
 
 def run_command(command: Sequence[str], deadline_s: float) -> tuple[int | None, str]:
-    """The exit code, or None if time ran out, and all that the command printed."""
+    """Returns the exit code, or None if time ran out, and all that the command printed."""
     # No pipe and no unbounded wait: a process that is stuck in the driver can outlive SIGKILL.
     with tempfile.TemporaryFile() as output:
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)

@@ -142,7 +142,7 @@ def _stop(watchdog: subprocess.Popen[bytes]) -> None:
 def _follow(
     watchdog: subprocess.Popen[bytes], progress: Path, show: Callable[[float], None]
 ) -> tuple[float, int]:
-    """Until the stage ends, show how far it is. Returns its seconds and rounds."""
+    """Shows how far the stage is, until it ends. Returns its seconds and rounds."""
     seconds = 0.0
     rounds = 0
     running = True

@@ -66,7 +66,10 @@ def check_transfers(numbers: Any, device: Any) -> None:
 
 
 def any_rank(vote: bool, device: Any) -> bool:
-    """True if any rank votes so. A rank that stopped by its own clock would hang the others."""
+    """Returns True if any rank votes so.
+
+    A rank that stopped by its own clock would hang the others.
+    """
     votes = torch.tensor([float(vote)], device=device)
     dist.all_reduce(votes)
     return bool(votes.item())

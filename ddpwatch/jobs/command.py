@@ -94,7 +94,10 @@ class CommandJob:
 
     @property
     def exit_code(self) -> int | None:
-        """The last attempt's, as a shell gives it. None if ddpwatch ended it for a fault."""
+        """Returns the last attempt's, as a shell gives it.
+
+        None if ddpwatch ended it for a fault.
+        """
         code = self._process.poll() if self._process and not self._stopped_by_us else None
         return 128 - code if code and code < 0 else code
 

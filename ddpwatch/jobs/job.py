@@ -34,11 +34,11 @@ class Job(Protocol):
 
     @property
     def max_restarts(self) -> int | None:
-        """None for a job that ddpwatch does not start."""
+        """Returns None for a job that ddpwatch does not start."""
 
     @property
     def rendezvous(self) -> Rendezvous | None:
-        """None for a job without an agent."""
+        """Returns None for a job without an agent."""
 
     def start(self, attempt: int) -> None: ...
 
@@ -52,7 +52,7 @@ class Job(Protocol):
 
 
 def rank_variables(environ: Mapping[str, str], probe: Path, attempt: int) -> dict[str, str]:
-    """What is added to the ranks' environment."""
+    """Says what is added to the ranks' environment."""
     path = environ.get("PYTHONPATH")
     # The recorder is off by default up to torch 2.10. The probe sees to the variable's older name.
     sized = any(environ.get(name) for name in _RECORDER_SIZES)

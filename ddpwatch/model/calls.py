@@ -15,7 +15,7 @@ class CallSite:
 
     @property
     def in_background(self) -> bool:
-        """Whether a thread other than the main one made the call."""
+        """Says whether a thread other than the main one made the call."""
         return bool(self.frames) and self.frames[-1].file.endswith("/threading.py")
 
 

@@ -244,7 +244,7 @@ class RankSample:
 
     @property
     def is_readable(self) -> bool:
-        """Whether its operations are known, from its probe or else from torch's own server."""
+        """Says whether its operations are known, from its probe or else from torch's own server."""
         return self.fresh or self.groups is not None
 
     @property

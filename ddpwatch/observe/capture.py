@@ -127,7 +127,10 @@ def _wait_until(condition: Callable[[], bool], limit_s: float) -> None:
 def _faulthandler_stacks(
     observer: Observer, processes: Sequence[ProcessId]
 ) -> dict[int, tuple[Thread, ...]]:
-    """The last resort, if a rank holds the GIL and ptrace is denied. It can crash the rank."""
+    """This is the last resort, if a rank holds the GIL and ptrace is denied.
+
+    It can crash the rank.
+    """
     read = observer.heartbeats.faulthandler_dump
     proc = observer.heartbeats.proc
     asked = [p for p in processes if read(p) is not None]

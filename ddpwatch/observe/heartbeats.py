@@ -209,7 +209,7 @@ class Heartbeats:
 
     @property
     def snapshots(self) -> Path:
-        """Where the ranks keep their snapshots, which outlive an attempt."""
+        """Returns where the ranks keep their snapshots, which outlive an attempt."""
         return self._folder / "snapshots"
 
     def install(self) -> None:
@@ -276,15 +276,15 @@ class Heartbeats:
         self._written = request, status.st_ino, status.st_mtime_ns
 
     def is_full(self) -> bool:
-        """Whether a probe's report may have failed for want of room."""
+        """Says whether a probe's report may have failed for want of room."""
         return _free_bytes(self._beats) < 64 << 10
 
     def full(self) -> str | None:
-        """The folder, for a warning, if it is full."""
+        """Returns the folder, for a warning, if it is full."""
         return str(self._folder) if self.is_full() else None
 
     def senders(self) -> tuple[set[ProcessId], set[ProcessId]]:
-        """The processes that have reported, and all that have a file here."""
+        """Returns the processes that have reported, and all that have a file here."""
         try:
             with os.scandir(self._beats) as entries:
                 names = [entry.name for entry in itertools.islice(entries, MAX_FILES)]
@@ -303,7 +303,7 @@ class Heartbeats:
         return reported, present
 
     def open(self, name: str) -> int:
-        """A plain file, for reading; ValueError for anything else."""
+        """Returns a plain file, for reading; ValueError for anything else."""
         path = f"{self._beats}/{name}"
         if stat.S_ISREG(os.lstat(path).st_mode):
             descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
@@ -346,14 +346,14 @@ class Heartbeats:
             return None
 
     def faulthandler_dump(self, sender: ProcessId) -> str | None:
-        """What faulthandler wrote; None if the process never set it up."""
+        """Says what faulthandler wrote; None if the process never set it up."""
         try:
             return self.read_file(f"{sender}.stack", 2 << 20).decode(errors="replace")
         except (OSError, ValueError):
             return None
 
     def has_alarm(self, sender: ProcessId) -> bool:
-        """Whether a forked process has ever set an alarm, or may have failed to say so."""
+        """Says whether a forked process has ever set an alarm, or may have failed to say so."""
         return os.path.lexists(f"{self._beats}/{sender}.alarm") or self.is_full()
 
     def forget(self, sender: ProcessId) -> None:

@@ -86,7 +86,10 @@ class Observer:
         return [gpu for gpu in gpus if gpu.index in self._loaded_gpus]
 
     def beats(self) -> list[Heartbeat]:
-        """The ranks' latest reports. Trouble in reading them shows as the first one's error."""
+        """Returns the ranks' latest reports.
+
+        Trouble in reading them shows as the first one's error.
+        """
         beats = [process.beat for process in self.process_table.ranks.values() if process.beat]
         if trouble := self.heartbeats.trouble:
             beats[:1] = [replace(beats[0] if beats else Heartbeat(0), error=trouble)]
@@ -102,7 +105,9 @@ class Observer:
         return {rank: beat.waste or _NO_WASTE for rank, beat in beats.items() if beat.steps}
 
     def descendants(self) -> Family:
-        """The descendants of each rank, by its pid; and the job's processes that are under none."""
+        """Returns the descendants of each rank, by its pid; and the job's processes that are under
+        none.
+        """
         parents = self._job_pids()
         descendants: dict[int, list[int]] = {p.pid: [] for p in self.process_table.ranks.values()}
         unowned: list[int] = []
@@ -224,7 +229,7 @@ class Observer:
         return reader.add_to(now, sample, self._family, {*self._libraries_of(process), server})
 
     def _libraries_of(self, process: Process) -> set[int]:
-        """The pids of the processes that libraries have started in that rank."""
+        """Returns the pids of the processes that libraries have started in that rank."""
         return self._family.with_descendants(
             process.beat.libraries_children if process.beat else ()
         )

@@ -132,7 +132,10 @@ def with_native(threads: Sequence[Thread], dump: Dump) -> tuple[Thread, ...]:
 
 
 def parse_faulthandler(text: str, pid: int | None = None) -> tuple[Thread, ...]:
-    """The last dump in `text`. The thread that took the signal is named `current thread`."""
+    """Returns the last dump in `text`.
+
+    The thread that took the signal is named `current thread`.
+    """
     stacks: list[tuple[bool, list[Frame]]] = []
     for line in text.rpartition("Fatal Python error")[2].splitlines()[-MAX_FAULT_LINES:]:
         if heading := _FAULT_THREAD.match(line):

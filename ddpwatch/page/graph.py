@@ -64,7 +64,10 @@ def _own_call(view: IncidentView, rank: int, wait: Wait) -> str:
 
 
 def _columns(view: IncidentView, all_waits: list[Wait], calls: dict[int, str]) -> dict[int, int]:
-    """Each rank's distance in waits from the ranks at fault. A cycle starts at its lowest rank."""
+    """Returns each rank's distance in waits from the ranks at fault.
+
+    A cycle starts at its lowest rank.
+    """
     verdict = view.verdict
     held = defaultdict(list)
     for wait in all_waits:

@@ -54,7 +54,7 @@ def _ops_by_seq(rank: RankSample, name: str) -> OpsBySeq:
 
 
 def _mark(view: IncidentView, group: Group, records: list[dict[int, Op]]) -> tuple[int | None, str]:
-    """The collective to point at, and what to say of it."""
+    """Returns the collective to point at, and what to say of it."""
     unfinished = sorted({n for record in records for n, op in record.items() if not op.done})
     # Ranks may have queued more before the call that does not match.
     for number in unfinished if view.verdict.tier is Tier.DEADLOCK else ():

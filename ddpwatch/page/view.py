@@ -48,13 +48,18 @@ class IncidentView:
         return _LABELS.get((self.verdict.tier, role), role)
 
     def sizes_differ(self, group: Group, number: int) -> bool:
-        """True if this collective's sizes caused the deadlock. Most collectives' may differ."""
+        """Returns True if this collective's sizes caused the deadlock.
+
+        Most collectives' may differ.
+        """
         found = self._mismatch
         at = found and found.in_size and (waits.identity(found.group), found.seq)
         return at == (waits.identity(group), number)
 
     def order(self, ranks: Collection[int]) -> tuple[int, int, int]:
-        """A sort key for groups of ranks that share a role: those at fault, then the smallest."""
+        """Returns a sort key for groups of ranks that share a role: those at fault, then the
+        smallest.
+        """
         return ROLES.index(self.role(min(ranks))), len(ranks), min(ranks)
 
     def name(self, ranks: Collection[int], most: int = 4) -> str:
@@ -71,7 +76,9 @@ class IncidentView:
         return file in self._verdict_files or phases.is_users(file)
 
     def path(self, file: str) -> str:
-        """The path relative to the user's project, or to the folder that holds the library."""
+        """Returns the path relative to the user's project, or to the folder that holds
+        the library.
+        """
         if phases.is_users(file):
             return file.removeprefix(self._root) if self._root != "/" else file
         return file.rpartition("-packages/")[2].rpartition("/lib/")[2]
@@ -84,7 +91,7 @@ class IncidentView:
 
 
 def doing(rank: RankSample) -> str:
-    """What the rank is doing, in a word or two."""
+    """Says what the rank is doing, in a word or two."""
     if not rank.alive:
         return str(rank.state)
     if rank.state is State.STOPPED:

@@ -326,6 +326,6 @@ class Installer:
         )
 
     def losses(self) -> list[str]:
-        """What is lost because torch lacks something. Call it once torch is fully imported."""
+        """Says what is lost because torch lacks something. Call it once torch is fully imported."""
         self.install()
         return [change.lost for change in self._pending if change.lost]

@@ -39,7 +39,7 @@ def call_with_deadline(call: Callable[[], None], timeout_s: float = READ_TIMEOUT
 
 
 def _is_readable(file: str) -> bool:
-    """Whether another thread read one byte in time. More would count as the job's own I/O."""
+    """Says whether another thread read one byte in time. More would count as the job's own I/O."""
     blocked = list(_readable.values()).count(False)
     if file not in _readable and blocked < MAX_BLOCKED:
 

@@ -69,7 +69,9 @@ def fingerprint(frame: FrameType | None) -> int:
 
 
 def expression(frame: FrameType) -> str | None:
-    """The source of what the frame is evaluating, which tells `sleep(x.item())` from `x.item()`."""
+    """Returns the source of what the frame is evaluating, which tells `sleep(x.item())` from
+    `x.item()`.
+    """
     code = frame.f_code
     if not hasattr(code, "co_positions"):
         return None
@@ -84,7 +86,10 @@ def expression(frame: FrameType) -> str | None:
 
 
 def _tests_truth(frame: FrameType) -> bool:
-    """Whether the frame asks if a value is true. For a tensor on a GPU, that waits for the GPU."""
+    """Says whether the frame asks if a value is true.
+
+    For a tensor on a GPU, that waits for the GPU.
+    """
     instruction = dis.opname[frame.f_code.co_code[max(frame.f_lasti, 0)]]
     return bool(_TRUTH_TEST.search(instruction))
 
@@ -108,7 +113,7 @@ def distinct(frames: dict[int, FrameType], training: int) -> list[int]:
 
 
 def _timer_calls(thread: object) -> str | None:
-    """The file of the function that a threading.Timer will call; empty for a builtin."""
+    """Returns the file of the function that a threading.Timer will call; empty for a builtin."""
     if not isinstance(thread, threading.Timer):
         return None
     function = thread.function
@@ -136,7 +141,7 @@ def thread(known: threading.Thread | None, frame: FrameType, training: bool) -> 
 
 
 def position(frames: Iterable[FrameType]) -> str:
-    """A digest of the integers in scope, among them the script's own step counter.
+    """Returns a digest of the integers in scope, among them the script's own step counter.
 
     A resumed job counts optimizer steps from 0 again, so only this tells a failure at step 20
     from the last attempt's at step 10.
@@ -157,7 +162,9 @@ def position(frames: Iterable[FrameType]) -> str:
 
 
 def fields(value: object) -> dict[Any, Any]:
-    """A state object's attributes, or a small dict's items, without running any code of theirs."""
+    """Returns a state object's attributes, or a small dict's items, without running any code of
+    theirs.
+    """
     if issubclass(type(value), (type, ModuleType)):
         return {}
     try:

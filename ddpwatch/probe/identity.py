@@ -90,7 +90,7 @@ def _address_of(group: Any) -> dict[str, str]:
 
 
 def _joined_ray() -> bool:
-    """Whether this is the driver of a job on a Ray cluster that it did not start."""
+    """Says whether this is the driver of a job on a Ray cluster that it did not start."""
 
     def variable(module: str, name: str) -> object:
         return getattr(sys.modules.get(f"ray._private.{module}"), "__dict__", {}).get(name)

@@ -36,7 +36,7 @@ def _place() -> str:
 
 
 def is_running(full_name: str) -> bool:
-    """Whether another process of that `Mailbox.full_name` is known to be running."""
+    """Says whether another process of that `Mailbox.full_name` is known to be running."""
     place, _, name = full_name.rpartition("_")
     pid, _, started = name.partition("-")
     with contextlib.suppress(OSError, ValueError), real_open(
@@ -77,7 +77,7 @@ class Mailbox:
         return self.name
 
     def is_helper(self) -> bool:
-        """Whether a Python with a probe started this one, and gave it no rank of its own."""
+        """Says whether a Python with a probe started this one, and gave it no rank of its own."""
         parent = os.getppid()
         try:
             started = _start_ticks(parent)

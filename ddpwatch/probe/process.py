@@ -56,7 +56,7 @@ class ProbedProcess:
 
     @property
     def may_train(self) -> bool:
-        """Whether a forked child is more than a loader's worker or the like."""
+        """Says whether a forked child is more than a loader's worker or the like."""
         return bool(self.identity.claim or self.progress.steps)
 
     def unsound(self) -> str | None:

@@ -25,7 +25,7 @@ class StepTimer:
         self._current: object = None
 
     def note(self, optimizer: Any) -> None:
-        """After each step, on the thread that took it."""
+        """Call it after each step, on the thread that took it."""
         self.stepped_at = now = monotonic()
         if id(optimizer) == self._timed:
             self.last_step_s = now - self._timed_at

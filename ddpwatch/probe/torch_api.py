@@ -39,7 +39,7 @@ StepHook = Callable[[Any, Any, Any], Any]  # the optimizer, and its step's args 
 
 
 def _get(module: str, name: str) -> Any:
-    """An attribute of a module that may be absent or half imported."""
+    """Returns an attribute of a module that may be absent or half imported."""
     return getattr(sys.modules.get(module), "__dict__", {}).get(name)
 
 
@@ -79,7 +79,10 @@ class CompiledSteps:
 
 
 def untraced(hook: Callable[..., Any], compiled: CompiledSteps | None = None) -> Callable[..., Any]:
-    """A function that calls `hook`, unseen by dynamo. In compiled code it only sets `compiled`."""
+    """Returns a function that calls `hook`, unseen by dynamo.
+
+    In compiled code it only sets `compiled`.
+    """
     # Unlike torch.compiler.disable, this does not import dynamo until the first call. The lambda
     # is there because torch sets attributes on what it wraps, which a method refuses.
     disabled = _get("torch._compile", "_disable_dynamo")(lambda *arguments: hook(*arguments))
@@ -100,7 +103,7 @@ def untraced(hook: Callable[..., Any], compiled: CompiledSteps | None = None) ->
 
 
 def can_hide() -> bool:
-    """Whether torch is imported far enough for `untraced`."""
+    """Says whether torch is imported far enough for `untraced`."""
     return bool(_get("torch._compile", "_disable_dynamo") and _get("torch", "compiler"))
 
 
@@ -145,14 +148,16 @@ def dynamo_callback() -> Callable[[], Any]:
 
 
 def is_inner_step(frame: FrameType) -> bool:
-    """Whether this hook is of a step that a subclass's or a wrapper's step has called."""
+    """Says whether this hook is of a step that a subclass's or a wrapper's step has called."""
     codes = (each.f_code for each in itertools.islice(stacks.walk(frame), 20))
     steps = [c for c in codes if c.co_name == "wrapper" and c.co_filename.endswith(_OPTIMIZER_FILE)]
     return len(steps) > 1
 
 
 def steps_of(optimizer: Any) -> int:
-    """The optimizer's own count, which a checkpoint restores. 0 if it keeps none on the CPU."""
+    """Returns the optimizer's own count, which a checkpoint restores. 0 if it keeps none on the
+    CPU.
+    """
     states = (each for each in optimizer.state.values() if isinstance(each, dict))
     count = next(states, {}).get("step", 0)
     on_cpu = getattr(count, "is_cpu", False) and count.numel() == 1
@@ -206,7 +211,7 @@ def rank_and_size() -> tuple[int, int]:
 
 
 def groups() -> dict[str, tuple[list[int], bool]]:
-    """By name: the members in group order, and whether it is the default group."""
+    """Gives each group's members in order, by its name, and whether it is the default group."""
     world = _world()
     default = default_group()
     return {
@@ -221,7 +226,9 @@ def group_objects() -> dict[str, Any]:
 
 
 def backends(group: Any) -> set[str]:
-    """As each backend names itself, which is its recorder's key: "nccl" may build "nccl2"."""
+    """Names each backend as it names itself, which is its recorder's key: "nccl" may
+    build "nccl2".
+    """
     served = [group._get_backend(device) for device in group._device_types]
     return {str(backend.name()) for backend in served} or {str(_world().pg_map[group][0])}
 
@@ -231,7 +238,7 @@ def group_store(group: Any) -> Any:
 
 
 def store_of(group: Any) -> str:
-    """The same text in every process that connects to the group's store."""
+    """Returns the same text in every process that connects to the group's store."""
     store = group_store(group)
     while hasattr(store, "underlying_store"):
         store = store.underlying_store
@@ -241,13 +248,13 @@ def store_of(group: Any) -> str:
 
 
 def is_foreign(group: Any) -> bool:
-    """True if the group's list of members does not have this process under its own rank."""
+    """Returns True if the group's list of members does not have this process under its own rank."""
     group_ranks = _world().pg_group_ranks.get(group, {})
     return bool(group_ranks.get(default_group().rank()) != group.rank())
 
 
 def is_hooked(recorder: str) -> bool:
-    """Whether torch's FlightRecorderHook writes this recorder, in place of the backend."""
+    """Says whether torch's FlightRecorderHook writes this recorder, in place of the backend."""
     if recorder == "gloo":
         listed = _get(_C10D, "_FR_SELF_RECORDING_BACKENDS")
         return listed is not None and "gloo" not in listed
@@ -262,7 +269,7 @@ def has_recorder(group: Any, backend: str) -> bool:
 
 
 def recorders() -> list[str]:
-    """The recorders to poll even if no group was seen, since a group can be short-lived."""
+    """Returns the recorders to poll even if no group was seen, since a group can be short-lived."""
     return [name for name, dump in _OWN_DUMPS.items() if _get(_NATIVE, dump)]
 
 
@@ -280,7 +287,9 @@ def recording_with_stacks(recorder: str) -> bytes:
 
 
 def shard_group(root: Any) -> Any:
-    """The group over which FSDP2 shards the model that has this state at its root, or None."""
+    """Returns the group over which FSDP2 shards the model that has this state at its
+    root, or None.
+    """
     for state in root._state_ctx.all_states:
         fields = vars(state)
         for each in filter(
@@ -332,7 +341,7 @@ def rank_in_frames(frames: Iterable[FrameType]) -> dict[str, int | None]:
 
 
 def init_scope(frames: Iterable[FrameType]) -> dict[str, Any] | None:
-    """The variables of init_process_group, if the stack is in it."""
+    """Returns the variables of init_process_group, if the stack is in it."""
     for frame in frames:
         code = frame.f_code
         if code.co_name == "init_process_group" and code.co_filename.endswith(_C10D_FILE):
@@ -341,7 +350,7 @@ def init_scope(frames: Iterable[FrameType]) -> dict[str, Any] | None:
 
 
 def store_address(store: Any) -> dict[str, Any]:
-    """The host and port, or the path, behind a store of one of torch's own classes."""
+    """Returns the host and port, or the path, behind a store of one of torch's own classes."""
     while type(store) is _get(_NATIVE, "PrefixStore"):
         store = getattr(store, "underlying_store", None)
     if type(store) is _get(_NATIVE, "TCPStore"):
@@ -355,7 +364,7 @@ def _seconds(timeout: Any) -> float | None:
 
 
 def group_timeout(group: Any) -> float | None:
-    """The timeout of `group`, or else of the default group. Releases the GIL."""
+    """Returns the timeout of `group`, or else of the default group. Releases the GIL."""
     try:
         group = group or _world().default_pg
         return _seconds(group._get_backend(group._device_types[0]).options._timeout)
@@ -382,7 +391,7 @@ def _transfer(name: str, scope: dict[str, Any]) -> dict[str, Any]:
 
 
 def blocking_call(frames: Iterable[FrameType]) -> dict[str, Any] | None:
-    """The send, recv or group creation that a stack is in, which gloo's recorder omits."""
+    """Returns the send, recv or group creation that a stack is in, which gloo's recorder omits."""
     for frame in frames:
         name = frame.f_code.co_name
         if not frame.f_code.co_filename.endswith(_C10D_FILE):
@@ -409,7 +418,9 @@ def blocking_call(frames: Iterable[FrameType]) -> dict[str, Any] | None:
 
 
 def destroys_world(frames: Iterable[FrameType]) -> bool | None:
-    """Whether a stack destroys the default group, or only another; None if it destroys none."""
+    """Says whether a stack destroys the default group, or only another; None if it
+    destroys none.
+    """
     for frame in frames:
         code = frame.f_code
         if code.co_name == "destroy_process_group" and code.co_filename.endswith(_C10D_FILE):
@@ -423,7 +434,7 @@ def cuda_initialized() -> bool:
 
 
 def gpu_uuids(preferred: set[int]) -> list[str]:
-    """The GPUs that the script has opened. Creates no context."""
+    """Returns the GPUs that the script has opened. Creates no context."""
     has_context = _get("torch._C", "_cuda_hasPrimaryContext")
     properties = _get("torch.cuda", "_get_device_properties")
     opened = [i for i in range(_get("torch._C", "_cuda_getDeviceCount")()) if has_context(i)]

@@ -43,7 +43,7 @@ def advice(verdict: Verdict) -> str:
 
 
 def hosts_of(ranks: Sequence[RankSample]) -> dict[int, str]:
-    """The name of each rank's node; nothing if they all share one."""
+    """Returns the name of each rank's node; nothing if they all share one."""
     hosts = {rank.rank: rank.host for rank in ranks if rank.host}
     numbered = [rank for rank in ranks if rank.node is not None]
     # Containers on the host's network share its name.
@@ -180,7 +180,7 @@ def alike_children(rank: RankSample) -> list[list[Child]]:
 
 
 def about_group(group: Sequence[RankSample], hosts: Mapping[int, str]) -> str:
-    """The hosts, states and pid for the heading of a group's stacks."""
+    """Returns the hosts, states and pid for the heading of a group's stacks."""
     shown = group[0]
     facts = ", ".join(sorted({str(rank.state) for rank in group}))
     if shown.pid is not None:

@@ -26,7 +26,10 @@ STATUS_TIMEOUT_S = 3.0
 
 
 def read_file(path: Path, most: int = MAX_BYTES) -> bytes:
-    """Its first `most` bytes. A pipe or a device in its place gives none, and blocks nothing."""
+    """Returns its first `most` bytes.
+
+    A pipe or a device in its place gives none, and blocks nothing.
+    """
     with open(
         path, "rb", 0, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)
     ) as file:
@@ -70,7 +73,10 @@ def has_lock_file(run: Path) -> bool:
 
 
 def unwritten_s(run: Path) -> float:
-    """The age of the run's last write. Not the folder's, which a reader's request renews."""
+    """Returns the age of the run's last write.
+
+    Not the folder's, which a reader's request renews.
+    """
     ages_s = [math.inf]
     for name in (LOCK, STATUS):
         with contextlib.suppress(OSError):
@@ -94,7 +100,10 @@ def _subfolders(folders: Iterable[Path]) -> Iterator[Path]:
 
 
 def _levels(parent: Path, unreadable: list[Path]) -> Iterator[list[Path]]:
-    """The runs at each depth below `parent`. Adds the folders that this user can't look into."""
+    """Yields the runs at each depth below `parent`.
+
+    Adds the folders that this user can't look into.
+    """
     level = [parent]
     for _ in range(MAX_DEPTH):
         found = _subfolders(level)
@@ -116,7 +125,9 @@ def _levels(parent: Path, unreadable: list[Path]) -> Iterator[list[Path]]:
 
 
 def all_runs(parent: Path) -> tuple[list[Path], list[Path]]:
-    """The runs below `parent`, or else `parent` if it is one; and the unreadable folders."""
+    """Returns the runs below `parent`, or else `parent` if it is one; and the
+    unreadable folders.
+    """
     unreadable: list[Path] = []
     runs = [run for level in _levels(parent, unreadable) for run in level]
     return runs or ([parent] if is_run(parent) else []), unreadable
@@ -154,7 +165,9 @@ class OnlyEndedRuns(UsageError):
 
 
 def live_run(parent: Path, *, or_named: bool = False) -> Path:
-    """The one live run in `parent`, or `parent` itself, which with `or_named` may have ended."""
+    """Returns the one live run in `parent`, or `parent` itself, which with `or_named` may have
+    ended.
+    """
     if is_live(parent):
         return parent
     runs: list[Path] = []

@@ -30,7 +30,7 @@ ATTENDED_S = 60.0  # after a request, more are likely
 
 @functools.cache
 def this_machine() -> tuple[bytes, bytes]:
-    """Its name, and its kernel's boot id, which containers of other names share with it."""
+    """Returns its name, and its kernel's boot id, which containers of other names share with it."""
     boot_id = b""
     with contextlib.suppress(OSError):
         boot_id = Path("/proc/sys/kernel/random/boot_id").read_bytes().strip()

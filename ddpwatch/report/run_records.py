@@ -64,7 +64,7 @@ class RunRecord:
 
     @property
     def verdict(self) -> VerdictStatus | None:
-        """The latest that meant trouble. An old run has it only among its attempts."""
+        """Returns the latest that meant trouble. An old run has it only among its attempts."""
         if not self.status:
             return None
         ended = (attempt.verdict for attempt in reversed(self.status.attempts))
@@ -72,7 +72,7 @@ class RunRecord:
 
     @property
     def causes(self) -> list[tuple[str, str]]:
-        """Each as a name and in words, that which ended the run first."""
+        """Gives each as a name and in words, starting with the one that ended the run."""
         if not self.status:
             return []
         found = [(alarm.event, alarm.event) for alarm in self.status.alarms]
@@ -169,13 +169,16 @@ def _of_same_job(latest: RunRecord, earlier: Iterable[RunRecord]) -> Iterable[Ru
 
 
 def suggest(words: str, parent: Path) -> str:
-    """A command that reads the same runs."""
+    """Returns a command that reads the same runs."""
     where = "" if parent == Settings().dir else f" --dir {shlex.quote(str(parent))}"
     return f"`ddpwatch {words}{where}`"
 
 
 def find(parent: Path, word: str) -> RunRecord:
-    """The run with that id, or else the latest of that name or job. With no word, the latest."""
+    """Returns the run with that id, or else the latest of that name or job.
+
+    With no word, the latest.
+    """
     runs, unreadable = run_finder.all_runs(parent)
     if exact := [run for run in runs if run.name == word]:
         return read(exact[0])

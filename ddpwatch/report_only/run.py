@@ -40,7 +40,7 @@ def _only_report(proposal: Conclusion) -> Conclusion:
 
 
 def only_reporting(given: Settings, *, relayed: bool) -> Settings:
-    """Without the settings that end a job, or that change what it does."""
+    """Drops the settings that end a job, or that change what it does."""
     return replace(
         given,
         on_hang="report",
@@ -120,7 +120,7 @@ class Watcher:
         self._ended.set()
 
     def _exit_code(self) -> int | None:
-        """None if it was killed, and reaped before we looked."""
+        """Returns None if it was killed, and reaped before we looked."""
         if (code := self._process.exit_code) is not None:
             return 128 - code if code < 0 else code
         heartbeats = self._target.heartbeats

@@ -39,7 +39,7 @@ def once(probe_name: str) -> None:
 
 
 def _shows_own_stderr() -> bool:
-    """Whether the user sees a `sys.stderr` that is not the process's, as in a kernel."""
+    """Says whether the user sees a `sys.stderr` that is not the process's, as in a kernel."""
     try:
         return sys.stderr.fileno() != 2
     except (OSError, ValueError, AttributeError):
@@ -96,7 +96,7 @@ def _await_folder(watcher: socket.socket) -> str:
 
 
 def _import_probe(name: str, folder: str) -> Any:
-    """The watcher's copy, as under the watchdog, but with no change to sys.path."""
+    """Returns the watcher's copy, as under the watchdog, but with no change to sys.path."""
     spec = importlib.util.spec_from_file_location(name, f"{folder}/{name}/__init__.py")
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)

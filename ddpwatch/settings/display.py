@@ -22,7 +22,9 @@ def _words(words: list[str]) -> str:
 
 
 def masked(option: Option, settings: Settings) -> object:
-    """For JSON: a duration is in seconds, and an option that is not set is None."""
+    """Prepares it for JSON, where a duration is in seconds, and an option that is not
+    set is None.
+    """
     value = getattr(settings, option.field)
     if value is None or value == ():
         return None
@@ -47,7 +49,7 @@ def masked(option: Option, settings: Settings) -> object:
 
 
 def as_text(value: object) -> str:
-    """A masked value, as one would type it."""
+    """Returns a masked value, as one would type it."""
     match value:
         case None:
             return "-"
@@ -61,7 +63,7 @@ def as_text(value: object) -> str:
 
 
 def changed(settings: Settings) -> dict[str, object]:
-    """The masked values that differ from their defaults, by key."""
+    """Returns the masked values that differ from their defaults, by key."""
     return {
         key: masked(option, settings)
         for key, option in BY_KEY.items()

@@ -14,7 +14,7 @@ _CLOCK = re.compile(r"(?:([0-9]{1,9})-)?([0-9]{1,9}):([0-5]?[0-9]):([0-5]?[0-9](
 
 
 def parse_duration(text: str, *, zero: bool = False) -> float:
-    """In seconds. Raises a ValueError that says what to write."""
+    """Returns seconds. Raises a ValueError that says what to write."""
     typed = repr(shorten(text.strip(), 40))
     text = " ".join(text.lower().split())
     if pair := re.fullmatch(r"([0-9]{1,3}):([0-9]{2})", text):
@@ -34,7 +34,7 @@ def parse_duration(text: str, *, zero: bool = False) -> float:
 
 
 def format_duration(seconds: float) -> str:
-    """As parse_duration reads it, and exact to the microsecond."""
+    """Writes it as parse_duration reads it, exact to the microsecond."""
     parts = []
     for name, unit in _SECONDS.items():
         number, seconds = divmod(seconds, unit) if unit > 1 else (seconds, 0)

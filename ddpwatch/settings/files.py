@@ -25,7 +25,7 @@ class SettingsFile:
 
 
 def _project_file() -> Path | None:
-    """The nearest, going up from the working directory."""
+    """Returns the nearest, going up from the working directory."""
     with contextlib.suppress(OSError):  # the working directory may have been deleted
         here = Path.cwd()
         for folder in (here, *here.parents):
@@ -38,14 +38,17 @@ def _project_file() -> Path | None:
 
 
 def usual_folders(environ: Mapping[str, str]) -> list[Path]:
-    """The user's, and then the machine's."""
+    """Returns the user's, and then the machine's."""
     home = environ.get("HOME") or os.path.expanduser("~")
     user = Path(environ.get("XDG_CONFIG_HOME") or f"{home}/.config")
     return [folder for folder in (user, MACHINE_FOLDER) if folder.is_absolute()]
 
 
 def _search(environ: Mapping[str, str]) -> dict[Path, Path]:
-    """Each file, with its base. One that serves many projects is read as a flag would be."""
+    """Returns each file, with its base.
+
+    One that serves many projects is read as a flag would be.
+    """
     found = {path: path.parent} if (path := _project_file()) else {}
     for folder in usual_folders(environ):
         for path in (folder / NAME, folder / "ddpwatch" / NAME):

@@ -22,7 +22,10 @@ def _with_value(word: str) -> str:
 
 
 def for_argparse(words: Sequence[str]) -> list[str]:
-    """As many words. A space keeps the value of --restart-args from being taken for an option."""
+    """Returns as many words.
+
+    A space keeps the value of --restart-args from being taken for an option.
+    """
     return [
         f" {word}" if before.replace("_", "-") == RESTART_ARGS else _with_value(word)
         for before, word in zip(["", *words], words, strict=False)
@@ -34,7 +37,7 @@ def add_value(given: dict[str, str], flag: str, value: str) -> None:
 
 
 def take_option(words: Sequence[str], given: dict[str, str]) -> int:
-    """For torchrun's words: if they start with an option of ours, takes it. Returns how many."""
+    """Takes an option of ours from the start of torchrun's words, and counts the words taken."""
     option = find(words[0])
     if option is None or option.flag == MAX_RESTARTS:
         return 0
@@ -47,7 +50,10 @@ def take_option(words: Sequence[str], given: dict[str, str]) -> int:
 
 
 def suggest(flag: str, others: Iterable[str] = ()) -> str:
-    """What was meant by an unknown flag: one of ours, or of `others`. Nothing if none is near."""
+    """Says what was meant by an unknown flag: one of ours, or of `others`.
+
+    Nothing if none is near.
+    """
     if (negated := find(f"--{flag[5:]}")) and flag[:4] == "--no" and negated.may_be_off:
         return f"write {negated.flag}=off"
     if flag == TOKEN.flag:

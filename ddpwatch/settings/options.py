@@ -113,7 +113,7 @@ class Option:
 
     @property
     def field(self) -> str:
-        """Its attribute of Settings."""
+        """Returns its attribute of Settings."""
         return f"{self.key}_s" if self.metavar == "T" else self.key
 
     @property
@@ -138,7 +138,7 @@ class Option:
 
     @property
     def guarded(self) -> bool:
-        """True if it is not taken from a file that another user can change."""
+        """Returns True if it is not taken from a file that another user can change."""
         return self.key in _GUARDED
 
     @property

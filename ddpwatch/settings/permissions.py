@@ -13,7 +13,7 @@ _UNMAPPED_UID = 65534
 
 
 def exposure(file: Path, opened: os.stat_result) -> str | None:
-    """How another user can write or replace the file, and the fix; None if none can.
+    """Says how another user can write or replace the file, and the fix; None if none can.
 
     `opened` is from the descriptor that was read, so a file that was swapped in is judged too.
     """

@@ -6,12 +6,12 @@ from collections.abc import Iterable
 
 
 def plain(name: str) -> str:
-    """A flag, a variable or a key, without what tells the three apart."""
+    """Returns a flag, a variable or a key, without what tells the three apart."""
     return re.sub(r"[\W_]+", "_", name.lower()).strip("_").removeprefix("ddpwatch_")
 
 
 def did_you_mean(typed: str, names: Iterable[str]) -> str:
-    """A question that gives the nearest name, or nothing if none is near."""
+    """Returns a question that gives the nearest name, or nothing if none is near."""
     by_plain = {plain(name): name for name in sorted(names, reverse=True)}  # `-` wins over `_`
     word = plain(typed[:100])
     longer = [name for name in by_plain if len(word) > 3 and word in name]

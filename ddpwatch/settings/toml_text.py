@@ -21,7 +21,10 @@ _HINT = 'write option = "value" on each line, with straight quotes'
 
 
 def parse(data: bytes) -> dict[str, str]:
-    """By key. Raises a ValueError that gives the cause and the fix, and quotes no secret."""
+    """Returns the values by key.
+
+    Raises a ValueError that gives the cause and the fix, and quotes no secret.
+    """
     if b"\0" in data:
         raise ValueError("it is not UTF-8 text; save the file as UTF-8")
     source = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", "replace").read()

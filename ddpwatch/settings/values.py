@@ -42,7 +42,7 @@ class Settings:
 
     @property
     def secrets(self) -> set[str]:
-        """What must not be repeated, even if the job quotes it."""
+        """Says what must not be repeated, even if the job quotes it."""
         found = {self.token} if self.token else set()
         for url in self.log_to:
             found |= urls.parse(url, urls.COLLECTORS).secrets

@@ -27,7 +27,9 @@ _FLOCK = struct.Struct("hhqqi4x")
 
 
 def _make_heartbeat_folder(folder: Path) -> None:
-    """With the owner and mode of `folder`: whoever can write there can already run trainer code."""
+    """Gives it the owner and mode of `folder`, since whoever can write there can already run
+    trainer code.
+    """
     beats = folder / "beats"
     outer = folder.stat()
     if beats.is_symlink() or not beats.is_dir():
@@ -87,12 +89,14 @@ class Claim:
 
     @property
     def direct(self) -> bool:
-        """Whether we can read its /proc files and signal it."""
+        """Says whether we can read its /proc files and signal it."""
         return self.descriptor is None
 
 
 def _lock_holder(descriptor: int) -> int | None:
-    """The pid that holds a probe's lock, as we number it: 0 if it is outside our namespace."""
+    """Returns the pid that holds a probe's lock, as we number it: 0 if it is outside
+    our namespace.
+    """
     query = _FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, CLAIMED_BYTE, 1, 0)
     kind, _, start, length, pid = _FLOCK.unpack(fcntl.fcntl(descriptor, fcntl.F_GETLK, query))
     held = (kind, start, length) == (fcntl.F_WRLCK, CLAIMED_BYTE, 1)

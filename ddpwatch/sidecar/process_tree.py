@@ -12,7 +12,7 @@ from ddpwatch.observe.processes.procfs import Proc
 
 
 def _variable(pid: int, name: bytes) -> str:
-    """An environment variable of the process, as it was at its start."""
+    """Returns an environment variable of the process, as it was at its start."""
     with contextlib.suppress(OSError):
         for entry in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0"):
             if entry.startswith(name + b"="):
@@ -21,7 +21,9 @@ def _variable(pid: int, name: bytes) -> str:
 
 
 def _loads_probe(pid: int, folder: Path) -> bool:
-    """True if `folder` is on its PYTHONPATH. Compares inodes, since its mount point may differ."""
+    """Returns True if `folder` is on its PYTHONPATH. Compares inodes, since its mount point may
+    differ.
+    """
     found: list[bool] = []
 
     def compare() -> None:
@@ -44,7 +46,9 @@ def _starts_container(pid: int) -> bool:
 
 
 def lineage(process: ProcessId, probed: Collection[ProcessId], folder: Path) -> list[ProcessId]:
-    """The process, then its ancestors that belong to the trainer too: launchers and shells."""
+    """Returns the process, then its ancestors that belong to the trainer too: launchers
+    and shells.
+    """
     ours = {os.getpid(), *procfs.LOCAL.ancestors(os.getpid())}
     above = procfs.LOCAL.ancestors(process.pid)
     contained = bool(above) and _starts_container(above[-1])

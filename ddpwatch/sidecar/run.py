@@ -73,7 +73,7 @@ class Sidecar(Watchdog):
         self._gpu_host: ProcessId | None = None  # whose probe has been asked to start a sampler
 
     def run(self) -> int:
-        """Until a signal. Each attempt has its own `job_finished`."""
+        """Runs until a signal comes. Each attempt has its own `job_finished`."""
         self._identity.attempt = self._probe_dir.memory.attempt
         message = "waiting for the trainer's ranks to report"
         self._events.emit(Event(EventName.SIDECAR_STARTED, message))
@@ -136,7 +136,7 @@ class Sidecar(Watchdog):
             self._events.emit(Event(EventName.SIDECAR_LIMITED, _MISSING[what], {"missing": what}))
 
     def _check_access(self) -> None:
-        """On each poll: finds a source of GPU readings, and warns of what the sidecar can't do."""
+        """Finds, in each poll, a source of GPU readings, and warns of what the sidecar can't do."""
         trainer = self._trainer
         gpus = self._context.gpus.monitor
         running = self._trainer.running()

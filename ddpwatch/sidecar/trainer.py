@@ -28,7 +28,7 @@ def _may_train(beat: Heartbeat) -> bool:
 
 
 def _stop_signal(beat: Heartbeat | None) -> int | None:
-    """The signal by which somebody told a launcher to stop, as when its pod is deleted."""
+    """Returns the signal by which somebody told a launcher to stop, as when its pod is deleted."""
     failure = beat.failure if beat else None
     if failure and failure.type == "KeyboardInterrupt":
         return signal.SIGINT
@@ -73,8 +73,10 @@ class Trainer:
         return bool(self.launchers)
 
     def _final_heartbeat(self, sender: ProcessId) -> Heartbeat | None:
-        """The heartbeat of a rank that died before it was first seen. No lock vouches for it, so
-        it is refused if its pid is a live process that we could signal."""
+        """Returns the heartbeat of a rank that died before it was first seen.
+
+        No lock vouches for it, so it is refused if its pid is a live process that we could signal.
+        """
         beat = self._probe_dir.read(sender)
         job = ProcessId.parse(beat.job) if beat else None
         if not (beat and job and self._probe_dir.alive(job)):
@@ -147,7 +149,7 @@ class Trainer:
         return Outcome.SUCCEEDED if succeeded else Outcome.FAILED, workers
 
     def _exit_code(self, launcher: ProcessId) -> int | None:
-        """From its last heartbeat, since only its parent gets the code. None if it was killed."""
+        """Reads its last heartbeat, since only its parent gets the code. A killed one has None."""
         beat = self._probe_dir.read(launcher)
         if beat and beat.ended_s is not None:
             self.stopped_by = self.stopped_by or _stop_signal(beat)
@@ -158,7 +160,7 @@ class Trainer:
         return next((other.exit_code for other in self.beats() if other.exit_code), 0)
 
     def parents(self) -> dict[int, int]:
-        """The parent of every live process of this attempt."""
+        """Returns the parent of every live process of this attempt."""
         if not self.launchers:
             return {}
         probed = {sender for sender in self._probe_dir.admitted if sender in self._probe_dir.claims}

@@ -40,12 +40,12 @@ class RankSource(Protocol):
     def set_detail(self, detail: DetailLevel, pause: str | None) -> None: ...
 
     def snapshot(self) -> Snapshot | None:
-        """None while some node's part has yet to come in."""
+        """Returns None while some node's part has yet to come in."""
 
     def evidence(self, request: SnapshotRequest) -> Snapshot: ...
 
     def obstacle(self) -> str | None:
-        """Why no next attempt could be started."""
+        """Says why no next attempt could be started."""
 
     def emit(self, event: Event) -> None: ...
 

@@ -70,7 +70,7 @@ class ExitCodeFallback:
         return Conclusion(result.end, decision=result.report.decision if result.report else None)
 
     def _must_stay(self, client: ClusterClient) -> bool:
-        """True while the leader may yet judge the failure, or others may need our store."""
+        """Returns True while the leader may yet judge the failure, or others may need our store."""
         if client.cut_off:
             return False
         if self._outcome is not Outcome.SUCCEEDED:

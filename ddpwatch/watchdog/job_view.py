@@ -51,10 +51,10 @@ class JobView(Protocol):
         """Exchanges statuses with the other nodes. Returns the job, if this node judges it."""
 
     def diagnose(self) -> Conclusion | None:
-        """What this node proposes, if anything."""
+        """Returns what this node proposes, if anything."""
 
     def commit(self, proposal: Conclusion | None) -> Conclusion | None:
-        """What this node must carry out, which may be another node's proposal."""
+        """Returns what this node must carry out, which may be another node's proposal."""
 
     def show(self) -> None:
         """Updates the live status."""

@@ -127,12 +127,14 @@ class Monitor:
 
     @property
     def hung(self) -> bool:
-        """True if the ranks are not expected to handle the signal that ddpwatch has got."""
+        """Returns True if the ranks are not expected to handle the signal that ddpwatch has got."""
         by_hand = self._context.signals.stops[:1] == [signal.SIGINT]
         return policy.is_hung(self._view.verdict, by_hand=by_hand)
 
     def has_moved(self) -> bool:
-        """True if this node's ranks have made progress since the evidence of the last verdict."""
+        """Returns True if this node's ranks have made progress since the evidence of the last
+        verdict.
+        """
         verdict = self._context.reporter.verdict
         with contained(self._context.events):
             if verdict and self.node.poll() is not Outcome.FAILED:

@@ -171,7 +171,9 @@ class Node:
 
     @property
     def steady(self) -> bool:
-        """True if every rank moves as usual, and will send an alert when it no longer does."""
+        """Returns True if every rank moves as usual, and will send an alert when it no
+        longer does.
+        """
         return bool(self.ranks) and all(rank.steady and not rank.activity for rank in self.ranks)
 
     def training(self) -> tuple[dict[int, Heartbeat], list[int]]:
@@ -189,7 +191,7 @@ class Node:
         return beats, pids if self.target.heartbeats.proc.local else []
 
     def evidence(self, request: SnapshotRequest) -> Snapshot:
-        """A new observation, with every stack and the GPUs' history."""
+        """Returns a new observation, with every stack and the GPUs' history."""
         failed = request.failed
         if failed:
             self._await_first_cause()

@@ -198,7 +198,7 @@ class Watchdog:
         return origin is not None and origin.node in (None, client and client.config.index)
 
     def _exclude_own_host(self, reason: str | None) -> None:
-        """For a job that ends for this node's hardware. Its scheduler can then avoid the node."""
+        """Logs that this node's hardware has ended the job, so that a scheduler can avoid it."""
         if reason:
             self._context.emit(exclusion(self._identity.node, reason))
 
@@ -299,7 +299,7 @@ class Watchdog:
         return 128 + number
 
     def _agree_on_restart(self, unfit: str | None, code: int) -> int | None:
-        """None if every node can start another attempt; else the exit code."""
+        """Returns None if every node can start another attempt; else the exit code."""
         veto = Decision(Action.KILL, unfit, Exit.HARDWARE) if unfit else None
         if not self._signals.stops:
             veto = self._coordinator.agree(veto)

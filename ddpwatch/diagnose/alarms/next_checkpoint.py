@@ -20,7 +20,7 @@ class Shortage:
 
 
 def _is_numbered(file: SavedFile) -> bool:
-    """Whether its name says that the next will have another."""
+    """Says whether its name says that the next will have another."""
     name = "/".join(file.path.split("/")[-2:])
     numbers = [int(digits) for digits in re.findall(r"\d{1,12}", name)]
     by_step = file.progress >= 10 and any(0 <= file.progress - n <= 1 for n in numbers)
@@ -28,7 +28,9 @@ def _is_numbered(file: SavedFile) -> bool:
 
 
 def may_yet_rotate(files: Sequence[SavedFile], grown: int) -> bool:
-    """Whether growth is that of a few checkpoints, of which a script often keeps only the last."""
+    """Says whether growth is that of a few checkpoints, of which a script often keeps only the
+    last.
+    """
     kept = {file.path: file for file in files if file.size}.values()
     few = len({file.progress for file in kept}) <= MAX_ROTATED
     return few and sum(file.size for file in kept) >= grown / 2
@@ -61,7 +63,7 @@ class NextCheckpoint:
 
 
 def _needs(files: Sequence[SavedFile]) -> list[tuple[Shortage, bool]]:
-    """For each kind of checkpoint: what its next needs, and whether old ones are deleted."""
+    """Says what the next checkpoint of each kind needs, and whether old ones are deleted."""
     series: dict[str, list[SavedFile]] = {}
     for file in files:
         series.setdefault(re.sub(r"\d+", "", file.path), []).append(file)

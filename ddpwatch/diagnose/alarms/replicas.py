@@ -50,7 +50,9 @@ class Series:
 
     @property
     def is_ddps(self) -> bool:
-        """False for parameters outside DDP, of which each rank may have its own by design."""
+        """Returns False for parameters outside DDP, of which each rank may have its own
+        by design.
+        """
         return self._latest is None or not self._latest.first.outside
 
     def add(self, ranks: Spans, fingerprint: Fingerprint) -> None:
@@ -153,7 +155,7 @@ def _odd_ranks(
 
 
 def _explain(first: _Difference, latest: _Difference) -> tuple[int, str]:
-    """How many steps the difference must last, and its likely cause with the fix."""
+    """Says how many steps the difference must last, and its likely cause with the fix."""
     before = first.first
     now = latest.first
     prints = list(latest.readings)

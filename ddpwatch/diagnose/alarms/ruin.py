@@ -47,7 +47,10 @@ class RuinFinder:
 
     @property
     def unsound(self) -> str | None:
-        """Why no rescue may be made of the weights. One that is not finite is refused anyway."""
+        """Says why no rescue may be made of the weights.
+
+        One that is not finite is refused anyway.
+        """
         if self._diverged:
             return self._diverged.summary
         suspect = any(series.suspect for series in self._series.values())

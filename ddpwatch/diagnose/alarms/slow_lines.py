@@ -58,7 +58,7 @@ def _place(sample: StackSample) -> Place:
 
 
 def _shares(samples: Sequence[StackSample], step_s: float) -> tuple[Counter[Place], bool]:
-    """Each line's part of the samples, and whether these cover the whole step.
+    """Returns each line's part of the samples, and whether these cover the whole step.
 
     If even steps keep time with the heartbeat, most samples fall in one part of the step. So
     each part gets the same weight.

@@ -73,7 +73,7 @@ def _judge(run: SlowRun, cpu: CpuUse, steps: range, rounds: int, gpu: str | None
 
 
 def gpu_trouble(ranks: Sequence[RankSample], gpus: Sequence[GpuSample]) -> str | None:
-    """Of the job's GPUs, the first that is throttled or hot."""
+    """Returns the first of the job's GPUs that is throttled or hot."""
     for gpu in gpu_health.gpus_used(ranks, gpus):
         if gpu.throttled or gpu_health.is_hot(gpu):
             state = f"throttling ({gpu_health.name_throttle(gpu)})" if gpu.throttled else "hot"
@@ -83,7 +83,9 @@ def gpu_trouble(ranks: Sequence[RankSample], gpus: Sequence[GpuSample]) -> str |
 
 
 def for_job(nodes: Sequence[Slowdown | None]) -> Slowdown | None:
-    """The finding of the node that waits least, once the nodes agree that the job is slow."""
+    """Returns the finding of the node that waits least, once the nodes agree that the
+    job is slow.
+    """
     found = [node for node in nodes if node]
     rounds = max((node.rounds for node in found), default=0)
     if len(found) * 2 <= len(nodes) or (len(found) < len(nodes) and rounds < 2):

@@ -70,7 +70,7 @@ class SlowRun:
 
     @property
     def on_all_ranks(self) -> bool:
-        """False if other ranks take more steps for each of this one's than they did."""
+        """Returns False if other ranks take more steps for each of this one's than they did."""
         old, new = (
             sum(i.all_steps for i in part) / sum(i.steps for i in part)
             for part in (self.before, self.after)
@@ -79,7 +79,9 @@ class SlowRun:
 
     @property
     def has_breaks(self) -> bool:
-        """Whether most steps are as quick as they were, as when evaluation is very frequent."""
+        """Says whether most steps are as quick as they were, as when evaluation is very
+        frequent.
+        """
         old, new = (median(i.single_s for i in part) for part in (self.before, self.after))
         # A CPU that runs ahead of its GPU takes most steps at once, and then waits.
         return old > step_time(self.before) / 2 and new < STILL_SLOWER * old
@@ -189,11 +191,14 @@ class StepTimes:
 
     @property
     def lasting_s(self) -> float:
-        """How long a slow run must be. A job that has run for long has earned more patience."""
+        """Returns how long a slow run must be.
+
+        A job that has run for long has earned more patience.
+        """
         return min(MAX_LASTING_S, max(LASTING_S, LASTING_SHARE * self._usual_span_s))
 
     def slow_run(self) -> SlowRun | None:
-        """The present one, if it has lasted."""
+        """Returns the present one, if it has lasted."""
         if len(self._slow) < MIN_BLOCKS or self.slow_s < self.lasting_s:
             return None
         # Steps that creep have raised the usual time, so the first blocks say what it was.

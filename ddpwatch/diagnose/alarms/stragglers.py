@@ -123,7 +123,7 @@ def _participants(first: _BlockEnd, last: _BlockEnd) -> dict[int, _Counts]:
 
 
 def _usual_waiting(counts: dict[int, _Counts]) -> dict[int, float]:
-    """For each rank that waits less than most, the median of the others.
+    """Gives each rank that waits less than most the median of the others.
 
     Not their mean, by which one idle rank would make all the rest look slow.
     """
@@ -141,7 +141,7 @@ def _beyond_noise(own: _Counts, usual: float, ranks: int) -> bool:
 
 
 def _steady(rank: int, window: Sequence[_BlockEnd]) -> bool:
-    """A t-test over blocks: samples within one step or one pause are not independent."""
+    """Makes a t-test over blocks: samples within one step or one pause are not independent."""
     leads = []
     for before, after in pairwise(window):
         own = after.ranks[rank] - before.ranks[rank]
@@ -160,7 +160,7 @@ def _steady(rank: int, window: Sequence[_BlockEnd]) -> bool:
 def _why(
     own: RankSample, share: float, counts: dict[int, _Counts], gpus: Sequence[GpuSample]
 ) -> tuple[str, str] | None:
-    """A reason for machines, and one for people."""
+    """Returns a reason for machines, and one for people."""
     loading = {rank: c.loads / c.samples for rank, c in counts.items()}
     mine = loading.pop(own.rank)
     if mine - median(loading.values()) >= share / 2:

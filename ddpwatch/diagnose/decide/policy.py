@@ -26,7 +26,10 @@ def usual_gap_s(ranks: Sequence[RankSample]) -> float:
 
 
 def second_look_s(verdict: Verdict, ranks: Sequence[RankSample]) -> float:
-    """How long a deadlock must last. A rank whose script has ended may soon exit, and tell more."""
+    """Returns how long a deadlock must last.
+
+    A rank whose script has ended may soon exit, and tell more.
+    """
     if verdict.cause == Cause.HOLDOUT_ENDED:
         return 3.0
     if verdict.exception and verdict.exception.fatal:
@@ -37,7 +40,8 @@ def second_look_s(verdict: Verdict, ranks: Sequence[RankSample]) -> float:
 
 
 def is_hung(verdict: Verdict | None, *, by_hand: bool) -> bool:
-    """True if the ranks are not expected to handle a signal, so that idle ones get no grace period.
+    """Returns True if the ranks are not expected to handle a signal, so that idle ones get no grace
+    period.
 
     A rank that might still wake could save a checkpoint, so it gets one, unless stopped `by_hand`.
     """
@@ -53,7 +57,7 @@ def _margin_s(timeout_s: float) -> float:
 
 
 def timeout_is_near(verdict: Verdict) -> bool:
-    """Whether torch is about to end a job that is working."""
+    """Says whether torch is about to end a job that is working."""
     timeout_s = verdict.timeout_s
     left_s = verdict.timeout_left_s
     if verdict.tier is not Tier.WORKING or timeout_s is None or left_s is None:
@@ -73,7 +77,7 @@ def _users_limit_reached(verdict: Verdict, settings: Settings) -> bool:
 
 
 def _default_limit_reached(verdict: Verdict, ranks: Sequence[RankSample]) -> bool:
-    """Only for a verdict that has passed the gate."""
+    """Call it only for a verdict that has passed the gate."""
     if verdict.unless or verdict.tier is Tier.WORKING or verdict.cause == Cause.HOLDOUT_UNSEEN:
         return False
     quiet_s = min(verdict.quiet_s, verdict.stalled_s)
@@ -97,7 +101,7 @@ def _timeout_is_due(verdict: Verdict) -> bool:
 
 
 def due(verdict: Verdict, ranks: Sequence[RankSample], settings: Settings, held_s: float) -> Due:
-    """What a hang's verdict calls for, now that it has stood unchanged for `held_s`."""
+    """Returns what a hang's verdict calls for, now that it has stood unchanged for `held_s`."""
     if verdict.tier is Tier.PAUSED:
         return Due.NOTHING
     if verdict.tier is Tier.DEADLOCK:

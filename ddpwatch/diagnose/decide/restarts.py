@@ -106,7 +106,10 @@ class Restarts:
         self.used = max(0, self.used - (decision.action is Action.RESTART))
 
     def _port_stays_busy(self, verdict: Verdict) -> bool:
-        """True if the busy port is a fixed one. A script that picks its own may find a free one."""
+        """Returns True if the busy port is a fixed one.
+
+        A script that picks its own may find a free one.
+        """
         if verdict.cause != Cause.PORT_IN_USE or verdict.exception is None:
             return False
         found = _PORT.search(" ".join([verdict.exception.message, *verdict.exception.causes]))
@@ -116,7 +119,8 @@ class Restarts:
         return again
 
     def _checkpoint_stays_damaged(self, verdict: Verdict, *, trained: bool) -> bool:
-        """True if the file is older than the attempt, or the attempt before failed on it too.
+        """Returns True if the file is older than the attempt, or the attempt before failed on it
+        too.
 
         A newer one gets one more try, since another rank may only have been writing it. An attempt
         that trained did not resume from the file, which may be one sample of its data.

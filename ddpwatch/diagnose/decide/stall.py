@@ -23,7 +23,7 @@ class Clock:
 
     @property
     def idle(self) -> bool:
-        """Whether it stands still because the job waits for work."""
+        """Says whether it stands still because the job waits for work."""
         return self._pause in idle.PAUSES.values()
 
     def advance(self, now: float) -> None:
@@ -78,7 +78,7 @@ class Stall:
         return Event(EventName.STALL_CLEARED, message, {"stalled_s": lasted_s})
 
     def due(self, now: float, verdict: Verdict | None, ranks: Sequence[RankSample]) -> Due:
-        """What is due and has not been done yet."""
+        """Returns what is due and has not been done yet."""
         # A proof must stand on counters that have not moved.
         named = {*verdict.culprits, *verdict.suspects} if verdict else set()
         counters = [(rank.steps, rank.collectives) for rank in ranks if rank.rank in named]

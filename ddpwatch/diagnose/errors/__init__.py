@@ -47,11 +47,13 @@ def _choose(errors: list[chain.Error], *, wraps: bool) -> ErrorPattern | None:
 
 
 def classify(message: str) -> ErrorPattern | None:
-    """By a message alone, as `Type: message`. None if it is not a known one."""
+    """Goes by a message alone, as `Type: message`. Returns None if it is not a known one."""
     return _choose(chain.unwrap(message), wraps=False)
 
 
 def kind_of(failure: Failure) -> ErrorPattern | None:
-    """By its type, words and frames; else by its causes'; and by the state of its file."""
+    """Classifies it by its type, words and frames; else by its causes'; and by the state of its
+    file.
+    """
     kind = _choose(chain.errors_in(failure), wraps=failure.wraps)
     return file_state.refine(kind, failure.file) if kind and failure.file else kind

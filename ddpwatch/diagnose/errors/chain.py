@@ -43,7 +43,7 @@ def frames_in_worker(failure: Failure) -> list[Frame]:
 
 
 def unwrap(message: str, calls: str = "") -> list[Error]:
-    """The errors in a message, the latest first.
+    """Returns the errors in a message, the latest first.
 
     Loader workers, mp.spawn and distributed checkpoints relay whole tracebacks. The source lines
     in those are left out, since they can hold any words.
@@ -53,7 +53,9 @@ def unwrap(message: str, calls: str = "") -> list[Error]:
 
 
 def errors_in(failure: Failure) -> list[Error]:
-    """The error that the script failed with, and then those that led to it, the earliest first."""
+    """Returns the error that the script failed with, and then those that led to it, the earliest
+    first.
+    """
     facts = f"\n{WRAPPED_HAS_IT}" if failure.wrapped_has_it else ""
     latest, *earlier = unwrap(f"{failure.type}: {failure.message}", _calls(failure.frames) + facts)
     # The causes' frames are not kept, but the call that had the file is.

@@ -36,7 +36,10 @@ def _children(node: ast.AST) -> Iterator[tuple[str, list[ast.AST]]]:
 
 
 def around(tree: ast.Module, line: int) -> tuple[Block, ...]:
-    """Outermost first. An earlier `if` that leaves the block counts too, as not taken."""
+    """Lists the blocks around a line, outermost first.
+
+    An earlier `if` that leaves the block counts too, as not taken.
+    """
     blocks: list[Block] = []
     node: ast.AST = tree
     while True:

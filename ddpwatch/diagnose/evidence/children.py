@@ -16,13 +16,13 @@ def awaited(rank: RankSample) -> list[Child]:
 
 
 def own_frames(child: Child) -> tuple[Frame, ...]:
-    """Its main thread's. A forked process's stack goes on into its parent's frames."""
+    """Takes its main thread's. A forked process's stack goes on into its parent's frames."""
     main = next((thread for thread in child.threads if thread.training), None)
     return tuple(takewhile(lambda f: f.function != "_bootstrap", main.frames if main else ()))
 
 
 def has_no_task(child: Child) -> bool:
-    """Whether it is a pool's or a loader's worker that waits to be given something to do."""
+    """Says whether it is a pool's or a loader's worker that waits to be given something to do."""
     frames = own_frames(child)
     inner = list(takewhile(lambda f: f.file.rpartition("/")[2] in _FETCHING_TASK, frames))
     loop = frames[len(inner)] if len(inner) < len(frames) else None
@@ -31,7 +31,9 @@ def has_no_task(child: Child) -> bool:
 
 
 def flushes_queue(child: Child) -> bool:
-    """Whether it is exiting, and joins the thread that writes a multiprocessing queue's items."""
+    """Says whether it is exiting, and joins the thread that writes a multiprocessing
+    queue's items.
+    """
     return any(frame.function == "_finalize_join" for frame in own_frames(child))
 
 

@@ -13,7 +13,7 @@ _GPU_FUNCTION = re.compile(
 
 
 def native_evidence(thread: Thread | None) -> bool | None:
-    """Whether its native frames are inside the GPU's libraries; None if they don't tell."""
+    """Says whether its native frames are inside the GPU's libraries; None if they don't tell."""
     functions = thread.native if thread else ()
     if any(map(_GPU_FUNCTION.search, functions)):
         return True
@@ -21,7 +21,7 @@ def native_evidence(thread: Thread | None) -> bool | None:
 
 
 def _gpu_may_wait(rank: RankSample) -> bool:
-    """Whether the rank runs no Python, while its GPU is not seen to be idle or to compute."""
+    """Says whether the rank runs no Python, while its GPU is not seen to be idle or to compute."""
     activity = rank.activity
     if not rank.cuda or activity is None or (rank.still_s or 0) < STILL_S:
         return False
@@ -29,21 +29,28 @@ def _gpu_may_wait(rank: RankSample) -> bool:
 
 
 def gpu_spins(rank: RankSample) -> bool:
-    """Whether the rank runs no Python, while its GPU is busy and touches no memory."""
+    """Says whether the rank runs no Python, while its GPU is busy and touches no memory."""
     return _gpu_may_wait(rank) and rank.activity is not None and bool(rank.activity.gpu_busy)
 
 
 def spins(rank: RankSample, thread: Thread | None) -> bool:
-    """Whether the rank behaves as in a wait for its GPU, and no native frame says otherwise."""
+    """Says whether the rank behaves as in a wait for its GPU, and no native frame says
+    otherwise.
+    """
     uses_cpu = rank.activity is not None and rank.activity.cpu >= SPINNING_CORES
     return uses_cpu and _gpu_may_wait(rank) and native_evidence(thread) is not False
 
 
 def spins_on_operation(rank: RankSample, thread: Thread | None) -> bool:
-    """Whether it spins while one of its operations is pending. It then waits, whatever its line."""
+    """Says whether it spins while one of its operations is pending.
+
+    It then waits, whatever its line.
+    """
     return rank.waiting_s is not None and spins(rank, thread)
 
 
 def spins_unread(rank: RankSample, thread: Thread | None) -> bool:
-    """Whether it spins beside a busy GPU, and holds the GIL, so that its recorder is unread."""
+    """Says whether it spins beside a busy GPU, and holds the GIL, so that its recorder
+    is unread.
+    """
     return gpu_spins(rank) and rank.reporting and not rank.is_readable and spins(rank, thread)

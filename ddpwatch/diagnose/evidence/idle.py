@@ -22,7 +22,9 @@ def of(rank: RankSample) -> Idle | None:
 
 
 def follows(rank: RankSample) -> bool:
-    """Whether it has finished, or waits as a server's other ranks do, outside any training step."""
+    """Says whether it has finished, or waits as a server's other ranks do, outside any training
+    step.
+    """
     frames = phases.acting(rank)[1]
     if rank.phase is Phase.EXIT:
         return not rank.raised_fatally

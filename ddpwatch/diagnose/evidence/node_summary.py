@@ -46,13 +46,16 @@ def pause(summaries: Sequence[NodeSummary]) -> str | None:
 
 
 def _limit_s(gap_s: float) -> float:
-    """How long without progress is worth a closer look."""
+    """Returns how long without progress is worth a closer look."""
     return min(4.0, max(0.75, min(2 * gap_s, gap_s + 0.6)))
 
 
 def usual_s(summary: NodeSummary) -> float:
-    """How long a rank may go without progress before it must say so. In steps of 0.2 s, since each
-    change costs every probe a reading; and 0 until the job's pace is known."""
+    """Returns how long a rank may go without progress before it must say so.
+
+    In steps of 0.2 s, since each change costs every probe a reading; and 0 until the job's pace is
+    known.
+    """
     return round((_limit_s(summary.gap_s) - 0.15) * 5) / 5 if summary.gap_s else 0.0
 
 

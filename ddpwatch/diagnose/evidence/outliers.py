@@ -10,7 +10,7 @@ from ddpwatch.model import Phase, RankSample, Site, State
 
 
 def find_outliers(samples: Sequence[RankSample]) -> tuple[tuple[int, ...], list[Site]]:
-    """The ranks to look at first, if any stand out, and where every rank is."""
+    """Returns the ranks to look at first, if any stand out, and where every rank is."""
     ranks = [replace(rank, phase=phases.phase(rank)) for rank in samples]
     by_line = defaultdict(list)
     for rank in ranks:

@@ -41,7 +41,9 @@ def is_users(file: str) -> bool:
 
 
 def users_frame(frames: Sequence[Frame]) -> Frame | None:
-    """The innermost frame of the user's code; else of pip-installed training code; else of any."""
+    """Returns the innermost frame of the user's code; else of pip-installed training code; else of
+    any.
+    """
     own = (f for f in frames if is_users(f.file))
     installed = (f for f in frames if not _LIBRARY.search(f.file) and not _FRAMEWORK.search(f.file))
     return next(own, None) or next(installed, None) or next(iter(frames), None)
@@ -66,7 +68,9 @@ def source(thread: Thread) -> str:
 
 
 def callee(thread: Thread) -> str:
-    """The native function that the innermost frame is calling, as far as its source tells."""
+    """Returns the native function that the innermost frame is calling, as far as its
+    source tells.
+    """
     return _callee(source(thread))
 
 
@@ -97,7 +101,9 @@ def delegates(rank: RankSample) -> list[Thread]:
 
 
 def acting(rank: RankSample) -> tuple[Thread | None, tuple[Frame, ...]]:
-    """The thread that the rank's progress depends on, and the whole stack that leads to it."""
+    """Returns the thread that the rank's progress depends on, and the whole stack that
+    leads to it.
+    """
     training = rank.training_thread
     frames = training.frames if training else ()
     helper = next(iter(delegates(rank)), None)
@@ -105,7 +111,7 @@ def acting(rank: RankSample) -> tuple[Thread | None, tuple[Frame, ...]]:
 
 
 def joins_at_exit(frames: Sequence[Frame]) -> bool:
-    """Whether Python is exiting, and waits for its threads or child processes."""
+    """Says whether Python is exiting, and waits for its threads or child processes."""
     return any(frame.function in ("_shutdown", "_exit_function") for frame in frames)
 
 
@@ -122,7 +128,9 @@ def _in_optimizer(frames: Sequence[Frame]) -> bool:
 
 
 def _device_call(rank: RankSample) -> Phase | None:
-    """The wait for a GPU that the rank's own line or native frames show, if they show one."""
+    """Returns the wait for a GPU that the rank's own line or native frames show, if
+    they show one.
+    """
     thread = acting(rank)[0]
     native = gpu_waits.native_evidence(thread)
     if thread is None or native is False:
@@ -139,7 +147,8 @@ def _device_call(rank: RankSample) -> Phase | None:
 
 
 def phase_key(rank: RankSample) -> object:
-    """A cheap cache key: ranks of one snapshot with equal keys have the same phase and line.
+    """Returns a cheap cache key: ranks of one snapshot with equal keys have the same phase and
+    line.
 
     Stacks are compared by identity. In a large job equal stacks are one object; others just miss.
     """
@@ -186,25 +195,29 @@ def phase(rank: RankSample) -> Phase:
 
 
 def only_seems_to_wait(rank: RankSample) -> bool:
-    """Whether only its behaviour says that it waits for its GPU. A long native call looks alike."""
+    """Says whether only its behaviour says that it waits for its GPU. A long native call looks
+    alike.
+    """
     return rank.phase is Phase.DEVICE and _device_call(rank) is None
 
 
 def waits_unread(rank: RankSample) -> bool:
-    """Whether it waits for its GPU with the GIL held, and its operations could not be read."""
+    """Says whether it waits for its GPU with the GIL held, and its operations could not be read."""
     on_device = rank.phase in (Phase.DEVICE, Phase.HOST_TO_DEVICE)
     return on_device and rank.distributed and gpu_waits.spins_unread(rank, None)
 
 
 def in_distributed(thread: Thread) -> bool:
-    """Whether its innermost frame is torch.distributed's own, or DDP's."""
+    """Says whether its innermost frame is torch.distributed's own, or DDP's."""
     if not thread.frames or thread.frames[0].function in ("to_map", "_recursive_to"):
         return False  # in these two, DDP only moves its inputs to the device
     return bool(_DISTRIBUTED.search(thread.frames[0].file))
 
 
 def in_collective(rank: RankSample) -> bool:
-    """Whether the training thread is in a call of torch.distributed, or may wait on its result."""
+    """Says whether the training thread is in a call of torch.distributed, or may wait on its
+    result.
+    """
     thread, frames = acting(rank)
     if thread is None or not frames:
         return False
@@ -221,12 +234,14 @@ def in_collective(rank: RankSample) -> bool:
 
 
 def polls(rank: RankSample) -> bool:
-    """Whether it waits for an operation by asking again and again."""
+    """Says whether it waits for an operation by asking again and again."""
     return any("is_completed" in (frame.code or "") for frame in acting(rank)[1][:1])
 
 
 def blocked_worker(rank: RankSample) -> Thread | None:
-    """The loader worker that is in the middle of a batch; the others have finished theirs."""
+    """Returns the loader worker that is in the middle of a batch; the others have
+    finished theirs.
+    """
     for thread in (t for child in rank.children for t in child.threads):
         index = _frame_index(thread.frames, "/torch/utils/data/_utils/worker.py", "_worker_loop")
         # A forked worker's stack goes on into its parent's frames.
@@ -236,7 +251,9 @@ def blocked_worker(rank: RankSample) -> Thread | None:
 
 
 def in_dataset(rank: RankSample) -> list[Frame]:
-    """The user's frames inside a loader's fetch, in the rank itself or in its busy worker."""
+    """Returns the user's frames inside a loader's fetch, in the rank itself or in its
+    busy worker.
+    """
     worker = blocked_worker(rank)
     frames = worker.frames if worker else acting(rank)[1]
     fetch = _frame_index(frames, "/torch/utils/data/_utils/fetch.py", "fetch")
@@ -244,7 +261,7 @@ def in_dataset(rank: RankSample) -> list[Frame]:
 
 
 def failure_of(rank: RankSample) -> Failure | None:
-    """The rank's exception, unless it stayed inside a library or only ends an iteration."""
+    """Returns the rank's exception, unless it stayed inside a library or only ends an iteration."""
     failure = rank.failure
     if failure is None or failure.fatal:
         return failure
@@ -253,7 +270,9 @@ def failure_of(rank: RankSample) -> Failure | None:
 
 
 def shown_stack(rank: RankSample, *, at_raise: bool = False) -> tuple[Frame, ...]:
-    """The stack that explains the rank: its own, its exception's, or that of what it waits for."""
+    """Returns the stack that explains the rank: its own, its exception's, or that of what it waits
+    for.
+    """
     frames = acting(rank)[1]
     failure = failure_of(rank)
     if failure and failure.frames and (at_raise or not frames):

@@ -37,7 +37,7 @@ class Side:
 
     @property
     def call(self) -> str:
-        """The function that it called, by the name that the user would look for."""
+        """Returns the function that it called, by the name that the user would look for."""
         on_line = _CALL.findall(self.frames[0].code or "")
         inner = self.frames[1:]
         if not inner:
@@ -55,7 +55,7 @@ class Side:
 
 
 def _stack(rank: RankSample) -> Stack:
-    """From where the process began, since a forked rank still has its parent's frames."""
+    """Cuts the stack where the process began, since a forked rank still has its parent's frames."""
     if rank.raised_fatally and rank.failure:
         frames = rank.failure.frames
     else:
@@ -70,7 +70,10 @@ def _function(frame: Frame) -> tuple[str, str]:
 
 
 def _aligned(stacks: Sequence[Stack]) -> list[Stack] | None:
-    """Each from the first function that all have. A rank may be the parent of the others."""
+    """Cuts each stack at the first function that all have.
+
+    A rank may be the parent of the others.
+    """
     functions = [list(map(_function, stack)) for stack in stacks]
     shortest = min(functions, key=len)
     first = next((f for f in shortest if all(f in each for each in functions)), None)
@@ -80,14 +83,19 @@ def _aligned(stacks: Sequence[Stack]) -> list[Stack] | None:
 
 
 def _turn(stack: Stack, depth: int) -> object:
-    """What a rank did in the frame at this depth: its line, and the function that it called."""
+    """Returns what a rank did in the frame at this depth: its line, and the function that it
+    called.
+    """
     if depth == len(stack) - 1 and stack[depth].file.endswith("/distributed_c10d.py"):
         return None  # to queue a collective and to wait for it are one call
     return stack[depth].line, *map(_function, stack[depth + 1 : depth + 2])
 
 
 def find(ranks: Iterable[RankSample]) -> list[Side]:
-    """The sides, the smallest first. None at all if the stacks are alike, or share no frame."""
+    """Returns the sides, the smallest first.
+
+    None at all if the stacks are alike, or share no frame.
+    """
     alike: dict[object, list[RankSample]] = defaultdict(list)
     for rank in ranks:
         alike[phases.phase_key(rank)].append(rank)
@@ -113,7 +121,9 @@ def find(ranks: Iterable[RankSample]) -> list[Side]:
 
 
 def describe(sides: Sequence[Side]) -> str | None:
-    """As in: in `fit` (loop.py), rank 0 is in `evaluate` (line 9); rank 1 is in ..."""
+    """Words the split, as in: in `fit` (loop.py), rank 0 is in `evaluate` (line 9); rank 1 is in
+    ...
+    """
     common = next((side.frames[0] for side in sides if side.frames), None)
     if common is None:
         return None
@@ -131,5 +141,5 @@ def describe(sides: Sequence[Side]) -> str | None:
 
 
 def deciding_frames(side: Side) -> list[Frame]:
-    """Those whose loops and conditions may have sent the side its own way."""
+    """Returns those whose loops and conditions may have sent the side its own way."""
     return [*side.frames[:1], *(frame for frame in side.frames[1:] if phases.is_users(frame.file))]

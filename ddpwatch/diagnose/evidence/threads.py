@@ -19,7 +19,7 @@ _RUNS_TASKS = {
 
 
 def is_idle(thread: Thread) -> bool:
-    """On a lock, a queue or a join with no timeout: only another thread can wake it."""
+    """Says whether it waits with no timeout on a lock, a queue or a join."""
     frames = thread.frames
     if not frames or thread.woke or thread.awaits_tasks or thread.awaits_process:
         return False
@@ -49,7 +49,7 @@ def _joins(thread: Thread) -> bool:
 
 
 def _runs_for_script(thread: Thread) -> bool:
-    """Whether it is in the script's code, or in torch.distributed, whoever started it."""
+    """Says whether it is in the script's code, or in torch.distributed, whoever started it."""
     return any(phases.is_users(f.file) or "/torch/distributed/" in f.file for f in thread.frames)
 
 
@@ -74,14 +74,14 @@ def _is_scripts(thread: Thread, trainers: set[str], joining: bool) -> bool:
 
 
 def _waits_for_library(thread: Thread) -> bool:
-    """Whether it waits inside a library, or for a future, so that any thread may wake it."""
+    """Says whether it waits inside a library, or for a future, so that any thread may wake it."""
     inner = list(takewhile(lambda frame: not phases.is_users(frame.file), thread.frames))
     in_library = any(_PACKAGE.search(f.file) or f.file.endswith(_FUTURE_FILE) for f in inner)
     return in_library and len(inner) < len(thread.frames) and is_idle(thread)
 
 
 def others(rank: RankSample) -> list[Thread]:
-    """The threads, other than the training thread, that may act for the script."""
+    """Returns the threads, other than the training thread, that may act for the script."""
     trainers = _packages(rank.training_thread) - {"torch"}
     delegates = phases.delegates(rank)
     joining = any(map(_joins, rank.threads))
@@ -91,7 +91,9 @@ def others(rank: RankSample) -> list[Thread]:
 
 
 def blocks_exit(rank: RankSample) -> bool:
-    """Whether Python must join a thread that can't end by itself, before any exit handler runs."""
+    """Says whether Python must join a thread that can't end by itself, before any exit handler
+    runs.
+    """
     joined = (
         t for t in rank.threads if t.joined_at_exit and t.started_by_script and not t.training
     )

@@ -50,7 +50,7 @@ def identity(group: Group) -> object:
 
 
 def _records(rank: RankSample, group: Group) -> list[Group]:
-    """The rank's own records of that group: one for each backend that it has used."""
+    """Returns the rank's own records of that group: one for each backend that it has used."""
     return [own for own in rank.groups or () if identity(own) == identity(group)]
 
 
@@ -175,7 +175,7 @@ def _transfers_of(rank: RankSample) -> list[_Transfer]:
 
 
 def _hides_transfers(rank: RankSample, name: str | None) -> bool:
-    """Whether the rank may have posted a send or recv in that group that its sample lacks."""
+    """Says whether the rank may have posted a send or recv in that group that its sample lacks."""
     if not rank.is_readable or (rank.waiting_s is not None and rank.groups is None):
         return True
     own = [group for group in rank.groups or () if group.name == name]
@@ -250,7 +250,7 @@ def _creations(ranks: Ranks) -> Iterable[Wait]:
 
 
 def peers_of(ranks: Ranks, of: Iterable[RankSample]) -> set[int]:
-    """The ranks that may be in one world with any of these."""
+    """Returns the ranks that may be in one world with any of these."""
     stores = {rank.world and rank.world.store for rank in of}
     return {
         number
@@ -306,7 +306,7 @@ def roots(waits: list[Wait]) -> set[int]:
 
 
 def deadlocked_ranks(waits: list[Wait]) -> set[int]:
-    """The ranks on cycles from which no edge leads to anything that could still move.
+    """Returns the ranks on cycles from which no edge leads to anything that could still move.
 
     A rank with several operations pending may be blocked on any one, so a single way out frees it.
     """

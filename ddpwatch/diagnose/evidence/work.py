@@ -26,17 +26,21 @@ def stands_still(rank: RankSample) -> bool:
 
 
 def inside_torch(rank: RankSample) -> bool:
-    """In a device call or in autograd's C++, where a wait for a peer looks like any other stall."""
+    """Says whether it is in a device call or in autograd's C++, where a wait for a peer looks like
+    any other stall.
+    """
     return rank.phase in DEVICE_PHASES or phases.in_engine(phases.acting(rank)[1])
 
 
 def waits_spin(rank: RankSample) -> bool:
-    """Whether a wait can burn CPU. gloo waits asleep; a GPU's driver and other backends don't."""
+    """Says whether a wait can burn CPU. gloo waits asleep; a GPU's driver and other
+    backends don't.
+    """
     return rank.cuda or any(group.backend not in (None, "gloo") for group in rank.groups or ())
 
 
 def _native_cpu(rank: RankSample, activity: Activity) -> float:
-    """Without NCCL's proxy threads, which have no name unless NCCL_SET_THREAD_NAME is set."""
+    """Leaves out NCCL's proxy threads, which have no name unless NCCL_SET_THREAD_NAME is set."""
     unrecorded = rank.collectives is None or bool(rank.unread) or bool(activity.gpu_busy)
     if not (rank.cuda and rank.distributed and (unrecorded or rank.waiting_s is not None)):
         return activity.native_cpu
@@ -76,7 +80,7 @@ def transfers(rank: RankSample) -> bool:
 
 
 def doing(rank: RankSample) -> str | None:
-    """What work the rank is seen to do, in words; None if none."""
+    """Says what work the rank is seen to do, in words; None if none."""
     activity = rank.activity
     if activity is None:
         return None
@@ -104,7 +108,10 @@ def doing(rank: RankSample) -> str | None:
 
 
 def blocked(rank: RankSample) -> bool:
-    """Whether the rank can do nothing until an operation ends. Having one pending is not enough."""
+    """Says whether the rank can do nothing until an operation ends.
+
+    Having one pending is not enough.
+    """
     activity = rank.activity
     if not rank.is_readable or activity is None or not stands_still(rank):
         return False

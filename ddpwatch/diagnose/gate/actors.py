@@ -55,7 +55,7 @@ def _could_act(rank: RankSample, holdout: bool, on_children: bool, has_failed: b
 
 
 def could_continue(rank: RankSample, holdout: bool) -> str | None:
-    """How its training thread could go on with no peer's help, if it could."""
+    """Says how its training thread could go on with no peer's help, if it could."""
     thread, frames = phases.acting(rank)
     if rank.ended_s is not None and (not frames or phases.joins_at_exit(frames)):
         runs = rank.exit_handler and not (rank.raised_fatally or threads.blocks_exit(rank))

@@ -20,7 +20,9 @@ def places_of(rank: RankSample, among: Iterable[Thread]) -> Iterator[Place]:
 
 
 def at_work(rank: RankSample, stood_at: Collection[Place]) -> bool:
-    """True if the rank works, or may wake at a line that it has reached since the signal."""
+    """Returns True if the rank works, or may wake at a line that it has reached since
+    the signal.
+    """
     if not rank.alive or phases.polls(rank):
         return False
     if work.doing(rank):

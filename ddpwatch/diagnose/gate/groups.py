@@ -44,13 +44,17 @@ def admit(ranks: Ranks) -> Ranks:
 
 
 def _is_custom(group: Group, rank: RankSample) -> bool:
-    """True if new_group did not make it, so that its members may not be of the rank's world."""
+    """Returns True if new_group did not make it, so that its members may not be of the rank's
+    world.
+    """
     elsewhere = rank.world is not None and group.store != rank.world.store
     return elsewhere or not (group.default or _TORCHS_NAME.match(group.name))
 
 
 def _joins_another_world(rank: RankSample, size: int) -> bool:
-    """True if the rank is initialising a separate world, whose other members are not yet known."""
+    """Returns True if the rank is initialising a separate world, whose other members are not yet
+    known.
+    """
     call = rank.call
     if call is None or call.name != "init_process_group":
         return False

@@ -27,7 +27,7 @@ def objection(finding: Finding, ranks: Ranks) -> str | None:
 
 
 def _could_end_it(rank: RankSample, finding: Finding) -> bool:
-    """Whether the stall would end if this rank went on."""
+    """Says whether the stall would end if this rank went on."""
     awaited = any(rank.rank in wait.holdouts for wait in finding.waits)
     return awaited or rank.rank not in waits.all_waiters(finding.waits)
 

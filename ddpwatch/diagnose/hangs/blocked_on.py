@@ -161,7 +161,7 @@ def subject(awaited: Awaited) -> str:
 
 
 def death(thread: DeadThread) -> str:
-    """The words that follow a wait's subject."""
+    """Returns the words that follow a wait's subject."""
     frame = phases.users_frame(thread.failure.frames)
     place = f" at {_shown(frame.file.rpartition('/')[2])}:{frame.line}" if frame else ""
     return (
@@ -174,7 +174,7 @@ def label(child: Child) -> str:
 
 
 def fate(child: Child) -> str:
-    """How a child that has exited did so."""
+    """Says how a child that has exited did so."""
     code = child.exit_code
     if code is None or code >= 0:
         return "has exited" + (f" with code {code}" if code is not None else "")
@@ -182,7 +182,7 @@ def fate(child: Child) -> str:
 
 
 def deadlock(child: Child) -> tuple[str, str]:
-    """What a forked child that can't wake is blocked on, and the cure."""
+    """Says what a forked child that can't wake is blocked on, and the cure."""
     if children.in_openmp(child):
         where = f"was forked after OpenMP had started, and is blocked in it{children.line(child)}"
         return where, OPENMP_ADVICE
@@ -201,7 +201,9 @@ def _most_telling(candidates: list[Child]) -> Child | None:
 
 
 def _follow(awaited: Awaited, rank: RankSample, depth: int) -> tuple[str, str]:
-    """The wait in words, through any children that it leads to; and the advice for its end."""
+    """Returns the wait in words, through any children that it leads to; and the advice
+    for its end.
+    """
     words = subject(awaited)
     advice = _WORDS[awaited.kind][2]
     if awaited.dead_thread:

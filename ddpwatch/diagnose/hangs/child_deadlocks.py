@@ -18,7 +18,7 @@ _LOST_TASK_ADVICE = (
 
 
 def _proof(rank: RankSample) -> tuple[Cause, str, str] | None:
-    """The cause, what the rank waits for, and the advice."""
+    """Returns the cause, what the rank waits for, and the advice."""
     wait = rank.awaited
     awaited = children.awaited(rank)
     if not (wait and wait.certain and awaited and len(awaited) == len(wait.pids)):

@@ -115,7 +115,7 @@ def _comparable(op: Op) -> bool:
 
 
 def _numbered_alike(groups: Collection[Group], seq: int) -> bool:
-    """Whether `seq` means the same call on every rank.
+    """Says whether `seq` means the same call on every rank.
 
     torch's hook has one counter for all of a group's backends, which ranks may use in any order.
     """
@@ -197,7 +197,10 @@ def cycle(ranks: Ranks, found: list[Wait], deadlocked: set[int]) -> Verdict | No
 
 
 def _has_finished(rank: RankSample) -> bool:
-    """True if the rank will issue no more operations. A busy exit handler or thread still might."""
+    """Returns True if the rank will issue no more operations.
+
+    A busy exit handler or thread still might.
+    """
     if rank.ended_s is None:
         return False
     if not rank.alive:
@@ -210,7 +213,7 @@ def _has_finished(rank: RankSample) -> bool:
 
 
 def departed(ranks: Ranks, found: list[Wait]) -> Verdict | None:
-    """The proof of a wait for a holdout that has exited, or whose script has ended."""
+    """Returns the proof of a wait for a holdout that has exited, or whose script has ended."""
     for wait in found:
         gone = {rank for rank in wait.holdouts if _has_finished(ranks[rank])}
         everyone = gone == wait.holdouts or wait.operation != "recv"

@@ -11,8 +11,8 @@ from ddpwatch.diagnose.verdicts import are, has_failed, ordered, place, with_clo
 from ddpwatch.model import Cause, Phase, State, Tier, Verdict
 
 _TRANSPORT_ADVICE = (
-    "the transport, not the script. Try NCCL_P2P_DISABLE=1 (if that helps, turn off PCIe ACS or the"
-    " IOMMU), and check the network and NCCL_SOCKET_IFNAME."
+    "no rank is seen to be missing, so look at the transport. Try NCCL_P2P_DISABLE=1 (if that"
+    " helps, turn off PCIe ACS or the IOMMU), and check the network and NCCL_SOCKET_IFNAME."
 )
 # Only the old NCCL backend records when a kernel starts.
 _TIMING_ADVICE = (
@@ -70,7 +70,9 @@ def _with_waiters(verdict: Verdict, found: list[Wait], direct: list[Wait]) -> Ve
 
 
 def _all_joined(ranks: Ranks, found: list[Wait]) -> tuple[Verdict, set[int]]:
-    """The verdict, and the ranks to watch, when no visible rank is missing from an operation."""
+    """Returns the verdict, and the ranks to watch, when no visible rank is missing from an
+    operation.
+    """
     joined = [wait for wait in found if not wait.holdouts]
     members = waits.all_waiters(joined)
     wait = joined[0]
@@ -91,7 +93,7 @@ def _all_joined(ranks: Ranks, found: list[Wait]) -> tuple[Verdict, set[int]]:
 
 
 def _never_returns(ranks: Ranks, joined: list[Wait], inside: str) -> Verdict:
-    """Why operations with no holdout don't finish. `inside` says who is in which."""
+    """Returns why operations with no holdout don't finish. `inside` says who is in which."""
     members = waits.all_waiters(joined)
     if foreign := next((wait for wait in joined if wait.outside), None):
         summary = f"{are(foreign.waiters)} in {foreign.operation}, waiting for another job"
@@ -109,20 +111,23 @@ def _never_returns(ranks: Ranks, joined: list[Wait], inside: str) -> Verdict:
         return _silent(Cause.UNRECORDED_WAIT, summary, advice)
     if not all(wait.recorded for wait in joined):
         advice = (
-            "an isend or irecv without a partner, a store key that nobody sets, or NCCL failing to"
-            " connect (see NCCL_DEBUG=INFO)."
+            "torch keeps no record of this wait. Look for an isend or irecv without a partner, or a"
+            " store key that nobody sets. NCCL_DEBUG=INFO shows whether NCCL fails to connect."
         )
         return _silent(Cause.UNRECORDED_WAIT, f"{inside} that does not return", advice, members)
     if joined[0].operation in ("init_process_group", "new_group"):
         advice = (
-            "the ranks can't reach each other. Check MASTER_ADDR, the firewall, and"
+            "the ranks have not connected to each other. Check MASTER_ADDR, the firewall, and"
             " GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME."
         )
         return _silent(Cause.CONNECTION_BLOCKED, f"{inside}, which does not return", advice)
     old_nccl = any(group.backend == "nccl" for n in members for group in ranks[n].groups or ())
-    advice = _TRANSPORT_ADVICE + _TIMING_ADVICE * old_nccl
+    advice = _TRANSPORT_ADVICE + (_TIMING_ADVICE if old_nccl else "")
     if len(joined) > 1:
-        advice = "ranks queued operations of several groups in different orders; or else " + advice
+        advice = (
+            "several groups have operations queued: check that the ranks queue them in one order."
+            f" If they do, {advice}"
+        )
     summary = f"{inside}; every member has joined, but it does not finish"
     return Verdict(Tier.STUCK, Cause.COLLECTIVE_NEVER_ENDS, summary=summary, advice=advice)
 
@@ -156,7 +161,9 @@ def _nobody_waits(ranks: Ranks) -> tuple[Verdict, set[int]] | None:
 
 
 def _abandoned(wait: Wait, ranks: Ranks) -> bool:
-    """An async operation that its holdouts will never join, and that nobody is waiting on."""
+    """Returns an async operation that its holdouts will never join, and that nobody is
+    waiting on.
+    """
     gone = bool(wait.holdouts) and not any(ranks[n].alive for n in wait.holdouts)
     return gone and all(works(ranks[n]) and not work.blocked(ranks[n]) for n in wait.waiters)
 
@@ -172,7 +179,9 @@ def _at_startup(ranks: Ranks) -> Finding | None:
 
 
 def _on_children(ranks: Ranks, stall: Finding, watched: Collection[int]) -> Finding | None:
-    """The proof, if there is one, that a holdout waits in vain for its own children or threads."""
+    """Returns the proof, if there is one, that a holdout waits in vain for its own children or
+    threads.
+    """
     proof = child_deadlocks.find(ranks, watched) or dead_threads.find(ranks, watched)
     if not proof or stall.verdict.tier is Tier.WORKING:
         return None
@@ -205,7 +214,8 @@ def diagnose(ranks: Ranks) -> Finding | None:
             " for each other"
         )
         advice = (
-            "an isend or irecv without a partner, or a monitored_barrier that not all ranks call."
+            "torch keeps no record of this wait. Look for an isend or irecv without a partner, or a"
+            " monitored_barrier that not all ranks call."
         )
         verdict = _silent(Cause.UNRECORDED_WAIT, summary, advice, deadlocked)
         watched = deadlocked

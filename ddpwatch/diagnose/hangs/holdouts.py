@@ -12,43 +12,44 @@ WORKING_S = 5.0  # work comes in bursts, so it counts for this long
 POLLING_S = 3.0  # a rank that runs Python is still stuck if it stays in one phase for this long
 _STUCK_IN = (Phase.BACKWARD, Phase.OPTIMIZER, *work.DEVICE_PHASES)
 _GPU_ADVICE = (
-    "a kernel that never ends, or a GPU or driver fault. Run `ddpwatch doctor --stress 2m`;"
-    " CUDA_LAUNCH_BLOCKING=1 finds the kernel."
+    "a kernel may never end, or the GPU or its driver may have a fault. Run `ddpwatch doctor"
+    " --stress 2m`; CUDA_LAUNCH_BLOCKING=1 finds the kernel."
 )
 # Cause, place, advice.
 _DIAGNOSIS_BY_PHASE = {
     Phase.BACKWARD: (
         Cause.STUCK_IN_BACKWARD,
         "in backward",
-        "a hook or a custom backward that blocks, or else " + _GPU_ADVICE,
+        "look for a hook or a custom backward that blocks. Otherwise " + _GPU_ADVICE,
     ),
     Phase.OPTIMIZER: (
         Cause.STUCK_IN_OPTIMIZER,
         "in the optimizer",
-        "a step hook that blocks, or else " + _GPU_ADVICE,
+        "look for a step hook that blocks. Otherwise " + _GPU_ADVICE,
     ),
     Phase.DEVICE: (Cause.STUCK_ON_DEVICE, "in a wait for the GPU", _GPU_ADVICE),
     Phase.HOST_TO_DEVICE: (
         Cause.STUCK_IN_COPY,
         "in a host-to-device copy",
-        "a copy waits for earlier kernels, so: a PCIe or IOMMU fault, " + _GPU_ADVICE,
+        "PCIe or the IOMMU may have a fault. A copy also waits for earlier kernels, so "
+        + _GPU_ADVICE,
     ),
     Phase.LOADER: (
         Cause.LOADER_BLOCKED,
         "in the data loader",
-        "a read that never returns (a dead mount?) or a lock copied by fork. Try num_workers=0,"
-        " or the loader's timeout.",
+        "look for a read that never returns, as on a dead mount, or for a lock that fork has"
+        " copied. Try num_workers=0, or set the loader's timeout.",
     ),
     Phase.COMPILE: (
         Cause.COMPILE_BLOCKED,
         "in a compiler or on a build lock",
-        "a lock file left by a killed run. Clear the torch extensions or inductor cache.",
+        "a killed run may have left a lock file. Clear the torch extensions or inductor cache.",
     ),
     Phase.STARTUP: (
         Cause.STARTUP_BLOCKED,
         "before training has started",
-        "it waits for something that another rank does only after init_process_group, or for a"
-        " file or a server.",
+        "see whether it waits for a file, a server, or something that another rank does only after"
+        " init_process_group.",
     ),
     Phase.EXIT: (
         Cause.EXIT_BLOCKED,
@@ -60,8 +61,8 @@ _DIAGNOSIS_BY_PHASE = {
 ELSEWHERE = (
     Cause.HOLDOUT_BLOCKED,
     "in the script",
-    "a lock, a queue, a sleep or a read that never returns. If the wait is meant, wrap it in"
-    " ddpwatch.pause().",
+    "it waits in a lock, a queue, a sleep or a read that has not returned. If the wait is meant,"
+    " wrap it in ddpwatch.pause().",
 )
 
 
@@ -80,12 +81,12 @@ def _stuck(rank: RankSample) -> bool:
 
 
 def diagnose_holdouts(ranks: Ranks, holdouts: Collection[int]) -> Verdict:
-    """The verdict on the ranks that the job is waiting for."""
+    """Returns the verdict on the ranks that the job is waiting for."""
     if working := [n for n in sorted(holdouts) if works(ranks[n])]:
         doing = work.doing(ranks[working[0]]) or "working"
         summary = f"{are(working)} {doing} but making no progress"
         advice = (
-            "a checkpoint, an evaluation or a compilation; if not, a loop that never ends."
+            "this may be a checkpoint, an evaluation or a compilation, or a loop that never ends."
             " --max-stall sets a ceiling."
         )
         verdict = Verdict(
@@ -111,7 +112,7 @@ def diagnose_holdouts(ranks: Ranks, holdouts: Collection[int]) -> Verdict:
     summary = f"{are(named)} standing still {location}"
     if first.state is State.DISK_SLEEP:
         summary += ", in uninterruptible sleep"
-        advice = "a dead mount, a failing disk or a driver. See dmesg."
+        advice = "the kernel holds it, as for a dead mount, a failing disk or a driver. See dmesg."
     elif first.reporting and not first.fresh and first.ended_s is None:
         summary += ", in native code that holds the GIL"
     failure = phases.failure_of(first)

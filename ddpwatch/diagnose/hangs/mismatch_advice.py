@@ -44,7 +44,7 @@ class _Path:
 
     @property
     def rank_condition(self) -> str | None:
-        """A condition on the rank that took this side, and no other, to its call."""
+        """Returns a condition on the rank that took this side, and no other, to its call."""
         looping = False
         for frame, block in self.blocks:
             looping = looping or block.loop
@@ -56,7 +56,7 @@ class _Path:
 
     @property
     def own_loop(self) -> Block | None:
-        """The loop that it is in and the others are not, if no `if` took it there."""
+        """Returns the loop that it is in and the others are not, if no `if` took it there."""
         frame, block = next(((f, b) for f, b in self.blocks if b.taken), (None, None))
         if frame is None or block is None or not block.loop:
             return None
@@ -66,7 +66,9 @@ class _Path:
 
     @property
     def own_condition(self) -> str | None:
-        """The outermost condition in the user's code that it has taken, and the others have not."""
+        """Returns the outermost condition in the user's code that it has taken, and the others have
+        not.
+        """
         own = ((f, b) for f, b in self.blocks if phases.is_users(f.file) and b.taken and not b.loop)
         return next((_quote(frame, block) for frame, block in own), None)
 
@@ -163,7 +165,7 @@ def _uneven(path: _Path, others: Sequence[int]) -> str:
 
 
 def _is_past(side: Side, path: _Path) -> bool:
-    """Whether that side has been through the loop that `path` is still in."""
+    """Says whether that side has been through the loop that `path` is still in."""
     if not side.frames or side.frames[0].line > path.side.frames[0].line:
         return True
     # Further up in the source, it is either in the next epoch or has yet to begin the first.
@@ -182,7 +184,9 @@ def _describe(paths: Sequence[_Path]) -> str:
 
 
 def _skips_layer(paths: Sequence[_Path]) -> bool:
-    """Whether the sides part inside a module's `forward`, and each gathers a layer's shards."""
+    """Says whether the sides part inside a module's `forward`, and each gathers a
+    layer's shards.
+    """
     in_forward = len(paths) > 1 and paths[0].side.frames[0].function == "forward"
     return in_forward and all(path.is_sharded and path.trains for path in paths)
 

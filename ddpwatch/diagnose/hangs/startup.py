@@ -55,7 +55,7 @@ def _place(claim: InitArgs) -> str:
 
 
 def _setting(claims: Claims, variable: str, part: str) -> str:
-    """Where a part of the store's address came from."""
+    """Says where a part of the store's address came from."""
     methods = {claim.method for claim in claims.values()} - {""}
     if methods <= {"env"}:
         return variable
@@ -224,7 +224,9 @@ def _missing(ranks: Ranks, claims: Claims) -> Verdict:
 
 
 def _address(ranks: Ranks, claims: Claims) -> Verdict | None:
-    """For ranks that agree on the port and on their numbers, though some have not reached it."""
+    """Advises ranks that agree on the port and on their numbers, though some have not
+    reached it.
+    """
     cut_off = [n for n, claim in claims.items() if claim.reached is False and not claim.has_store]
     zero = next((number for number, claim in claims.items() if claim.rank == 0), None)
     if not cut_off or zero is None:
@@ -256,7 +258,7 @@ def _address(ranks: Ranks, claims: Claims) -> Verdict | None:
 
 
 def diagnose(ranks: Ranks) -> Verdict | None:
-    """None if the arguments agree, or some rank has yet to show its own."""
+    """Returns None if the arguments agree, or some rank has yet to show its own."""
     found = {number: _claim(rank) for number, rank in ranks.items()}
     claims = {number: claim for number, claim in found.items() if claim}
     if len(claims) < len(ranks) or not claims:

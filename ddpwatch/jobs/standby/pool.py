@@ -24,7 +24,7 @@ _PACKAGE = "_ddpwatch_standby"
 
 
 def unusable(arguments: argparse.Namespace) -> str | None:
-    """Why this torchrun job can have no standbys."""
+    """Says why this torchrun job can have no standbys."""
     if arguments.run_path:
         return "--run-path starts the ranks through multiprocessing"
     if arguments.no_python:
@@ -131,7 +131,7 @@ class Standbys:
             return None
 
     def _obstacle(self, contexts: dict[str, import_recorder.ImportContext] | None) -> str | None:
-        """Why the rank can't start warm, as far as can be told without importing torch."""
+        """Says why the rank can't start warm, as far as can be told without importing torch."""
         # Where Python skips the hook, a standby would run the script.
         if contexts is None or not self._hook.exists():
             return f"a rank's record in {self._folder} is missing"

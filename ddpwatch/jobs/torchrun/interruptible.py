@@ -52,7 +52,7 @@ def interruptibly(signals: Signals, action: Callable[[], T], limit_s: float = ma
 
 
 def _is_taken(host: str, port: int) -> bool:
-    """Whether the address is this machine's, and something listens there."""
+    """Says whether the address is this machine's, and something listens there."""
     try:
         family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         with socket.socket(family, kind) as trial:

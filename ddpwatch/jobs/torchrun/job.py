@@ -178,7 +178,7 @@ class TorchrunJob:
         self._ended = self._workers, verdict
 
     def result(self, code: int) -> Any:
-        """For torch's launcher, which logs its events from this."""
+        """Gives the result to torch's launcher, which logs its events from this."""
         if not code:
             return agent_result.success(self._workers)
         workers, verdict = self._ended or (self._workers, None)

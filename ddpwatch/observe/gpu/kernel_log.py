@@ -30,7 +30,7 @@ class KernelLog:
             self.close()
 
     def xids(self) -> list[tuple[tuple[int, ...], Xid]]:
-        """Each Xid since the last call, after its GPU's PCI address."""
+        """Returns each Xid since the last call, after its GPU's PCI address."""
         found: list[tuple[tuple[int, ...], Xid]] = []
         for _ in range(MAX_READS):
             try:

@@ -70,7 +70,9 @@ class _GpuRecord:
         self.fatal_xids: set[int] = set()  # those that the kernel log calls fatal
 
     def unread(self) -> GpuSample:
-        """The sample for a silent driver: readings are dropped as stale, but faults are kept."""
+        """Returns the sample for a silent driver: readings are dropped as stale, but faults are
+        kept.
+        """
         last = self.latest
         return replace(
             self.facts, lost=last.lost, needs_reset=last.needs_reset, remap_failed=last.remap_failed
@@ -107,7 +109,7 @@ class GpuMonitor:
 
     @property
     def ready(self) -> bool:
-        """Whether there is nothing more to wait for, since the start or the last `refresh`."""
+        """Says whether there is nothing more to wait for, since the start or the last `refresh`."""
         self._receive()
         return self._source is None or self._answered >= self._requests or self._unresponsive
 

@@ -24,7 +24,7 @@ class Source(Protocol):
     """One sampler process, from start to exit. No method blocks."""
 
     def read(self) -> bytes | None:
-        """What has come since the last call; None once the sampler has ended."""
+        """Returns what has come since the last call; None once the sampler has ended."""
 
     def ask(self) -> int:
         """Ask for a reading now. Returns how many requests that made."""

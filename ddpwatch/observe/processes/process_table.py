@@ -54,7 +54,7 @@ class ProcessTable:
 
     @property
     def reporters(self) -> int:
-        """How many ranks have ever been heard from."""
+        """Returns how many ranks have ever been heard from."""
         return len(self._heard)
 
     def exit_code(self, rank: int, workers: Sequence[Worker]) -> int | None:

@@ -96,7 +96,7 @@ class Proc:
         return targets
 
     def read_at(self, now: float) -> float | None:
-        """When its counters were read; None if that was too long ago."""
+        """Returns when its counters were read; None if that was too long ago."""
         return now
 
     def stat(self, pid: int, tid: int | None = None) -> Stat | None:
@@ -112,15 +112,15 @@ class Proc:
         return sum(counters.get(name, 0) for name in names)
 
     def written_bytes(self, pid: int, tid: int | None = None) -> int:
-        """To files on a disk or a file server."""
+        """Counts the bytes written to files on a disk or a file server."""
         return _numbers(self._read(f"{_base(pid, tid)}/io")).get("write_bytes", 0)
 
     def open_files(self, pids: Iterable[int]) -> Iterable[OpenFile]:
-        """Those open for writing. It may block."""
+        """Returns those open for writing. It may block."""
         return open_files.find(pids)
 
     def dies_of(self, pid: int, signal: int) -> bool:
-        """Whether the process is known neither to catch nor to ignore the signal."""
+        """Says whether the process is known neither to catch nor to ignore the signal."""
         masks = re.findall(r"Sig(?:Cgt|Ign):\s*([0-9a-f]+)", self._read(f"{pid}/status"))
         return bool(masks) and not any(int(mask, 16) >> signal - 1 & 1 for mask in masks)
 
@@ -170,7 +170,7 @@ stat = LOCAL.stat
 
 
 def read_whole(path: str) -> str:
-    """A file of our own /proc that may be long; empty if it can't be read."""
+    """Returns a file of our own /proc that may be long; empty if it can't be read."""
     try:
         with open(f"/proc/{path}", "rb") as file:
             return file.read(16 << 20).decode(errors="replace")
@@ -179,7 +179,9 @@ def read_whole(path: str) -> str:
 
 
 def oom_kills() -> int | None:
-    """How often the OOM killer has struck: in our cgroup if that can be read, else anywhere."""
+    """Returns how often the OOM killer has struck: in our cgroup if that can be read, else
+    anywhere.
+    """
     for folder in cgroups.folders(os.getpid(), "memory")[:1]:
         if events := cgroups.read(folder / "memory.events"):
             return _numbers(events, " ").get("oom_kill")

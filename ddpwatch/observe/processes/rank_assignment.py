@@ -48,7 +48,7 @@ def _rank_likelihood(process: Process) -> tuple[bool, bool, bool, int, int]:
 
 
 def _is_helper(process: Process, ranks: Mapping[int, Heartbeat]) -> bool:
-    """Whether a rank started it for some side job. `ranks` are those with a group, by pid.
+    """Says whether a rank started it for some side job. `ranks` are those with a group, by pid.
 
     Under Lightning rank 0 starts the others, which have its world's size or their own variables.
     """
@@ -66,7 +66,7 @@ def without_helpers(candidates: Sequence[Process], among: Iterable[Process]) -> 
 
 
 def under(worker: Process, candidates: Sequence[Process]) -> Process:
-    """The rank that a torchrun worker stands for: itself, unless it is a wrapper."""
+    """Returns the rank that a torchrun worker stands for: itself, unless it is a wrapper."""
     below = [p for p in candidates if worker.pid in p.ancestors and p.beat]
     if worker.beat and worker.beat.rank is not None:
         return worker

@@ -19,7 +19,7 @@ _RAISED = re.compile(r"^(?:\w+\.)*([A-Z]\w*)(?:: (.*)|$)", re.M)
 
 
 def parse(message: str) -> dict[int, Failure]:
-    """Each rank's exception, from the tracebacks in the driver's."""
+    """Returns each rank's exception, from the tracebacks in the driver's."""
     failures = {}
     (_, *parts) = _HEADING.split(message)
     for ranks, snippet in zip(parts[::2], parts[1::2], strict=True):

@@ -60,7 +60,9 @@ def _spawned(process: psutil.Process) -> bool:
 
 
 def _job_processes(process: psutil.Process) -> list[psutil.Process]:
-    """The Python processes of the job, given its launcher, one of its ranks, or a rank's child."""
+    """Returns the Python processes of the job, given its launcher, one of its ranks, or a rank's
+    child.
+    """
     top = process
     is_python = procfs.LOCAL.is_python
     while (parent := top.parent()) and parent.pid > 1:

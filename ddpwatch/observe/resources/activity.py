@@ -128,7 +128,7 @@ class ActivityMeter:
         )
 
     def rates(self, threads: Sequence[Thread]) -> tuple[Activity | None, tuple[Thread, ...]]:
-        """The rank's activity, and `threads` with `cpu` and `woke` filled in."""
+        """Returns the rank's activity, and `threads` with `cpu` and `woke` filled in."""
         span = self._scripts.span_s
         if span < MIN_WINDOW_S:
             return None, tuple(threads)

@@ -32,7 +32,7 @@ def _rank_times(pid: int) -> _RankTimes:
 
 
 def family(pid: int) -> list[int]:
-    """The process and its descendants. psutil would read every process of the machine."""
+    """Returns the process and its descendants. psutil would read every process of the machine."""
     found = [pid]
     for process in found:
         for tid in procfs.LOCAL.thread_ids(process):
@@ -93,7 +93,10 @@ class CpuMeter:
         self._last: _CpuCounters | None = None
 
     def read(self, pids: Sequence[int], *, on_gpu: bool) -> CpuUse:
-        """Since the last call. `pids` are the ranks'; none if they are in another /proc."""
+        """Reads what has changed since the last call.
+
+        `pids` are the ranks'; none if they are in another /proc.
+        """
         old = self._last
         self._last = _CpuCounters(pids)
         return self._last.since(old or self._last, on_gpu=on_gpu)

@@ -49,7 +49,10 @@ class Disks:
         return self._root + path
 
     def _watch(self, path: str) -> int | None:
-        """The device of a path that need not exist. The first folder seen on it is its name."""
+        """Returns the device of a path that need not exist.
+
+        The first folder seen on it is its name.
+        """
         with contextlib.suppress(OSError, ValueError):
             for folder in (path, os.path.dirname(path)):
                 with contextlib.suppress(FileNotFoundError):
@@ -135,7 +138,10 @@ class Disks:
         return found
 
     def may_have_written(self, disk: DiskReading, count: int) -> bool:
-        """False if the growth must be another program's. It reads only /proc, and never blocks."""
+        """Returns False if the growth must be another program's.
+
+        It reads only /proc, and never blocks.
+        """
         if disk.capacity.name == SHARED_MEMORY:
             return True  # it is written through mappings, which nothing counts
         name = f"{os.major(disk.device)}:{os.minor(disk.device)}"

@@ -16,7 +16,10 @@ _BYTES_ACKED = 120  # offset in struct tcp_info; bytes_received follows
 
 
 def socket_bytes(ignore_port: int | None) -> dict[int, int] | None:
-    """By inode; None if the kernel won't say. `ignore_port` is the store's, which torch polls."""
+    """Counts them by inode, or returns None if the kernel won't say.
+
+    `ignore_port` is the store's, which torch polls.
+    """
     found: dict[int, int] = {}
     try:
         with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG) as link:

@@ -67,7 +67,7 @@ class Writes:
 
     @property
     def still_s(self) -> float:
-        """Since anything was seen to be written."""
+        """Returns the time since anything was seen to be written."""
         moments = [*self._grew_at.values(), *filter(None, [self._burst_at])]
         return time.monotonic() - max(moments) if moments else float("inf")
 
@@ -78,6 +78,6 @@ class Writes:
 
     @property
     def under_way(self) -> list[OpenFile]:
-        """The files that are growing, and the large ones that may be."""
+        """Returns the files that are growing, and the large ones that may be."""
         growing = self.growing
         return [f for f in self.open if f in growing or (f.seems_recent and f.size >= LARGE_BYTES)]

@@ -74,7 +74,9 @@ def unix_path(pid: int, inode: int) -> str:
 
 
 def lock_holders(path: str) -> tuple[int, ...]:
-    """The processes on this machine that hold a lock on the file, as far as we may see them."""
+    """Returns the processes on this machine that hold a lock on the file, as far as we may see
+    them.
+    """
 
     def holds(pid: int) -> bool:
         own = (name for name in LOCAL.descriptors(pid) if link(pid, f"fd/{name}") == path)
@@ -84,5 +86,5 @@ def lock_holders(path: str) -> tuple[int, ...]:
 
 
 def holders(target: str, among: list[int]) -> tuple[int, ...]:
-    """The processes that have the pipe or file open."""
+    """Returns the processes that have the pipe or file open."""
     return tuple(pid for pid in sorted(among) if target in LOCAL.open_targets(pid))

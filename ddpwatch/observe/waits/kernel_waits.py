@@ -27,7 +27,7 @@ _ROUTINE_SIGNALS = {32, 33, STACK_SIGNAL} | {
 
 
 def with_mount(pid: int, awaited: Awaited) -> Awaited:
-    """For a wait on a path. A file lock gets its holders too."""
+    """Adds the mount to a wait on a path. A file lock gets its holders too."""
     path = os.path.normpath(os.path.join(descriptors.link(pid, "cwd"), awaited.name))
     holders = descriptors.lock_holders(path) if awaited.kind is WaitKind.FILE_LOCK else ()
     return replace(awaited, name=path, mount=descriptors.mount(pid, path), pids=holders)
@@ -91,7 +91,9 @@ def _awaited(pid: int, tid: int, call: Syscall) -> Awaited | None:
 
 
 def of_thread(pid: int, tid: int) -> Awaited | None:
-    """None if the thread moved while we looked, since its descriptors may then be others."""
+    """Returns None if the thread moved while we looked, since its descriptors may then
+    be others.
+    """
     call = syscalls.of_thread(pid, tid)
     found = _awaited(pid, tid, call) if call else None
     return found if found and syscalls.of_thread(pid, tid) == call else None
@@ -114,7 +116,9 @@ def with_sockets(pid: int, init: InitArgs) -> InitArgs:
 
 
 def _shares_tensors(pid: int, call: Syscall) -> bool:
-    """Whether it is the thread from which a loader's rank fetches the descriptors of a batch."""
+    """Says whether it is the thread from which a loader's rank fetches the descriptors
+    of a batch.
+    """
     socket = _SOCKET.fullmatch(descriptors.link(pid, f"fd/{call.signed(0)}"))
     path = descriptors.unix_path(pid, int(socket[1])) if socket and call.name == "accept" else ""
     return "/pymp-" in path or path.startswith("@listener-")
@@ -134,7 +138,10 @@ def _caught_signals(pid: int) -> set[int]:
 
 
 def of_process(pid: int, stat: Stat) -> tuple[Child, object]:
-    """With it comes a value that changes if any thread wakes; None unless the process is idle."""
+    """Also returns a value that changes if any thread wakes.
+
+    Returns None unless the process is idle.
+    """
     child = Child(pid, stat.name, stat.state, forked=stat.forked, exit_code=stat.exit_code)
     if stat.state is State.EXITED:
         return child, None

@@ -46,7 +46,7 @@ class Syscall:
     address: int  # of the instruction that made the call
 
     def signed(self, index: int) -> int:
-        """An argument whose C type is int."""
+        """Returns an argument whose C type is int."""
         return (self.arguments[index] + (1 << 31)) % (1 << 32) - (1 << 31)
 
     @property
@@ -65,7 +65,7 @@ class Syscall:
 
 
 def parse(line: str, machine: str = platform.machine()) -> Syscall | None:
-    """None if the thread runs, or is in a call that tells us nothing."""
+    """Returns None if the thread runs, or is in a call that tells us nothing."""
     try:
         number, *arguments, _stack, address = (int(word, 0) for word in line.split())
     except ValueError:
@@ -80,7 +80,7 @@ def of_thread(pid: int, tid: int) -> Syscall | None:
 
 
 def memory(pid: int, address: int, size: int) -> bytes:
-    """What an argument points at. It may block, if the process faults on a dead mount."""
+    """Returns what an argument points at. It may block, if the process faults on a dead mount."""
     try:
         with open(f"/proc/{pid}/mem", "rb", buffering=0) as file:
             file.seek(address)
@@ -90,7 +90,7 @@ def memory(pid: int, address: int, size: int) -> bytes:
 
 
 def library(pid: int, address: int) -> str:
-    """The file whose code is at that address."""
+    """Returns the file whose code is at that address."""
     for line in read_whole(f"{pid}/maps").splitlines():
         span, *_, path = line.split(maxsplit=5)
         start, _, end = span.partition("-")

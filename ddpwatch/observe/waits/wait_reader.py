@@ -181,7 +181,7 @@ class WaitReader:
 
 
 def _orphans(rank: int, unowned: list[int]) -> list[int]:
-    """The job's processes that are under neither a rank nor this rank's launcher."""
+    """Returns the job's processes that are under neither a rank nor this rank's launcher."""
     launchers = set(LOCAL.ancestors(rank)) & set(unowned)
     return [pid for pid in unowned if launchers.isdisjoint([pid, *LOCAL.ancestors(pid)])]
 

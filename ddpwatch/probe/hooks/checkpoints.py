@@ -78,7 +78,9 @@ class CheckpointLog:
         self._follow_rename()
 
     def follow_while_stopped(self) -> None:
-        """For a rank that hangs or fails after a save, before its next step. Once for each save."""
+        """Serves a rank that hangs or fails between a save and its next step, once for
+        each save.
+        """
         if self.unsettled and self.saves and self.saves[-1]["at"] != self._followed_at:
             self._followed_at = self.saves[-1]["at"]
             files.call_with_deadline(self._follow_rename)

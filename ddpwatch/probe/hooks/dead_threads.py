@@ -32,7 +32,9 @@ def _parts(value: Any) -> Iterable[Any]:
 
 
 def _used(stack: Iterable[FrameType]) -> set[int]:
-    """The queues, events and locks that these frames name, directly or as an attribute or item."""
+    """Returns the queues, events and locks that these frames name, directly or as an attribute or
+    item.
+    """
     values: list[Any] = []
     for frame in filter(source.is_own, stack):
         values += variables.of(frame).values()
@@ -64,7 +66,10 @@ def follow(thread: threading.Thread) -> None:
 
 
 def behind(awaited: int, others: Iterable[FrameType]) -> dict[str, Any] | None:
-    """The dead thread that used the object of that id. `others` are the live threads' frames."""
+    """Returns the dead thread that used the object of that id.
+
+    `others` are the live threads' frames.
+    """
     death = next((death for death in list(_deaths) if awaited in death.used), None)
     if death is None:
         return None

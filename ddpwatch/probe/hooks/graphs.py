@@ -28,7 +28,7 @@ class Graphs:
 
     @property
     def captures(self) -> list[tuple[int, int]]:
-        """When the latest captures began and ended, in nanoseconds."""
+        """Returns when the latest captures began and ended, in nanoseconds."""
         return list(self._captures)
 
     def was_captured(self, created_ns: int) -> bool:
@@ -41,7 +41,7 @@ class Graphs:
         replayed: Callable[[], None],
         before_capture: Callable[[], None],
     ) -> bool:
-        """False if torch has not yet defined that class."""
+        """Returns False if torch has not yet defined that class."""
         graph_class = torch_api.graph_class(module, name)
         if graph_class is None:
             return torch_api.is_fully_imported()  # an older torch has no such class

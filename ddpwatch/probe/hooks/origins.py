@@ -40,7 +40,7 @@ has_exit_handler = False
 
 
 def _owner_of(frame: FrameType) -> str | None:
-    """None for a frame of the standard library's, or of ours."""
+    """Returns None for a frame of the standard library's, or of ours."""
     if source.is_scripts(frame):
         return SCRIPT
     package = _PACKAGE.search(frame.f_code.co_filename)
@@ -48,7 +48,7 @@ def _owner_of(frame: FrameType) -> str | None:
 
 
 def _caller(skipped: object = None) -> str | None:
-    """Who is making the present call. A frame of the code `skipped` only passes it on."""
+    """Says who is making the present call. A frame of the code `skipped` only passes it on."""
     for frame in frames.walk(sys._getframe()):
         file = frame.f_code.co_filename
         if _CARRIES_TASKS.search(file) or file.endswith(_ONLY_OBSERVES):
@@ -59,7 +59,7 @@ def _caller(skipped: object = None) -> str | None:
 
 
 def _starter(thread: threading.Thread | None) -> str | None:
-    """None if its start was not seen. A subclass's own `__hash__` is never called."""
+    """Returns None if its start was not seen. A subclass's own `__hash__` is never called."""
     return _threads.get(thread) if thread and type(thread).__hash__ is object.__hash__ else None
 
 
@@ -79,7 +79,7 @@ def note_starts() -> None:
 
 
 def note_tasks() -> bool:
-    """False if the script has yet to import concurrent.futures."""
+    """Returns False if the script has yet to import concurrent.futures."""
 
     def note(future: object, *_: object) -> None:
         if _caller() == SCRIPT:
@@ -90,7 +90,7 @@ def note_tasks() -> bool:
 
 
 def note_children() -> bool:
-    """False if the script has yet to import subprocess."""
+    """Returns False if the script has yet to import subprocess."""
     popen: Any = getattr(sys.modules.get("subprocess"), "Popen", None)
     execute = getattr(popen, "_execute_child", None)
     if execute is None:
@@ -121,7 +121,9 @@ def note_exit_handlers() -> None:
 
 
 def _packages_inside_script(stack: Iterable[FrameType]) -> list[str]:
-    """The packages that the script's innermost line has called, innermost first, but for torch."""
+    """Returns the packages that the script's innermost line has called, innermost first, but for
+    torch.
+    """
     owners = itertools.takewhile(lambda owner: owner != SCRIPT, map(_owner_of, stack))
     return [owner for owner in owners if owner and owner != "torch"]
 
@@ -137,7 +139,7 @@ def started_by_script(thread: threading.Thread | None) -> bool:
 
 
 def awaits_tasks(thread: threading.Thread | None) -> bool:
-    """Whether the thread collects the results of a pool that has unfinished tasks."""
+    """Says whether the thread collects the results of a pool that has unfinished tasks."""
     fields = frames.fields(thread)
     if getattr(fields.get("_target"), "__name__", None) in _POOL_RESULT_THREADS:
         return any(fields.get("_args", ())[2:3])
@@ -161,7 +163,7 @@ class Owners:
         self._has_tasks = any(state in ("PENDING", "RUNNING") for state in states)
 
     def is_scripts(self, thread: threading.Thread | None, frame: FrameType) -> bool | None:
-        """None if the thread's start was not seen."""
+        """Returns None if the thread's start was not seen."""
         stack = list(frames.walk(frame))
         places = ((each.f_code.co_filename, each.f_code.co_name) for each in stack)
         runs_tasks = any(
@@ -179,6 +181,6 @@ class Owners:
 
 
 def fork_server() -> int | None:
-    """The pid of multiprocessing's, which starts workers by default from Python 3.14."""
+    """Returns the pid of multiprocessing's, which starts workers by default from Python 3.14."""
     server = getattr(sys.modules.get("multiprocessing.forkserver"), "_forkserver", None)
     return frames.fields(server).get("_forkserver_pid")

@@ -37,7 +37,7 @@ _total_bytes = 0
 
 
 def is_scripts(path: str) -> bool:
-    """Whether a file belongs neither to the system nor to an installed package."""
+    """Says whether a file belongs neither to the system nor to an installed package."""
     return not path.startswith(_SYSTEM) and "-packages/" not in path and "/.cache/" not in path
 
 

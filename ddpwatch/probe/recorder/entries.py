@@ -17,7 +17,9 @@ Op = Dict[str, Any]
 
 
 def is_untracked(entry: Entry) -> bool:
-    """True if torch's hook retired the entry on issue, because its Work can't report completion."""
+    """Returns True if torch's hook retired the entry on issue, because its Work can't report
+    completion.
+    """
     return bool(entry["retired"] and entry["state"] != "completed")
 
 
@@ -27,7 +29,7 @@ def is_live(op: Op) -> bool:
 
 
 def operations(entries: list[Entry], members: list[int], now_ns: int) -> list[Op]:
-    """Oldest first."""
+    """Lists them, oldest first."""
     seq_counts = collections.Counter((e["collective_seq_id"], e["p2p_seq_id"]) for e in entries)
     ops = []
     batch = None

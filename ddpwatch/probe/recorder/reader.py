@@ -112,7 +112,7 @@ class Recorder:
             self._groups = {n: self.identify(n, *each) for n, each in torch_api.groups().items()}
 
     def check_entries(self) -> None:
-        """For a torch that was never tested: its entries must be where its counters are."""
+        """Checks that an untested torch has its entries where its counters are."""
         if self.counters and self._dump() and not self._lists:
             for recorder, _ in list(self.counters):
                 self._give_up(recorder, f"the recorder of {recorder!r} shows no entries")
@@ -123,7 +123,9 @@ class Recorder:
 
     @property
     def latest(self) -> int | None:
-        """The number of the last collective that was issued in the group that moved last."""
+        """Returns the number of the last collective that was issued in the group that
+        moved last.
+        """
         key = max(self.counters, key=self._changed.__getitem__, default=None)
         return None if key is None or self.counters[key][0] < 0 else self.counters[key][0]
 
@@ -138,7 +140,9 @@ class Recorder:
         return max((now - self._changed[key] for key in self.unfinished()), default=None)
 
     def groups(self, now: float, still_s: float) -> list[dict[str, Any]]:
-        """Each group, once for each backend it has used; `ops` is None where they are unknown."""
+        """Returns each group, once for each backend it has used; `ops` is None where they are
+        unknown.
+        """
         # A dump holds the GIL, and on NCCL queries events, so it waits for the rank to stand still.
         settled = now - max(self._changed.values(), default=0.0) >= MIN_QUIET_S or still_s >= 1
         outdated = (
@@ -189,7 +193,7 @@ class Recorder:
         }
 
     def is_reused(self, name: str) -> bool:
-        """Whether a destroyed group may have had this name."""
+        """Says whether a destroyed group may have had this name."""
         info = self.known.by_name.get(name)
         return self._worlds > 1 or bool(info and info.reused)
 
@@ -199,7 +203,7 @@ class Recorder:
         return 0 if self._clock_was_set else self._world_began_ns
 
     def _is_current(self, name: str, key: Key) -> bool:
-        """False for the key of a destroyed group whose name was used again."""
+        """Returns False for the key of a destroyed group whose name was used again."""
         info = self.known.by_name.get(name)
         return info is None or self._seen_at[key] >= info.seen_at
 

@@ -23,7 +23,7 @@ RANKS_ON_A_NODE = 16  # that are assumed to start a server under the same limit
 
 
 def _has_room() -> bool:
-    """Whether no limit is near. The server needs a thread for each core, or it aborts."""
+    """Says whether no limit is near. The server needs a thread for each core, or it aborts."""
     needed = 2 * RANKS_ON_A_NODE * max(MIN_SERVER_THREADS, os.cpu_count() or 0)
     running = int(cgroups.read("/proc/loadavg").partition("/")[2].split()[0])
     room = [limit - running for limit in [limits.processes()] if limit is not None]

@@ -35,7 +35,7 @@ def _list(path: str) -> list[str]:
 
 
 def _process_tree() -> dict[str, str]:
-    """The stat of this process and of each descendant, by pid."""
+    """Returns the stat of this process and of each descendant, by pid."""
     stats = {pid: stat for pid in _list("") if (stat := _read(f"{pid}/stat"))}
     stats = {pid: stat for pid, stat in stats.items() if "(ddpwatch-gpus)" not in stat}
     parents = {pid: stat.rpartition(")")[2].split()[1] for pid, stat in stats.items()}
@@ -58,7 +58,7 @@ _scanning: set[bool] = set()
 
 
 def _scan_open_files(pids: list[int]) -> None:
-    """On a thread of its own, since a file may be on a dead mount."""
+    """Runs on a thread of its own, since a file may be on a dead mount."""
     try:
         found = open_files.find(pids)
         _written[:] = [file._replace(path=frames.text(file.path, 1000)) for file in found]
@@ -67,7 +67,7 @@ def _scan_open_files(pids: list[int]) -> None:
 
 
 def relay(ranks: Iterable[str]) -> dict[str, Any]:
-    """The files of /proc that the watchdog reads during a stall."""
+    """Returns the files of /proc that the watchdog reads during a stall."""
     rank_pids = {name.partition("-")[0] for name in ranks}
     files = {}
     lists = {}

@@ -112,7 +112,7 @@ def _is_iterating(code: CodeType, offset: int) -> bool:
 
 
 def is_in_for(frame: FrameType) -> bool:
-    """Whether a `for` loop asks for the items, through any generators that stand between."""
+    """Says whether a `for` loop asks for the items, through any generators that stand between."""
     for each in frames.walk(frame):
         if not _is_iterating(each.f_code, each.f_lasti):
             return False

@@ -68,11 +68,15 @@ class Host:
         return dict(self._probed.mailbox.request().get("rescue", {}))
 
     def awaits_signal(self) -> bool:
-        """Whether the watchdog has asked for a snapshot because it is about to pass a signal on."""
+        """Says whether the watchdog has asked for a snapshot because it is about to pass a signal
+        on.
+        """
         return bool(self._current().get("signalling"))
 
     def is_warned(self) -> bool:
-        """Whether a signal has been passed on, which the script may have obeyed by ending early."""
+        """Says whether a signal has been passed on, which the script may have obeyed by ending
+        early.
+        """
         return bool(self._current().get("warned"))
 
     @contextlib.contextmanager
@@ -100,7 +104,9 @@ class Host:
 
     @property
     def has_unseen_updates(self) -> bool:
-        """Whether the optimizer's step may be compiled or in a CUDA graph, where no hook runs."""
+        """Says whether the optimizer's step may be compiled or in a CUDA graph, where
+        no hook runs.
+        """
         return self._probed.progress.has_compiled_steps or self._probed.graphs.has_replayed
 
     def await_device(self) -> None:

@@ -49,7 +49,7 @@ def refusal_of(host: Host, named: dict[str, Any]) -> str | None:
 
 
 def is_small(named: dict[str, Any]) -> bool:
-    """Whether a snapshot takes only milliseconds, so that the first one need not wait."""
+    """Says whether a snapshot takes only milliseconds, so that the first one need not wait."""
     found = [member for thing in named.values() for member in objects.members(thing)]
     trainables = Trainables(found)
     tensors = [*trainables.parameters, *(b for m in trainables.modules for b in m.buffers())]

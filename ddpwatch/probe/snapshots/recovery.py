@@ -259,7 +259,7 @@ class Recovery:
             current.close()
 
     def disown(self) -> None:
-        """In a forked child, such as a loader's worker, which has a copy of all this."""
+        """Call it in a forked child, such as a loader's worker, which has a copy of all this."""
         if self._current:
             self._current.schedule.abandon()
         self._current = None

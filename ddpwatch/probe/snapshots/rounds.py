@@ -49,7 +49,7 @@ class Rounds:
 
     @property
     def is_open(self) -> bool:
-        """Whether this rank has answered a call whose outcome it does not know yet."""
+        """Says whether this rank has answered a call whose outcome it does not know yet."""
         return bool(self._answer) or self._answered
 
     def report(self, place: str | None) -> None:

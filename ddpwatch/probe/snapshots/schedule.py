@@ -85,7 +85,7 @@ class Schedule:
 
     @property
     def number(self) -> int:
-        """The number of the round that is under way."""
+        """Returns the number of the round that is under way."""
         return self._rounds.number if self._rounds else 0
 
     def refuse(self, reason: str) -> None:
@@ -99,7 +99,7 @@ class Schedule:
             self._host.release_signals(self)
 
     def refuse_quietly(self) -> None:
-        """Like `refuse`, where the user has been told why."""
+        """Acts like `refuse`, where the user has been told why."""
         self.refusal = self.refusal or "the adapter has failed"
         if self._rounds:
             self._rounds.refusal = self._rounds.refusal or self.refusal
@@ -183,7 +183,7 @@ class Schedule:
                 self._host.pause(-1)
 
     def all_have_come(self, place: str) -> bool:
-        """For a writer that makes collectives. Every rank that comes gets the same answer."""
+        """Serves a writer that makes collectives. Every rank that comes gets the same answer."""
         rounds = self._rounds
         self.await_helper(SETTLE_S)
         return rounds is not None and rounds.gather(place, SETTLE_S + self._gap_s)
@@ -291,7 +291,7 @@ class Schedule:
             signals.deliver()
 
     def may_hold_signal(self, since: float) -> bool:
-        """For the probe's thread: whether a snapshot may yet come of waiting."""
+        """Tells the probe's thread whether a snapshot may yet come of waiting."""
         now = monotonic()
         moves = now - max(since, self._seen_at) < SETTLE_S + 2 * self._gap_s
         hopeful = not self.refusal and self._failures < MAX_FAILURES
@@ -300,7 +300,7 @@ class Schedule:
     # The end
 
     def abandon(self) -> None:
-        """In a forked child, where the helper's lock may be held for good."""
+        """Call it in a forked child, where the helper's lock may be held for good."""
         self.refusal = "this is a forked child"
         self._rounds = None
         self._helper = allocate_lock()

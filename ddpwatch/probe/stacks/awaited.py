@@ -41,7 +41,7 @@ def _address(value: object) -> str:
 
 
 def descriptor(value: object) -> int:
-    """Of a socket; -1 for anything else."""
+    """Returns a socket's descriptor, and -1 for anything else."""
     native = getattr(sys.modules.get("_socket"), "socket", None)
     return int(native.fileno(value)) if native and issubclass(type(value), native) else -1
 
@@ -161,7 +161,7 @@ def _dotted(node: Any) -> str:
 
 
 def _subject(node: Any) -> Any:
-    """The object that a statement uses: `x` in `with x:`, `for _ in x:` and `x.get()`."""
+    """Returns the object that a statement uses: `x` in `with x:`, `for _ in x:` and `x.get()`."""
     if isinstance(node, ast.With):
         return node.items[0].context_expr if len(node.items) == 1 else None
     if isinstance(node, ast.For):
@@ -177,7 +177,7 @@ def _name_of(file: Any) -> str:
 
 
 def _in_builtin(frame: FrameType) -> _Found:
-    """A call of native code, which has no frame of its own."""
+    """Describes a call of native code, which has no frame of its own."""
     node = source.syntax(frame)
     call: Any = getattr(node, "value", None)
     called = _dotted(call.func) if isinstance(call, ast.Call) else ""
@@ -210,7 +210,7 @@ def _in_builtin(frame: FrameType) -> _Found:
 
 
 def _polled_file(frame: FrameType) -> _Found:
-    """In the sleep of `while not os.path.exists(path)`, or of `while not path.exists()`."""
+    """Finds the path in `while not os.path.exists(path)`, or in `while not path.exists()`."""
     sleeps = "sleep(" in files.line(frame.f_code.co_filename, frame.f_lineno)
     for test in source.loop_conditions(frame)[:1] if sleeps else ():
         for node in ast.walk(test):

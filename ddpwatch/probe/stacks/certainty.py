@@ -21,7 +21,7 @@ _DIFFERS_BY_ATTEMPT = re.compile(r"attempt|restart|environ", re.I)
 
 
 def _is_bound(name: str, tree: Any) -> bool:
-    """Whether any line of the file could give the name a value."""
+    """Says whether any line of the file could give the name a value."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Name) and node.id in ("exec", "globals"):
             return True
@@ -41,7 +41,9 @@ def _is_local(name: Any, tree: Any) -> bool:
 
 
 def _may_be_avoided(frame: FrameType, line: int) -> bool:
-    """Whether the line is under a condition that could come out otherwise in the next attempt."""
+    """Says whether the line is under a condition that could come out otherwise in the
+    next attempt.
+    """
     around = source.statements_around(frame, line)
     if around is None:
         return True

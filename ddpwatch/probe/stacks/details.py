@@ -53,7 +53,7 @@ def threads(
 
 
 def wait(stack: list[FrameType], still_s: float) -> Report:
-    """What the training thread, whose frames are `stack`, is blocked in."""
+    """Returns what the training thread, whose frames are `stack`, is blocked in."""
     found: Report = {"alarm": signal.getitimer(signal.ITIMER_REAL)[0] > 0}
     if still_s <= MIN_STILL_S or not torch_api.imported():
         return found

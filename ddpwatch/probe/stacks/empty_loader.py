@@ -20,7 +20,7 @@ _MAP_STYLE = 0
 
 
 def _iterator(stack: list[FrameType]) -> object:
-    """The innermost DataLoader iterator that the stack is in, or None."""
+    """Returns the innermost DataLoader iterator that the stack is in, or None."""
     for frame in stack:
         if frame.f_code.co_filename.endswith(LOADER_FILE):
             owner = variables.of(frame).get("self")

@@ -13,7 +13,9 @@ MAX_CAUSES = 8
 
 
 def in_flight(ident: int) -> BaseException | None:
-    """The exception that a thread is handling, in an `except`, a `finally` or an `__exit__`."""
+    """Returns the exception that a thread is handling, in an `except`, a `finally` or an
+    `__exit__`.
+    """
     found: Any = sys._current_exceptions().get(ident) if sys.version_info >= (3, 10) else None
     error: BaseException | None = found[1] if isinstance(found, tuple) else found
     return error
@@ -58,7 +60,7 @@ def _chain(error: BaseException, handled: object) -> list[BaseException]:
 
 
 def _wrapped_has_it(error: BaseException) -> bool:
-    """Whether a wrapper, such as DDP, lacks an attribute that the module inside it has."""
+    """Says whether a wrapper, such as DDP, lacks an attribute that the module inside it has."""
     if type(error) is not AttributeError:
         return False
     name = getattr(error, "name", None) or ""

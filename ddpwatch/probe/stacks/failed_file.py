@@ -50,7 +50,7 @@ def _path_of(value: Any) -> str | None:
 
 
 def _find(errors: Sequence[BaseException], stack: Iterable[FrameType]) -> tuple[str, str] | None:
-    """The path, and the call that had it."""
+    """Returns the path, and the call that had it."""
     for frame in stack:
         code = frame.f_code
         for (file, function), argument in _ARGUMENTS.items():
@@ -96,7 +96,10 @@ def _measure(path: str, facts: dict[str, Any]) -> None:
 
 
 def _measure_with_deadline(path: str, was_missing: bool) -> dict[str, Any]:
-    """On another thread, since a dead mount blocks for good. What came in time is returned."""
+    """Measures on another thread, since a dead mount blocks for good.
+
+    What came in time is returned.
+    """
     facts: dict[str, Any] = {"was_missing": was_missing}
     files.call_with_deadline(lambda: _measure(path, facts))
     return dict(facts)
@@ -109,7 +112,10 @@ def _says_missing(error: BaseException) -> bool:
 
 
 def describe(errors: Sequence[BaseException], stack: Iterable[FrameType]) -> dict[str, Any] | None:
-    """For a chain of exceptions and their frames. Never raises, and has a deadline."""
+    """Finds the file in a chain of exceptions and their frames.
+
+    It never raises, and has a deadline.
+    """
     with contextlib.suppress(Exception):
         found = _find(errors, stack)
         if found:

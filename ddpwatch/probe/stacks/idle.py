@@ -44,7 +44,8 @@ class IdleReader:
         self._at_prompt = False
 
     def read(self, current: dict[int, FrameType], main: int, training: int) -> tuple[int, str]:
-        """The thread that stands for the process, and USER or REQUEST if the process is idle.
+        """Returns the thread that stands for the process, and USER or REQUEST if the process is
+        idle.
 
         While one thread waits for work, another may be at it, and then stands for the process.
         """
@@ -70,7 +71,7 @@ def _file(frame: FrameType) -> str:
 
 
 def _line(stack: list[FrameType]) -> str:
-    """The innermost line outside the standard library."""
+    """Returns the innermost line outside the standard library."""
     own = next(filter(source.is_own, stack), None)
     return files.line(_file(own), own.f_lineno).partition("#")[0] if own else ""
 
@@ -80,7 +81,7 @@ def _inside_torch(stack: list[FrameType]) -> bool:
 
 
 def _library_frames(stack: list[FrameType]) -> list[FrameType]:
-    """Those inside the script's innermost call."""
+    """Returns those inside the script's innermost call."""
     return list(itertools.takewhile(lambda frame: not source.is_scripts(frame), stack))
 
 
@@ -112,7 +113,7 @@ def _kind(stack: list[FrameType]) -> tuple[str, dict[str, Any]]:
 
 
 def _in_zmq(frame: FrameType) -> bool:
-    """Whether it receives from a ZeroMQ socket."""
+    """Says whether it receives from a ZeroMQ socket."""
     if "-packages/zmq/" in _file(frame):
         return frame.f_code.co_name.startswith("recv")
     call = getattr(source.syntax(frame), "value", None)
@@ -123,7 +124,7 @@ def _in_zmq(frame: FrameType) -> bool:
 
 
 def _selected(frame: FrameType) -> list[int]:
-    """The descriptors that the frame waits on, in a selector or in `select.select`."""
+    """Returns the descriptors that the frame waits on, in a selector or in `select.select`."""
     if _file(frame).endswith("/selectors.py"):
         table = vars(variables.of(frame).get("self", frames)).get("_fd_to_key")
         return list(table)[: listening.MAX_DESCRIPTORS] if type(table) is dict else []
@@ -146,7 +147,7 @@ def _in_server_package(inner: list[FrameType]) -> bool:
 
 
 def _serves(stack: list[FrameType]) -> bool:
-    """Whether the thread waits for a request, and will wait there again for the next."""
+    """Says whether the thread waits for a request, and will wait there again for the next."""
     inner = _library_frames(stack)
     if _in_server_package(inner):
         return True
@@ -170,7 +171,9 @@ def _serves(stack: list[FrameType]) -> bool:
 
 
 def _waits_for_server(stack: list[FrameType], stacks: dict[int, list[FrameType]]) -> bool:
-    """Whether the thread has left the serving to another, and only takes its requests or rests."""
+    """Says whether the thread has left the serving to another, and only takes its requests or
+    rests.
+    """
     kind, found = _kind(stack)
     exits = stack[0].f_code.co_name == "_shutdown"  # Python joins the threads that are no daemons
     if kind not in ("thread", "queue", "event", "sleep") and not exits:
@@ -192,7 +195,7 @@ def _waits_for_server(stack: list[FrameType], stacks: dict[int, list[FrameType]]
 
 
 def _is_at_work(stack: list[FrameType], kind: str, *, trains: bool) -> bool:
-    """Of a thread beside one that waits for `kind`. `trains` says that it has taken steps."""
+    """Judges a thread beside one that waits for `kind`. `trains` says that it has taken steps."""
     if not any(map(source.is_scripts, stack)):
         return False
     if _inside_torch(stack):

@@ -22,7 +22,7 @@ def _number(*candidates: object) -> int | None:
 
 
 def parse_method(url: str) -> tuple[dict[str, Any], dict[str, str]]:
-    """Where an init_method points, without any password; and its query."""
+    """Says where an init_method points, without any password; and its query."""
     match = _URL.match(url)
     if match is None:
         return {"method": "unknown"}, {}

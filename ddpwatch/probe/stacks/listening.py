@@ -23,7 +23,7 @@ def listens(descriptor: int) -> bool:
 
 
 def _own_name(descriptor: int) -> bytes:
-    """A socket's port, or its path."""
+    """Returns a socket's port, or its path."""
     address = ctypes.create_string_buffer(128)
     size = ctypes.c_uint(128)
     if _libc.getsockname(descriptor, address, ctypes.byref(size)):
@@ -33,7 +33,7 @@ def _own_name(descriptor: int) -> bytes:
 
 
 def was_accepted(descriptor: int) -> bool:
-    """Whether it is a connection from a client to a socket on which this process listens."""
+    """Says whether it is a connection from a client to a socket on which this process listens."""
     name = _own_name(descriptor)
     others = map(int, os.listdir("/proc/self/fd")[:MAX_DESCRIPTORS]) if name else ()
     return any(listens(other) and _own_name(other) == name for other in others)

@@ -51,7 +51,7 @@ def forget() -> None:
 
 
 def statements_around(frame: FrameType, line: int | None) -> list[tuple[Any, list[Any]]] | None:
-    """From the frame's function inwards: each statement, and its block that holds the line."""
+    """Yields each statement around the line with its block, from the frame's function inwards."""
     node: Any = tree_of(frame.f_code.co_filename)
     if node is None or line is None:
         return None
@@ -87,7 +87,10 @@ def _swallows(handler: ast.ExceptHandler) -> bool:
 
 
 def catches_timeout(stack: Iterable[FrameType]) -> bool:
-    """Whether the thread would catch a timeout that torch raised now. True without the source."""
+    """Says whether the thread would catch a timeout that torch raised now.
+
+    True without the source.
+    """
     for frame in stack:
         if _is_ours_or_standard(frame.f_code.co_filename):
             continue
@@ -103,7 +106,7 @@ def catches_timeout(stack: Iterable[FrameType]) -> bool:
 
 
 def is_own(frame: FrameType) -> bool:
-    """The script's, or that of an installed package other than torch."""
+    """Returns the script's, or that of an installed package other than torch."""
     return not _is_ours_or_standard(frame.f_code.co_filename)
 
 
@@ -112,7 +115,7 @@ def is_scripts(frame: FrameType) -> bool:
 
 
 def in_loop(places: Iterable[tuple[FrameType, int]]) -> bool:
-    """Whether any of these lines of the script's own code is in the body of a loop."""
+    """Says whether any of these lines of the script's own code is in the body of a loop."""
     return any(
         isinstance(node, (ast.For, ast.While)) and block is node.body
         for frame, line in places
@@ -122,7 +125,7 @@ def in_loop(places: Iterable[tuple[FrameType, int]]) -> bool:
 
 
 def _later(frame: FrameType) -> list[Any]:
-    """The statements that follow the frame's line, in each block around it."""
+    """Returns the statements that follow the frame's line, in each block around it."""
     line = frame.f_lineno
     return [
         s for _, block in statements_around(frame, line) or () for s in block if s.lineno > line
@@ -130,14 +133,19 @@ def _later(frame: FrameType) -> list[Any]:
 
 
 def has_more_to_do(stack: Iterable[FrameType]) -> bool:
-    """Whether the script's own code loops, or goes on to call more than logging and cleanup."""
+    """Says whether the script's own code loops, or goes on to call more than logging
+    and cleanup.
+    """
     places = [(frame, frame.f_lineno) for frame in stack if is_scripts(frame)]
     later = [statement for frame, _ in places for statement in _later(frame)]
     return in_loop(places) or not all(map(_CLEANUP_CALL.search, _called(later)))
 
 
 def _around(frame: FrameType) -> list[Any]:
-    """The loops and conditions that lead to the frame's line, or start on it. Innermost first."""
+    """Returns the loops and conditions that lead to the frame's line, or start on it.
+
+    Innermost first.
+    """
     line = frame.f_lineno
     enclosing = statements_around(frame, line) or []
     own = [s for _, block in enclosing[-1:] for s in block if s.lineno <= line <= s.end_lineno]
@@ -156,7 +164,9 @@ def _jumps_back_over(frame: FrameType) -> bool:
 
 
 def recurs(stack: list[FrameType]) -> bool:
-    """Whether each pass of some loop comes to this line, and the loop counts no training steps."""
+    """Says whether each pass of some loop comes to this line, and the loop counts no training
+    steps.
+    """
     tested: set[str] = set()
     own = list(filter(is_own, stack))
     # Code that was typed at a prompt, or given with -c, has no source.
@@ -180,7 +190,7 @@ def _calls_ahead(frame: FrameType) -> list[str]:
 
 
 def trains(stack: Iterable[FrameType]) -> bool:
-    """Whether the script's loops around this line train, or the code that follows it does."""
+    """Says whether the script's loops around this line train, or the code that follows it does."""
     for frame in filter(is_scripts, stack):
         for name in _calls_ahead(frame):
             function = frame.f_globals.get(name)
@@ -191,7 +201,7 @@ def trains(stack: Iterable[FrameType]) -> bool:
 
 
 def only_rests(stack: Iterable[FrameType]) -> bool:
-    """Whether all that is left for the script to do is to wait, log and tidy up."""
+    """Says whether all that is left for the script to do is to wait, log and tidy up."""
     calls = (name for frame in filter(is_scripts, stack) for name in _calls_ahead(frame))
     return all(map(_RESTING_CALL.search, calls))
 
@@ -213,7 +223,9 @@ def _value(node: Any, scope: dict[str, Any]) -> Any:
 
 
 def value_in(frame: FrameType, node: Any) -> Any:
-    """The value of a literal, a name or an attribute in the frame; None if it is not known."""
+    """Returns the value of a literal, a name or an attribute in the frame; None if it
+    is not known.
+    """
     if isinstance(node, ast.Constant):
         return node.value
     if not isinstance(node, (ast.Name, ast.Attribute)):
@@ -225,7 +237,7 @@ def value_in(frame: FrameType, node: Any) -> Any:
 
 
 def syntax(frame: FrameType) -> Any:
-    """The syntax of what the frame is evaluating; before Python 3.11, of its whole line."""
+    """Returns the syntax of what the frame is evaluating; before Python 3.11, of its whole line."""
     line = files.line(frame.f_code.co_filename, frame.f_lineno).strip()
     expression = frames.expression(frame)
     return _statement(*([f"({expression})"] if expression else []), line, f"{line} pass")
@@ -238,13 +250,13 @@ def _statement(*attempts: str) -> Any:
 
 
 def loop_conditions(frame: FrameType) -> list[Any]:
-    """The tests of the `while` loops around the frame's line, innermost first."""
+    """Returns the tests of the `while` loops around the frame's line, innermost first."""
     around = statements_around(frame, frame.f_lineno) or []
     return [node.test for node, _ in reversed(around) if isinstance(node, ast.While)]
 
 
 def _receiver(frame: FrameType, expression: str | None, calls: tuple[str, ...]) -> Any:
-    """The syntax of the object on which the frame makes one of these calls, if it does."""
+    """Returns the syntax of the object on which the frame makes one of these calls, if it does."""
     line = expression or files.line(frame.f_code.co_filename, frame.f_lineno).strip()
     tree = _parse(f"({line})") if line.endswith(calls) else None
     call = getattr(tree.body[0], "value", None) if tree else None
@@ -254,7 +266,7 @@ def _receiver(frame: FrameType, expression: str | None, calls: tuple[str, ...]) 
 
 
 def awaits_work(frame: FrameType, expression: str | None) -> bool:
-    """Whether the frame is in `wait()`, with no timeout, on a Work of torch.distributed."""
+    """Says whether the frame is in `wait()`, with no timeout, on a Work of torch.distributed."""
     receiver = _receiver(frame, expression, (".wait()",))
     if receiver is None:
         return False
@@ -267,7 +279,7 @@ def awaits_work(frame: FrameType, expression: str | None) -> bool:
 
 
 def awaits_process(frame: FrameType, expression: str | None) -> bool:
-    """Whether the frame waits on a lock or queue that may be shared with another process."""
+    """Says whether the frame waits on a lock or queue that may be shared with another process."""
     if _is_ours_or_standard(frame.f_code.co_filename):
         return False
     receiver = _receiver(frame, expression, (".acquire()", ".get()", ".join()"))

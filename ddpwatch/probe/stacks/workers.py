@@ -42,7 +42,7 @@ def _tids(threads: Iterable[object]) -> list[int]:
 
 
 def pool(scope: dict[str, Any]) -> dict[str, Any] | None:
-    """In a method of a Pool, or of one of its results."""
+    """Describes a wait in a method of a Pool, or of one of its results."""
     fields = frames.fields(scope.get("self"))
     fields = fields if "_task_handler" in fields else frames.fields(fields.get("_pool"))
     pids = _pids(fields.get("_pool") or ())
@@ -56,7 +56,7 @@ def pool(scope: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def executor(scope: dict[str, Any]) -> dict[str, Any] | None:
-    """In `result`, `wait`, `as_completed` or `shutdown` of concurrent.futures."""
+    """Describes a wait in `result`, `wait`, `as_completed` or `shutdown` of concurrent.futures."""
     own = scope.get("self")
     several = scope.get("pending", scope.get("not_done"))
     futures = {id(f) for f in (list(several) if type(several) is set else [own])}
@@ -80,7 +80,7 @@ def executor(scope: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def loader(stack: list[FrameType]) -> dict[str, Any] | None:
-    """In a DataLoader that waits for a worker's batch."""
+    """Describes a DataLoader that waits for a worker's batch."""
     fields = iterator_fields(stack)
     workers = fields.get("_workers")
     tasks = fields.get("_task_info")
@@ -96,18 +96,21 @@ def loader(stack: list[FrameType]) -> dict[str, Any] | None:
 
 
 def process(scope: dict[str, Any]) -> dict[str, Any]:
-    """In `Process.join`."""
+    """Describes a wait in `Process.join`."""
     pids = _pids([scope.get("self")])
     return {"kind": "child", "pids": pids, "certain": bool(pids) and scope.get("timeout") is None}
 
 
 def children() -> list[int]:
-    """Those that multiprocessing has started, and not yet found to have exited."""
+    """Returns those that multiprocessing has started, and not yet found to have exited."""
     return _pids(getattr(sys.modules.get("multiprocessing.process"), "_children", ()))
 
 
 def queue(scope: dict[str, Any]) -> dict[str, Any]:
-    """In `get` of a multiprocessing queue. The watchdog adds whoever else has its pipe open."""
+    """Describes a wait in `get` of a multiprocessing queue.
+
+    The watchdog adds whoever else has its pipe open.
+    """
     pids = children()
     made_here = frames.fields(scope.get("self")).get("_opid") == os.getpid()
     certain = made_here and scope.get("timeout") is None and scope.get("block") is True

@@ -21,7 +21,7 @@ class Mount(NamedTuple):
 
 
 def read(path: Path | str) -> str:
-    """A small file of /proc or /sys; empty if it can't be read."""
+    """Returns a small file of /proc or /sys; empty if it can't be read."""
     try:
         with real_open(path, "rb", buffering=0) as file:
             return file.readall().decode(errors="surrogateescape")
@@ -30,7 +30,7 @@ def read(path: Path | str) -> str:
 
 
 def number(counters: str, name: str) -> int:
-    """From lines such as `name 12` or `name: 12 kB`; 0 if there is none."""
+    """Reads lines such as `name 12` or `name: 12 kB`. Returns 0 if there is none."""
     found = re.search(rf"\n{name}:?\s+(\d+)( kB)?", f"\n{counters}")
     return int(found[1]) * (1024 if found[2] else 1) if found else 0
 
@@ -46,7 +46,9 @@ def mounts(pid: int, proc: Path = PROC) -> list[Mount]:
 
 
 def folders(pid: int, controller: str, proc: Path = PROC) -> list[Path]:
-    """Of its own cgroup and then of each ancestor, as far as its container shows them."""
+    """Lists the folders of its own cgroup and then of each ancestor, as far as its container shows
+    them.
+    """
     lines = (line.split(":", 2) for line in read(proc / f"{pid}/cgroup").splitlines())
     groups = {name: path for _, names, path in lines for name in names.split(",")}
     kind = "cgroup" if controller in groups else "cgroup2"

@@ -15,7 +15,7 @@ _libc = ctypes.PyDLL(None)  # PyDLL keeps the GIL, so no call is in flight when 
 
 
 def allow_tracer(pid: int) -> None:
-    """Under Yama, let `pid` and its children read this process. A no-op elsewhere."""
+    """Lets `pid` and its children read this process. It does nothing without Yama."""
     _libc.prctl(_PR_SET_PTRACER, *map(ctypes.c_ulong, (pid, 0, 0, 0)))
 
 

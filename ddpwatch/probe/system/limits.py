@@ -13,7 +13,7 @@ _libc = ctypes.PyDLL(None)
 
 
 def _read(resource: int) -> ctypes.Array[ctypes.c_long]:
-    """The soft and the hard limit; -1 for none."""
+    """Returns the soft and the hard limit; -1 for none."""
     limits = (ctypes.c_long * 2)(-1, -1)
     _libc.getrlimit(resource, limits)
     return limits

@@ -20,7 +20,7 @@ class Task(NamedTuple):
 
 
 def find(variables: Mapping[str, str]) -> Task | None:
-    """None unless it is one of several."""
+    """Returns None unless it is one of several."""
     for names in _VARIABLES:
         texts = [variables.get(name, "") for name in names]
         if all(text.isdecimal() and len(text) <= _MAX_DIGITS for text in texts):

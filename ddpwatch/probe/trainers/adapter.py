@@ -43,7 +43,7 @@ class BaseAdapter:
         raise NotImplementedError
 
     def has_finished(self) -> bool:
-        """Whether training that returned has run to its end, and was not told to stop."""
+        """Says whether training that returned has run to its end, and was not told to stop."""
         raise NotImplementedError
 
     def run(

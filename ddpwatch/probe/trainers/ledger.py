@@ -124,7 +124,7 @@ class Ledger:
         return same[-1] if same else None
 
     def has_begun(self, path: str | None) -> bool:
-        """Whether this job has ever begun to write that checkpoint."""
+        """Says whether this job has ever begun to write that checkpoint."""
         return path in self._begun
 
     def mark_unusable(self, reason: str) -> None:

@@ -12,7 +12,7 @@ _WRAPPERS = ("module", "_orig_mod", "_fsdp_wrapped_module")
 
 
 def find(parameters: Sequence[Any], indices: Iterable[int]) -> dict[int, str]:
-    """By index, each one's longest name in any module. This searches the heap, so it is rare."""
+    """Finds each one's longest name in any module. This searches the heap, so it is rare."""
     kind = sys.modules["torch"].nn.Module
     # Not isinstance, which would run the code of any proxy object.
     modules = [m for m in gc.get_objects() if issubclass(type(m), kind) and "_modules" in vars(m)]

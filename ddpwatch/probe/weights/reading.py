@@ -27,7 +27,10 @@ def local(parameter: Any) -> Any:
 
 
 def is_allowed(tensor: Any, gpus: bool) -> bool:
-    """Whether its device may be read. A script can ask torch to complain of each wait for a GPU."""
+    """Says whether its device may be read.
+
+    A script can ask torch to complain of each wait for a GPU.
+    """
     if tensor.device.type not in _GPUS:
         return bool(tensor.is_cpu)
     cuda = sys.modules["torch"].cuda
@@ -38,13 +41,13 @@ def is_allowed(tensor: Any, gpus: bool) -> bool:
 
 
 def is_observed() -> bool:
-    """Whether a profiler or a dispatch mode of the script's would record our operations."""
+    """Says whether a profiler or a dispatch mode of the script's would record our operations."""
     native = sys.modules["torch"]._C
     return bool(native._autograd._profiler_enabled() or native._len_torch_dispatch_stack())
 
 
 def is_idle(tensor: Any) -> bool:
-    """Whether a read would return at once, since its device has no work queued."""
+    """Says whether a read would return at once, since its device has no work queued."""
     if tensor.is_cpu:
         return True
     device_module = getattr(sys.modules["torch"], tensor.device.type)
@@ -52,7 +55,9 @@ def is_idle(tensor: Any) -> bool:
 
 
 def is_dense(tensor: Any) -> bool:
-    """True if it is real floating-point elements, all allocated, and with no gaps between them."""
+    """Returns True if it is real floating-point elements, all allocated, and with no gaps between
+    them.
+    """
     torch = sys.modules["torch"]
     plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
     if not plain or str(tensor.dtype) not in _DTYPES or tensor.layout is not torch.strided:
@@ -77,7 +82,7 @@ def unseen() -> Iterator[None]:
 
 
 def part(tensor: Any, start: int, count: int) -> Any:
-    """A view of a dense tensor's elements, in the order in which they are stored."""
+    """Returns a view of a dense tensor's elements, in the order in which they are stored."""
     return tensor.as_strided((count,), (1,), tensor.storage_offset() + start)
 
 

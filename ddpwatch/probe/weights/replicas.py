@@ -50,12 +50,12 @@ class Wrappers:
 
 
 def _is_plain(parameter: Any) -> bool:
-    """False for a shard, and for a parameter that is marked as each rank's own."""
+    """Returns False for a shard, and for a parameter that is marked as each rank's own."""
     return reading.local(parameter) is parameter and not getattr(parameter, "_ddp_ignored", False)
 
 
 def _names(wrapper: Any) -> dict[int, str]:
-    """By id, the parameters that DDP was not told to ignore, under any of their names."""
+    """Lists by id the parameters that DDP was not told to ignore, under any of their names."""
     named = list(wrapper.module.named_parameters(remove_duplicate=False))
     ignored = {
         id(parameter)
@@ -92,7 +92,9 @@ class Replicas:
         return [wrapper for reference in self.wrappers if (wrapper := reference()) is not None]
 
     def must_be_equal(self) -> bool:
-        """False once the script has used join(), or a hook that may leave gradients apart."""
+        """Returns False once the script has used join(), or a hook that may leave
+        gradients apart.
+        """
         live = self._live()
         hooks = [hook for wrapper in live for hook, _ in getattr(wrapper, "_comm_hooks", ())]
         modules = (getattr(hook, "__module__", None) or "" for hook in hooks)
@@ -103,7 +105,7 @@ class Replicas:
         )
 
     def unsynced(self) -> str | None:
-        """Why DDP has not averaged this step's gradients, as far as its own state shows."""
+        """Says why DDP has not averaged this step's gradients, as far as its own state shows."""
         for wrapper in self._live():
             if not getattr(wrapper, "_lazy_init_ran", True):
                 return "bypass"
@@ -112,7 +114,7 @@ class Replicas:
         return None
 
     def sequence(self) -> int | None:
-        """How many collectives this rank has issued in DDP's group."""
+        """Returns how many collectives this rank has issued in DDP's group."""
         wrapper: Any = self.wrappers[0]()
         try:
             return int(wrapper.process_group._get_sequence_number_for_group())

@@ -75,7 +75,7 @@ class Stillness:
 
 
 def _rate(optimizer: Any) -> float | None:
-    """The highest of the groups' learning rates, if all are plain numbers."""
+    """Returns the highest of the groups' learning rates, if all are plain numbers."""
     rates = [group.get("lr") for group in optimizer.param_groups]
     return max(rates) if all(isinstance(rate, (int, float)) for rate in rates) else None
 

@@ -46,7 +46,7 @@ def parameters_of(optimizer: Any) -> list[Any]:
 
 
 def share(step: int, count: int) -> tuple[range, int]:
-    """The indices of the parameters to check at this step, and how many elements of each.
+    """Returns the indices of the parameters to check at this step, and how many elements of each.
 
     The number of shares is odd, so steps that are a power of two apart visit each in turn.
     """
@@ -132,7 +132,9 @@ class Tracker:
         self._watched = next(trained, (0, 0))
 
     def _bind(self, optimizer: Any) -> None:
-        """At the first step, and again if there is a new DDP or the parameters have changed."""
+        """Runs at the first step, and again if there is a new DDP or the parameters
+        have changed.
+        """
         parameters = parameters_of(optimizer)
         before = self._replicas
         if self._layout and self._layout[1] != len(parameters):
@@ -150,14 +152,17 @@ class Tracker:
             self._checked = (self.steps - 1, monotonic())
 
     def keep_pace(self) -> None:
-        """On the probe's thread: brings the next check forward if the steps have slowed down."""
+        """Brings the next check forward if the steps have slowed down.
+
+        The probe's thread calls it.
+        """
         checked = self._checked
         (after, sooner) = self._sooner
         if monotonic() - checked[1] > 4 * self._checks.interval_s:
             self._sooner = checked, min(self._next_due(), sooner if after is checked else math.inf)
 
     def _next_due(self) -> int:
-        """A multiple of a power of two, so that ranks whose pace differs still meet."""
+        """Returns a multiple of a power of two, so that ranks whose pace differs still meet."""
         step = self.steps - self._counted_from
         (then, at) = self._checked
         wanted = (self.steps - then) * self._checks.interval_s / max(monotonic() - at, 1e-6)
@@ -190,7 +195,10 @@ class Tracker:
             self._add_fingerprint(replicas.outside, [r for r in readings if r[0].trained], outside)
 
     def check_last(self, optimizer: Any) -> None:
-        """As the script ends. A GPU that still has work is left alone, since it may be hung."""
+        """Runs as the script ends.
+
+        A GPU that still has work is left alone, since it may be hung.
+        """
         tensors = map(reading.local, parameters_of(optimizer))
         by_device = {tensor.device: tensor for tensor in tensors if self._checks.may_read(tensor)}
         if not self._in_step and all(map(reading.is_idle, by_device.values())):

@@ -21,7 +21,10 @@ _SEVERITIES = {"error": 3, "warning": 4, "info": 6}
 
 
 def sender(url: Url) -> Callable[[Sequence[bytes]], None]:
-    """A function that sends a batch of lines, or raises OSError. It connects on first use."""
+    """Returns a function that sends a batch of lines, or raises OSError.
+
+    It connects on first use.
+    """
     if url.scheme.startswith("otlp"):
         try:
             from ddpwatch.report.events.otlp import OtlpSender
@@ -38,7 +41,7 @@ def sender(url: Url) -> Callable[[Sequence[bytes]], None]:
 
 
 def syslog(line: bytes) -> bytes:
-    """An RFC 5424 message whose text is the event's JSON."""
+    """Returns an RFC 5424 message whose text is the event's JSON."""
     event = json.loads(line)
     priority = 8 * _FACILITY_USER + _SEVERITIES.get(event["level"], 6)
     host, name = (re.sub(r"[^!-~]", "_", event[key]) or "-" for key in ("node", "event"))

@@ -52,7 +52,7 @@ def _bound(_logger: object, _method: str, record: EventDict) -> EventDict:
 
 
 def _render(logger: object, method: str, record: EventDict) -> tuple[tuple[Any, ...], EventDict]:
-    """The line and its timestamp, which ReturnLogger hands back."""
+    """Returns the line and its timestamp, which ReturnLogger hands back."""
     return (_TO_JSON(logger, method, record), record["timestamp"]), {}
 
 

@@ -21,7 +21,10 @@ def http_error(status: int) -> OSError:
 
 
 def reason(error: BaseException) -> str:
-    """The cause of a failure. Never str(error), in which HTTP libraries quote the secret URL."""
+    """Returns the cause of a failure.
+
+    Never str(error), in which HTTP libraries quote the secret URL.
+    """
     chain = [error]
     while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
         chain.append(cause)
@@ -114,7 +117,7 @@ class Sink:
             return not self._stopped
 
     def _send_batch(self) -> bool:
-        """True if the batch was sent or refused; False if it must be retried."""
+        """Returns True if the batch was sent or refused; False if it must be retried."""
         refused = 0
         try:
             self._send(self._sending)

@@ -32,7 +32,7 @@ class Hook(Protocol):
     limit_s: float
 
     def run(self, folder: Path, incident: Incident) -> str | None:
-        """What went wrong, if anything."""
+        """Says what went wrong, if anything."""
 
     def close(self) -> None: ...
 
@@ -158,7 +158,7 @@ class Hooks:
         self._last_stage: object = None
 
     def incident_saved(self, folder: Path, incident: Incident) -> None:
-        """After each write of an incident, once all its files are there, or have failed."""
+        """Call it after each write of an incident, once all its files are there, or have failed."""
         verdict = incident.verdict
         stage = folder, incident.action, incident.outcome, verdict.tier, verdict.culprits
         if stage != self._last_stage:

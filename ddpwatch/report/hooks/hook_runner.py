@@ -50,7 +50,7 @@ def _kill_all() -> None:
 
 
 def _run(words: list[str], limit_s: float) -> tuple[int | None, bytes]:
-    """The exit code, or None if it was killed; and the end of its output."""
+    """Returns the exit code, or None if it was killed; and the end of its output."""
     reader, writer = os.pipe()
     codes: dict[int, int] = {}
     output = b""

@@ -77,7 +77,7 @@ class Webhook:
         return None
 
     def _deliver(self, body: bytes, began: float) -> str:
-        """Why it failed, or nothing."""
+        """Says why it failed, or nothing."""
         delays_s = list(RETRY_DELAYS_S)
         while True:
             try:

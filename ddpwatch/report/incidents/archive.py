@@ -66,7 +66,7 @@ def _json_array(name: bytes, items: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def _json_pieces(incident: Incident) -> Iterator[bytes]:
-    """A rank at a time, so that the whole is never in memory."""
+    """Writes one rank at a time, so that the whole is never in memory."""
     verdict = incident.verdict
     spared = set((verdict.culprits or verdict.suspects)[:MAX_SPARED])
     trimmed = 0

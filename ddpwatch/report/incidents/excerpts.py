@@ -47,7 +47,7 @@ def _masked(line: str, before: str) -> str:
 
 
 def source_of(place: Where | Frame, pid: int | None) -> list[str]:
-    """The lines of its file, if this machine has the file that the rank ran. May block.
+    """Returns the lines of its file, if this machine has the file that the rank ran. May block.
 
     `pid` is one of the ranks, whose files may be those of another container.
     """
@@ -77,7 +77,9 @@ def _excerpt(where: Where, source: list[str]) -> Excerpt:
 
 
 def capture(verdict: Verdict, pid: int | None = None) -> tuple[Excerpt, ...]:
-    """The excerpts that can be read in time: the script may be on the mount that hangs the job."""
+    """Returns the excerpts that can be read in time: the script may be on the mount that hangs the
+    job.
+    """
     locations = {(w.file, w.line): w for site in verdict.sites[:MAX_SITES] if (w := site.where)}
     found: list[Excerpt] = []
 

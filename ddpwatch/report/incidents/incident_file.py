@@ -107,7 +107,7 @@ def _escape_surrogates(value: object) -> object:
 
 
 def to_json(record: object) -> bytes:
-    """Like `encode`, but it escapes bytes that were not UTF-8, where `encode` raises."""
+    """Acts like `encode`, but escapes bytes that were not UTF-8, where `encode` raises."""
     try:
         return encode(record)
     except UnicodeEncodeError:
@@ -122,7 +122,7 @@ class SchemaHeader:
 
 
 def read(path: Path) -> bytes:
-    """The JSON of an incident in a schema that we know. Raises OSError or ValueError."""
+    """Returns the JSON of an incident in a schema that we know. Raises OSError or ValueError."""
     status = path.stat()
     if not stat.S_ISREG(status.st_mode):
         raise ValueError("it is not a regular file; copy the incident to one")

@@ -50,7 +50,7 @@ class Reporter:
 
     @property
     def verdict(self) -> Verdict | None:
-        """The latest verdict that was reported for the current stall or crash."""
+        """Returns the latest verdict that was reported for the current stall or crash."""
         return self._incident.verdict if self._incident else None
 
     def end_stall(self) -> None:

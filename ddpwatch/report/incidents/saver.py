@@ -95,7 +95,7 @@ class Saver:
         self._on_saved(folder, incident)
 
     def _draw(self, folder: Path) -> None:
-        """In a process of its own, which shares neither our GIL nor our memory."""
+        """Draws the page in a process of its own, which shares neither our GIL nor our memory."""
         for _ in range(3):
             self._drawing = process = subprocess.Popen(
                 [sys.executable, "-c", _DRAW, folder, *sys.path],

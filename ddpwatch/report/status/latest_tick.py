@@ -62,7 +62,7 @@ class LatestTick:
         return min((rank.idle_s for rank in self.snapshot.ranks if rank.alive), default=None)
 
     def current_verdict(self, reported: VerdictStatus | None) -> VerdictStatus | None:
-        """The verdict as it stands now, once the stall is old enough to name a rank."""
+        """Returns the verdict as it stands now, once the stall is old enough to name a rank."""
         verdict = self._verdict
         if verdict is None or verdict.tier is Tier.PAUSED:
             return reported

@@ -50,7 +50,9 @@ class StatusPublisher:
         self._writer.start()
 
     def show(self, snapshot: Snapshot, verdict: Verdict | None, pause: str | None) -> None:
-        """Each tick: this node's ranks and GPUs, and the stall's verdict so far, if known here."""
+        """Takes, in each tick, this node's ranks and GPUs, and the stall's verdict so far, if known
+        here.
+        """
         with self._logging_errors(), self._lock:
             now = time.monotonic()
             history = self._history

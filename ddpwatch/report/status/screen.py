@@ -127,7 +127,7 @@ def _gpu(gpu: GpuStatus | None) -> Text:
 
 
 def _severity(rank: RankStatus, gpu: GpuStatus | None) -> tuple[int, str, str]:
-    """How bad it is, from 0 for the worst; a word for it; and a style."""
+    """Says how bad it is, from 0 for the worst; a word for it; and a style."""
     if rank.role in (Role.CULPRIT, Role.SUSPECT):
         return 0, str(rank.role), _BAD
     if rank.state == State.EXITED:
@@ -157,7 +157,7 @@ def _cells(rank: RankStatus, word: str, style: str, gpu: GpuStatus | None) -> di
 
 
 def _ranks(status: RunStatus, width: int, room: int) -> Iterator[RenderableType]:
-    """In at most `room` lines, with trouble first."""
+    """Draws them in at most `room` lines, with trouble first."""
     if not status.ranks:
         yield _line("no ranks are running", "dim")
         return

@@ -25,7 +25,10 @@ def time_spent(totals: Totals) -> str:
 
 
 def of(history: RunHistory, now: float) -> tuple[Event, list[str]] | None:
-    """The summary's event and its lines for a console. None for a run that had no trouble."""
+    """Returns the summary's event and its lines for a console.
+
+    None for a run that had no trouble.
+    """
     if not history.causes and not history.alarms and history.started < 2:
         return None
     ranked = history.causes.most_common()

@@ -74,7 +74,7 @@ class SlowdownAlarm(Alarm):
         return self._meter.read(self._pids, on_gpu=on_gpu)
 
     def _findings(self, own: Slowdown) -> list[Slowdown | None]:
-        """Those of all nodes, on the node that speaks for the job; none on any other."""
+        """Returns those of all nodes, on the node that speaks for the job; none on any other."""
         client = self.node.cluster
         if client and client.connection.rounds:
             others = [member.status.slowdown for member in client.view.present]

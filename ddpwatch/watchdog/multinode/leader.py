@@ -143,7 +143,7 @@ class Leader:
             self._post(replace(self._command, unsound=why))
 
     def tell_followers(self, verdict: Verdict | None) -> None:
-        """Once a tick: tells of the present stall, and of lost nodes."""
+        """Tells of the present stall, and of lost nodes. Call it once in each tick."""
         slim = verdict and replace(verdict, where=verdict.where[:4], sites=(), exception=None)
         self._post(
             replace(self._command, packed=packing.shorten(slim) if slim else None), urgent=False
@@ -235,7 +235,7 @@ class Leader:
         return request
 
     def _answers(self) -> dict[int, Answer] | None:
-        """None until every node that can answer has."""
+        """Returns None until every node that can answer has."""
         request = self._command.request
         known = {} if self.alone else self._client.view.answers
         answers = {i: a for i, a in known.items() if request and a.number == request.number}

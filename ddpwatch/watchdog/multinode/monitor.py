@@ -112,7 +112,7 @@ class ClusterMonitor:
         self._session.keep_up()
 
     def _stored_result(self) -> AttemptResult | None:
-        """The result that ends this node's attempt, if the store has one."""
+        """Returns the result that ends this node's attempt, if the store has one."""
         state = self._client.view.state
         attempt = self._client.status.attempt
         if state is None or state.attempt < attempt or state.epoch != self._session.epoch:
@@ -123,7 +123,7 @@ class ClusterMonitor:
         return None if early else state.result
 
     def _read_command(self) -> LeaderCommand:
-        """The leader's command. Logs the events and reports in it that are new."""
+        """Returns the leader's command. Logs the events and reports in it that are new."""
         leader = self._client.view.leader
         attempt = self._client.status.attempt
         command = leader.status.command if leader and leader.status.attempt == attempt else None
@@ -167,7 +167,7 @@ class ClusterMonitor:
         return self._captured.snapshot
 
     def _own_part(self, report: VerdictReport) -> Detection:
-        """The leader's verdict, with this node's part of the evidence."""
+        """Returns the leader's verdict, with this node's part of the evidence."""
         last = self._captured
         own = last.snapshot if last and last.number == report.evidence else None
         own = own or self._capture(SnapshotRequest(capture=True))

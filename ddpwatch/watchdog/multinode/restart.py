@@ -120,7 +120,10 @@ class RestartCoordinator:
             self._session.enter(client, NodeStage.AWAY)
 
     def join_exit_barrier(self) -> None:
-        """After success. An agent that is not ddpwatch's waits for this one at torch's barrier."""
+        """Call it after a success.
+
+        An agent that is not ddpwatch's waits for this one at torch's barrier.
+        """
         client = self._session.client
         rendezvous = self._session.rendezvous
         result = client and client.view.state and client.view.state.result

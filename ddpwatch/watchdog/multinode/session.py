@@ -50,12 +50,15 @@ class ClusterSession:
 
     @property
     def result(self) -> AttemptResult | None:
-        """How the nodes have agreed to end this attempt, if they have."""
+        """Returns how the nodes have agreed to end this attempt, if they have."""
         client = self.client
         return client.view.standing_result(client.status, self.epoch) if client else None
 
     def join(self) -> None:
-        """Before each attempt. Under torchrun, it also takes the attempt number that all use."""
+        """Call it before each attempt.
+
+        Under torchrun, it also takes the attempt number that all use.
+        """
         before = self.client
         config = None
         if self.rendezvous:
@@ -112,7 +115,9 @@ class ClusterSession:
         return self.client is not None and self.client.view.can_spare_a_node(self.client.status)
 
     def is_on_trial(self) -> bool:
-        """Whether this node has been given other ranks, to see if the failures stay with it."""
+        """Says whether this node has been given other ranks, to see if the failures
+        stay with it.
+        """
         state = self.client and self.client.view.state
         streak = state and state.seating and state.seating.streak
         if not (self.client and streak):
@@ -122,7 +127,7 @@ class ClusterSession:
     def discover(
         self, beats: Sequence[Heartbeat], ranks: Sequence[RankSample]
     ) -> ClusterClient | None:
-        """The client, once the job is known to have other nodes, if only from its ranks."""
+        """Returns the client, once the job is known to have other nodes, if only from its ranks."""
         if self._configured:
             return self.client
         store = self._context.settings.store
@@ -211,7 +216,7 @@ class ClusterSession:
             )
 
     def wait(self, client: ClusterClient, done: Callable[[], bool], limit_s: float) -> None:
-        """Until it is done, the store is lost, the time is up, or a new signal comes."""
+        """Waits until it is done, the store is lost, the time is up, or a new signal comes."""
         signals = self._context.signals
         deadline = time.monotonic() + limit_s
         stops = len(signals.stops)
@@ -246,6 +251,8 @@ class ClusterSession:
             self.enter(self.client, NodeStage.STOPPING)
 
     def must_go(self, *, failed: bool) -> bool:
-        """True once a sidecar that was signalled has waited long enough for the leader's result."""
+        """Returns True once a sidecar that was signalled has waited long enough for the leader's
+        result.
+        """
         since = self._stopping_since
         return since is not None and (not failed or time.monotonic() - since >= LAST_RESULT_S)

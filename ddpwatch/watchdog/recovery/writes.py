@@ -72,7 +72,7 @@ class RescueWrites:
                 os.utime(folder)
 
     def prune(self, job: str) -> None:
-        """For ranks that write to disk themselves."""
+        """Serves ranks that write to disk themselves."""
         self._pending.append(self._tasks.submit(lambda: self._prune(job)))
 
     def retire(self) -> None:

@@ -41,13 +41,13 @@ def apply(changed: Changes) -> None:
 
 
 def read_on_import(stage: str, names: Collection[str], observed: Collection[str]) -> str:
-    """Those of `names` that the stage's import reads, as a list for a message."""
+    """Returns those of `names` that the stage's import reads, as a list for a message."""
     native = set(filter(_READ_ON_LOAD.match, names)) if stage == STAGES[0] else ()
     return ", ".join(sorted(name for name in names if name in observed or name in native))
 
 
 def obstacle(stage: str, context: ImportContext, observed: Collection[str] = ()) -> str | None:
-    """Why an import made before the script ran would differ from the script's own."""
+    """Says why an import made before the script ran would differ from the script's own."""
     if names := read_on_import(stage, context["variables"], observed):
         advice = "set that in the shell instead"
         return f"the script sets {names}, which {stage} reads on import; {advice}"

@@ -44,7 +44,7 @@ def _recording_env_reads() -> Iterator[set[str]]:
 
 
 def _memfd() -> int:
-    """Not os.memfd_create, which a Python built for an old glibc, such as conda's, lacks."""
+    """Avoids os.memfd_create, which a Python built for an old glibc, such as conda's, lacks."""
     number: int = ctypes.CDLL(None).memfd_create(b"output", 1)  # MFD_CLOEXEC
     if number < 0:
         raise OSError("memfd_create failed")

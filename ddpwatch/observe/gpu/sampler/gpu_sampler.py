@@ -20,7 +20,7 @@ XID_PERIOD_S = 0.25
 
 
 def visible(gpus: list[nvml.Reading], environ: Mapping[str, str]) -> list[nvml.Reading]:
-    """The GPUs that CUDA_VISIBLE_DEVICES names, or all of them where that is in doubt."""
+    """Returns the GPUs that CUDA_VISIBLE_DEVICES names, or all of them where that is in doubt."""
     if "CUDA_VISIBLE_DEVICES" not in environ:
         return gpus
     alike = len({gpu["name"] for gpu in gpus}) == 1 and gpus[0]["name"] is not None
@@ -110,7 +110,7 @@ class Sampler:
 
 
 def main(parent: int) -> None:
-    """As the watchdog's child."""
+    """Runs as the watchdog's child."""
     # NVIDIA's stub library prints a banner, which must not land among the messages.
     out = os.dup(1)
     os.dup2(2, 1)

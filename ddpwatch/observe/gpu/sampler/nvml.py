@@ -44,7 +44,7 @@ class VersionMismatch(Absent):
 
 
 def start() -> tuple[str | None, list[Device]]:
-    """The driver's version and its GPUs."""
+    """Returns the driver's version and its GPUs."""
     try:
         pynvml.nvmlInit()
         number = pynvml.nvmlDeviceGetCount()
@@ -66,7 +66,7 @@ def start() -> tuple[str | None, list[Device]]:
 
 
 def _call(name: str, *arguments: object) -> tuple[Any, int]:
-    """The result or None, and NVML's return code."""
+    """Returns the result or None, and NVML's return code."""
     try:
         return getattr(pynvml, name)(*arguments), 0
     except pynvml.NVMLError as error:
@@ -157,7 +157,7 @@ class Device:
         return value
 
     def _first(self, names: tuple[str, ...], *arguments: object) -> Any:
-        """A call that was renamed: drivers have the new name, the old one, or both."""
+        """Makes a call that was renamed: drivers have the new name, the old one, or both."""
         answers = (self._get(name, *arguments) for name in names)
         return next((answer for answer in answers if answer is not None), None)
 

@@ -290,7 +290,7 @@ class Restorer:
         return is_alike and is_dense and (live.shape, live.dtype) == (value.shape, value.dtype)
 
     def _takes(self, live: Any, value: Any) -> bool:
-        """Whether the value can be written into the live tensor or array."""
+        """Says whether the value can be written into the live tensor or array."""
         if not self._fits(live, value):
             return False
         if not torch().is_tensor(live):
