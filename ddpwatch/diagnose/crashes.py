@@ -184,7 +184,7 @@ def _finished_early(
     left = [rank.rank for rank in finished]
     who = text.name_ranks(left)
     needy = text.name_ranks(rank.rank for rank in victims)
-    summary = f"{who} finished while {needy} still needed it, and so failed"
+    summary = f"{who} finished early, and {needy} then failed in a collective"
     advice = f"{who} made fewer collective calls than the others. Every rank must make the same."
     death = Death(Cause.HOLDOUT_ENDED, "", advice, Retry.NO)
     waiters = [rank for rank in (*victims, *peers) if rank.rank not in left]

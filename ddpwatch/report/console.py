@@ -76,6 +76,13 @@ def _site(site: Site, verdict: Verdict) -> str:
     return f"{line}  ({where.phase})" if where else line
 
 
+def _earlier_call(verdict: Verdict) -> Where | None:
+    """Returns the call at which the ranks first differed, if they have gone on since."""
+    first = verdict.where[0] if verdict.where and verdict.divergence else None
+    shown = {(site.where.file, site.where.line) for site in verdict.sites if site.where}
+    return first if first and shown and (first.file, first.line) not in shown else None
+
+
 def aligned(rows: Sequence[tuple[str, str]]) -> list[str]:
     width = max(len(label) for label, _ in rows)
     return [f"  {label:{width}}  {value}" for label, value in rows]
@@ -93,6 +100,8 @@ def verdict_lines(
             table += [("", f"  called from {source_line(caller)}") for caller in site.callers]
     if rest := verdict.sites[MAX_SITES:]:
         table.append(("others", f"at {text.count(len(rest), 'more place')}; see stacks.txt"))
+    if earlier := _earlier_call(verdict):
+        table.append(("before that", f"rank {earlier.rank} was at {source_line(earlier)}"))
     if verdict.divergence:
         table.append(("stacks part", verdict.divergence))
     if verdict.suspects:

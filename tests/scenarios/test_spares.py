@@ -5,6 +5,8 @@ import signal
 import pytest
 
 from tests.support import nvml, spares
+from tests.support.harness import wait_for
+from tests.support.jobs import job
 from tests.support.nvml import StandIn
 from tests.support.rescued import results
 from tests.support.spares import everywhere, go, start_agent, start_with_spare
@@ -32,6 +34,27 @@ def test_a_node_that_keeps_failing_is_replaced(cluster, bad):
     assert [event["excluded"] for event in runs[bad].events("node_waiting")] == [True]
     assert not results(runs[bad])
     assert len(everywhere(runs, "ranks_moved")) == 1
+
+
+@pytest.mark.parametrize("failure", ["os.kill(os.getpid(), 9)", "raise OSError('a bad read')"])
+def test_agents_that_start_together_leave_out_a_node_that_fails_at_one_step(loopback, failure):
+    """Whichever node is first given rank 1 is the bad one. The script keeps no state."""
+    script = job(f"""
+        if RANK == 1 and os.environ["DDPWATCH_ATTEMPT"] == "0":
+            open("bad", "w").close()
+            while not os.path.exists("../go"):
+                compute(0.1)
+        if os.path.exists("bad"):
+            {failure}
+        train(1)
+    """)
+    runs = loopback.torchrun(script, RESTARTS, "--nnodes=2", rendezvous="c10d")
+    wait_for(lambda: everywhere(runs, "spares_changed"))
+    go(loopback)
+    assert "".join(run.finish(0).stdout for run in runs).count("finished") == 2
+    assert len(everywhere(runs, "node_excluded")) == 1
+    (bad,) = (run for run in runs if (run.folder / "bad").exists())
+    assert bad.events("node_waiting")[0]["excluded"]
 
 
 @pytest.mark.parametrize("rank", [1, 0])
