@@ -26,6 +26,12 @@ def has_met_the_others(run):
     )
 
 
+def has_seen_its_rank(launcher):
+    status = launcher.ddpwatch("status", "--json")
+    status.process.wait(60)
+    return any(rank["step"] for rank in json.loads(status.stdout or "{}").get("ranks", ()))
+
+
 def training(cluster, *flags, **options):
     runs = cluster.torchrun(UNTIL_TOLD, "--max-restarts=1", *flags, **options)
     for run in runs:
@@ -125,6 +131,7 @@ def test_an_elastic_job_grows_and_shrinks(loopback, end):
     second = start(1)
     for run in (first, second):
         run.await_output("world 2 attempt 1")
+    wait_for(lambda: has_seen_its_rank(loopback.launch.within("node1")))
     second.signal_all(end) if end == 9 else second.process.send_signal(end)
     first.await_output("world 1 attempt 2")
     (first.folder / "stop").touch()

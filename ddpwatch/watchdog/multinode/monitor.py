@@ -108,7 +108,12 @@ class ClusterMonitor:
         status = replace(
             client.status, ranks=ranks, world=world, summary=node.summary, counts=counts
         )
-        client.post(status, urgent=node.summary.outcome is not client.status.summary.outcome)
+        # Until the leader knows a node's ranks, it can't charge their loss to that node.
+        is_news = (ranks, node.summary.outcome) != (
+            client.status.ranks,
+            client.status.summary.outcome,
+        )
+        client.post(status, urgent=is_news)
         self._session.keep_up()
 
     def _stored_result(self) -> AttemptResult | None:
