@@ -38,6 +38,7 @@ optimizer = torch.optim.Adam(p for p in model.parameters() if p.requires_grad)
 schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9999)
 objects = {"model": net, "optimizer": optimizer, "schedule": schedule}
 
+torch.manual_seed(1 + rank)
 start = 0
 if os.path.exists("checkpoint.pt"):
     saved = torch.load("checkpoint.pt", weights_only=True)

@@ -34,16 +34,18 @@ def hook_microseconds():
     optimizer, module = NoUpdate(model.parameters(), {}), sys.modules["torch.optim.optimizer"]
     tables = (module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks)
     hooks, spent, steps = [dict(table) for table in tables], {False: 0.0, True: 0.0}, 0
-    for _ in range(1500):
+    gradient = torch.zeros(1)
+    for _ in range(100):
         steps += 100
         for hooked in spent:
             for table, all_hooks in zip(tables, hooks, strict=True):
                 table.clear()
                 table.update(all_hooks if hooked else {})
-            began = time.thread_time()
             for _ in range(100):
+                dist.all_reduce(gradient)  # steps with no collective look like ranks that drift
+                began = time.thread_time()
                 optimizer.step()
-            spent[hooked] += time.thread_time() - began
+                spent[hooked] += time.thread_time() - began
     return (spent[True] - spent[False]) / steps * 1e6
 
 
@@ -67,7 +69,7 @@ if plan["step_s"] is None:
 optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
 for step in range(1 << 30):
     optimizer.zero_grad()
-    model(torch.ones(8, 64)).square().mean().backward()
+    model(torch.full((8, 64), 1.0 + rank)).square().mean().backward()
     optimizer.step()
     if step == 0:
         mark("first step", pid=os.getpid(), at=time.time())

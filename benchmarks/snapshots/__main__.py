@@ -45,13 +45,20 @@ def run(script: str, *words: object, options: tuple[str, ...] | None = ()) -> di
 
 
 if not arguments.quick:
-    row("Library, with 38 MB of state", "Snapshots", "Longest stall (ms)", "Share of the time")
-    row(*["---"] * 4)
+    costs = "Longest stall (ms)", "Share of the time", "Added to each other step (µs)"
+    row("Library, with 38 MB of state", "Step (ms)", "Snapshots", *costs)
+    row(*["---"] * 6)
     for library in ("Trainer", "Lightning"):
         plain = run("trainers.py", library, TRAINER_S / 4, options=None)
         found = run("trainers.py", library, TRAINER_S, options=("--rescue=kept",))
-        share = found["share"] - plain["share"]
-        row(library, found["stalls"], f"{found['stall_s'] * 1e3:.0f}", f"{share:.2%}")
+        row(
+            library,
+            f"{found['step_s'] * 1e3:.0f}",
+            found["stalls"],
+            f"{found['stall_s'] * 1e3:.0f}",
+            f"{found['share']:.2%}",
+            f"{(found['usual_s'] - plain['usual_s']) * 1e6:.0f}",
+        )
     print()
 row(*HEADINGS)
 row(*["---"] * len(HEADINGS))

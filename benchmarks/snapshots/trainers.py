@@ -67,5 +67,11 @@ else:
     trainer.fit(Module(), torch.utils.data.DataLoader(rows, 64))
 usual_s = sorted(gaps_s)[len(gaps_s) // 2]
 stalls = [gap_s for gap_s in gaps_s if gap_s > usual_s + 0.02]
-figures = {"share": sum(gaps_s) / seconds, "stalls": len(stalls), "stall_s": max(stalls, default=0)}
+figures = {
+    "share": sum(gap_s - usual_s for gap_s in stalls) / seconds,
+    "usual_s": usual_s,
+    "step_s": seconds / len(gaps_s),
+    "stalls": len(stalls),
+    "stall_s": max(stalls, default=0),
+}
 print(f"\n{json.dumps(figures)}")

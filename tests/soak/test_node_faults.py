@@ -29,12 +29,9 @@ def test_the_job_ends_with_the_undisturbed_weights_and_excludes_no_sound_node(na
 
     def start(node):
         name = f"machine{next(names)}"
-        launcher = namespaces.launch.within(name)
-        launcher.script(rescued.FAULTS, "faults.py")
-        prefix, env = namespaces.inside(node, name)
-        flags = [*namespaces.c10d(node, 2), f"--max-restarts={FAULTS}"]
-        words = [*DDPWATCH, "torchrun", *flags, launcher.script(SCRIPT)]
-        started.append(launcher.command(*prefix, *words, env=env))
+        namespaces.launch.within(name).script(rescued.FAULTS, "faults.py")
+        words = [*DDPWATCH, "torchrun", *namespaces.c10d(node, 2), f"--max-restarts={FAULTS}"]
+        started.append(namespaces.start(node, *words, script=SCRIPT, host=name))
         return started[-1]
 
     def training(attempt):

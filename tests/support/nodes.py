@@ -6,7 +6,17 @@ import uuid
 
 import pytest
 
+from tests.support import forks
 from tests.support.harness import DDPWATCH, free_port
+
+ENTER = """
+import ctypes, socket
+NEW_NETWORK, NEW_NAME = 0x40000000, 0x04000000
+with open("/run/netns/{space}") as space:
+    assert ctypes.CDLL(None).setns(space.fileno(), NEW_NETWORK) == 0
+assert ctypes.CDLL(None).unshare(NEW_NAME) == 0
+socket.sethostname("{host}")
+"""
 
 
 class Loopback:
@@ -18,14 +28,13 @@ class Loopback:
     def address(self, node):
         return "127.0.0.1"
 
-    def inside(self, node, host=None):
-        return [], {}
+    def command(self, node, launcher, words, env):
+        return launcher.command(*words, env=env)
 
-    def start(self, node, *words, script=None, env=None):
-        launcher = self.launch.within(f"node{node}")
-        prefix, own = self.inside(node)
+    def start(self, node, *words, script=None, env=None, host=None):
+        launcher = self.launch.within(host or f"node{node}")
         words = [*words, launcher.script(script)] if script else words
-        return launcher.command(*prefix, *words, env={**own, **(env or {})})
+        return self.command(node, launcher, list(map(str, words)), env or {})
 
     def static(self, node, nodes):
         where = [f"--master-addr={self.address(0)}", f"--master-port={self.port}"]
@@ -95,12 +104,15 @@ class Namespaces(Loopback):
     def address(self, node):
         return f"192.0.2.{node + 1}"
 
-    def inside(self, node, host=None):
-        host = host or f"host{node}"
+    def command(self, node, launcher, words, env):
+        """A host is named after its folder, with `host` for `node`."""
+        host = launcher.folder.name.replace("node", "host")
+        space = f"{self._name}-{node}"
+        env = {"GLOO_SOCKET_IFNAME": "eth0", **env}
+        if not launcher.cold and forks.can_fork(words, {"OMP_NUM_THREADS": "1", **env}):
+            return launcher.command(*words, env=env, prelude=ENTER.format(space=space, host=host))
         named = ["unshare", "--uts", "sh", "-c", f'hostname {host} && exec "$@"', "sh"]
-        return ["ip", "netns", "exec", f"{self._name}-{node}", *named], {
-            "GLOO_SOCKET_IFNAME": "eth0"
-        }
+        return launcher.command("ip", "netns", "exec", space, *named, *words, env=env)
 
     def _nft(self, node, rules):
         _ip("netns", "exec", f"{self._name}-{node}", "nft", rules)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import math
 from _thread import allocate_lock, get_ident, start_new_thread
 from time import monotonic, sleep
 from typing import Callable, Iterator, NamedTuple, Protocol
@@ -166,8 +167,11 @@ class Schedule:
         return max(least_s, cost_s / MAX_SHARE)
 
     @contextlib.contextmanager
-    def taking(self, *, is_slow: bool) -> Iterator[None]:
-        """Times a snapshot. A slow one stops the watchdog's clocks, or it could pass for a hang."""
+    def taking(self, *, is_slow: bool, next_s: float = math.inf) -> Iterator[None]:
+        """Times a snapshot. A slow one stops the watchdog's clocks, or it could pass for a hang.
+
+        `next_s` is what the next should cost, if this one pays for work that is done only once.
+        """
         self.busy = True
         if is_slow:
             self._host.pause(+1)
@@ -178,7 +182,7 @@ class Schedule:
             self.costs.append(monotonic() - began)
         finally:
             self.busy = False
-            self._ready_at = monotonic() + self._period_s(min(self.costs, default=0))
+            self._ready_at = monotonic() + self._period_s(min(next_s, min(self.costs, default=0)))
             if is_slow:
                 self._host.pause(-1)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import json
+import math
 from typing import Callable, Iterator
 
 from . import job
@@ -41,6 +42,7 @@ class Session:
         self._ward: Ward | None = None
         self._sizes: dict[str, int] | None = None  # to be reserved
         self._guess_s = 0.0
+        self._has_frozen = False
         self._draft: Head | None = None
         self._written: tuple[Head, int] | None = None  # with the progress by then
 
@@ -83,6 +85,7 @@ class Session:
         with self._reading(), contextlib.suppress(Declined):
             self._capture(encoder)
         size = sum(encoder.sizes.values())
+        self._has_frozen = encoder.has_frozen
         if size >= SMALL_BYTES and not encoder.has_frozen:  # frozen tensors are laid out apart
             self._sizes = encoder.sizes
         self._guess_s = size / GUESSED_BYTES_PER_S + len(encoder.table) * GUESSED_S_PER_TENSOR
@@ -101,9 +104,11 @@ class Session:
         self._draft = None
         schedule = self.schedule
         expected_s = max(schedule.costs, default=10 * self._guess_s)
+        # Memory for untrained tensors is allocated in the first two, as they prove frozen or not.
+        next_s = self._guess_s if self._has_frozen and len(schedule.costs) < 2 else math.inf
         with self._reading():
             try:
-                with schedule.taking(is_slow=expected_s > 1):
+                with schedule.taking(is_slow=expected_s > 1, next_s=next_s):
                     self._draft = self._write(self.job, json.dumps(place), step)
             except (Declined, OSError) as error:
                 self._decline(self.job, error)

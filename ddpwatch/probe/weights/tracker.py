@@ -132,9 +132,7 @@ class Tracker:
         self._watched = next(trained, (0, 0))
 
     def _bind(self, optimizer: Any) -> None:
-        """Runs at the first step, and again if there is a new DDP or the parameters
-        have changed.
-        """
+        """Runs at the first step, and again for a new DDP or for other parameters."""
         parameters = parameters_of(optimizer)
         before = self._replicas
         if self._layout and self._layout[1] != len(parameters):
