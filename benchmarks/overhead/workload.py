@@ -1,5 +1,6 @@
 """DDP whose steps leave the CPU idle, as a GPU's do; or the time that hooks add to a step."""
 
+import itertools
 import json
 import os
 import sys
@@ -28,24 +29,34 @@ class NoUpdate(torch.optim.Optimizer):
         """Nothing, so that only torch's wrapper and the hooks take time."""
 
 
+class OneCollectiveInEachStep:
+    """Empty steps make no collective, and so would pass for those of ranks that drift apart."""
+
+    def __init__(self, group):
+        self._group, self._extra = group, itertools.count(1)
+
+    def _get_sequence_number_for_group(self):
+        return self._group._get_sequence_number_for_group() + next(self._extra)
+
+
 def hook_microseconds():
     """The same steps with the global hooks and without, in turns. The checks of the weights are
     in the mean of the whole; a turn is shorter than a time slice, so medians would miss them."""
     optimizer, module = NoUpdate(model.parameters(), {}), sys.modules["torch.optim.optimizer"]
     tables = (module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks)
     hooks, spent, steps = [dict(table) for table in tables], {False: 0.0, True: 0.0}, 0
-    gradient = torch.zeros(1)
-    for _ in range(100):
+    optimizer.step()
+    model.process_group = OneCollectiveInEachStep(model.process_group)
+    for _ in range(1500):
         steps += 100
         for hooked in spent:
             for table, all_hooks in zip(tables, hooks, strict=True):
                 table.clear()
                 table.update(all_hooks if hooked else {})
+            began = time.thread_time()
             for _ in range(100):
-                dist.all_reduce(gradient)  # steps with no collective look like ranks that drift
-                began = time.thread_time()
                 optimizer.step()
-                spent[hooked] += time.thread_time() - began
+            spent[hooked] += time.thread_time() - began
     return (spent[True] - spent[False]) / steps * 1e6
 
 

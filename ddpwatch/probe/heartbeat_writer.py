@@ -22,6 +22,7 @@ from .stacks.idle import IdleReader
 from .stacks.thread_sampler import TrainingThreadSampler
 
 CLEANUP_COLLECTIVES = 2  # an exception handler may run this many just to clean up
+RESTING_S = 0.35  # longer than the time between two samples
 HISTORY_REPEATED_S = 2.0  # for a watchdog that misses the first report
 DETAIL_THREADS = 1
 DETAIL_OPS = 2
@@ -66,7 +67,11 @@ class HeartbeatWriter:
             poll = not stepped or self._sampler.may_wait(current.get(training), bool(self._gpus))
             if process.finalizing:
                 return True
-            self._sample(now, current, training, poll=poll, exact=False)
+            # Standing still outside torch, it makes no collective. A heartbeat reads any other's.
+            in_torch = self._sampler.may_wait(current.get(training), cuda=False)
+            is_still = now - self._sampler.moved_at > RESTING_S
+            rests = is_still and not in_torch and not process.recorder.unfinished()
+            self._sample(now, current, training, poll=poll, exact=False, rests=rests)
             waiting_s = process.recorder.waiting_s(now) if poll else None
             return self._pace.is_usual(now, waiting_s, request.get("usual_s", 0))
         finally:
@@ -107,11 +112,18 @@ class HeartbeatWriter:
         return process.main
 
     def _sample(
-        self, now: float, current: dict[int, FrameType], training: int, *, poll: bool, exact: bool
+        self,
+        now: float,
+        current: dict[int, FrameType],
+        training: int,
+        *,
+        poll: bool,
+        exact: bool,
+        rests: bool = False,
     ) -> None:
         process = self._process
         recorder = process.recorder
-        if poll and process.identity.distributed:
+        if poll and not rests and process.identity.distributed:
             process.guarded(lambda: recorder.poll(now), None)
         self._pace.note(now, process.progress.total, recorder.completed, polled=poll)
         if poll:

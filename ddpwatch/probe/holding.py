@@ -7,6 +7,7 @@ from time import monotonic, sleep
 from typing import Callable
 
 from .process import ProbedProcess
+from .protocol import Request
 
 DEFAULT_TIMEOUT_S = 600.0
 
@@ -16,9 +17,9 @@ def position(process: ProbedProcess) -> int:
     return process.progress.steps or process.progress.heartbeats
 
 
-def step_to_hold_at(process: ProbedProcess) -> float:
+def step_to_hold_at(request: Request) -> float:
     """A hold lapses by itself, so that no rank waits for a watchdog that has gone."""
-    hold = process.mailbox.request().get("hold")
+    hold = request.get("hold")
     return hold["step"] if hold and monotonic() < hold["until"] else math.inf
 
 
@@ -30,7 +31,7 @@ def hold(process: ProbedProcess, pause: Callable[[int], None]) -> None:
     process.is_held = True
     pause(+1)
     try:
-        while position(process) >= step_to_hold_at(process):
+        while position(process) >= step_to_hold_at(process.mailbox.request()):
             asked = process.mailbox.request().get("hold")
             if asked and asked["whole"]:
                 began = monotonic()

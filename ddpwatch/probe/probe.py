@@ -290,7 +290,7 @@ class Probe:
     def _each_tick(self, request: Request) -> None:
         self.process.progress.count_compiled_steps(self._compiled)
         if self.process.is_rank:
-            self.process.hold_at = holding.step_to_hold_at(self.process)
+            self.process.hold_at = holding.step_to_hold_at(request)
         if self.recovery:
             self.recovery.poll(request.get("rescue", {}))
 
