@@ -104,8 +104,11 @@ class Surroundings:
 
     def restore(self, saved: dict[str, Any], restorer: Restorer, iterable: object = None) -> None:
         state = restorer.owned(saved)
+        # Whether an earlier fold's loaders still exist depends on the garbage collector, so the
+        # two lists are paired from their newest ends.
+        known = list(zip(reversed(self._loaders), reversed(state["loaders"])))
         pairs = [
-            *zip(self._loaders, state["loaders"]),
+            *reversed(known),
             *zip(loaders.behind(iterable), state["own"]),
         ]
         for record, loader_state in pairs:

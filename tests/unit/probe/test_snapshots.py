@@ -10,7 +10,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ddpwatch.probe.hooks.loaders import Loader
 from ddpwatch.probe.snapshots import peers
+from ddpwatch.probe.snapshots.named import Surroundings
 from ddpwatch.probe.snapshots.rounds import RoundCall, Rounds
 from ddpwatch.probe.snapshots.state.encoding import Decoder, Encoder
 from ddpwatch.probe.snapshots.state.objects import Restorer
@@ -162,3 +164,21 @@ def test_ranks_agree_on_each_round_and_a_whole_set_is_of_one_step(seed):
     outcomes = [{rank.outcomes[n] for rank in ranks} for n in range(1, settled + 1)]
     assert outcomes == [{len({r.written[n] for r in ranks}) == 1} for n in range(1, settled + 1)]
     assert {True} in outcomes and {False} in outcomes
+
+
+@pytest.mark.parametrize("outlives", ["the snapshot", "the restart"])
+def test_an_earlier_folds_loader_does_not_get_this_folds_state(outlives):
+    def make(seed):
+        loader = torch.utils.data.DataLoader([0], generator=torch.Generator().manual_seed(seed))
+        return loader, Loader(lambda: loader, type(None))
+
+    def surroundings(record, has_earlier):
+        around = Surroundings([])
+        around._loaders = [make(0)[1], record] if has_earlier else [record]
+        return around
+
+    before, record = make(1)
+    saved = surroundings(record, outlives == "the snapshot").state()
+    after, record = make(2)
+    surroundings(record, outlives == "the restart").restore(saved, Restorer())
+    assert after.generator.get_state().equal(before.generator.get_state())
