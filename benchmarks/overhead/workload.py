@@ -57,6 +57,8 @@ def hook_microseconds():
             for _ in range(100):
                 optimizer.step()
             spent[hooked] += time.thread_time() - began
+    model.process_group = dist.group.WORLD
+    assert sys.modules["_ddpwatch_probe"]._probe.weights.is_on
     return (spent[True] - spent[False]) / steps * 1e6
 
 
