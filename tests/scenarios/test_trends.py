@@ -121,8 +121,15 @@ for number in itertools.count():
 
 # These take no optimizer steps, to spare the import of torch.
 GROWING = """
-    import itertools, os, resource, sys, time
+    import itertools, mmap, os, resource, sys, time
     import ddpwatch
+
+    def hold(megabytes):
+        # Each is a mapping of its own, since malloc may take address space 64 MB at a time.
+        del kept[megabytes:]
+        while len(kept) < megabytes:
+            kept.append(mmap.mmap(-1, 1 << 20, mmap.MAP_PRIVATE))
+            kept[-1].write(bytes(1 << 20))
 
     kept, start = [], time.monotonic()
     {before}
@@ -131,8 +138,10 @@ GROWING = """
         ddpwatch.heartbeat()
         time.sleep(0.2)
 """
+# The first heartbeat starts the probe's thread, whose stack and arena take address space too.
 ULIMIT = (
-    "time.sleep(1); size = int(open('/proc/self/statm').read().split()[0]) * 4096 + (300 << 20);"
+    "ddpwatch.heartbeat(); time.sleep(1);"
+    " size = int(open('/proc/self/statm').read().split()[0]) * 4096 + (300 << 20);"
     " resource.setrlimit(resource.RLIMIT_AS, (size, size))"
 )
 
@@ -155,9 +164,7 @@ SAVING = """
 
 
 def memory_job(megabytes, lasts_s, before=""):
-    grow = "kept[:] = [*kept, *(b'x' * (1 << 20) for _ in range(n - len(kept)))][:n]"
-    grow = f"n = int({megabytes}); {grow}"
-    return GROWING.format(before=before, grow=grow, lasts_s=lasts_s)
+    return GROWING.format(before=before, grow=f"hold(int({megabytes}))", lasts_s=lasts_s)
 
 
 def file_job(megabytes, lasts_s):
