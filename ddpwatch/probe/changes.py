@@ -185,7 +185,8 @@ IN_TORCH = (
         lost="a scaler's skipped steps are not seen",
     ),
     Change(
-        "It wraps a private method of `DataLoader`.",
+        "It wraps a private method of `DataLoader`. If there are several loaders, it collects"
+        " garbage once when a loop with snapshots begins.",
         "A snapshot holds the loaders' generators.",
         lambda _: loaders.hook(),
         needs_torch=True,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 import sys
 import weakref
@@ -40,8 +41,13 @@ def _note(loader: Any) -> None:
     _made[key] = Loader(weakref.ref(loader, lambda _: _made.pop(key, None)), wrapper)
 
 
-def alive() -> list[Loader]:
-    """Lists them in the order in which they were made."""
+def in_use() -> list[Loader]:
+    """Lists the loaders that the script can still reach, in the order in which they were made.
+
+    Every attempt must get the same list, so it may not depend on when garbage was last collected.
+    """
+    if len(_made) > 1:
+        gc.collect()
     return list(_made.values())
 
 
@@ -49,4 +55,5 @@ def behind(iterable: object) -> list[Loader]:
     """Lists the loader that this iterable is, if it is one."""
     if iterable is None:
         return []
-    return [each for each in alive() if iterable is each.loader() or iterable is each.wrapper()]
+    made = list(_made.values())
+    return [each for each in made if iterable is each.loader() or iterable is each.wrapper()]

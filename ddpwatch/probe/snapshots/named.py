@@ -93,7 +93,7 @@ class Surroundings:
     def __init__(self, iterables: list[Any] | None = None) -> None:
         """It follows the loaders among `iterables`, or else all that exist by now."""
         chosen = [each for iterable in iterables or () for each in loaders.behind(iterable)]
-        self._loaders = loaders.alive() if iterables is None else chosen
+        self._loaders = loaders.in_use() if iterables is None else chosen
 
     def state(self, iterable: object = None) -> dict[str, Any]:
         return {
@@ -104,8 +104,8 @@ class Surroundings:
 
     def restore(self, saved: dict[str, Any], restorer: Restorer, iterable: object = None) -> None:
         state = restorer.owned(saved)
-        # Whether an earlier fold's loaders still exist depends on the garbage collector, so the
-        # two lists are paired from their newest ends.
+        # A restart that skips the earlier folds lacks the loaders that they have left behind, so
+        # the two lists are paired from their newest ends.
         known = list(zip(reversed(self._loaders), reversed(state["loaders"])))
         pairs = [
             *reversed(known),

@@ -10,6 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ddpwatch.probe.hooks import loaders
 from ddpwatch.probe.hooks.loaders import Loader
 from ddpwatch.probe.snapshots import peers
 from ddpwatch.probe.snapshots.named import Surroundings
@@ -182,3 +183,12 @@ def test_an_earlier_folds_loader_does_not_get_this_folds_state(outlives):
     after, record = make(2)
     surroundings(record, outlives == "the restart").restore(saved, Restorer())
     assert after.generator.get_state().equal(before.generator.get_state())
+
+
+def test_a_discarded_loader_is_not_followed_while_it_waits_for_the_collector(monkeypatch):
+    monkeypatch.setattr(loaders, "_made", {})
+    kept, discarded = torch.utils.data.DataLoader([0]), torch.utils.data.DataLoader([1])
+    loaders._note(kept), loaders._note(discarded)
+    discarded.cycle = discarded
+    del discarded
+    assert [record.loader() for record in loaders.in_use()] == [kept]
