@@ -16,7 +16,7 @@ import psutil
 from ddpwatch import masking, settings, text
 from ddpwatch.jobs import probe_folder
 from ddpwatch.jobs.signals import Signals
-from ddpwatch.model import Action, Decision, Event, EventName, FinishEvent, Level, UsageError
+from ddpwatch.model import Action, Decision, Event, EventName, UsageError
 from ddpwatch.model.waits import Idle
 from ddpwatch.observe.heartbeats import Heartbeats
 from ddpwatch.probe import ONLY_WATCHED
@@ -87,17 +87,7 @@ class Watcher:
                 self._tick()
         context.publisher.summarize()
         if self._ended.is_set() and (code := self._exit_code()) is not None:
-            fields = {
-                "exit_code": code,
-                "duration_s": time.monotonic() - started,
-                "watched_ranks": len(set(context.watched_ranks.values())),
-                "longest_stall_s": context.longest_stall_s,
-            }
-            message = f"finished with exit code {code}"
-            level = Level.ERROR if code else None
-            context.emit(
-                FinishEvent(EventName.JOB_FINISHED, message, fields, level, exit_code=code)
-            )
+            context.announce_finish(code, time.monotonic() - started)
 
     def _tick(self) -> None:
         node = self._node

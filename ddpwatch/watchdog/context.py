@@ -11,7 +11,7 @@ from ddpwatch import text
 from ddpwatch.jobs.job import Job, LaunchError
 from ddpwatch.jobs.reaper import Reaper
 from ddpwatch.jobs.signals import Signals
-from ddpwatch.model import Event, EventName, RunIdentity, WorkAtRisk
+from ddpwatch.model import Event, EventName, FinishEvent, Level, RunIdentity, WorkAtRisk
 from ddpwatch.observe.heartbeats import Heartbeats
 from ddpwatch.report import job_label
 from ddpwatch.report.events.log import EventLog
@@ -81,6 +81,25 @@ class RunContext:
         with contained(self.events):
             if event:
                 self.events.emit(event)
+
+    def announce_finish(
+        self, code: int, duration_s: float, own_code: int | None = None, restarts: int = 0
+    ) -> None:
+        """Emits the last event of a run. `own_code` is the exit code of the watched command."""
+        message = f"finished with exit code {code}"
+        if restarts:
+            message += f", after {text.count(restarts, 'restart')}"
+        if own_code not in (None, code):
+            message += f"; the command's own was {own_code}"
+        fields = {
+            "exit_code": code,
+            "command_exit_code": own_code,
+            "duration_s": duration_s,
+            "watched_ranks": len(set(self.watched_ranks.values())),
+            "longest_stall_s": self.longest_stall_s,
+        }
+        level = Level.ERROR if code else None
+        self.emit(FinishEvent(EventName.JOB_FINISHED, message, fields, level, exit_code=code))
 
     def __enter__(self) -> "RunContext":
         return self

@@ -19,7 +19,6 @@ from ddpwatch.model import (
     Event,
     EventName,
     Exit,
-    FinishEvent,
     Level,
     UsageError,
 )
@@ -87,21 +86,8 @@ class Watchdog:
         if context.settings.pass_exit_code and own_code and code == Exit.FAILED:
             code = own_code
         code = int(code)
-        restarts = self._identity.attempt
         self._coordinator.exit_code = code
-        after = f", after {text.count(restarts, 'restart')}" if restarts else ""
-        if own_code not in (None, code):
-            after += f"; the command's own was {own_code}"
-        fields = {
-            "exit_code": code,
-            "command_exit_code": own_code,
-            "duration_s": time.monotonic() - started,
-            "watched_ranks": len(set(context.watched_ranks.values())),
-            "longest_stall_s": context.longest_stall_s,
-        }
-        message = f"finished with exit code {code}{after}"
-        level = Level.ERROR if code else None
-        context.emit(FinishEvent(EventName.JOB_FINISHED, message, fields, level, exit_code=code))
+        context.announce_finish(code, time.monotonic() - started, own_code, self._identity.attempt)
         return code
 
     def _conclude_rescues(self, code: int) -> Callable[[], None]:
