@@ -97,13 +97,14 @@ def _width(cell: str) -> int:
     return len(cell) if cell.isascii() else cell_len(cell)
 
 
-def _table(rows: Sequence[dict[str, str]], columns: int | None) -> Iterator[str]:
-    """Laid out here, since rich takes a millisecond for each row."""
+def _table(jobs: Sequence[JobRecord], columns: int | None) -> Iterator[str]:
+    """Lays the table out by hand, since rich takes a millisecond for each row."""
+    rows = list(map(_cells, jobs))
     widths = {title: max(len(title), *(_width(row[title]) for row in rows)) for title in rows[0]}
     if not any(row["job"] for row in rows):
         del widths["job"]
-    nodes = {row["node"] for row in rows} - {""}
-    if len(nodes) < 2 and not any(node.endswith(" nodes") for node in nodes):
+    hosts = {node for job in jobs for node in job.nodes}
+    if len(hosts) < 2 and all(len(job.nodes) < 2 for job in jobs):
         del widths["node"]
     below = _LONG if columns and sum(widths.values()) + 2 * (len(widths) - 1) > columns else ()
     widths = {title: width for title, width in widths.items() if title not in below}
@@ -162,7 +163,7 @@ def main(arguments: Namespace, settings: Settings) -> int:
         print(json.dumps(list(map(_as_json, shown))))  # ASCII can't steer a terminal
     elif shown:
         columns = shutil.get_terminal_size().columns if on_terminal else None
-        print("\n".join(_table(list(map(_cells, shown)), columns)))
+        print("\n".join(_table(shown, columns)))
     if not runs:
         found = run_finder.why_no_runs(settings.dir, unreadable)
         _note(f"no runs in {str(settings.dir)!r}: {found}")

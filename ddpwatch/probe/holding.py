@@ -31,8 +31,8 @@ def hold(process: ProbedProcess, pause: Callable[[int], None]) -> None:
     process.is_held = True
     pause(+1)
     try:
-        while position(process) >= step_to_hold_at(process.mailbox.request()):
-            asked = process.mailbox.request().get("hold")
+        while position(process) >= step_to_hold_at(request := process.mailbox.request()):
+            asked = request.get("hold")
             if asked and asked["whole"]:
                 began = monotonic()
             elif monotonic() - began > limit_s:
