@@ -58,7 +58,7 @@ def _judge(loop, folder, without):
     if calm.process.returncode or not _results(calm):
         return Outcome(f"it fails without ddpwatch:\n{calm.stderr[-2000:]}")
     variables = {"FAULTS": json.dumps(loop.faults), "STEP_S": STEP_S, "WITHOUT": without or ""}
-    options = ["--max-restarts=3", "--rescue=kept", "--rescue-every=0.2", "--check-weights=off"]
+    options = ["--max-restarts=3", "--rescue=kept", "--rescue-every=0.2"]
     runs = []
     while not runs or (runs[-1].process.returncode in (143, -9) and len(runs) <= len(loop.faults)):
         runs.append(_finished(folder, loop, options, env=variables, prelude=KILL_IN_WRITE))
