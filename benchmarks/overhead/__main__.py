@@ -13,6 +13,7 @@ from benchmarks.peers import launchers
 from benchmarks.peers.trial import ROOT, Stage, Trial
 from ddpwatch.probe.system.libc import THREAD_NAME
 from tests.support import nccl
+from tests.support.nvml import uuid_of
 
 WORKLOAD = Path(__file__).with_name("workload.py")
 SETTLE_S, WINDOW_S = 8.0, 10.0
@@ -22,6 +23,7 @@ def _trial(stage: Stage, launcher: launchers.Launcher, group: str, **plan: objec
     variables = {}
     if group == nccl.BACKEND:
         variables = {"PYTHONPATH": f"{ROOT}:{nccl.folder()}", "STAND_IN_RESTS": "1"}
+        variables["STAND_IN_GPU"] = uuid_of(0).removeprefix("GPU-")
     options = {"script": WORKLOAD, "static": True, "variables": variables, "group": group}
     return Trial(stage, launcher, [], **options, **plan)
 

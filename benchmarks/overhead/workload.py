@@ -16,6 +16,7 @@ if plan["group"] == "stand_in":
 
 dist.init_process_group(plan["group"])
 rank = dist.get_rank()
+torch.manual_seed(0)  # The stand-in is too late with DDP's first broadcast to make ranks equal.
 layers = [torch.nn.Linear(64, 64) for _ in range(plan["layers"])]
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
 
@@ -58,7 +59,8 @@ def hook_microseconds():
                 optimizer.step()
             spent[hooked] += time.thread_time() - began
     model.process_group = dist.group.WORLD
-    assert sys.modules["_ddpwatch_probe"]._probe.weights.is_on
+    weights = sys.modules["_ddpwatch_probe"]._probe.weights
+    assert weights.is_on and not weights.replicas_differ()
     return (spent[True] - spent[False]) / steps * 1e6
 
 

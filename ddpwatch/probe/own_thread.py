@@ -10,7 +10,7 @@ from _thread import get_ident, get_native_id, start_new_thread
 from time import monotonic, sleep
 from typing import TYPE_CHECKING, Callable
 
-from . import files
+from . import files, torch_api
 from .heartbeat_writer import HeartbeatWriter
 from .process import ProbedProcess
 from .protocol import Request
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 RANK_PERIOD_S = 0.25
 OTHER_PERIOD_S = 0.5
 FEW_RANKS = 4
+GPU_SAMPLE_COST = 2
 REANNOUNCE_S = 5.0
 
 
@@ -105,8 +106,11 @@ class ProbeThread:
         process = self._process
         self.allow_tracer(request)
         process.is_rank = process.mailbox.name in request.get("ranks", ())
-        # Each heartbeat costs CPU, so on a node with many ranks they are rarer until a stall.
-        slowdown = 1 if request.get("look") else max(1, len(request.get("ranks", ())) / FEW_RANKS)
+        # Samples are rarer until a stall where they cost more: on a node with many ranks, and on a
+        # GPU, where each must read the recorder.
+        cost = len(request.get("ranks", ())) / FEW_RANKS
+        cost = max(cost, GPU_SAMPLE_COST if torch_api.cuda_initialized() else 1)
+        slowdown = 1 if request.get("look") else cost
         self._period_s = min(OTHER_PERIOD_S, RANK_PERIOD_S * slowdown if process.is_rank else 1)
         process.identity.refresh()
         self._each_report(request)

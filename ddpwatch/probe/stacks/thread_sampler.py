@@ -18,7 +18,7 @@ def _in_torch(frame: FrameType) -> bool:
 
 
 class TrainingThreadSampler:
-    """Sampled four times a second, under the probe's lock. Keeps no frame alive."""
+    """Takes two to four samples a second, under the probe's lock. It keeps no frame alive."""
 
     def __init__(self) -> None:
         self._bytecode = libc.BytecodeDetector()
