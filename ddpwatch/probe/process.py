@@ -9,7 +9,7 @@ import math
 from _thread import RLock, get_ident
 from typing import Callable, TypeVar
 
-from . import frames, torch_api
+from . import frames, interruptions, torch_api
 from .hooks.ending import Ending
 from .hooks.graphs import Graphs
 from .identity import RankIdentity
@@ -64,10 +64,11 @@ class ProbedProcess:
         return self.mailbox.request().get("unsound")
 
     def guarded(self, action: Callable[[], T], otherwise: T) -> T:
-        """Keeps an error for the next heartbeat, and never raises it."""
+        """Keeps an error of ours for the next heartbeat, in place of raising it."""
         try:
             return action()
         except Exception as error:
+            interruptions.pass_on(error)
             # A full disk is an error only under a sidecar; otherwise the watchdog moves the folder.
             full = getattr(error, "errno", None) == errno.ENOSPC and not self.mailbox.has_sidecar
             # The watchdog also makes the folder again, if somebody has deleted it.

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import weakref
 from time import monotonic
 from typing import Any
 
-from . import frames
+from . import frames, interruptions
 
 CHECK_EVERY_S = 2.0
 MAX_STEPS_ELSEWHERE = 8  # one loop may step several optimizers in turn
@@ -32,8 +31,10 @@ class StepTimer:
             self._timed_at = now
         if now >= self._check_at:
             self._check_at = now + CHECK_EVERY_S
-            with contextlib.suppress(Exception):
+            try:
                 self._check_loop(optimizer)
+            except Exception as error:
+                interruptions.pass_on(error)
 
     def _check_loop(self, optimizer: Any) -> None:
         lines = [frame.f_lineno for frame in frames.walk(sys._getframe(1))]

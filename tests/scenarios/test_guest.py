@@ -174,3 +174,33 @@ def test_both_kinds_of_graph_are_followed(launch):
 def test_a_subinterpreter_ends_as_it_does_without_the_probe(launch):
     pytest.importorskip("_testcapi")
     same_with_and_without(launch, "import _testcapi; print(_testcapi.run_in_subinterp('pass'))")
+
+
+@pytest.mark.parametrize("kind", ["Exception", "TimeoutError"])
+def test_what_a_signal_handler_raises_during_a_snapshot_reaches_the_script(launch, kind):
+    script = f"""
+        import signal, time, ddpwatch, torch
+
+        def stop(*_):
+            raise {kind}("preempted")
+
+        class Meter:
+            def state_dict(self):
+                if step > 3:
+                    signal.raise_signal(signal.SIGUSR1)
+                return {{}}
+            def load_state_dict(self, state):
+                pass
+
+        signal.signal(signal.SIGUSR1, stop)
+        model, step = torch.nn.Linear(2, 2), 0
+        optimizer = torch.optim.SGD(model.parameters())
+        try:
+            for step in ddpwatch.resumable(range(300), model=model, meter=Meter(), sgd=optimizer):
+                optimizer.step()
+                time.sleep(0.1)
+        except {kind} as error:
+            print(error)
+    """
+    run = launch.run(script, "--max-restarts=1").finish(0)
+    assert (run.stdout, run.events("rescue_failed")) == ("preempted\n", [])

@@ -6,7 +6,7 @@ import functools
 import sys
 from typing import Any, Callable
 
-from .. import frames, torch_api
+from .. import frames, interruptions, torch_api
 from ..process import ProbedProcess
 from ..stacks import variables
 from .batches import BatchSampler
@@ -81,6 +81,7 @@ class DataChecks:
             self._give_up(error)
 
     def _give_up(self, error: Exception) -> None:
+        interruptions.pass_on(error)
         self._has_failed = True
         self._batches.due = float("inf")
         self._process.error = frames.text(f"the data is no longer checked: {error!r}")

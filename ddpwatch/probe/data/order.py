@@ -6,7 +6,7 @@ import sys
 import weakref
 from typing import Any, Callable
 
-from .. import frames
+from .. import frames, interruptions
 from ..progress import Progress
 from ..stacks import source
 from . import digests
@@ -95,7 +95,8 @@ class EpochOrder:
             batch = iterator._next_data()
             try:
                 epoch.batch = digests.of(batch, self._may_read) or []
-            except Exception:
+            except Exception as error:
+                interruptions.pass_on(error)
                 epoch.batch = None
             return batch
 

@@ -15,6 +15,8 @@ import sys
 import zlib
 from typing import Any
 
+from .. import interruptions
+
 MAX_FILE_BYTES = 1 << 20
 MAX_TOTAL_BYTES = 64 << 20
 MAX_READ = 1000
@@ -83,8 +85,10 @@ class _NotingOpen:
         functools.update_wrapper(self, builtins.open)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        with contextlib.suppress(Exception):
+        try:
             _note(sys._getframe(1).f_code.co_filename, *arguments, **keywords)
+        except Exception as error:
+            interruptions.pass_on(error)
         return self._open(*arguments, **keywords)
 
     def __reduce__(self) -> str:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import sys
 from typing import Any, Callable
+
+from .. import interruptions
 
 
 def note_calls(module: str, name: str, note: Callable[..., None]) -> bool:
@@ -19,8 +20,10 @@ def note_calls(module: str, name: str, note: Callable[..., None]) -> bool:
 
     @functools.wraps(function, updated=())
     def wrapper(*arguments: Any, **keywords: Any) -> Any:
-        with contextlib.suppress(Exception):
+        try:
             note(*arguments)
+        except Exception as error:
+            interruptions.pass_on(error)
         return function(*arguments, **keywords)
 
     replacement: Any = wrapper

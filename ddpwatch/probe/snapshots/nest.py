@@ -12,7 +12,7 @@ from _thread import get_ident
 from time import monotonic
 from typing import Any, Generator, Iterator
 
-from .. import frames
+from .. import frames, interruptions
 from . import named, positions
 from .host import Host
 from .job import JobFolder
@@ -286,6 +286,7 @@ class Nest:
                 "around": self._around.state(iterable),
             }
         except Exception as error:
+            interruptions.pass_on(error)
             self.schedule.refuse(f"the state can't be read: {error!r}")
             return None
 

@@ -10,7 +10,7 @@ from time import monotonic
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Callable, Iterator, TypeVar
 
-from .. import torch_api
+from .. import interruptions, torch_api
 from ..hooks import reads
 from ..protocol import RescueRequest
 from . import call_sites, named, signals
@@ -225,6 +225,7 @@ class Recovery:
             self._give_up(error)
 
     def _give_up(self, error: Exception) -> None:
+        interruptions.pass_on(error)
         if self._current:
             self._current.schedule.refuse(f"an error of ddpwatch's own: {error!r}")
 

@@ -8,6 +8,7 @@ import json
 import math
 from typing import Callable, Iterator
 
+from .. import interruptions
 from . import job
 from .host import Host
 from .identity import Identity
@@ -74,6 +75,7 @@ class Session:
         except RescueError as error:
             self.schedule.refuse(str(error))
         except Exception as error:
+            interruptions.pass_on(error)
             self.schedule.refuse(f"the state can't be read: {error!r}")
         finally:
             if was_collecting:
@@ -123,6 +125,7 @@ class Session:
         return own.write(encoder, tree, place, step)
 
     def _decline(self, own: job.JobFolder, error: Exception) -> None:
+        interruptions.pass_on(error)
         reason = str(error)
         if isinstance(error, OSError):
             reason = f"can't write to {own.writer.disk} ({error.strerror})"

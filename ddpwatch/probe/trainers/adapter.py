@@ -9,6 +9,7 @@ import re
 import sys
 from typing import TYPE_CHECKING, Any, Callable, Iterator
 
+from .. import interruptions
 from ..snapshots.storage.parts import RescueError
 from .ledger import Ledger, Record
 
@@ -102,6 +103,7 @@ class BaseAdapter:
             self.host.note("failed", self.host.places.disk, None, str(error))
             raise
         except Exception as error:
+            interruptions.pass_on(error)
             if not self.has_failed:
                 self.has_failed = True
                 self.warn(f"the adapter for {self.library} has failed ({error!r})")

@@ -8,7 +8,7 @@ import weakref
 from time import monotonic
 from typing import Any
 
-from .. import frames
+from .. import frames, interruptions
 from ..hooks.wrapping import note_calls
 from ..process import ProbedProcess
 from ..protocol import WeightsRequest
@@ -22,7 +22,7 @@ REPORTED_S = 5.0  # for how long a fingerprint is repeated in heartbeats
 
 
 class WeightChecks:
-    """The hooks run on the script's threads and never raise: after an error, the checks stop."""
+    """The hooks run on the script's threads. After an error of their own, the checks stop."""
 
     def __init__(self) -> None:
         self.wrappers = Wrappers()
@@ -100,6 +100,7 @@ class WeightChecks:
             self._give_up(error)
 
     def _give_up(self, error: Exception) -> None:
+        interruptions.pass_on(error)
         self._on = False
         self._trackers = {}
         self._has_failed = True

@@ -7,7 +7,7 @@ import weakref
 import zlib
 from typing import Any, Sequence
 
-from .. import frames, torch_api
+from .. import frames, interruptions, torch_api
 from ..recorder.reader import spans
 from . import names, reading
 
@@ -118,5 +118,6 @@ class Replicas:
         wrapper: Any = self.wrappers[0]()
         try:
             return int(wrapper.process_group._get_sequence_number_for_group())
-        except Exception:  # not every backend counts them, and the wrapper may be gone
+        except Exception as error:  # not every backend counts them, and the wrapper may be gone
+            interruptions.pass_on(error)
             return None
