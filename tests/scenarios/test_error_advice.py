@@ -48,6 +48,18 @@ EXPECTED = {
     "different_models": ("ddp_models_differ", "Build the same one"),
     "relu_in_place": ("inplace_modification", "inplace=True"),
     "too_large_a_thread": ("process_limit", "ulimit -u"),
+    "two_meshes": ("dtensor_mixed", "one mesh"),
+    "operation_that_dtensor_lacks": ("sharding_misused", "full_tensor()"),
+    "frozen_and_trained_in_one_unit": ("sharding_misused", "use_orig_params=True"),
+    "resized_after_wrapping": ("sharding_misused", "wrap it afterwards"),
+    "two_dtypes_in_one_unit": ("sharding_misused", "one dtype"),
+    "still_on_the_meta_device": ("sharding_misused", "to_empty"),
+    "submodule_before_the_root": ("sharding_misused", "the root's forward first"),
+    "scalar_parameter": ("sharding_misused", "the shape (1,)"),
+    "scaler_with_half_weights": ("trainer_configuration", "float32"),
+    "compiled_too_often": ("compile_failed", "dynamic"),
+    "compiler_that_fails": ("compile_failed", "without torch.compile"),
+    "shard_of_data_cut_off": ("data_damaged", "fetch it again"),
 }
 
 

@@ -6,6 +6,7 @@ what the probe makes of every failure to results.json. Give --mount only in a mo
 
 import argparse
 import contextlib
+import gzip
 import json
 import os
 import resource
@@ -22,6 +23,8 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.tensor import distribute_tensor, init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
@@ -327,6 +330,107 @@ def too_large_a_thread(cured):
     """A stack that can't be mapped stands in for `ulimit -u`, which does not bind root."""
     threading.stack_size(0 if cured else 1 << 50)
     threading.Thread(target=int).start()
+
+
+def sharded_layers(*layers):
+    join()
+    model = nn.Sequential(*layers)
+    for part in (*layers, model):
+        fully_shard(part)
+    return model
+
+
+@case
+def two_meshes(cured):
+    join()
+    meshes = [init_device_mesh("cpu", (1,), mesh_dim_names=(name,)) for name in ("data", "tensor")]
+    first = distribute_tensor(torch.ones(2), meshes[0])
+    first + distribute_tensor(torch.ones(2), meshes[0 if cured else 1])
+
+
+@case
+def operation_that_dtensor_lacks(cured):
+    join()
+    tensor = distribute_tensor(torch.ones(2), init_device_mesh("cpu", (1,)))
+    torch.unique_consecutive(tensor.full_tensor() if cured else tensor)
+
+
+@case
+def frozen_and_trained_in_one_unit(cured):
+    join()
+    layer = nn.Linear(2, 2)
+    layer.bias.requires_grad_(False)
+    FullyShardedDataParallel(layer, device_id=torch.device("cpu"), use_orig_params=cured)
+
+
+@case
+def resized_after_wrapping(cured):
+    join()
+    layer = nn.Linear(2, 2, bias=False)
+    if cured:
+        layer.weight = nn.Parameter(torch.ones(3, 2))
+    model = FullyShardedDataParallel(layer, device_id=torch.device("cpu"), use_orig_params=True)
+    if not cured:
+        layer.weight = nn.Parameter(torch.ones(3, 2))
+    model(torch.ones(2))
+
+
+@case
+def two_dtypes_in_one_unit(cured):
+    layer = nn.Linear(2, 2)
+    layer.bias.data = layer.bias.data.bfloat16()
+    sharded_layers(layer.float() if cured else layer)(torch.ones(2))
+
+
+@case
+def still_on_the_meta_device(cured):
+    model = sharded_layers(nn.Linear(2, 2, device="meta"))
+    if cured:
+        model.to_empty(device="cpu")[0].reset_parameters()
+    model(torch.ones(2))
+
+
+@case
+def submodule_before_the_root(cured):
+    model = sharded_layers(nn.Linear(2, 2))
+    for part in (model, model[0]) if cured else (model[0], model):
+        part(torch.ones(2))
+
+
+@case
+def scalar_parameter(cured):
+    layer = nn.Linear(2, 2)
+    layer.temperature = nn.Parameter(torch.ones((1,) if cured else ()))
+    sharded_layers(layer)
+
+
+@case
+def scaler_with_half_weights(cured):
+    layer, scaler = nn.Linear(2, 2, dtype=None if cured else torch.half), torch.GradScaler("cpu")
+    scaler.scale(layer(torch.ones(2, dtype=layer.weight.dtype)).sum()).backward()
+    scaler.step(torch.optim.SGD(layer.parameters()))
+
+
+@case
+def compiled_too_often(cured):
+    torch.compiler.reset()
+    double = torch.compile(lambda x: x * 2, backend="eager", dynamic=cured, fullgraph=True)
+    for size in range(2, 12):
+        double(torch.ones(size))
+
+
+@case
+def compiler_that_fails(cured):
+    def double(x):
+        return x * 2
+
+    (double if cured else torch.compile(double, backend=lambda graph, inputs: 1 / 0))(torch.ones(2))
+
+
+@case
+def shard_of_data_cut_off(cured):
+    whole = gzip.compress(bytes(range(256)))
+    gzip.decompress(whole if cured else whole[:100])
 
 
 def attempt(function, cured):

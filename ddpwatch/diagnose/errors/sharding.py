@@ -14,7 +14,7 @@ PATTERNS = (
     ),
     ErrorPattern(
         Cause.DTENSOR_MIXED,
-        r"cross-mesh operation|All operands in \S+ must have the same mesh",
+        r"cross-mesh operation|All operands in \S+ must have the same mesh|with different meshes",
         Retry.NO,
         "an operation was given DTensors of different meshes. Put them on one mesh. In an optimizer"
         " or in clipping, give each mesh's parameters their own group, or pass foreach=False.",
@@ -25,6 +25,14 @@ PATTERNS = (
         Retry.NO,
         "DTensor does not support this operation. Run it on to_local() or full_tensor(), or upgrade"
         " torch.",
+    ),
+    ErrorPattern(
+        Cause.SHARDING_MISUSED,
+        r"Sharding propagation failed",
+        Retry.NO,
+        "DTensor could not work out how to shard this operation's result. If its arguments would"
+        " be right for plain tensors, run it on full_tensor() or to_local().",
+        general=True,
     ),
     ErrorPattern(
         Cause.SHARDING_MISUSED,
@@ -57,7 +65,7 @@ PATTERNS = (
     ),
     ErrorPattern(
         Cause.SHARDING_MISUSED,
-        r"FSDP doesn't support s(ca|al)lar parameters",
+        r"(FSDP|fully_shard) doesn't support s(ca|al)lar parameters",
         Retry.NO,
         "FSDP can't shard a parameter with no dimensions. Give it the shape (1,).",
     ),
