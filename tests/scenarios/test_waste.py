@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support import rescued, trainers
 from tests.support.jobs import job
 
 ALARMS = ("ranks_share_data", "epochs_repeat_order", "weights_unchanged")
@@ -27,7 +28,16 @@ SCHEDULE = (
     "schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: {});"
     " each_step = lambda _: schedule.step()"
 )
+SHARDED = (
+    "from torch.distributed.fsdp import fully_shard; model = fully_shard(torch.nn.Linear(8, 2));"
+    " optimizer = torch.optim.SGD(model.parameters(), lr=0.01)"
+)
 FAULTY = {
+    "no sampler under FSDP2": (
+        f"{SHARDED}; loader = DataLoader(rows, 8, shuffle=True)",
+        "ranks_share_data",
+        "DistributedSampler",
+    ),
     "no sampler": (
         "loader = DataLoader(rows, 8, shuffle=True)",
         "ranks_share_data",
@@ -60,6 +70,7 @@ HEALTHY = {
         + SCHEDULE.format("n / 1000")
     ),
     "shared validation": ("each_step = lambda _: torch.no_grad()(model)(rows[:4])"),
+    "FSDP2": SHARDED,
     "tensor parallelism": (
         "from torch.distributed.tensor import Replicate, init_device_mesh;"
         " from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module;"
@@ -89,3 +100,25 @@ def test_the_alarm_comes_once_with_its_line_and_its_fix(launch, name):
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_cured_or_healthy_run_raises_none(launch, name):
     assert alarms(launch, HEALTHY[name]) == []
+
+
+# For each library: its script, an edit that wastes the run, and the alarm for that.
+LIBRARIES = {
+    "Trainer": (trainers.TRAINER, ("learning_rate=0.01", "learning_rate=0.0"), "weights_unchanged"),
+    "Lightning": (
+        trainers.LIGHTNING,
+        ('accelerator="cpu",', 'accelerator="cpu", use_distributed_sampler=False,'),
+        "ranks_share_data",
+    ),
+}
+
+
+@pytest.mark.parametrize("is_wasted", [False, True])
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_a_trainer_raises_an_alarm_only_if_its_run_is_wasted(launch, library, is_wasted):
+    source, edit, expected = LIBRARIES[library]
+    source = source.replace(*edit) if is_wasted else source
+    env = {"EPOCHS": 6, "STEP_S": 0.08}
+    run = rescued.start(launch, source, ranks=2, env=env, modules=trainers.MODULES).finish(0)
+    raised = [event["event"] for event in run.events() if event["event"] in ALARMS]
+    assert raised == [expected] * is_wasted

@@ -27,8 +27,9 @@ def report():
 
 
 def point(step):
-    """Call it in each step. Steps are slow only while a fault is still to come."""
+    """Call it in each step. Steps last $STEP_S, and longer while a fault is still to come."""
     os.write(1, f"rank {RANK} step {step}\n".encode())
+    time.sleep(float(os.environ.get("STEP_S", 0)))
     if _fired >= len(_FAULTS) or os.path.exists(f"fired-{_fired}"):
         time.sleep(0.05 * (_fired < len(_FAULTS)))
         return
