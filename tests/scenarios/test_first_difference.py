@@ -102,6 +102,19 @@ NEW_GROUP = """
             dist.new_group(members)  # here
     dist.barrier()
 """
+LIBRARYS_GROUP = """
+    wrapped = DistributedDataParallel(torch.nn.Linear(8, 8), process_group=dist.new_group())
+    for batch in range(3 if RANK == 1 and not CURED else 4):
+        wrapped(torch.ones(8)).sum().backward()
+    dist.barrier()  # here
+"""
+WRONG_GROUP = """
+    group = dist.new_group()
+    if RANK == 1 and not CURED:
+        dist.all_reduce(torch.ones(1), group=group)  # here
+    else:
+        dist.all_reduce(torch.ones(1))
+"""
 LIGHTNING_SAVE = f"""
     import os, torch, lightning
     {CURED}
@@ -135,6 +148,8 @@ CASES = {
     "a gather in one branch": (plain(IN_BRANCH), "Call it on all ranks"),
     "different sizes": (plain(SIZES), "padding"),
     "new_group by its members": (plain(NEW_GROUP), "whether they are members or not"),
+    "fewer batches on a library's group": (plain(LIBRARYS_GROUP), "rank 1 left the loop early"),
+    "the wrong group": (plain(WRONG_GROUP), "Check each `group=` argument"),
     "a library's save on rank 0": (LIGHTNING_SAVE, "the library decides which of them write"),
 }
 

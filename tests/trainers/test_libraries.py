@@ -11,6 +11,10 @@ import pytest
 from tests.support.rescued import own_events, results, start, steps
 from tests.support.trainers import LIGHTNING, MODULES, TRAINER
 
+DEEPSPEED_ENV = {
+    "DS_ACCELERATOR": "cpu",
+    "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+}
 LORA = """
 import os, faults, datasets, peft, torch, trl
 from transformers import set_seed
@@ -81,9 +85,48 @@ def test_trainer_with_deepspeed_zero(launch, stage):
         faults.result(net,"""
     source = source.replace('eval_strategy="epoch", ', "")
     source = source.replace("\n    faults.result(net,", gathered)
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    env = {"EPOCHS": 3, "SAVE_STEPS": 35, "DS_ACCELERATOR": "cpu", "PATH": path}
+    env = {"EPOCHS": 3, "SAVE_STEPS": 35, **DEEPSPEED_ENV}
     killed_and_preempted(launch, source, "preempt!:0@3 kill!:1@45", ranks=2, env=env)
+
+
+DEEPSPEED = """
+import os, deepspeed, torch
+CURED, RANK = os.environ["DDPWATCH_ATTEMPT"] == "1", int(os.environ["RANK"])
+deepspeed.init_distributed("gloo")
+config = {{"train_micro_batch_size_per_gpu": 4, "zero_optimization": {{"stage": {stage}}}}}
+config["zero_optimization"]["reduce_bucket_size"] = 1000
+{before}
+net = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Linear(16, 1))
+optimizer = torch.optim.AdamW(net.parameters())
+engine = deepspeed.initialize(model=net, optimizer=optimizer, config=config)[0]
+for step in range(6):
+    engine.backward(engine(torch.randn(4, 8)).sum())
+    engine.step()
+    {in_step}
+"""
+SAVE = """if step == 3 and (RANK == 0 or CURED):
+        engine.save_checkpoint("out")  # here"""
+MISTAKES = {
+    "a save on rank 0 under ZeRO-2": (2, "", SAVE, "the library decides which of them write"),
+    "a save on rank 0 under ZeRO-3": (3, "", SAVE, "the library decides which of them write"),
+    "a batch size for one rank": (
+        2,
+        "CURED or config.update(train_batch_size=4, gradient_accumulation_steps=1)",
+        "",
+        "Leave train_batch_size out",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MISTAKES)
+def test_a_mistake_under_deepspeed_is_named_and_the_advice_cures_it(launch, name):
+    stage, before, in_step, advice = MISTAKES[name]
+    script = DEEPSPEED.format(stage=stage, before=before, in_step=in_step)
+    run = launch.torchrun(script, "--max-restarts=1", env=DEEPSPEED_ENV).finish(0, 600)
+    assert advice in run.verdict["advice"]
+    assert len(run.events("job_started")) == 2
+    if in_step:
+        assert re.search(r"^  .* train\.py:\d+ .*# here", run.stderr, re.M)
 
 
 def with_logger(library, name):

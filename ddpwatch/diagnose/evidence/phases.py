@@ -27,6 +27,7 @@ _COMPILER = re.compile(
 _DISTRIBUTED = re.compile(
     r"/torch/(distributed/(?!checkpoint|elastic|optim)|futures/|nn/parallel/distributed\.py)"
 )
+_C10D_FILES = ("/distributed_c10d.py", "/c10d_logger.py")
 _DEBUGGER_STOPS = {"interaction", "cmdloop", "_cmdloop", "do_wait_suspend", "_do_wait_suspend"}
 _DEBUGGER_FILE = re.compile(r"(pdb|bdb|pudb|debugger|pydevd)\w*(\.py|/)")
 _SYNCHRONISING = {"item", "cpu", "tolist", "nonzero", "replay", "to"}
@@ -108,6 +109,15 @@ def acting(rank: RankSample) -> tuple[Thread | None, tuple[Frame, ...]]:
     frames = training.frames if training else ()
     helper = next(iter(delegates(rank)), None)
     return (helper, helper.frames + frames) if helper else (training, frames)
+
+
+def calls_c10d_itself(rank: RankSample) -> bool:
+    """Says whether the user's code is in a call of torch.distributed, with no library between."""
+    frames = acting(rank)[1]
+    caller = next((frame for frame in frames if not frame.file.endswith(_C10D_FILES)), None)
+    if caller is None or not is_users(caller.file):
+        return False
+    return caller is not frames[0] or ".wait(" in (caller.code or "")
 
 
 def joins_at_exit(frames: Sequence[Frame]) -> bool:

@@ -25,6 +25,7 @@ class Wait:
     recorded: bool = True
     outside: bool = False  # its group has members that are not this job's ranks
     collective: tuple[object, int] | None = None  # its group's identity, and its number
+    on_subgroup: bool = False
     timeout_s: float | None = None
     timeout_left_s: float | None = None
 
@@ -120,6 +121,7 @@ def _collectives(ranks: Ranks) -> Iterable[Wait]:
         started = {number for number, _, own in entries if own.started}
         wait = Wait(op_name(op), f"collective {op.seq}, {group_label(group)}")
         wait.collective = identity(group), op.seq
+        wait.on_subgroup = not group.default
         wait.waiters = started or {number for number, _, _ in entries}
         for _, _, own in entries:
             wait.expires(own.timeout_s, own.age_s)

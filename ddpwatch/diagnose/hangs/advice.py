@@ -6,6 +6,10 @@ conditions are in mismatch_advice.py and deadlocks.py.
 
 from enum import Enum
 
+# In place of the sides, until they are known.
+OTHER_CALLS = "the ranks wait in different calls"
+OTHER_GROUPS = "the ranks wait in different groups"
+
 
 class Advice(Enum):
     """Each member is its condition and its text. `{who}` reads like "only rank 0 is"."""
@@ -112,7 +116,8 @@ class Advice(Enum):
         " must make every call of it, whether they are members or not.",
     )
     OTHER_GROUP = (
-        "The waits of a cycle are collectives of different groups.",
+        "The waits of a cycle are collectives of different groups, and the script itself has made"
+        " one on a subgroup.",
         "the ranks wait in different groups, or use their groups in different orders. Check each"
         " `group=` argument.",
     )

@@ -8,7 +8,7 @@ from ddpwatch import text
 from ddpwatch.diagnose import verdicts
 from ddpwatch.diagnose.evidence import phases, waits, work
 from ddpwatch.diagnose.evidence.waits import Ranks, Wait
-from ddpwatch.diagnose.hangs.advice import Advice
+from ddpwatch.diagnose.hangs.advice import OTHER_CALLS, OTHER_GROUPS, Advice
 from ddpwatch.diagnose.verdicts import (
     ONE_CALL_MORE,
     are,
@@ -165,6 +165,21 @@ def mismatch(ranks: Ranks) -> Verdict | None:
     return _blame(ranks, sides, found.undecided, Cause.COLLECTIVE_MISMATCH, summary, advice)
 
 
+def _cycle_advice(ranks: Ranks, cycle: Sequence[Wait]) -> str:
+    operations = {wait.operation for wait in cycle}
+    if operations <= {"send", "recv"}:
+        return Advice.TRANSFER_ORDER.says()
+    if "new_group" in operations:
+        return Advice.NEW_GROUP.says()
+    if len({wait.collective[0] for wait in cycle if wait.collective}) < 2:
+        return Advice.DIFFERENT_CALLS.says(sides=OTHER_CALLS)
+    # Libraries such as DeepSpeed make groups of their own, for which the script has no argument.
+    on_subgroups = (ranks[n] for wait in cycle if wait.on_subgroup for n in wait.waiters)
+    if any(map(phases.calls_c10d_itself, on_subgroups)):
+        return Advice.OTHER_GROUP.says()
+    return Advice.DIFFERENT_CALLS.says(sides=OTHER_GROUPS)
+
+
 def cycle(ranks: Ranks, found: list[Wait], deadlocked: set[int]) -> Verdict | None:
     inside = [wait for wait in found if wait.waiters & deadlocked]
     certain = all(wait.certain for wait in inside)
@@ -181,15 +196,7 @@ def cycle(ranks: Ranks, found: list[Wait], deadlocked: set[int]) -> Verdict | No
         for wait in inside[:3]
     ]
     summary = "ranks wait for each other: " + "; ".join(parts) + ("; …" if len(inside) > 3 else "")
-    operations = {wait.operation for wait in inside}
-    if operations <= {"send", "recv"}:
-        advice = Advice.TRANSFER_ORDER.says()
-    elif "new_group" in operations:
-        advice = Advice.NEW_GROUP.says()
-    elif len({wait.collective[0] for wait in inside if wait.collective}) > 1:
-        advice = Advice.OTHER_GROUP.says()
-    else:
-        advice = Advice.DIFFERENT_CALLS.says(sides="the ranks wait in different calls")
+    advice = _cycle_advice(ranks, inside)
     sides = list(by_waits.values())
     # With three sides or more, a small side may itself be held up by another, so none is blamed.
     undecided = deadlocked if len(sides) > 2 else ()

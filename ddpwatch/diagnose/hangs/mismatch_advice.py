@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from ddpwatch import text
 from ddpwatch.diagnose.evidence import phases, stack_split
 from ddpwatch.diagnose.evidence.stack_split import Side
-from ddpwatch.diagnose.hangs.advice import Advice
+from ddpwatch.diagnose.hangs.advice import OTHER_CALLS, OTHER_GROUPS, Advice
 from ddpwatch.diagnose.verdicts import are, ordered
 from ddpwatch.model import Block, Cause, Frame, Phase, Verdict
 
@@ -246,7 +246,8 @@ def refine(verdict: Verdict, sides: Sequence[Side], blocks: Blocks) -> Verdict:
     if _skips_layer(paths):
         return replace(verdict, advice=Advice.SKIPPED_LAYER.says(sides=_describe(paths)))
     apart = [] if len(paths) > 1 and len({path.side.call for path in paths}) == 1 else paths
-    if is_cycle:
+    # Groups that only libraries use say nothing of the mistake, so the usual rules apply to them.
+    if is_cycle and verdict.advice != Advice.DIFFERENT_CALLS.says(sides=OTHER_GROUPS):
         return _refine_cycle(verdict, apart)
     advice, guarded = _by_rank_condition(apart) or (None, None)
     advice = advice or _by_loop(sides, paths) or _by_call(apart) or _by_steps(sides, paths)
@@ -277,7 +278,7 @@ def _refine_cycle(verdict: Verdict, paths: Sequence[_Path]) -> Verdict:
         condition = path.rank_condition or path.own_condition
         if condition and path.within("/torch/distributed/pipelining/"):
             return _blame_guarded(replace(verdict, advice=_in_branch(path, condition)), path, paths)
-    is_general = verdict.advice.endswith(Advice.DIFFERENT_CALLS.says(sides=""))
+    is_general = verdict.advice == Advice.DIFFERENT_CALLS.says(sides=OTHER_CALLS)
     if is_general and len(paths) > 1:
         return replace(verdict, advice=Advice.DIFFERENT_CALLS.says(sides=_describe(paths)))
     return verdict
