@@ -25,8 +25,9 @@ _Item = TypeVar("_Item")
 
 
 def attempt() -> int:
-    """Returns how many times ddpwatch has restarted this job: 0 at first, and without
-    the watchdog.
+    """Returns how many times ddpwatch has restarted this job.
+
+    Without the watchdog, that is always 0.
     """
     value = os.environ.get("DDPWATCH_ATTEMPT", "")
     return int(value) if value.isdecimal() and len(value) < 10 else 0

@@ -126,7 +126,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
-    """One for the words up to the command's name, and one for each command."""
+    """Returns a parser for the words up to the command's name, and one for each command."""
     listing = "".join(f"\n  {name:15}{command.help}" for name, command in COMMANDS.items())
     top = _Parser(
         "ddpwatch",

@@ -103,7 +103,7 @@ class ClusterClient:
         return f"ddpwatch/{self.config.job}/{kind}/{index}"
 
     def sync(self, store: Store) -> float | None:
-        """One round with the store. Returns how long to wait before the next."""
+        """Makes one round with the store."""
         now = self._clock()
         view = self.view
         proposal = self._proposal
@@ -196,8 +196,9 @@ class ClusterClient:
         return state
 
     def _open_state(self, raw: bytes) -> tuple[ClusterState | None, bool]:
-        """Returns the state, and False; or, if it was forged or replayed, the last sound one, and
-        True.
+        """Returns the state, and whether it was forged or replayed.
+
+        If it was, the last sound state is returned in its place.
         """
         known = self.view.state
         if raw == BLANK:

@@ -74,9 +74,7 @@ class ClusterView:
         )
 
     def standing_result(self, own: NodeStatus, epoch: str | None) -> AttemptResult | None:
-        """Returns the result of this node's attempt, unless it was withdrawn, vetoed or left
-        behind.
-        """
+        """Returns this attempt's result, unless it was withdrawn, vetoed or left behind."""
         state = self.state
         if state and (state.epoch, state.attempt, state.veto) == (epoch, own.attempt, None):
             return state.result

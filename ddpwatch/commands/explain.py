@@ -175,7 +175,7 @@ def _folders(top: Path) -> Iterator[tuple[Path, list[str]]]:
 
 
 def _entry(folder: Path) -> tuple[dict[str, object], list[str]]:
-    """One incident of a list: as JSON, and as lines of text."""
+    """Describes one incident of a list, as JSON and as lines of text."""
     try:
         saved = decode(incident_file.read(folder / incident_file.FILE), _Saved)
         verdict = decode(encode(saved.verdict), Verdict)

@@ -33,9 +33,7 @@ class AbortedCollective:
 
 
 def died_in_native_thread(rank: RankSample) -> bool:
-    """Returns True if faulthandler dumped its stacks, and no Python thread took the
-    fatal signal.
-    """
+    """Says whether faulthandler shows that no Python thread took the fatal signal."""
     in_python = any(thread.name == "current thread" for thread in rank.threads)
     return not (rank.alive or rank.failure or in_python) and rank.training_thread is not None
 
@@ -86,9 +84,7 @@ def _sides(waiters: Sequence[RankSample], *, whole_stack: bool) -> list[list[int
 
 
 def uses_gloo(ranks: Ranks, failed: Sequence[RankSample]) -> bool:
-    """Returns True if they failed in gloo, whose waits hold the CPU at the very call that is waited
-    for.
-    """
+    """Says whether they failed in gloo, where a rank stands at the very call that it waits for."""
     failures = (rank.failure for rank in ranks.values() if rank.failure)
     if any("gloo" in words for f in failures for words in (f.message, *f.causes)):
         return True

@@ -51,9 +51,7 @@ def _has_failed(rank: RankSample) -> bool:
 
 
 def _aborted_by_backend(rank: RankSample) -> bool:
-    """Returns True if a thread that runs no Python aborted the rank, as gloo's and NCCL's threads
-    do.
-    """
+    """Says whether a native thread, such as gloo's or NCCL's, has aborted the rank."""
     aborted = _signal(rank) == signal.SIGABRT
     return aborted and rank.distributed and aborts.died_in_native_thread(rank)
 

@@ -67,8 +67,9 @@ ONE_CALL_MORE = (
 
 
 def left_early(finished: Sequence[RankSample], waiters: Sequence[RankSample]) -> bool:
-    """Returns True if the finished ranks stopped short; False if the waiters may be in an extra
-    call.
+    """Says whether the finished ranks stopped short.
+
+    If not, the waiting ranks may be in an extra call.
     """
     steps = min(rank.steps or 0 for rank in finished)
     wheres = (phases.where(rank, at_raise=True) for rank in waiters)

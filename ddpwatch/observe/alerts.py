@@ -7,8 +7,11 @@ import weakref
 
 
 class Alerts:
-    """An abstract datagram socket. An alert carries nothing, and only brings a tick forward: so
-    it does no harm that any process could send one, or that one is lost."""
+    """An abstract datagram socket, on which a rank can bring the next tick forward.
+
+    An alert carries nothing. So it does no harm that any process could send one, or that one is
+    lost.
+    """
 
     def __init__(self) -> None:
         self.name = f"ddpwatch-{secrets.token_hex(8)}"

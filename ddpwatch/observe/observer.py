@@ -105,9 +105,7 @@ class Observer:
         return {rank: beat.waste or _NO_WASTE for rank, beat in beats.items() if beat.steps}
 
     def descendants(self) -> Family:
-        """Returns the descendants of each rank, by its pid; and the job's processes that are under
-        none.
-        """
+        """Returns each rank's descendants by its pid, and the job's other processes."""
         parents = self._job_pids()
         descendants: dict[int, list[int]] = {p.pid: [] for p in self.process_table.ranks.values()}
         unowned: list[int] = []

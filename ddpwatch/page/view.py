@@ -57,9 +57,7 @@ class IncidentView:
         return at == (waits.identity(group), number)
 
     def order(self, ranks: Collection[int]) -> tuple[int, int, int]:
-        """Returns a sort key for groups of ranks that share a role: those at fault, then the
-        smallest.
-        """
+        """Returns a key that sorts the groups at fault first, and then the smallest."""
         return ROLES.index(self.role(min(ranks))), len(ranks), min(ranks)
 
     def name(self, ranks: Collection[int], most: int = 4) -> str:
@@ -76,9 +74,7 @@ class IncidentView:
         return file in self._verdict_files or phases.is_users(file)
 
     def path(self, file: str) -> str:
-        """Returns the path relative to the user's project, or to the folder that holds
-        the library.
-        """
+        """Returns the path relative to the user's project, or to the library's folder."""
         if phases.is_users(file):
             return file.removeprefix(self._root) if self._root != "/" else file
         return file.rpartition("-packages/")[2].rpartition("/lib/")[2]

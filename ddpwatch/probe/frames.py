@@ -69,8 +69,9 @@ def fingerprint(frame: FrameType | None) -> int:
 
 
 def expression(frame: FrameType) -> str | None:
-    """Returns the source of what the frame is evaluating, which tells `sleep(x.item())` from
-    `x.item()`.
+    """Returns the source of the expression that the frame is evaluating.
+
+    That tells `sleep(x.item())` from `x.item()`.
     """
     code = frame.f_code
     if not hasattr(code, "co_positions"):
@@ -162,9 +163,7 @@ def position(frames: Iterable[FrameType]) -> str:
 
 
 def fields(value: object) -> dict[Any, Any]:
-    """Returns a state object's attributes, or a small dict's items, without running any code of
-    theirs.
-    """
+    """Returns an object's attributes, or a small dict's items, without running their code."""
     if issubclass(type(value), (type, ModuleType)):
         return {}
     try:

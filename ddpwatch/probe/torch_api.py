@@ -155,8 +155,9 @@ def is_inner_step(frame: FrameType) -> bool:
 
 
 def steps_of(optimizer: Any) -> int:
-    """Returns the optimizer's own count, which a checkpoint restores. 0 if it keeps none on the
-    CPU.
+    """Returns the optimizer's own count of steps, which a checkpoint restores.
+
+    It is 0 if the optimizer keeps no count on the CPU.
     """
     states = (each for each in optimizer.state.values() if isinstance(each, dict))
     count = next(states, {}).get("step", 0)
@@ -226,8 +227,9 @@ def group_objects() -> dict[str, Any]:
 
 
 def backends(group: Any) -> set[str]:
-    """Names each backend as it names itself, which is its recorder's key: "nccl" may
-    build "nccl2".
+    """Names each backend as it names itself, since that is its recorder's key.
+
+    A group that asks for "nccl" may get "nccl2".
     """
     served = [group._get_backend(device) for device in group._device_types]
     return {str(backend.name()) for backend in served} or {str(_world().pg_map[group][0])}
@@ -287,9 +289,7 @@ def recording_with_stacks(recorder: str) -> bytes:
 
 
 def shard_group(root: Any) -> Any:
-    """Returns the group over which FSDP2 shards the model that has this state at its
-    root, or None.
-    """
+    """Returns the group over which FSDP2 shards the model that has this root state."""
     for state in root._state_ctx.all_states:
         fields = vars(state)
         for each in filter(
@@ -418,9 +418,7 @@ def blocking_call(frames: Iterable[FrameType]) -> dict[str, Any] | None:
 
 
 def destroys_world(frames: Iterable[FrameType]) -> bool | None:
-    """Says whether a stack destroys the default group, or only another; None if it
-    destroys none.
-    """
+    """Says whether a stack destroys the default group or another. Returns None for neither."""
     for frame in frames:
         code = frame.f_code
         if code.co_name == "destroy_process_group" and code.co_filename.endswith(_C10D_FILE):

@@ -34,7 +34,7 @@ def short_path(file: str) -> str:
 
 
 def moment(timestamp: str) -> str:
-    """One of our timestamps, to the second."""
+    """Shortens one of our timestamps to the second."""
     return f"{timestamp[:19].replace('T', ' ')} UTC" if timestamp else ""
 
 
@@ -165,8 +165,11 @@ def _stack_key(threads: Sequence[Thread]) -> object:
 
 
 def alike_ranks(ranks: Sequence[RankSample], first: Collection[int]) -> list[list[RankSample]]:
-    """Groups ranks with identical stacks: groups of ranks in `first` lead, then the smallest.
-    Each group starts with the rank whose stacks are to be shown."""
+    """Groups the ranks that have identical stacks.
+
+    Groups with a rank in `first` lead, and then come the smallest. Each group starts with the rank
+    whose stacks are to be shown.
+    """
     groups: dict[object, list[RankSample]] = defaultdict(list)
     leading = set(first)
     for rank in ranks:

@@ -125,8 +125,9 @@ def _levels(parent: Path, unreadable: list[Path]) -> Iterator[list[Path]]:
 
 
 def all_runs(parent: Path) -> tuple[list[Path], list[Path]]:
-    """Returns the runs below `parent`, or else `parent` if it is one; and the
-    unreadable folders.
+    """Returns the runs below `parent`, and the folders that can't be read.
+
+    `parent` may itself be a run.
     """
     unreadable: list[Path] = []
     runs = [run for level in _levels(parent, unreadable) for run in level]
@@ -165,8 +166,9 @@ class OnlyEndedRuns(UsageError):
 
 
 def live_run(parent: Path, *, or_named: bool = False) -> Path:
-    """Returns the one live run in `parent`, or `parent` itself, which with `or_named` may have
-    ended.
+    """Returns the one live run in `parent`, or `parent` itself if that is a run.
+
+    With `or_named`, a run that is named in this way may have ended.
     """
     if is_live(parent):
         return parent

@@ -49,8 +49,11 @@ def _new_folder(parent: Path) -> str:
 
 
 class RunFolder:
-    """The folder of one run: private to the user, and locked until `close`. Its own thread takes
-    the request files of `status`, `top`, `snooze` and `save`, so no dead mount blocks the loop."""
+    """The folder of one run, which is private to the user and locked until `close`.
+
+    Its own thread takes the request files of `status`, `top`, `snooze` and `save`, so no dead mount
+    blocks the loop.
+    """
 
     def __init__(self, parent: Path) -> None:
         try:

@@ -59,4 +59,4 @@ class Descendants(Reaper):
         return parents
 
     def collect_orphans(self, workers: Collection[Worker]) -> None:
-        """None come to the watcher."""
+        """Does nothing, since no orphan is handed to the watcher."""

@@ -22,9 +22,7 @@ def _words(words: list[str]) -> str:
 
 
 def masked(option: Option, settings: Settings) -> object:
-    """Prepares it for JSON, where a duration is in seconds, and an option that is not
-    set is None.
-    """
+    """Prepares a value for JSON, where a duration is in seconds and an unset option is None."""
     value = getattr(settings, option.field)
     if value is None or value == ():
         return None

@@ -11,8 +11,11 @@ from ddpwatch.sidecar.probe_dir import ProbeDir
 
 
 class TrainerSampler:
-    """A GpuMonitor source. The probe in `host`, one of the trainer's processes, starts the sampler,
-    which writes its readings to a file in the shared folder."""
+    """Gives a GpuMonitor the readings that are taken in the trainer's container.
+
+    The probe in `host`, one of the trainer's processes, starts the sampler, which writes them to a
+    file in the shared folder.
+    """
 
     def __init__(self, probe_dir: ProbeDir, host: ProcessId) -> None:
         self._probe_dir = probe_dir

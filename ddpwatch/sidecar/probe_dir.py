@@ -27,8 +27,9 @@ _FLOCK = struct.Struct("hhqqi4x")
 
 
 def _make_heartbeat_folder(folder: Path) -> None:
-    """Gives it the owner and mode of `folder`, since whoever can write there can already run
-    trainer code.
+    """Makes it with the owner and mode of `folder`.
+
+    Whoever can write there can already run code in the trainer.
     """
     beats = folder / "beats"
     outer = folder.stat()
@@ -94,9 +95,7 @@ class Claim:
 
 
 def _lock_holder(descriptor: int) -> int | None:
-    """Returns the pid that holds a probe's lock, as we number it: 0 if it is outside
-    our namespace.
-    """
+    """Returns the pid that holds a probe's lock, or 0 if it is outside our PID namespace."""
     query = _FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, CLAIMED_BYTE, 1, 0)
     kind, _, start, length, pid = _FLOCK.unpack(fcntl.fcntl(descriptor, fcntl.F_GETLK, query))
     held = (kind, start, length) == (fcntl.F_WRLCK, CLAIMED_BYTE, 1)
@@ -117,8 +116,10 @@ def _may_signal(pid: int) -> bool:
 
 
 class ProbeDir(Heartbeats):
-    """The heartbeat folder that a sidecar shares with a trainer, used on the loop's thread. A lock
-    keeps out a second sidecar, and only senders that Trainer has admitted count as ranks."""
+    """The heartbeat folder that a sidecar shares with a trainer, used on the loop's thread.
+
+    A lock keeps out a second sidecar, and only senders that Trainer has admitted count as ranks.
+    """
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)

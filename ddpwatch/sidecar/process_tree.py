@@ -21,8 +21,9 @@ def _variable(pid: int, name: bytes) -> str:
 
 
 def _loads_probe(pid: int, folder: Path) -> bool:
-    """Returns True if `folder` is on its PYTHONPATH. Compares inodes, since its mount point may
-    differ.
+    """Says whether `folder` is on the process's PYTHONPATH.
+
+    It compares inodes, since the process may have another mount point.
     """
     found: list[bool] = []
 
@@ -46,9 +47,7 @@ def _starts_container(pid: int) -> bool:
 
 
 def lineage(process: ProcessId, probed: Collection[ProcessId], folder: Path) -> list[ProcessId]:
-    """Returns the process, then its ancestors that belong to the trainer too: launchers
-    and shells.
-    """
+    """Returns the process, and then the launchers and shells of the trainer that are above it."""
     ours = {os.getpid(), *procfs.LOCAL.ancestors(os.getpid())}
     above = procfs.LOCAL.ancestors(process.pid)
     contained = bool(above) and _starts_container(above[-1])

@@ -33,8 +33,11 @@ def _message(event: VerdictEvent, timestamp: str) -> str:
 
 
 class TerminationLog:
-    """An EventLog listener that writes in the background. Kubernetes reads a container's file only
-    when that container ends, so the sidecar's and the trainer's both get the text."""
+    """Listens to events, and writes the termination message in the background.
+
+    Kubernetes reads a container's file only when that container ends, so the sidecar's and the
+    trainer's both get the text.
+    """
 
     def __init__(self, environ: Mapping[str, str], trainer_pids: Callable[[], Iterable[int]]):
         self._chosen = environ.get(VARIABLE, "").strip()

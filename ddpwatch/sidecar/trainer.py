@@ -37,8 +37,11 @@ def _stop_signal(beat: Heartbeat | None) -> int | None:
 
 
 class Trainer:
-    """Tracks one attempt at a time: its ranks, their launchers, and all their descendants. Called
-    on the loop's thread. It admits a sender only if a lock vouches for it or for its launcher."""
+    """Tracks one attempt at a time: its ranks, their launchers, and all their descendants.
+
+    It is called on the loop's thread. It admits a sender only if a lock vouches for that sender or
+    for its launcher.
+    """
 
     def __init__(self, probe_dir: ProbeDir, folder: Path) -> None:
         self._probe_dir = probe_dir

@@ -99,9 +99,7 @@ class GpuWatch:
         return None
 
     def _is_held(self, gpu: GpuSample, job_pids: set[int | None]) -> bool:
-        """Returns True if more memory is in use than before the job, and not by live neighbours
-        alone.
-        """
+        """Says whether more memory is in use than before the job, besides live neighbours'."""
         first = self._first_memory.get(gpu.index)
         pids = gpu.pids or ()
         if first is None or (gpu.memory_used or 0) <= first + MEMORY_SLACK:

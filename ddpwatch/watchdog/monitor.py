@@ -26,8 +26,11 @@ CLUSTER_TICK_S = 0.5
 
 
 class Monitor:
-    """Made for each attempt, and used on the main thread. It never ends a rank: it returns a
-    Conclusion, whose evidence is already saved, and run.py carries that out."""
+    """Watches one attempt, on the main thread.
+
+    It never ends a rank. It returns a Conclusion, whose evidence is already saved, and run.py
+    carries that out.
+    """
 
     def __init__(
         self,
@@ -132,9 +135,7 @@ class Monitor:
         return policy.is_hung(self._view.verdict, by_hand=by_hand)
 
     def has_moved(self) -> bool:
-        """Returns True if this node's ranks have made progress since the evidence of the last
-        verdict.
-        """
+        """Says whether this node's ranks have made progress since the last verdict's evidence."""
         verdict = self._context.reporter.verdict
         with contained(self._context.events):
             if verdict and self.node.poll() is not Outcome.FAILED:

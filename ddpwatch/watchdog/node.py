@@ -171,9 +171,7 @@ class Node:
 
     @property
     def steady(self) -> bool:
-        """Returns True if every rank moves as usual, and will send an alert when it no
-        longer does.
-        """
+        """Says whether every rank moves as usual, and will send an alert if it stops."""
         return bool(self.ranks) and all(rank.steady and not rank.activity for rank in self.ranks)
 
     def training(self) -> tuple[dict[int, Heartbeat], list[int]]:

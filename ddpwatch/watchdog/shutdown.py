@@ -35,8 +35,9 @@ class Shutdown:
         self._cut: set[str] = set()
 
     def impatient(self) -> bool:
-        """Returns True after a second Ctrl+C. SIGTERM does not count, since schedulers
-        repeat it.
+        """Says whether Ctrl+C has come twice.
+
+        SIGTERM does not count, since schedulers repeat it.
         """
         stops = self._context.signals.stops
         return len(stops) > 1 and stops[-1] == signal.SIGINT

@@ -17,7 +17,6 @@ import os
 import queue
 import random
 import runpy
-import select
 import signal
 import socket
 import subprocess
@@ -25,6 +24,7 @@ import sys
 import tempfile
 import threading
 import types
+from multiprocessing import connection
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -256,7 +256,7 @@ class Fork:
 
     def wait(self, timeout=None):
         if self.returncode is None:
-            if not select.select([self._replies], [], [], timeout)[0]:
+            if not connection.wait([self._replies], timeout):
                 raise subprocess.TimeoutExpired(self.args, timeout)
             self.returncode = int(os.read(self._replies, 11))
             os.close(self._replies)

@@ -28,9 +28,7 @@ def _is_numbered(file: SavedFile) -> bool:
 
 
 def may_yet_rotate(files: Sequence[SavedFile], grown: int) -> bool:
-    """Says whether growth is that of a few checkpoints, of which a script often keeps only the
-    last.
-    """
+    """Says whether the growth is only a few checkpoints, which the script may yet delete."""
     kept = {file.path: file for file in files if file.size}.values()
     few = len({file.progress for file in kept}) <= MAX_ROTATED
     return few and sum(file.size for file in kept) >= grown / 2

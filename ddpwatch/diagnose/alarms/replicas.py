@@ -50,9 +50,7 @@ class Series:
 
     @property
     def is_ddps(self) -> bool:
-        """Returns False for parameters outside DDP, of which each rank may have its own
-        by design.
-        """
+        """Returns False for parameters outside DDP, which may differ by design."""
         return self._latest is None or not self._latest.first.outside
 
     def add(self, ranks: Spans, fingerprint: Fingerprint) -> None:

@@ -24,8 +24,10 @@ MAX_SERIES = 4096
 
 
 def share(reports: Mapping[int, WeightReport]) -> tuple[SharedReport, ...]:
-    """One node's reports, by rank, with each finding only once. Names are left to a group's
-    first rank, so that a node's message stays small."""
+    """Returns one node's reports by rank, with each finding only once.
+
+    Only a group's first rank gives the names, so that a node's message stays small.
+    """
     found: dict[WeightReport, list[int]] = defaultdict(list)
     for rank, report in sorted(reports.items()):
         for each in report.fingerprints:

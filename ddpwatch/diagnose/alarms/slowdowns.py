@@ -83,9 +83,7 @@ def gpu_trouble(ranks: Sequence[RankSample], gpus: Sequence[GpuSample]) -> str |
 
 
 def for_job(nodes: Sequence[Slowdown | None]) -> Slowdown | None:
-    """Returns the finding of the node that waits least, once the nodes agree that the
-    job is slow.
-    """
+    """Returns the finding of the node that waits least, once all agree that the job is slow."""
     found = [node for node in nodes if node]
     rounds = max((node.rounds for node in found), default=0)
     if len(found) * 2 <= len(nodes) or (len(found) < len(nodes) and rounds < 2):

@@ -79,9 +79,7 @@ class SlowRun:
 
     @property
     def has_breaks(self) -> bool:
-        """Says whether most steps are as quick as they were, as when evaluation is very
-        frequent.
-        """
+        """Says whether most steps are as quick as before, as with frequent evaluation."""
         old, new = (median(i.single_s for i in part) for part in (self.before, self.after))
         # A CPU that runs ahead of its GPU takes most steps at once, and then waits.
         return old > step_time(self.before) / 2 and new < STILL_SLOWER * old

@@ -40,8 +40,7 @@ def second_look_s(verdict: Verdict, ranks: Sequence[RankSample]) -> float:
 
 
 def is_hung(verdict: Verdict | None, *, by_hand: bool) -> bool:
-    """Returns True if the ranks are not expected to handle a signal, so that idle ones get no grace
-    period.
+    """Says whether the ranks are unlikely to handle a signal, so that idle ones need no grace.
 
     A rank that might still wake could save a checkpoint, so it gets one, unless stopped `by_hand`.
     """

@@ -119,8 +119,7 @@ class Restarts:
         return again
 
     def _checkpoint_stays_damaged(self, verdict: Verdict, *, trained: bool) -> bool:
-        """Returns True if the file is older than the attempt, or the attempt before failed on it
-        too.
+        """Says whether the file predates this attempt, or also failed the one before.
 
         A newer one gets one more try, since another rank may only have been writing it. An attempt
         that trained did not resume from the file, which may be one sample of its data.

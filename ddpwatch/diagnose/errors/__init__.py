@@ -52,8 +52,9 @@ def classify(message: str) -> ErrorPattern | None:
 
 
 def kind_of(failure: Failure) -> ErrorPattern | None:
-    """Classifies it by its type, words and frames; else by its causes'; and by the state of its
-    file.
+    """Classifies an error by its type, words and frames, or else by those of its causes.
+
+    The state of the file that it names counts too.
     """
     kind = _choose(chain.errors_in(failure), wraps=failure.wraps)
     return file_state.refine(kind, failure.file) if kind and failure.file else kind

@@ -53,9 +53,7 @@ def unwrap(message: str, calls: str = "") -> list[Error]:
 
 
 def errors_in(failure: Failure) -> list[Error]:
-    """Returns the error that the script failed with, and then those that led to it, the earliest
-    first.
-    """
+    """Returns the script's last error, and then those that led to it, the earliest first."""
     facts = f"\n{WRAPPED_HAS_IT}" if failure.wrapped_has_it else ""
     latest, *earlier = unwrap(f"{failure.type}: {failure.message}", _calls(failure.frames) + facts)
     # The causes' frames are not kept, but the call that had the file is.

@@ -31,9 +31,7 @@ def has_no_task(child: Child) -> bool:
 
 
 def flushes_queue(child: Child) -> bool:
-    """Says whether it is exiting, and joins the thread that writes a multiprocessing
-    queue's items.
-    """
+    """Says whether it is exiting, and waits for a multiprocessing queue to be flushed."""
     return any(frame.function == "_finalize_join" for frame in own_frames(child))
 
 

@@ -42,9 +42,7 @@ class _Calls:
 
 
 def _is_extra(own: Sequence[int], other: Sequence[int], others_sites: set[int]) -> bool:
-    """Says whether `own` is `other` with some calls in front, from sites that the other
-    never uses.
-    """
+    """Says whether `own` is `other` after some calls from sites that the other never uses."""
     extra = next((n for n, key in enumerate(own) if key in others_sites), len(own))
     rest = list(zip(own[extra:], other, strict=False))
     return extra > 0 and bool(rest) and all(first == second for first, second in rest)

@@ -34,9 +34,7 @@ def gpu_spins(rank: RankSample) -> bool:
 
 
 def spins(rank: RankSample, thread: Thread | None) -> bool:
-    """Says whether the rank behaves as in a wait for its GPU, and no native frame says
-    otherwise.
-    """
+    """Says whether the rank acts as if it waits for its GPU, and no native frame denies that."""
     uses_cpu = rank.activity is not None and rank.activity.cpu >= SPINNING_CORES
     return uses_cpu and _gpu_may_wait(rank) and native_evidence(thread) is not False
 
@@ -50,7 +48,5 @@ def spins_on_operation(rank: RankSample, thread: Thread | None) -> bool:
 
 
 def spins_unread(rank: RankSample, thread: Thread | None) -> bool:
-    """Says whether it spins beside a busy GPU, and holds the GIL, so that its recorder
-    is unread.
-    """
+    """Says whether it spins beside a busy GPU with the GIL held, so that its recorder is unread."""
     return gpu_spins(rank) and rank.reporting and not rank.is_readable and spins(rank, thread)

@@ -22,9 +22,7 @@ def of(rank: RankSample) -> Idle | None:
 
 
 def follows(rank: RankSample) -> bool:
-    """Says whether it has finished, or waits as a server's other ranks do, outside any training
-    step.
-    """
+    """Says whether it has finished, or waits outside a step as a server's other ranks do."""
     frames = phases.acting(rank)[1]
     if rank.phase is Phase.EXIT:
         return not rank.raised_fatally

@@ -42,8 +42,9 @@ def is_users(file: str) -> bool:
 
 
 def users_frame(frames: Sequence[Frame]) -> Frame | None:
-    """Returns the innermost frame of the user's code; else of pip-installed training code; else of
-    any.
+    """Returns the innermost frame of the user's code.
+
+    If there is none, it takes one of training code that pip has installed, or else any.
     """
     own = (f for f in frames if is_users(f.file))
     installed = (f for f in frames if not _LIBRARY.search(f.file) and not _FRAMEWORK.search(f.file))
@@ -69,9 +70,7 @@ def source(thread: Thread) -> str:
 
 
 def callee(thread: Thread) -> str:
-    """Returns the native function that the innermost frame is calling, as far as its
-    source tells.
-    """
+    """Returns the native function that the innermost frame calls, as far as its source tells."""
     return _callee(source(thread))
 
 
@@ -102,9 +101,7 @@ def delegates(rank: RankSample) -> list[Thread]:
 
 
 def acting(rank: RankSample) -> tuple[Thread | None, tuple[Frame, ...]]:
-    """Returns the thread that the rank's progress depends on, and the whole stack that
-    leads to it.
-    """
+    """Returns the thread on which the rank's progress depends, and the stack that leads to it."""
     training = rank.training_thread
     frames = training.frames if training else ()
     helper = next(iter(delegates(rank)), None)
@@ -138,9 +135,7 @@ def _in_optimizer(frames: Sequence[Frame]) -> bool:
 
 
 def _device_call(rank: RankSample) -> Phase | None:
-    """Returns the wait for a GPU that the rank's own line or native frames show, if
-    they show one.
-    """
+    """Returns the wait for a GPU that the rank's own line or its native frames show."""
     thread = acting(rank)[0]
     native = gpu_waits.native_evidence(thread)
     if thread is None or native is False:
@@ -157,8 +152,7 @@ def _device_call(rank: RankSample) -> Phase | None:
 
 
 def phase_key(rank: RankSample) -> object:
-    """Returns a cheap cache key: ranks of one snapshot with equal keys have the same phase and
-    line.
+    """Returns a cheap key that is equal for ranks of one snapshot at the same phase and line.
 
     Stacks are compared by identity. In a large job equal stacks are one object; others just miss.
     """
@@ -205,8 +199,9 @@ def phase(rank: RankSample) -> Phase:
 
 
 def only_seems_to_wait(rank: RankSample) -> bool:
-    """Says whether only its behaviour says that it waits for its GPU. A long native call looks
-    alike.
+    """Says whether only the rank's behaviour suggests a wait for its GPU.
+
+    A long native call looks the same.
     """
     return rank.phase is Phase.DEVICE and _device_call(rank) is None
 
@@ -225,9 +220,7 @@ def in_distributed(thread: Thread) -> bool:
 
 
 def in_collective(rank: RankSample) -> bool:
-    """Says whether the training thread is in a call of torch.distributed, or may wait on its
-    result.
-    """
+    """Says whether the training thread is in a collective, or may be waiting for its result."""
     thread, frames = acting(rank)
     if thread is None or not frames:
         return False
@@ -249,9 +242,7 @@ def polls(rank: RankSample) -> bool:
 
 
 def blocked_worker(rank: RankSample) -> Thread | None:
-    """Returns the loader worker that is in the middle of a batch; the others have
-    finished theirs.
-    """
+    """Returns the one loader worker that has not finished its batch."""
     for thread in (t for child in rank.children for t in child.threads):
         index = _frame_index(thread.frames, "/torch/utils/data/_utils/worker.py", "_worker_loop")
         # A forked worker's stack goes on into its parent's frames.
@@ -261,9 +252,7 @@ def blocked_worker(rank: RankSample) -> Thread | None:
 
 
 def in_dataset(rank: RankSample) -> list[Frame]:
-    """Returns the user's frames inside a loader's fetch, in the rank itself or in its
-    busy worker.
-    """
+    """Returns the user's frames inside a loader's fetch, in the rank or in its busy worker."""
     worker = blocked_worker(rank)
     frames = worker.frames if worker else acting(rank)[1]
     fetch = _frame_index(frames, "/torch/utils/data/_utils/fetch.py", "fetch")
@@ -280,8 +269,9 @@ def failure_of(rank: RankSample) -> Failure | None:
 
 
 def shown_stack(rank: RankSample, *, at_raise: bool = False) -> tuple[Frame, ...]:
-    """Returns the stack that explains the rank: its own, its exception's, or that of what it waits
-    for.
+    """Returns the stack that explains the rank.
+
+    That is its own, its exception's, or the stack of what it waits for.
     """
     frames = acting(rank)[1]
     failure = failure_of(rank)

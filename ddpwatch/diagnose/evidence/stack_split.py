@@ -83,9 +83,7 @@ def _aligned(stacks: Sequence[Stack]) -> list[Stack] | None:
 
 
 def _turn(stack: Stack, depth: int) -> object:
-    """Returns what a rank did in the frame at this depth: its line, and the function that it
-    called.
-    """
+    """Returns a rank's line in the frame at this depth, and the function that it called there."""
     if depth == len(stack) - 1 and stack[depth].file.endswith("/distributed_c10d.py"):
         return None  # to queue a collective and to wait for it are one call
     return stack[depth].line, *map(_function, stack[depth + 1 : depth + 2])
@@ -121,9 +119,7 @@ def find(ranks: Iterable[RankSample]) -> list[Side]:
 
 
 def describe(sides: Sequence[Side]) -> str | None:
-    """Words the split, as in: in `fit` (loop.py), rank 0 is in `evaluate` (line 9); rank 1 is in
-    ...
-    """
+    """Says in which function the stacks part, and what each side has called from there."""
     common = next((side.frames[0] for side in sides if side.frames), None)
     if common is None:
         return None

@@ -91,9 +91,7 @@ def others(rank: RankSample) -> list[Thread]:
 
 
 def blocks_exit(rank: RankSample) -> bool:
-    """Says whether Python must join a thread that can't end by itself, before any exit handler
-    runs.
-    """
+    """Says whether Python, before any exit handler, must join a thread that can't end by itself."""
     joined = (
         t for t in rank.threads if t.joined_at_exit and t.started_by_script and not t.training
     )

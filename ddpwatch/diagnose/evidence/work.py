@@ -26,15 +26,17 @@ def stands_still(rank: RankSample) -> bool:
 
 
 def inside_torch(rank: RankSample) -> bool:
-    """Says whether it is in a device call or in autograd's C++, where a wait for a peer looks like
-    any other stall.
+    """Says whether it is in a device call or in autograd's C++.
+
+    There, a wait for a peer looks like any other stall.
     """
     return rank.phase in DEVICE_PHASES or phases.in_engine(phases.acting(rank)[1])
 
 
 def waits_spin(rank: RankSample) -> bool:
-    """Says whether a wait can burn CPU. gloo waits asleep; a GPU's driver and other
-    backends don't.
+    """Says whether a wait can burn CPU.
+
+    A wait in gloo sleeps, but one in a GPU's driver or in another backend may spin.
     """
     return rank.cuda or any(group.backend not in (None, "gloo") for group in rank.groups or ())
 

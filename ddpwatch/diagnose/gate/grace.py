@@ -20,9 +20,7 @@ def places_of(rank: RankSample, among: Iterable[Thread]) -> Iterator[Place]:
 
 
 def at_work(rank: RankSample, stood_at: Collection[Place]) -> bool:
-    """Returns True if the rank works, or may wake at a line that it has reached since
-    the signal.
-    """
+    """Says whether the rank works, or may wake at a line that it has reached since the signal."""
     if not rank.alive or phases.polls(rank):
         return False
     if work.doing(rank):

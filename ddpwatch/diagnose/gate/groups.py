@@ -44,17 +44,13 @@ def admit(ranks: Ranks) -> Ranks:
 
 
 def _is_custom(group: Group, rank: RankSample) -> bool:
-    """Returns True if new_group did not make it, so that its members may not be of the rank's
-    world.
-    """
+    """Says whether the group was made without new_group, and so may have members from outside."""
     elsewhere = rank.world is not None and group.store != rank.world.store
     return elsewhere or not (group.default or _TORCHS_NAME.match(group.name))
 
 
 def _joins_another_world(rank: RankSample, size: int) -> bool:
-    """Returns True if the rank is initialising a separate world, whose other members are not yet
-    known.
-    """
+    """Says whether the rank is joining a separate world, whose members are not known yet."""
     call = rank.call
     if call is None or call.name != "init_process_group":
         return False

@@ -8,9 +8,7 @@ from ddpwatch.model import RankSample, Tier, Verdict
 
 
 def moved(verdict: Verdict, judged: Sequence[RankSample], now: Sequence[RankSample]) -> bool:
-    """Says whether this node's ranks have moved between the verdict's samples,
-    `judged`, and `now`.
-    """
+    """Says whether this node's ranks have moved between the samples `judged` and `now`."""
     if verdict.tier in (Tier.CRASH, Tier.RUINED):
         return False
     involved = {*verdict.culprits, *verdict.suspects, *verdict.waiting}

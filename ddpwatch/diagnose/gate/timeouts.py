@@ -32,9 +32,7 @@ def objection(finding: Finding, ranks: Ranks) -> str | None:
 
 
 def explains(saved: Verdict, before: Snapshot, failed: Snapshot) -> bool:
-    """Says whether the verdict that was saved just before the timeout is why the job has now
-    failed.
-    """
+    """Says whether the verdict that was saved just before the timeout explains this failure."""
     steps = {rank.rank: (rank.steps, rank.heartbeats) for rank in before.ranks}
     seen = {r.rank: r for r in failed.ranks if r.state is not State.UNREACHABLE}
     if any(steps.get(n) != (r.steps, r.heartbeats) for n, r in seen.items() if r.reporting):

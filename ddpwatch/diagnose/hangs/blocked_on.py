@@ -201,9 +201,7 @@ def _most_telling(candidates: list[Child]) -> Child | None:
 
 
 def _follow(awaited: Awaited, rank: RankSample, depth: int) -> tuple[str, str]:
-    """Returns the wait in words, through any children that it leads to; and the advice
-    for its end.
-    """
+    """Describes the wait, through any children that it leads to, and gives advice for it."""
     words = subject(awaited)
     advice = _WORDS[awaited.kind][2]
     if awaited.dead_thread:

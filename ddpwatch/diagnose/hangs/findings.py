@@ -70,9 +70,7 @@ def _with_waiters(verdict: Verdict, found: list[Wait], direct: list[Wait]) -> Ve
 
 
 def _all_joined(ranks: Ranks, found: list[Wait]) -> tuple[Verdict, set[int]]:
-    """Returns the verdict, and the ranks to watch, when no visible rank is missing from an
-    operation.
-    """
+    """Returns the verdict and the ranks to watch, if every visible rank has joined an operation."""
     joined = [wait for wait in found if not wait.holdouts]
     members = waits.all_waiters(joined)
     wait = joined[0]
@@ -161,9 +159,7 @@ def _nobody_waits(ranks: Ranks) -> tuple[Verdict, set[int]] | None:
 
 
 def _abandoned(wait: Wait, ranks: Ranks) -> bool:
-    """Returns an async operation that its holdouts will never join, and that nobody is
-    waiting on.
-    """
+    """Returns an async operation that nobody waits for, and that its holdouts will never join."""
     gone = bool(wait.holdouts) and not any(ranks[n].alive for n in wait.holdouts)
     return gone and all(works(ranks[n]) and not work.blocked(ranks[n]) for n in wait.waiters)
 
@@ -179,9 +175,7 @@ def _at_startup(ranks: Ranks) -> Finding | None:
 
 
 def _on_children(ranks: Ranks, stall: Finding, watched: Collection[int]) -> Finding | None:
-    """Returns the proof, if there is one, that a holdout waits in vain for its own children or
-    threads.
-    """
+    """Returns any proof that a holdout waits in vain for its own children or threads."""
     proof = child_deadlocks.find(ranks, watched) or dead_threads.find(ranks, watched)
     if not proof or stall.verdict.tier is Tier.WORKING:
         return None

@@ -66,9 +66,7 @@ class _Path:
 
     @property
     def own_condition(self) -> str | None:
-        """Returns the outermost condition in the user's code that it has taken, and the others have
-        not.
-        """
+        """Returns the user's outermost condition that only this side has taken."""
         own = ((f, b) for f, b in self.blocks if phases.is_users(f.file) and b.taken and not b.loop)
         return next((_quote(frame, block) for frame, block in own), None)
 
@@ -184,9 +182,7 @@ def _describe(paths: Sequence[_Path]) -> str:
 
 
 def _skips_layer(paths: Sequence[_Path]) -> bool:
-    """Says whether the sides part inside a module's `forward`, and each gathers a
-    layer's shards.
-    """
+    """Says whether the sides part inside a `forward`, and each gathers a layer's shards."""
     in_forward = len(paths) > 1 and paths[0].side.frames[0].function == "forward"
     return in_forward and all(path.is_sharded and path.trains for path in paths)
 

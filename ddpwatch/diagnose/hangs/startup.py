@@ -224,9 +224,7 @@ def _missing(ranks: Ranks, claims: Claims) -> Verdict:
 
 
 def _address(ranks: Ranks, claims: Claims) -> Verdict | None:
-    """Advises ranks that agree on the port and on their numbers, though some have not
-    reached it.
-    """
+    """Advises ranks that agree on the port and their numbers, though some have not reached it."""
     cut_off = [n for n, claim in claims.items() if claim.reached is False and not claim.has_store]
     zero = next((number for number, claim in claims.items() if claim.rank == 0), None)
     if not cut_off or zero is None:

@@ -52,8 +52,9 @@ class _LocalRank:
 
 
 class Standbys:
-    """The pool, driven by `TorchrunJob` from the watchdog's loop. A standby that fails costs
-    only a cold start, and an event that says why.
+    """The pool of standbys, which `TorchrunJob` drives from the watchdog's loop.
+
+    A standby that fails costs only a cold start, and an event says why.
     """
 
     def __init__(

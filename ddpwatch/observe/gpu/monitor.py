@@ -70,9 +70,7 @@ class _GpuRecord:
         self.fatal_xids: set[int] = set()  # those that the kernel log calls fatal
 
     def unread(self) -> GpuSample:
-        """Returns the sample for a silent driver: readings are dropped as stale, but faults are
-        kept.
-        """
+        """Returns the sample for a silent driver, which keeps the faults but no readings."""
         last = self.latest
         return replace(
             self.facts, lost=last.lost, needs_reset=last.needs_reset, remap_failed=last.remap_failed

@@ -179,9 +179,7 @@ def read_whole(path: str) -> str:
 
 
 def oom_kills() -> int | None:
-    """Returns how often the OOM killer has struck: in our cgroup if that can be read, else
-    anywhere.
-    """
+    """Counts the OOM killer's kills in our cgroup, or on the machine if that can't be read."""
     for folder in cgroups.folders(os.getpid(), "memory")[:1]:
         if events := cgroups.read(folder / "memory.events"):
             return _numbers(events, " ").get("oom_kill")

@@ -60,9 +60,7 @@ def _spawned(process: psutil.Process) -> bool:
 
 
 def _job_processes(process: psutil.Process) -> list[psutil.Process]:
-    """Returns the Python processes of the job, given its launcher, one of its ranks, or a rank's
-    child.
-    """
+    """Returns the job's Python processes, given its launcher, a rank, or a rank's child."""
     top = process
     is_python = procfs.LOCAL.is_python
     while (parent := top.parent()) and parent.pid > 1:

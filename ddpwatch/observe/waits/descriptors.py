@@ -63,7 +63,7 @@ def parse_tcp(table: str) -> list[TcpSocket]:
 
 
 def tcp_sockets(pid: int) -> list[TcpSocket] | None:
-    """All in the process's network namespace; None if the kernel lists none at all."""
+    """Lists the sockets of the process's network namespace, or None if the kernel lists none."""
     table = read_whole(f"{pid}/net/tcp") + read_whole(f"{pid}/net/tcp6")
     return parse_tcp(table) if table else None
 
@@ -74,9 +74,7 @@ def unix_path(pid: int, inode: int) -> str:
 
 
 def lock_holders(path: str) -> tuple[int, ...]:
-    """Returns the processes on this machine that hold a lock on the file, as far as we may see
-    them.
-    """
+    """Returns the processes that hold a lock on the file, as far as we may see them."""
 
     def holds(pid: int) -> bool:
         own = (name for name in LOCAL.descriptors(pid) if link(pid, f"fd/{name}") == path)

@@ -91,8 +91,9 @@ def _awaited(pid: int, tid: int, call: Syscall) -> Awaited | None:
 
 
 def of_thread(pid: int, tid: int) -> Awaited | None:
-    """Returns None if the thread moved while we looked, since its descriptors may then
-    be others.
+    """Returns what the thread waits for.
+
+    If it moved while we looked, its descriptors may have changed, and the result is None.
     """
     call = syscalls.of_thread(pid, tid)
     found = _awaited(pid, tid, call) if call else None
@@ -116,9 +117,7 @@ def with_sockets(pid: int, init: InitArgs) -> InitArgs:
 
 
 def _shares_tensors(pid: int, call: Syscall) -> bool:
-    """Says whether it is the thread from which a loader's rank fetches the descriptors
-    of a batch.
-    """
+    """Says whether this is the worker's thread that hands a batch's descriptors to the rank."""
     socket = _SOCKET.fullmatch(descriptors.link(pid, f"fd/{call.signed(0)}"))
     path = descriptors.unix_path(pid, int(socket[1])) if socket and call.name == "accept" else ""
     return "/pymp-" in path or path.startswith("@listener-")
@@ -138,9 +137,9 @@ def _caught_signals(pid: int) -> set[int]:
 
 
 def of_process(pid: int, stat: Stat) -> tuple[Child, object]:
-    """Also returns a value that changes if any thread wakes.
+    """Describes the process and its wait.
 
-    Returns None unless the process is idle.
+    If it is idle, this also returns a value that changes when any of its threads wakes.
     """
     child = Child(pid, stat.name, stat.state, forked=stat.forked, exit_code=stat.exit_code)
     if stat.state is State.EXITED:

@@ -78,9 +78,7 @@ class CheckpointLog:
         self._follow_rename()
 
     def follow_while_stopped(self) -> None:
-        """Serves a rank that hangs or fails between a save and its next step, once for
-        each save.
-        """
+        """Follows up a save, once, if the rank hangs or fails before its next step."""
         if self.unsettled and self.saves and self.saves[-1]["at"] != self._followed_at:
             self._followed_at = self.saves[-1]["at"]
             files.call_with_deadline(self._follow_rename)

@@ -32,9 +32,7 @@ def _parts(value: Any) -> Iterable[Any]:
 
 
 def _used(stack: Iterable[FrameType]) -> set[int]:
-    """Returns the queues, events and locks that these frames name, directly or as an attribute or
-    item.
-    """
+    """Returns the queues, events and locks that these frames name, also as attributes or items."""
     values: list[Any] = []
     for frame in filter(source.is_own, stack):
         values += variables.of(frame).values()

@@ -13,6 +13,7 @@ from .. import torch_api
 
 class Graphs:
     """Wraps a graph's methods, since torch's own hooks fire only once a capture is live.
+
     The wrappers run on the script's threads; no capture begins while the recorder holds `lock`.
     """
 

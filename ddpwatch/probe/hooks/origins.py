@@ -121,9 +121,7 @@ def note_exit_handlers() -> None:
 
 
 def _packages_inside_script(stack: Iterable[FrameType]) -> list[str]:
-    """Returns the packages that the script's innermost line has called, innermost first, but for
-    torch.
-    """
+    """Lists the packages other than torch that the script's line has called, innermost first."""
     owners = itertools.takewhile(lambda owner: owner != SCRIPT, map(_owner_of, stack))
     return [owner for owner in owners if owner and owner != "torch"]
 

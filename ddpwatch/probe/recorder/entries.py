@@ -17,9 +17,7 @@ Op = Dict[str, Any]
 
 
 def is_untracked(entry: Entry) -> bool:
-    """Returns True if torch's hook retired the entry on issue, because its Work can't report
-    completion.
-    """
+    """Says whether torch retired the entry at once, since its Work can't report completion."""
     return bool(entry["retired"] and entry["state"] != "completed")
 
 

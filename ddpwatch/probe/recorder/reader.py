@@ -123,9 +123,7 @@ class Recorder:
 
     @property
     def latest(self) -> int | None:
-        """Returns the number of the last collective that was issued in the group that
-        moved last.
-        """
+        """Returns the number of the last collective in the group that moved last."""
         key = max(self.counters, key=self._changed.__getitem__, default=None)
         return None if key is None or self.counters[key][0] < 0 else self.counters[key][0]
 
@@ -140,8 +138,9 @@ class Recorder:
         return max((now - self._changed[key] for key in self.unfinished()), default=None)
 
     def groups(self, now: float, still_s: float) -> list[dict[str, Any]]:
-        """Returns each group, once for each backend it has used; `ops` is None where they are
-        unknown.
+        """Returns each group, once for each backend that it has used.
+
+        `ops` is None where the operations are unknown.
         """
         # A dump holds the GIL, and on NCCL queries events, so it waits for the rank to stand still.
         settled = now - max(self._changed.values(), default=0.0) >= MIN_QUIET_S or still_s >= 1

@@ -103,6 +103,7 @@ def _signal_descendants(number: int) -> bool:
 
 class TrainerShutdown:
     """Ends the descendants and then this process, with a code that Kubernetes takes for failure.
+
     The probe's thread creates it when the sidecar asks, and then polls it.
     """
 

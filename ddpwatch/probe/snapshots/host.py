@@ -68,15 +68,11 @@ class Host:
         return dict(self._probed.mailbox.request().get("rescue", {}))
 
     def awaits_signal(self) -> bool:
-        """Says whether the watchdog has asked for a snapshot because it is about to pass a signal
-        on.
-        """
+        """Says whether the watchdog wants a snapshot before it passes a signal on."""
         return bool(self._current().get("signalling"))
 
     def is_warned(self) -> bool:
-        """Says whether a signal has been passed on, which the script may have obeyed by ending
-        early.
-        """
+        """Says whether the script has been sent a signal, and so may have ended early."""
         return bool(self._current().get("warned"))
 
     @contextlib.contextmanager
@@ -104,9 +100,7 @@ class Host:
 
     @property
     def has_unseen_updates(self) -> bool:
-        """Says whether the optimizer's step may be compiled or in a CUDA graph, where
-        no hook runs.
-        """
+        """Says whether the optimizer's step may be compiled or captured, so that no hook runs."""
         return self._probed.progress.has_compiled_steps or self._probed.graphs.has_replayed
 
     def await_device(self) -> None:

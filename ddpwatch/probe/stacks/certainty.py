@@ -41,9 +41,7 @@ def _is_local(name: Any, tree: Any) -> bool:
 
 
 def _may_be_avoided(frame: FrameType, line: int) -> bool:
-    """Says whether the line is under a condition that could come out otherwise in the
-    next attempt.
-    """
+    """Says whether the line is under a condition that may differ in the next attempt."""
     around = source.statements_around(frame, line)
     if around is None:
         return True

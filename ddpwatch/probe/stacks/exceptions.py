@@ -13,9 +13,7 @@ MAX_CAUSES = 8
 
 
 def in_flight(ident: int) -> BaseException | None:
-    """Returns the exception that a thread is handling, in an `except`, a `finally` or an
-    `__exit__`.
-    """
+    """Returns the exception that a thread is handling, also in a `finally` or an `__exit__`."""
     found: Any = sys._current_exceptions().get(ident) if sys.version_info >= (3, 10) else None
     error: BaseException | None = found[1] if isinstance(found, tuple) else found
     return error

@@ -44,8 +44,7 @@ class IdleReader:
         self._at_prompt = False
 
     def read(self, current: dict[int, FrameType], main: int, training: int) -> tuple[int, str]:
-        """Returns the thread that stands for the process, and USER or REQUEST if the process is
-        idle.
+        """Returns the thread that stands for the process, and USER or REQUEST if it is idle.
 
         While one thread waits for work, another may be at it, and then stands for the process.
         """
@@ -171,9 +170,7 @@ def _serves(stack: list[FrameType]) -> bool:
 
 
 def _waits_for_server(stack: list[FrameType], stacks: dict[int, list[FrameType]]) -> bool:
-    """Says whether the thread has left the serving to another, and only takes its requests or
-    rests.
-    """
+    """Says whether the thread only rests, or takes requests from another thread that serves."""
     kind, found = _kind(stack)
     exits = stack[0].f_code.co_name == "_shutdown"  # Python joins the threads that are no daemons
     if kind not in ("thread", "queue", "event", "sleep") and not exits:

@@ -133,9 +133,7 @@ def _later(frame: FrameType) -> list[Any]:
 
 
 def has_more_to_do(stack: Iterable[FrameType]) -> bool:
-    """Says whether the script's own code loops, or goes on to call more than logging
-    and cleanup.
-    """
+    """Says whether the script loops, or goes on to call more than logging and cleanup."""
     places = [(frame, frame.f_lineno) for frame in stack if is_scripts(frame)]
     later = [statement for frame, _ in places for statement in _later(frame)]
     return in_loop(places) or not all(map(_CLEANUP_CALL.search, _called(later)))
@@ -164,9 +162,7 @@ def _jumps_back_over(frame: FrameType) -> bool:
 
 
 def recurs(stack: list[FrameType]) -> bool:
-    """Says whether each pass of some loop comes to this line, and the loop counts no training
-    steps.
-    """
+    """Says whether every pass of a loop that counts no training steps comes to this line."""
     tested: set[str] = set()
     own = list(filter(is_own, stack))
     # Code that was typed at a prompt, or given with -c, has no source.
@@ -223,9 +219,7 @@ def _value(node: Any, scope: dict[str, Any]) -> Any:
 
 
 def value_in(frame: FrameType, node: Any) -> Any:
-    """Returns the value of a literal, a name or an attribute in the frame; None if it
-    is not known.
-    """
+    """Returns the value of a literal, a name or an attribute in the frame, if it is known."""
     if isinstance(node, ast.Constant):
         return node.value
     if not isinstance(node, (ast.Name, ast.Attribute)):

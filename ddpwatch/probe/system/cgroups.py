@@ -46,9 +46,7 @@ def mounts(pid: int, proc: Path = PROC) -> list[Mount]:
 
 
 def folders(pid: int, controller: str, proc: Path = PROC) -> list[Path]:
-    """Lists the folders of its own cgroup and then of each ancestor, as far as its container shows
-    them.
-    """
+    """Lists the folders of the process's cgroup and of each ancestor that its container shows."""
     lines = (line.split(":", 2) for line in read(proc / f"{pid}/cgroup").splitlines())
     groups = {name: path for _, names, path in lines for name in names.split(",")}
     kind = "cgroup" if controller in groups else "cgroup2"

@@ -193,8 +193,11 @@ class Ledger:
         *,
         is_sound: bool,
     ) -> None:
-        """`save` has the library write into a folder. It returns the checkpoint's path, and the
-        files that this rank wrote last."""
+        """Has the library write a snapshot.
+
+        `save` writes into a folder. It returns the checkpoint's path, and the files that this rank
+        wrote last.
+        """
         own = self.job
         schedule = self.schedule
         assert own

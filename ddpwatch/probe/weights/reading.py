@@ -55,9 +55,7 @@ def is_idle(tensor: Any) -> bool:
 
 
 def is_dense(tensor: Any) -> bool:
-    """Returns True if it is real floating-point elements, all allocated, and with no gaps between
-    them.
-    """
+    """Says whether its elements are real floating-point numbers, all allocated, with no gaps."""
     torch = sys.modules["torch"]
     plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
     if not plain or str(tensor.dtype) not in _DTYPES or tensor.layout is not torch.strided:

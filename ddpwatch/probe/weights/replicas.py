@@ -92,9 +92,7 @@ class Replicas:
         return [wrapper for reference in self.wrappers if (wrapper := reference()) is not None]
 
     def must_be_equal(self) -> bool:
-        """Returns False once the script has used join(), or a hook that may leave
-        gradients apart.
-        """
+        """Returns False after join(), or with a hook that may leave gradients apart."""
         live = self._live()
         hooks = [hook for wrapper in live for hook, _ in getattr(wrapper, "_comm_hooks", ())]
         modules = (getattr(hook, "__module__", None) or "" for hook in hooks)

@@ -11,8 +11,10 @@ CHECKS_PER_DOUBLING = 8  # of the number of updates, so that a brief job is chec
 
 
 class SkipCounter:
-    """One scaler's, on the training thread. It reads the scaler's own flags, which also show the
-    skips inside a fused optimizer. A read waits for the GPU, so it is rare until it sees a skip.
+    """Counts the steps that one scaler skips, on the training thread.
+
+    It reads the scaler's own flags, which also show the skips inside a fused optimizer. A read
+    waits for the GPU, so reads are rare until one sees a skip.
     """
 
     def __init__(self) -> None:

@@ -110,7 +110,7 @@ def _await_acknowledgement(connection: socket.socket) -> None:
 
 
 def _send_udp(url: Url, lines: Sequence[bytes]) -> None:
-    """One message a datagram. The only sign of failure is an ICMP error, if one comes soon."""
+    """Sends each message as one datagram."""
     *others, last = socket.getaddrinfo(url.host, url.port, type=socket.SOCK_DGRAM)
     for family, _, _, _, address in others:
         with contextlib.suppress(OSError):

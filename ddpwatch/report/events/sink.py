@@ -37,8 +37,11 @@ def reason(error: BaseException) -> str:
 
 
 class Sink:
-    """Sends lines in order on its own thread, and retries failures. Any thread may `put`, which
-    never blocks. A full queue drops its oldest line, since the verdict is among the newest."""
+    """Sends lines in order on its own thread, and retries failures.
+
+    Any thread may `put`, which never blocks. A full queue drops its oldest line, since the verdict
+    is among the newest.
+    """
 
     def __init__(
         self,

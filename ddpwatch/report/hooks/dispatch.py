@@ -133,8 +133,11 @@ class _PostQueue(_HookQueue):
 
 
 class Hooks:
-    """The Saver's thread calls `incident_saved`, which never blocks: each hook has a thread of its
-    own. A hook that fails is logged, and never affects the job."""
+    """Runs the user's hooks, each on a thread of its own.
+
+    The Saver's thread calls `incident_saved`, which never blocks. A hook that fails is logged, and
+    never affects the job.
+    """
 
     def __init__(
         self,

@@ -112,8 +112,11 @@ def _stacks(ranks: Sequence[RankSample], first: Sequence[int]) -> Iterator[bytes
 
 
 class Archive:
-    """Writes a run's incident folders, and prunes old ones. It blocks on the disk and has no lock,
-    so only the Saver's evidence thread calls it. No reader ever sees half a file."""
+    """Writes a run's incident folders, and prunes old ones.
+
+    It blocks on the disk and has no lock, so only the Saver's evidence thread calls it. No reader
+    ever sees half a file.
+    """
 
     def __init__(self, run: Path) -> None:
         self._run = run

@@ -77,9 +77,7 @@ def _excerpt(where: Where, source: list[str]) -> Excerpt:
 
 
 def capture(verdict: Verdict, pid: int | None = None) -> tuple[Excerpt, ...]:
-    """Returns the excerpts that can be read in time: the script may be on the mount that hangs the
-    job.
-    """
+    """Returns the excerpts that can be read in time, since the script's mount may be hung."""
     locations = {(w.file, w.line): w for site in verdict.sites[:MAX_SITES] if (w := site.where)}
     found: list[Excerpt] = []
 

@@ -27,8 +27,11 @@ from ddpwatch.report.run_folder import RunFolder
 
 
 class Reporter:
-    """Called on the loop's thread. Each stall or crash gets one incident folder, which later
-    reports rewrite. `report` returns once the evidence is on disk, or the Saver has given up."""
+    """Reports stalls and crashes, on the loop's thread.
+
+    Each gets one incident folder, which later reports rewrite. `report` returns once the evidence
+    is on disk, or the Saver has given up.
+    """
 
     def __init__(
         self,

@@ -30,8 +30,11 @@ def _reason(error: BaseException) -> str:
 
 
 class Saver:
-    """The Reporter calls `save` on the loop's thread, and waits SAVE_TIMEOUT_S at most. A second
-    thread then draws the page and calls `on_saved`, even if the writes failed."""
+    """Saves incidents in the background.
+
+    The Reporter calls `save` on the loop's thread, and waits SAVE_TIMEOUT_S at most. A second
+    thread then draws the page and calls `on_saved`, even if the writes failed.
+    """
 
     def __init__(
         self, run: Path, events: EventLog, on_saved: Callable[[Path, Incident], None]

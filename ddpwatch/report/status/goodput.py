@@ -4,8 +4,11 @@ from ddpwatch.report.status.schema import Totals
 
 
 class Goodput:
-    """Splits a run's time into training, lost and paused. The time since the last progress is
-    pending until the next progress or failure shows which it was. RunHistory owns it."""
+    """Splits a run's time into training, lost and paused.
+
+    The time since the last progress is pending until the next progress or failure shows which it
+    was. RunHistory owns it.
+    """
 
     def __init__(self, now: float) -> None:
         self._started = self._last = now

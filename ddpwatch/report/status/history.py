@@ -42,8 +42,10 @@ _NEXT_STATE = {Action.RESTART: RunState.RESTARTING, Action.KILL: RunState.STOPPI
 
 
 class RunHistory:
-    """Folds events and progress into the run's state, in bounded memory. It is not thread-safe:
-    StatusPublisher calls it under its lock."""
+    """Folds events and progress into the run's state, in bounded memory.
+
+    It is not thread-safe: StatusPublisher calls it under its lock.
+    """
 
     def __init__(self, now: float) -> None:
         self.goodput = Goodput(now)

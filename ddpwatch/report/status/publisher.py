@@ -24,8 +24,11 @@ CLOSE_TIMEOUT_S = 2.0
 
 
 class StatusPublisher:
-    """Create it on the loop's thread, whose health /healthz reports. The loop calls `show`, which
-    does no I/O and never raises. Other threads write status.json and serve HTTP."""
+    """Publishes the run's status, in status.json and over HTTP.
+
+    Create it on the loop's thread, whose health /healthz reports. The loop calls `show`, which does
+    no I/O and never raises. Other threads write and serve.
+    """
 
     def __init__(self, run: RunFolder, events: EventLog, settings: Settings, job: JobLabel) -> None:
         self._run = run
@@ -50,9 +53,7 @@ class StatusPublisher:
         self._writer.start()
 
     def show(self, snapshot: Snapshot, verdict: Verdict | None, pause: str | None) -> None:
-        """Takes, in each tick, this node's ranks and GPUs, and the stall's verdict so far, if known
-        here.
-        """
+        """Takes this node's ranks and GPUs in each tick, and any verdict on a stall so far."""
         with self._logging_errors(), self._lock:
             now = time.monotonic()
             history = self._history

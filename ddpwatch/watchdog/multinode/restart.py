@@ -78,7 +78,7 @@ class RestartCoordinator:
         return True
 
     def agree(self, veto: Decision | None = None) -> Decision | None:
-        """With the ranks gone, agrees on another attempt. Returns the decision against, if any."""
+        """Agrees on another attempt, once the ranks are gone."""
         session = self._session
         client = self._session.client
         if client is None or not client.connection.rounds:

@@ -115,9 +115,7 @@ class ClusterSession:
         return self.client is not None and self.client.view.can_spare_a_node(self.client.status)
 
     def is_on_trial(self) -> bool:
-        """Says whether this node has been given other ranks, to see if the failures
-        stay with it.
-        """
+        """Says whether this node has been given other ranks, to see if it still fails."""
         state = self.client and self.client.view.state
         streak = state and state.seating and state.seating.streak
         if not (self.client and streak):
@@ -251,8 +249,6 @@ class ClusterSession:
             self.enter(self.client, NodeStage.STOPPING)
 
     def must_go(self, *, failed: bool) -> bool:
-        """Returns True once a sidecar that was signalled has waited long enough for the leader's
-        result.
-        """
+        """Says whether a sidecar that got a signal has waited long enough for the leader."""
         since = self._stopping_since
         return since is not None and (not failed or time.monotonic() - since >= LAST_RESULT_S)

@@ -84,17 +84,13 @@ class RescueArchive:
         return any(name.startswith(parts.FINISHED) for name in names)
 
     def is_void(self, job: str) -> bool:
-        """Says whether it has no whole set, as when its attempt failed during the first
-        snapshot.
-        """
+        """Says whether it has no whole set, as after a failure during the first snapshot."""
         with contextlib.suppress(OSError, RescueError):
             return newest(self.memory / job) is None and newest(self.disk / job) is None
         return False
 
     def is_retired(self, job: str) -> bool:
-        """Says whether the job still takes up memory, though all its ranks have begun
-        another loop.
-        """
+        """Says whether the job still holds memory, though all ranks have begun another loop."""
         folder = self.memory / job
         names = parts.names_in(str(folder))
         sets = parts.sets_in(str(folder))

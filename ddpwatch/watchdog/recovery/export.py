@@ -121,9 +121,7 @@ def _bytes_of(descriptor: int, record: dict[str, Any]) -> Iterator[bytes]:
 
 
 def is_replicated(rescue: Rescue) -> bool:
-    """Says whether rank 0's part is the whole model: the ranks in sight have the same
-    learnt bytes.
-    """
+    """Says whether the visible ranks have equal weights, so that rank 0's part is the model."""
     heads = rescue.heads
     if 0 not in heads or heads[0]["sharded"] or "folders" in heads[0]:
         return False

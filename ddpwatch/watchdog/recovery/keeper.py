@@ -36,8 +36,10 @@ def _unit(path: Path, saves: Sequence[CheckpointUse], began: float) -> Path:
 
 
 def _newest(saves: Sequence[CheckpointUse], progress: int, began: float) -> list[Path]:
-    """Picks the newest of each series, such as `best.pt` and `step-80.pt`. If no step followed
-    it, it may be half written, so the one before it is picked too."""
+    """Picks the newest of each series, such as `best.pt` and `step-80.pt`.
+
+    If no step followed it, it may be half written, so the one before it is picked too.
+    """
     chosen: dict[Path, None] = {}
     closed: set[str] = set()
     for save in reversed(saves):

@@ -143,8 +143,11 @@ def _same(one: Any, other: Any) -> bool:
 
 
 class Restorer:
-    """Loads saved state into live objects. Load the modules first, so that it learns where
-    sharded tensors belong, and which device here stands for each saved one."""
+    """Loads saved state into live objects.
+
+    Load the modules first, so that it learns where sharded tensors belong, and which device here
+    stands for each saved one.
+    """
 
     def __init__(self) -> None:
         self._placer = shards.Placer()
@@ -298,8 +301,10 @@ class Restorer:
         return live.is_leaf and 0 not in live.stride() and self._claim(_address(live))
 
     def _claim(self, address: int) -> bool:
-        """At first, one tensor or list may stand in several places, as in `[torch.zeros(1)] * 3`
-        or `best = model.state_dict()`. Only the first of them is written in place."""
+        """Lets only the first of several places that share a tensor or list be written in place.
+
+        Such sharing comes from `[torch.zeros(1)] * 3`, or from `best = model.state_dict()`.
+        """
         is_first = address not in self._written
         self._written.add(address)
         return is_first

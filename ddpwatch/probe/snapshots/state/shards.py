@@ -140,8 +140,11 @@ class Shard:
 
 
 class Placer:
-    """Turns saved shards into live tensors. An optimizer that has not stepped has no tensor to
-    imitate, so it learns from the model's how each saved layout is laid out now."""
+    """Turns saved shards into live tensors.
+
+    An optimizer that has not stepped has no tensor to imitate, so it learns from the model's how
+    each saved layout is laid out now.
+    """
 
     def __init__(self) -> None:
         self._layouts = Layouts()
