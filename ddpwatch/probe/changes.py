@@ -235,7 +235,8 @@ AT_TIMES = (
         file="stacks/variables.py",
     ),
     Change(
-        "For an incident and as the script ends, it reads the stacks in torch's Flight Recorder.",
+        "For an incident and as the script ends, it reads the stacks in torch's Flight Recorder."
+        " Meanwhile it wraps `torch.__getattr__`, so that this does not import the compiler.",
         "They show the first collective at which the ranks differ. torch gives them only as a"
         " pickle, which is read as plain data.",
         file="recorder/history.py",

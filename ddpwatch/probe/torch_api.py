@@ -6,6 +6,7 @@ exit. So such calls are made only under the probe's lock, for which the exit wai
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import itertools
@@ -13,8 +14,9 @@ import json
 import os
 import re
 import sys
+from _thread import get_ident
 from types import FrameType
-from typing import Any, Callable, Iterable
+from typing import Any, Callable, Iterable, Iterator
 
 from . import frames as stacks
 from .files import real_open
@@ -178,7 +180,8 @@ def hook_worlds(hook: Callable[[], None]) -> bool:
 
     @functools.wraps(check)
     def check_with_hook(*args: Any, **kwargs: Any) -> Any:
-        if default_group() is None:
+        # The helper that makes the group calls it again, and that is the same world.
+        if default_group() is None and sys._getframe(1).f_code.co_name == "init_process_group":
             hook()
         return check(*args, **kwargs)
 
@@ -281,11 +284,35 @@ def recording(recorder: str, entries: bool) -> dict[str, Any]:
     return dict(json.loads(_get(_NATIVE, "_dump_fr_trace_json")(entries, False, backend=recorder)))
 
 
+@contextlib.contextmanager
+def _inductor_not_imported() -> Iterator[None]:
+    """Keeps torch from importing its compiler for this thread, if the script has not done so.
+
+    To describe a stack, torch asks for `torch._inductor`, which imports 800 modules on first use.
+    """
+    names = vars(sys.modules["torch"])
+    lazy = names["__getattr__"]
+    asker = get_ident()
+
+    def without_inductor(name: str) -> Any:
+        if name == "_inductor" and get_ident() == asker:
+            raise AttributeError(name)
+        return lazy(name)
+
+    names["__getattr__"] = without_inductor
+    try:
+        yield
+    finally:
+        names["__getattr__"] = lazy
+
+
 def recording_with_stacks(recorder: str) -> bytes:
-    """Only the dumps that are pickled have the stacks."""
-    if recorder in _OWN_DUMPS:
-        return bytes(_get(_NATIVE, _OWN_DUMPS[recorder].replace("_json", ""))(True, True, False))
-    return bytes(_get(_NATIVE, "_dump_fr_trace")(True, True, False, backend=recorder))
+    """Returns a pickled dump, since only those have the stacks."""
+    with _inductor_not_imported():
+        if recorder in _OWN_DUMPS:
+            dump = _get(_NATIVE, _OWN_DUMPS[recorder].replace("_json", ""))
+            return bytes(dump(True, True, False))
+        return bytes(_get(_NATIVE, "_dump_fr_trace")(True, True, False, backend=recorder))
 
 
 def shard_group(root: Any) -> Any:

@@ -20,6 +20,7 @@ EXPECTED = {
     "gloo_uneven_batches": ("deadlock", "collective_mismatch", (1,), (), "barrier"),
     "gloo_wrong_group": ("deadlock", "wait_cycle", (2,), (), "group=other"),
     "gloo_new_group": ("deadlock", "wait_cycle", (0,), (), "new_group"),
+    "gloo_clashing_groups": ("silent", "connection_blocked", (), (), None),
     "gloo_fsdp": ("deadlock", "collective_mismatch", (1,), (), "model("),
     "gloo_loader": ("silent", "loader_blocked", (1,), (), "os.read"),
     "gloo_chain": ("silent", "holdout_blocked", (2,), (), "sleep"),
@@ -47,6 +48,12 @@ def test_the_verdict(path):
     assert [verdict.tier, verdict.cause, verdict.culprits, verdict.suspects] == blame
     assert code is None or any(code in where.code for where in verdict.where)
     assert len(console.verdict_lines(verdict)) <= 9
+
+
+def test_groups_that_only_their_members_made_are_not_blamed_on_the_network():
+    verdict = diagnose(incident_file.load(FOLDER / "gloo_clashing_groups.json").snapshot)
+    assert "for ranks 0, 2 on some ranks, and for ranks 1, 3 on others" in verdict.summary
+    assert "whether they are members or not" in verdict.advice
 
 
 def contains(whole, part):

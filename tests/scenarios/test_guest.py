@@ -204,3 +204,19 @@ def test_what_a_signal_handler_raises_during_a_snapshot_reaches_the_script(launc
     """
     run = launch.run(script, "--max-restarts=1").finish(0)
     assert (run.stdout, run.events("rescue_failed")) == ("preempted\n", [])
+
+
+@pytest.mark.cold
+def test_reading_the_recorders_stacks_imports_nothing_and_sees_one_world(launch):
+    script = """
+        import sys, torch, torch.distributed as dist
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        dist.barrier()
+        process = sys.modules["_ddpwatch_probe"]._probe.process
+        with process.lock:
+            process.recorder.poll(0)
+            history = process.recorder.history()
+        print(history["sites"][0]["frames"][-1]["code"], process.recorder.is_reused("0"))
+        print("torch._inductor" in sys.modules, torch._inductor.__name__)
+    """
+    assert launch.run(script).finish(0).stdout == "dist.barrier() False\nFalse torch._inductor\n"

@@ -12,6 +12,7 @@ from tests.support.nccl import RELEASE
 RELIED_ON = {
     "C._dump_fr_trace_json(False, False)": (2, 8),
     "b'frames' in C._dump_fr_trace(True, True, False)": (2, 8),
+    "vars(torch)['__getattr__']('_inductor')": (2, 4),
     "C._dump_fr_trace_json(True, False, backend='nccl2')": (2, 15),
     "'backend:' in C._dump_fr_trace_json.__doc__": (2, 15),
     "not dist.is_nccl_available() or C._dump_nccl_trace_json(True, False)": (2, 6),
