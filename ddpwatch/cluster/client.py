@@ -65,7 +65,8 @@ class ClusterClient:
         return self._keyring.codec
 
     def post(self, status: NodeStatus, *, urgent: bool = False) -> None:
-        self.status, self._posted_at = status, self._clock()
+        self.status = status
+        self._posted_at = self._clock()
         if urgent:
             self.connection.wake()
 

@@ -9,9 +9,12 @@ from ddpwatch.diagnose import gpu_health
 from ddpwatch.model import GpuPoint, GpuSample
 from ddpwatch.page.view import IncidentView
 
-MAX_CARDS, MIN_CARDS = 16, 4  # if not all GPUs fit, healthy ones only fill up to the minimum
-LEFT, RIGHT = 44, 452  # of the plots
-HEAT, CLOCK = (22, 102), (134, 174)  # the top and the bottom of each
+MAX_CARDS = 16
+MIN_CARDS = 4  # if not all GPUs fit, healthy ones only fill up to this
+LEFT = 44  # of the plots
+RIGHT = 452
+HEAT = (22, 102)  # the top and the bottom of that plot
+CLOCK = (134, 174)
 
 
 @dataclass(frozen=True, slots=True)

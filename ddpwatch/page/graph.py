@@ -175,7 +175,8 @@ def draw(view: IncidentView) -> Graph | None:
     bottom = rows * (height + ROW_GAP)
     arrows = []
     for (source, target), certain in edges.items():
-        shift = 11 * ((target, source) in edges) * (1 if source.x > target.x else -1)
+        apart = 11 if (target, source) in edges else 0
+        shift = apart if source.x > target.x else -apart
         y1, y2 = (box.y + height // 2 + shift for box in (source, target))
         label_at = None
         if abs(source.x - target.x) == WIDTH + GAP:

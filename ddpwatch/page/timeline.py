@@ -10,7 +10,8 @@ from ddpwatch.page.view import IncidentView, doing
 
 MAX_GROUPS = 4
 MAX_ROWS = 12
-BEFORE, AFTER = 5, 1  # collectives around the mark
+BEFORE = 5  # collectives before the mark
+AFTER = 1
 
 
 @dataclass(frozen=True, slots=True)

@@ -333,7 +333,8 @@ def serve_recorders(path: str) -> bool:
         return False
     library = ctypes.PyDLL("libc10.so", os.RTLD_NOLOAD)
     log_level = ctypes.c_int.in_dll(library, "FLAGS_caffe2_log_level")
-    before, log_level.value = log_level.value, _LOG_ERRORS  # it warns that it is listening
+    before = log_level.value
+    log_level.value = _LOG_ERRORS  # it warns that it is listening
     try:
         # Never freed: that would join its threads, which a forked child does not have.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(server_class(path)))

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from ddpwatch import masking, text
 
-MAX_WORDS, MAX_CHARACTERS = 200, 500  # the status, which holds them, is written every few seconds
+MAX_WORDS = 200  # the status, which holds them, is written every few seconds
+MAX_CHARACTERS = 500
 _SCHEDULERS = (
     ("SLURM_JOB_ID", "SLURM_JOB_NAME"),
     ("PBS_JOBID", "PBS_JOBNAME"),

@@ -42,7 +42,7 @@ def take_option(words: Sequence[str], given: dict[str, str]) -> int:
     if option is None or option.flag == MAX_RESTARTS:
         return 0
     flag = option.flag
-    (_, equals, value) = _with_value(words[0]).partition("=")
+    _, equals, value = _with_value(words[0]).partition("=")
     if not equals and (len(words) < 2 or (words[1].startswith("--") and flag != RESTART_ARGS)):
         raise UsageError(f"{flag} needs a value; see `ddpwatch --help`")
     add_value(given, flag, value if equals else words[1])

@@ -21,7 +21,9 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 from ddpwatch.observe.processes import procfs
 
-SIDECAR_LOCK, CLAIMED_BYTE = "sidecar.lock", 0x64647077  # must match the probe's constants
+# These two must match the probe's constants.
+SIDECAR_LOCK = "sidecar.lock"
+CLAIMED_BYTE = 0x64647077
 GPU_PACKAGE = "_ddpwatch_gpus"
 _FLOCK = struct.Struct("hhqqi4x")
 

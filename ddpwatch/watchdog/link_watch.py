@@ -30,7 +30,8 @@ class LinkWatch:
 
     def update(self) -> None:
         if self._reading and self._reading.done():
-            (readings, self._read_at), self._reading = self._reading.result(), None
+            readings, self._read_at = self._reading.result()
+            self._reading = None
             for event in self._links.update(self._read_at, readings):
                 self._emit(event)
         if self._tasks and self._reading is None:

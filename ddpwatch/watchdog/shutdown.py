@@ -121,7 +121,8 @@ class Shutdown:
         """A rank's child may outlive it, to finish a checkpoint."""
         pids = self._reaper.parents().keys() - {rank.pid for rank in self._node.ranks}
         used = {pid: stat.cpu_s for pid in pids if (stat := self._proc.stat(pid))}
-        (since, before), self._cpu = self._cpu, (time.monotonic(), used)
+        since, before = self._cpu
+        self._cpu = (time.monotonic(), used)
         burnt_s = sum(used[pid] - before[pid] for pid in used.keys() & before.keys())
         return burnt_s >= 2 * SUBSTANTIAL_CORES * (self._cpu[0] - since)
 

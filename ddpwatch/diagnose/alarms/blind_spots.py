@@ -71,7 +71,8 @@ def _torch_limit(ranks: Sequence[RankSample], torch: str) -> str | None:
     joined = [rank for rank in ranks if rank.world and rank.world.size > 1]
     untested = f"torch {torch} is newer than any that ddpwatch was tested on, and "
     if why := next((why for rank in joined for why in rank.unread), None):
-        return f"{untested * (release > NEWEST_TESTED)}{masking.redact(why)}. So {_CONSEQUENCE}"
+        preface = untested if release > NEWEST_TESTED else ""
+        return f"{preface}{masking.redact(why)}. So {_CONSEQUENCE}"
     unseen = (r.collectives is None and (r.steps or 0) >= STEPS_TO_COMMUNICATE for r in joined)
     if release > NEWEST_TESTED and any(unseen):
         return (

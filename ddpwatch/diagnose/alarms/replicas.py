@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from ddpwatch import text
 from ddpwatch.model import Cause, Fingerprint, Ruin, Spans, Unsynced, members_of, spans_of
 
-TOLERANCE, HALF_TOLERANCE = 1e-4, 1e-2  # of the norm; unlike hardware may round differently
+TOLERANCE = 1e-4  # of the norm; unlike hardware may round differently
+HALF_TOLERANCE = 1e-2
 MAX_WAITING_STEPS = 64
 # How many steps a difference must last. Local SGD averages its weights now and then, and looks
 # like any of these faults until it has.

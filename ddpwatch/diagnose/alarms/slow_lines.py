@@ -96,7 +96,8 @@ def find(
     before, after = ([s for s in part if s.rank in ranks] for part in (before, after))
     if not before or not after or gained_s <= 0:
         return unknown
-    (old, _), (new, covered) = _shares(before, before_s), _shares(after, after_s)
+    old, _ = _shares(before, before_s)
+    new, covered = _shares(after, after_s)
     if patient and not covered:
         return unknown
 

@@ -18,9 +18,13 @@ MIN_BLOCKS = 4
 MAX_BLOCKS = 64
 MAX_SAMPLES = 16  # of each rank in an interval
 MAX_BURST = 16  # steps
-SLOWER, STILL_SLOWER = 1.3, 1.15  # than usual: to begin a slow run, and to go on with one
-LASTING_S, MAX_LASTING_S, LASTING_SHARE = 40.0, 600.0, 0.1  # a share of the time so far
-MIN_Z, MIN_CREEP_Z = 4.1, 3.0  # 12 intervals that are all slower than 12 others give 4.16
+SLOWER = 1.3  # than usual, to begin a slow run
+STILL_SLOWER = 1.15  # to go on with one
+LASTING_S = 40.0
+MAX_LASTING_S = 600.0
+LASTING_SHARE = 0.1  # of the time so far
+MIN_Z = 4.1  # 12 intervals that are all slower than 12 others give 4.16
+MIN_CREEP_Z = 3.0
 
 
 @dataclass(slots=True)
@@ -178,7 +182,8 @@ class StepTimes:
         self._usual_span_s += block.span_s
         if self._count % self._stride == 0:
             if len(self._usual) == MAX_BLOCKS:
-                self._usual, self._stride = self._usual[::2], self._stride * 2
+                self._usual = self._usual[::2]
+                self._stride = self._stride * 2
             self._usual.append(block)
             self._usual_s = median_high([each.step_s for each in self._usual])
         self._count += 1

@@ -19,7 +19,8 @@ BLOCK_S = 2.5
 WINDOWS = (12, 15, 18, 40)  # in blocks: short ones are quick, and the long one sees a smaller lead
 MIN_LOST_SHARE = 0.15  # a rank that is 1.2 times slower costs the others 0.17
 MIN_SAMPLES = 60
-MIN_Z, MIN_T = 4.3, 4.5  # the lead in standard errors: over samples, and over blocks
+MIN_Z = 4.3  # the lead in standard errors, over samples
+MIN_T = 4.5  # the same, over blocks
 MAX_NAMED = 4  # at a time: a slow node is several slow ranks
 
 

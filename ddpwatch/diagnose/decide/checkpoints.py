@@ -84,7 +84,9 @@ class CheckpointHistory:
     def update(self, now: float, progress: int, saves: Iterable[CheckpointUse]) -> None:
         work = self._now
         if progress > work.progress:
-            work.progress, work.last_at, work.first = progress, now, work.first or (now, progress)
+            work.progress = progress
+            work.last_at = now
+            work.first = work.first or (now, progress)
         # What is saved before any step, such as a dataset's cache, is no checkpoint.
         if new := {save.at: save for save in saves if save.progress and save not in work.saves}:
             known = {save.at: save for save in work.saves} | new  # a renamed one has its old time

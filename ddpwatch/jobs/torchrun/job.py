@@ -129,8 +129,8 @@ class TorchrunJob:
         self._agent._remaining_restarts = self.max_restarts - attempt
         # With several nodes no attempt is surely the last: some restarts are not counted.
         last = self.rendezvous.one_node and attempt >= self.max_restarts
-        self._group.spec.args = self._args + self.restart_args * (attempt > 0)
-        added = self.restart_args * (attempt == 0)
+        self._group.spec.args = self._args + self.restart_args if attempt else self._args
+        added = () if attempt else self.restart_args
         warm = (
             self.standbys.taking_over(added, last=last)
             if self.standbys

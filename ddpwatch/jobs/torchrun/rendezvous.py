@@ -32,7 +32,8 @@ class AgentRendezvous:
         self._group = agent.get_worker_group()
         self._handler = self._group.spec.rdzv_handler
         self._min_nodes, max_nodes = torch_run.parse_min_max_nnodes(arguments.nnodes)
-        self.one_node, self._static = max_nodes == 1, self._handler.get_backend() == "static"
+        self.one_node = max_nodes == 1
+        self._static = self._handler.get_backend() == "static"
         # Whoever sets this is prepared to wait that long for a node to be replaced.
         self._waits_for_replacement = "join_timeout" in (arguments.rdzv_conf or "")
         self._stores: list[Any] = []

@@ -43,7 +43,8 @@ class ProcessTable:
             self._refresh(process, now)
         for worker in exited:
             process = self._workers[worker.pid]
-            process.exit_code, process.died_at = worker.exit_code, process.died_at or now
+            process.exit_code = worker.exit_code
+            process.died_at = process.died_at or now
         if full:
             self._next_full = now + 1
             self._assign(now, workers, newcomers)

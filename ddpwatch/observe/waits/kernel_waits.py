@@ -144,7 +144,8 @@ def of_process(pid: int, stat: Stat) -> tuple[Child, object]:
     child = Child(pid, stat.name, stat.state, forked=stat.forked, exit_code=stat.exit_code)
     if stat.state is State.EXITED:
         return child, None
-    child, worker = replace(child, awaited=of_thread(pid, pid)), child.is_loader_worker
+    worker = child.is_loader_worker
+    child = replace(child, awaited=of_thread(pid, pid))
     waits = []
     for tid in LOCAL.thread_ids(pid):
         thread = LOCAL.stat(pid, tid)

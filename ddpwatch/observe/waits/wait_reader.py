@@ -157,7 +157,8 @@ class WaitReader:
             stat = LOCAL.stat(pid)
             if stat is None or not (pid in own or stat.parent == self._pid):
                 continue
-            (child, mark), now = kernel_waits.of_process(pid, stat), time.monotonic()
+            child, mark = kernel_waits.of_process(pid, stat)
+            now = time.monotonic()
             if mark is not None:
                 known = before.get(pid)
                 idle = self._idle[pid] = (

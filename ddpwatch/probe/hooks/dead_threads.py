@@ -14,7 +14,8 @@ from .. import frames
 from ..stacks import exceptions, source, variables
 
 _SYNCHRONISING = ("queue", "_queue", "threading", "_thread", "multiprocessing.queues")
-DEPTH, MAX_ITEMS = 2, 64  # how far attributes and items are followed
+DEPTH = 2  # how far attributes and items are followed
+MAX_ITEMS = 64
 
 
 class _ThreadDeath(NamedTuple):

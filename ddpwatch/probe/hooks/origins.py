@@ -22,7 +22,9 @@ from ..stacks import source
 from . import dead_threads
 from .wrapping import note_calls
 
-SCRIPT, PYTHON = "<script>", "<python>"  # any other owner is the name of an installed package
+# Any owner but these two is the name of an installed package.
+SCRIPT = "<script>"
+PYTHON = "<python>"
 _PACKAGE = re.compile(r"-packages/(\w+)")
 # The threads that these start only carry tasks and results. See `awaits_tasks`.
 _CARRIES_TASKS = re.compile(r"/multiprocessing/|/concurrent/futures/process\.py$")

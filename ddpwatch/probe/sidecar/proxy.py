@@ -78,7 +78,8 @@ def relay(ranks: Iterable[str]) -> dict[str, Any]:
         start_new_thread(_scan_open_files, (list(map(int, tree)),))
     for pid, stat in tree.items():
         files.update({f"{pid}/stat": stat, f"{pid}/io": _read(f"{pid}/io")})
-        lists[f"{pid}/task"], links[f"{pid}/fd"] = _list(f"{pid}/task"), _sockets(pid)
+        lists[f"{pid}/task"] = _list(f"{pid}/task")
+        links[f"{pid}/fd"] = _sockets(pid)
         for tid in lists[f"{pid}/task"]:
             for name in ("stat", "io", "status") if pid in rank_pids else ("io",):
                 path = f"{pid}/task/{tid}/{name}"

@@ -16,7 +16,8 @@ from .peers import Peers, world_size
 from .rounds import RoundCall, Rounds
 
 MAX_SHARE = 0.008  # of the time; the polls take some too
-MIN_PERIOD_S, RANKS_A_SECOND = 1.0, 50  # the store serves every rank in each round
+MIN_PERIOD_S = 1.0
+RANKS_A_SECOND = 50  # the store serves every rank in each round
 POLL_S = 0.25
 LEAD_S = 2.5 * POLL_S  # how far ahead a call must be, for every rank to hear of it in time
 SLOW_STEP_S = 2.0

@@ -19,7 +19,8 @@ from .storage.parts import Head, RescueError
 from .storage.wards import Ward
 from .storage.writer import SMALL_BYTES
 
-GUESSED_BYTES_PER_S, GUESSED_S_PER_TENSOR = 6e9, 2e-5  # until the cost has been measured
+GUESSED_BYTES_PER_S = 6e9  # until the cost has been measured
+GUESSED_S_PER_TENSOR = 2e-5
 
 
 class Declined(Exception):

@@ -20,7 +20,8 @@ from .replicas import Replicas, Wrappers
 from .rewrites import RewriteWatch
 from .stillness import Stillness
 
-MAX_TENSORS, MAX_ELEMENTS = 64, 4096  # in one check
+MAX_TENSORS = 64  # in one check
+MAX_ELEMENTS = 4096
 KEPT_FINGERPRINTS = 8
 EARLY_CHECKS = 8  # each time that the number of steps doubles, so that a brief job is checked too
 
@@ -155,14 +156,14 @@ class Tracker:
         The probe's thread calls it.
         """
         checked = self._checked
-        (after, sooner) = self._sooner
+        after, sooner = self._sooner
         if monotonic() - checked[1] > 4 * self._checks.interval_s:
             self._sooner = checked, min(self._next_due(), sooner if after is checked else math.inf)
 
     def _next_due(self) -> int:
         """Returns a multiple of a power of two, so that ranks whose pace differs still meet."""
         step = self.steps - self._counted_from
-        (then, at) = self._checked
+        then, at = self._checked
         wanted = (self.steps - then) * self._checks.interval_s / max(monotonic() - at, 1e-6)
         most = (step // EARLY_CHECKS).bit_length() - 1
         stride = 1 << max(0, min(most, math.ceil(math.log2(max(1.0, wanted)))))

@@ -39,7 +39,8 @@ class OtlpSender:
             logging.getLogger(name).addHandler(logging.NullHandler())
         # The exporter hides why it failed and sleeps between retries, so we intercept its session.
         self._session = session = importlib.import_module("requests").Session()
-        self._post, session.send = session.send, self._send
+        self._post = session.send
+        session.send = self._send
         self._error: OSError | None = None
         session.headers.update(url.headers)  # passed to the exporter, they may replace OTEL_*'s
         self._exporter = _exporter.OTLPLogExporter(

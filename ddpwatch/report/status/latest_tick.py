@@ -123,5 +123,6 @@ class LatestTick:
         pace = self._paces.get(rank.rank)
         if not pace or pace[-1][0] - pace[0][0] < 0.7:
             return None
-        (began, first), (ended, last) = pace[0], pace[-1]
+        began, first = pace[0]
+        ended, last = pace[-1]
         return round((ended - began) / (last - first), 6)

@@ -17,8 +17,10 @@ from ddpwatch.watchdog.context import RunContext
 from ddpwatch.watchdog.job_view import WholeJob
 from ddpwatch.watchdog.node import Node
 
-DEAD_AFTER_S, MAX_DEAD = 20.0, 8  # each dead mount keeps a thread for good
-FIRST_DISCOVERY_S, LAST_DISCOVERY_S = 10.0, 600.0  # the gap between two doubles
+DEAD_AFTER_S = 20.0
+MAX_DEAD = 8  # each dead mount keeps a thread for good
+FIRST_DISCOVERY_S = 10.0  # the gap between two discoveries doubles from this
+LAST_DISCOVERY_S = 600.0
 MAX_SAVES = 128
 
 
@@ -49,7 +51,7 @@ class DiskAlarm(Alarm):
 
     def check(self, job: WholeJob | None) -> None:
         now = time.monotonic()
-        (beats, pids) = self.node.training()
+        beats, pids = self.node.training()
         if not pids:
             return
         request = self._request

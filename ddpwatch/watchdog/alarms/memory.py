@@ -40,7 +40,7 @@ class MemoryAlarm(Alarm):
 
     def check(self, job: WholeJob | None) -> None:
         now = time.monotonic()
-        (beats, pids) = self.node.training()
+        beats, pids = self.node.training()
         if not pids:
             return
         progress = sum(beat.steps + beat.heartbeats for beat in beats.values())

@@ -46,7 +46,8 @@ class SlowdownAlarm(Alarm):
         if timed.stepped_at is None or (last and last.at == timed.at):
             return
         if self._loop != (first, timed.loop):
-            self._loop, self._finder = (first, timed.loop), SlowdownFinder(self._read_cpu)
+            self._loop = (first, timed.loop)
+            self._finder = SlowdownFinder(self._read_cpu)
         stacks: list[slow_lines.StackSample] = []
         all_steps = 0
         paused = False

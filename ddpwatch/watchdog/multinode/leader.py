@@ -230,7 +230,8 @@ class Leader:
 
     def _request(self, request: SnapshotRequest) -> SnapshotRequest:
         self._number += 1
-        self._requested_at, request = time.monotonic(), replace(request, number=self._number)
+        self._requested_at = time.monotonic()
+        request = replace(request, number=self._number)
         self._post(replace(self._command, request=request))
         return request
 

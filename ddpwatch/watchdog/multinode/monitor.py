@@ -145,7 +145,8 @@ class ClusterMonitor:
     def _follow(self) -> None:
         client = self._client
         node = self._node
-        self._leader, command = None, self._read_command()
+        self._leader = None
+        command = self._read_command()
         self.verdict = packing.expand(command.packed) if command.packed else None
         self._pause = command.pause or node.summary.pause
         node.bar_rescues(command.unsound)

@@ -16,7 +16,10 @@ from ddpwatch.watchdog.context import Mode, RunContext, Target
 from ddpwatch.watchdog.node import Node
 from ddpwatch.watchdog.recovery.keeper import Keeper
 
-LOOK_S, LINK_S, COPY_S = 0.05, 10.0, 600.0  # the longest waits for a disk
+# These are the longest waits for a disk.
+LOOK_S = 0.05
+LINK_S = 10.0
+COPY_S = 600.0
 
 
 class Checkpoints:

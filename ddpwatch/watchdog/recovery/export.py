@@ -20,7 +20,8 @@ from ddpwatch.watchdog.recovery.archive import Rescue
 
 FILE = "rescue.pt"
 FORMAT = 1
-_ALIGNMENT, _LOCAL_HEADER_BYTES = 64, 30 + 20  # with its zip64 field
+_ALIGNMENT = 64
+_LOCAL_HEADER_BYTES = 30 + 20  # with its zip64 field
 _NUMPY_KINDS = {"f": "float", "i": "int", "u": "uint", "c": "complex"}
 
 

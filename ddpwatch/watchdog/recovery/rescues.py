@@ -33,7 +33,8 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 PERIOD_S = 600.0
-SAVE_LIMIT_S, SIGNAL_LIMIT_S = 60.0, 20.0  # a scheduler may kill 30 s after its signal
+SAVE_LIMIT_S = 60.0
+SIGNAL_LIMIT_S = 20.0  # a scheduler may kill 30 s after its signal
 BOUNDARY_S = 3.0  # besides two steps, for the ranks to come to a boundary
 
 

@@ -15,7 +15,9 @@ from . import parts
 from .fetcher import Fetcher, Part
 from .parts import Head, RescueError, SetName
 
-OWN, GIVEN, EARLIER = 2, 1, 0  # this run's, the one in --resume-from, or any other run's
+OWN = 2  # this run's
+GIVEN = 1  # the one in --resume-from
+EARLIER = 0  # any other run's
 MAX_SETS = 6
 MAX_SIMILAR = 50
 

@@ -15,10 +15,12 @@ from ..state.models import torch
 from . import parts
 from .parts import Head, SetName
 
-SHARED_FILE, SHARED_FOLDER = 0o660, 0o770  # as the reports are: a sidecar may be in our group
+SHARED_FILE = 0o660  # as the reports are: a sidecar may be in our group
+SHARED_FOLDER = 0o770
 MAX_SHARE = 0.5  # of the memory that is free, and of the room in /dev/shm
 SMALL_BYTES = 4 << 20  # less than this is not worth a look at the cgroups
-_BLOCK_WORDS, _BLOCKS_AT_A_TIME = 509, 2048  # a prime, so that no tensor's rows line up with it
+_BLOCK_WORDS = 509  # a prime, so that no tensor's rows line up with it
+_BLOCKS_AT_A_TIME = 2048
 
 
 def _checksums(data: Any) -> Any:
