@@ -202,7 +202,8 @@ def _by_rank_condition(paths: Sequence[_Path]) -> tuple[str, _Path] | None:
 def _by_loop(sides: Sequence[Side], paths: Sequence[_Path]) -> str | None:
     for path in sorted(paths, key=lambda path: not path.trains):
         others = [side for side in sides if side is not path.side]
-        if path.own_loop and all(_is_past(side, path) for side in others):
+        waits_there = path.communicates or path.phase is Phase.DEVICE
+        if waits_there and path.own_loop and all(_is_past(side, path) for side in others):
             return _uneven(path, [number for side in others for number in side.numbers])
     return None
 

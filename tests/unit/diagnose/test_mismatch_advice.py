@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from ddpwatch.diagnose.diagnosis import diagnose
 from ddpwatch.diagnose.evidence import blocks, stack_split
-from ddpwatch.model import Block, Frame, Snapshot
+from ddpwatch.diagnose.hangs import mismatch_advice
+from ddpwatch.model import Block, Cause, Frame, Snapshot, Tier, Verdict
 from ddpwatch.watchdog.causes import with_causes
 from tests.support.samples import COLLECTIVE, ENGINE, TORCH, group, op, rank
 
@@ -99,6 +100,17 @@ def test_ranks_that_finished_are_not_blamed_for_anothers_extra_loop(tmp_path):
         tmp_path, source.replace("rank == 0", "__name__"), (COLLECTIVE,), (), in_loop=True
     )
     assert unguarded.culprits == (1,)
+
+
+@pytest.mark.parametrize("inner", [COLLECTIVE, Frame("/lib/python3.11/threading.py", 1, "join")])
+def test_a_loop_is_taken_for_one_over_batches_only_if_a_collective_waits_in_it(inner):
+    line = Frame("/job/train.py", 2, "<module>", "run(seed)")
+    looping = stack_split.Side((rank(0, inner, line),), (line, inner))
+    finished = stack_split.Side((rank(1, ended_s=9),), ())
+    verdict = Verdict(Tier.DEADLOCK, Cause.HOLDOUT_ENDED)
+    around = {"/job/train.py:2": (Block(1, loop=True),)}
+    advice = mismatch_advice.refine(verdict, [looping, finished], around).advice
+    assert ("numbers of batches" in advice) == (inner is COLLECTIVE)
 
 
 def test_a_secret_in_a_condition_is_masked(tmp_path):
