@@ -8,7 +8,7 @@ from ddpwatch import text
 from ddpwatch.diagnose import errors
 from ddpwatch.diagnose.evidence import phases, work
 from ddpwatch.diagnose.evidence.waits import Ranks, Wait, all_waiters
-from ddpwatch.model import Failure, Phase, RankSample, Site, Tier, Verdict, Where
+from ddpwatch.model import Failure, Phase, RankSample, Site, State, Tier, Verdict, Where
 
 MAX_CALLERS = 3
 
@@ -107,13 +107,16 @@ def with_clocks(
     stalls = [_stalled_s(ranks[rank]) for rank in watched]
     if waiters:
         stalls.append(max(max(ranks[rank].idle_s, ranks[rank].waiting_s or 0) for rank in waiters))
+    # A rank that has exited is never seen to be quiet, so the ranks that are left stand for it.
+    left = [number for number, rank in ranks.items() if rank.state is not State.EXITED]
+    quiet = watched if set(watched) <= set(left) else left
     timed = [wait for wait in waits if wait.timeout_left_s is not None]
     first = min(timed, key=lambda wait: wait.timeout_left_s or 0, default=None)
     return replace(
         verdict,
         waiting=ordered(waiters - named),
         stalled_s=min(stalls, default=0.0),
-        quiet_s=min((_quiet_s(ranks[rank], verdict) for rank in watched), default=0.0),
+        quiet_s=min((_quiet_s(ranks[rank], verdict) for rank in quiet), default=0.0),
         timeout_s=first.timeout_s if first else None,
         timeout_left_s=first.timeout_left_s if first else None,
     )

@@ -119,6 +119,18 @@ def test_a_rank_outside_the_cycle_or_a_child_at_work_acquits():
     assert "child" in acquitted(first, replace(second, activity=Activity(child_cpu=1.0)))
 
 
+def test_a_wait_for_a_rank_that_has_exited_is_reported_while_a_thread_may_yet_act():
+    gone = rank(0, state=State.EXITED, exit_code=0, ended_s=20.0, quiet_s=0.0, activity=None)
+    joining = Frame(f"{LIB}/threading.py", 1, "wait")
+    waiter = rank(1, joining, line(7), groups=[group(PAIR, op(5))])
+    waiter = beside(waiter, Thread("t", (line(3, "time.sleep(9)"), RUN)))
+    ranks = replace(gone, threads=(), groups=(group(PAIR),)), waiter
+    assert verdict_of(*ranks).quiet_s == 20
+    assert due(*ranks) is Due.REPORT
+    assert due(*ranks, hang_timeout_s=5) is Due.END
+    assert due(ranks[0], working(waiter), hang_timeout_s=5) is not Due.END
+
+
 def test_a_mismatch_needs_no_such_care():
     ranks = [
         rank(n, COLLECTIVE, groups=[group(PAIR, op(5, name))])
