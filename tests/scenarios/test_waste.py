@@ -97,6 +97,12 @@ def test_the_alarm_comes_once_with_its_line_and_its_fix(launch, name):
     assert alarm["file"].endswith("train.py")
 
 
+def test_an_order_that_one_rank_alone_repeats_is_laid_to_that_rank(launch):
+    seeding = "each_epoch = lambda epoch: torch.manual_seed(epoch * RANK)"
+    (alarm,) = alarms(launch, f"loader = DataLoader(rows[RANK::2], 4, True); {seeding}")
+    assert (alarm["event"], alarm["ranks"]) == ("epochs_repeat_order", [0])
+
+
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_cured_or_healthy_run_raises_none(launch, name):
     assert alarms(launch, HEALTHY[name]) == []
