@@ -25,9 +25,10 @@ class Limit(NamedTuple):
 
 
 class MemoryLimits:
-    """Those of one process. They can change while it runs, so make a new one now and then."""
+    """Those of one process. Its cgroups can change while it runs, so make a new one now and then."""
 
     def __init__(self, pid: int, proc: Path = cgroups.PROC) -> None:
+        self._pid = pid
         self._meminfo = str(proc / "meminfo")
         self._statm = str(proc / f"{pid}/statm")
         self._total = number(read(self._meminfo), "MemTotal")
@@ -42,9 +43,6 @@ class MemoryLimits:
                 group = "/".join(folder.relative_to(folders[-1]).parts)[-100:]
                 name = f"the limit of cgroup {group}" if group else "the container's limit"
                 self._cgroups.append((name, str(folder / "memory.stat"), limit))
-        self._address_space = resource.RLIM_INFINITY
-        with contextlib.suppress(OSError):
-            self._address_space = resource.prlimit(pid, resource.RLIMIT_AS)[0]
 
     def read(self) -> list[Limit]:
         """The page cache grows to any limit but can be reclaimed, so it does not count as used."""
@@ -58,7 +56,10 @@ class MemoryLimits:
         machine = read(self._meminfo)
         if free := number(machine, "MemAvailable"):
             found.append(Limit(MACHINE, self._total - free, free, number(machine, "Shmem")))
-        if self._address_space != resource.RLIM_INFINITY and (pages := read(self._statm).split()):
+        allowed = resource.RLIM_INFINITY
+        with contextlib.suppress(OSError):  # it is read each time, since a script may set its own
+            allowed = resource.prlimit(self._pid, resource.RLIMIT_AS)[0]
+        if allowed != resource.RLIM_INFINITY and (pages := read(self._statm).split()):
             used = int(pages[0]) * resource.getpagesize()
-            found.append(Limit(ADDRESS_SPACE, used, max(0, self._address_space - used)))
+            found.append(Limit(ADDRESS_SPACE, used, max(0, allowed - used)))
         return found

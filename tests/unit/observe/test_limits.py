@@ -1,6 +1,8 @@
 """Limits of memory in a made-up /proc, and real file systems and CPU counters."""
 
 import os
+import resource
+import subprocess
 import time
 
 import pytest
@@ -8,7 +10,7 @@ import pytest
 from ddpwatch.model import CheckpointUse
 from ddpwatch.observe.resources.cpu_waits import CpuMeter
 from ddpwatch.observe.resources.disks import Disks
-from ddpwatch.probe.system.memory_limits import MACHINE, MemoryLimits
+from ddpwatch.probe.system.memory_limits import ADDRESS_SPACE, MACHINE, MemoryLimits
 
 PID, GIB = os.getpid(), 1 << 30
 V2_STAT = f"anon {GIB}\nfile {6 * GIB}\nshmem {GIB}\nanon_thp 7\n"
@@ -76,3 +78,12 @@ def test_a_threads_time_on_the_cpu_is_read_unless_a_gpu_makes_it_spin():
         pass
     assert meter.read([PID], on_gpu=False).running_s > 0.005
     assert meter.read([PID], on_gpu=True).running_s == 0
+
+
+def test_a_limit_that_a_script_sets_after_its_first_step_is_seen_at_the_next_reading():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as script:
+        limits = MemoryLimits(script.pid)
+        limits.read()
+        resource.prlimit(script.pid, resource.RLIMIT_AS, (GIB, GIB))
+        (found,) = [limit for limit in limits.read() if limit.name == ADDRESS_SPACE]
+    assert found.used + found.free == GIB
