@@ -35,6 +35,7 @@ QUIET = {
     "WANDB_ERROR_REPORTING": "false",
 }
 MODULES = ("numpy.random", "torch.distributed.fsdp", "torch.distributed.run", "structlog")
+COMMANDS = ("ddpwatch.cli", "ddpwatch.commands.run", "ddpwatch.commands.torchrun")
 LAUNCHERS = ("ddpwatch", "torch.distributed.run")
 ROOM = " " * 30_000  # in the server's arguments and environment, for a fork to write its own
 _READ_AT_START = ("LD_PRELOAD", "PYTHONHOME", "OMP_NUM_THREADS", "TORCH_DISTRIBUTED_DEBUG")
@@ -136,7 +137,12 @@ def _reset(words, env, descriptors):
     atexit.register(sys.modules["multiprocessing.util"]._exit_function)
     tempfile.tempdir = None
     reseed()
-    afresh = "ddpwatch", "__main__", "sitecustomize", "tests"
+    afresh = ["__main__", "sitecustomize", "tests"]
+    if _program_of(words)[:2] == ["-m", "ddpwatch"] and "PYTHONPATH" not in env:
+        model = sys.modules["ddpwatch.model"]
+        model.HELPER_ENVIRONMENT[model.HELPER_VARIABLE] = os.urandom(8).hex()  # each has its own
+    else:
+        afresh.append("ddpwatch")
     _KEPT.extend(sys.modules.pop(n) for n in list(sys.modules) if n.partition(".")[0] in afresh)
     sys.modules["__main__"] = types.ModuleType("__main__")
     added = filter(None, env.get("PYTHONPATH", "").split(os.pathsep))
@@ -212,7 +218,7 @@ def _supervise(request, descriptors):
 
 
 def _serve(modules):
-    warm_up(*MODULES, *modules)
+    warm_up(*MODULES, *COMMANDS, *modules)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     requests = socket.socket(fileno=os.dup(0))
     while (message := socket.recv_fds(requests, 1 << 17, 4))[0]:
