@@ -25,7 +25,7 @@ class Limit(NamedTuple):
 
 
 class MemoryLimits:
-    """Those of one process. Its cgroups can change while it runs, so make a new one now and then."""
+    """Those of one process. Its cgroups can change, so make a new one now and then."""
 
     def __init__(self, pid: int, proc: Path = cgroups.PROC) -> None:
         self._pid = pid
