@@ -141,7 +141,8 @@ def test_a_holdout_is_named_and_not_its_victim(under_trainer, holds_gil_s):
 
 @pytest.mark.parametrize("holds_gil_s", [0, 4], ids=["eager", "compiled"])
 def test_a_wait_for_a_rank_that_works_is_left_alone(under_trainer, holds_gil_s):
-    run = under_trainer("compute(9 * RANK)", holds_gil_s, "--hang-timeout=4")
+    # The stand-in finishes nothing while the GIL is held, so the timeout must outlast one hold.
+    run = under_trainer("compute(15 * RANK)", holds_gil_s, "--hang-timeout=9")
     unharmed(run)
     assert "WorkerServer" not in run.stderr
 
