@@ -169,7 +169,8 @@ class Pod:
             path.chmod(0o777)  # as a kubelet makes them
             volume["hostPath"] = {"path": str(path)}
         spec["containers"].insert(0, spec["initContainers"].pop())  # podman would await its end
-        spec.update(hostNetwork=True, shareProcessNamespace=share)
+        # No Job controller replaces a failed pod here, so podman restarts the trainer in place.
+        spec.update(hostNetwork=True, shareProcessNamespace=share, restartPolicy="OnFailure")
         manifest = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": self.name}}
         (self.folder / "pod.yaml").write_text(yaml.safe_dump({**manifest, "spec": spec}))
         host.run("podman", "kube", "play", self.folder / "pod.yaml")
