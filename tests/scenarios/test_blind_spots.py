@@ -6,6 +6,7 @@ import subprocess
 import sys
 import sysconfig
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -62,7 +63,7 @@ def ends_with_one_warning(watchdog, trainer, words):
     assert words in warning["message"]
 
 
-def warned_in_the_call(pod, watchdog, _trainer):
+def warned_in_the_call(pod, watchdog):
     """Once the rank's report has gone stale, so that the watchdog has wanted py-spy."""
     mark = pod.folder / "pid"
     stale = mark.is_symlink() and time.time() - mark.lstat().st_mtime > 2.5
@@ -87,11 +88,14 @@ def test_a_broken_py_spy(launch, program, words):
         (venv / "bin/py-spy").chmod(0o755)
     path = f"{ROOT}:{sysconfig.get_path('purelib')}"
     env = {"PYTHONPATH": path, "PATH": venv / "bin", "PYTHONUSERBASE": venv}
-    jobs = list(under_every_launcher(launch, HOLDS_THE_GIL, venv / "bin/python", env))
-    busy = list(jobs)
-    while busy:
-        for job in wait_for(lambda: [one for one in busy if warned_in_the_call(*one)]):
-            busy.remove(job)
-            os.kill(int(os.readlink(job[0].folder / "pid")), signal.SIGUSR1)
-    for _, watchdog, trainer in jobs:
+
+    def see_through(job):
+        pod, watchdog, trainer = job
+        wait_for(lambda: warned_in_the_call(pod, watchdog))
+        os.kill(int(os.readlink(pod.folder / "pid")), signal.SIGUSR1)
         ends_with_one_warning(watchdog, trainer, words)
+
+    # A job that stayed in its call until the others had started would be reported as a stall.
+    jobs = under_every_launcher(launch, HOLDS_THE_GIL, venv / "bin/python", env)
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(see_through, jobs))
