@@ -13,7 +13,7 @@ from benchmarks.peers.trial import ROOT, Stage, Trial
 HERE = Path(__file__).parent
 STEP_S, CHECKPOINT_AT, FAULT_AT = 0.1, 10, 30
 TIMEOUT_S, HEARTBEAT_TIMEOUT_S = 60, 30
-SNAPSHOTS = 4  # before the fault; by then their period has settled
+SNAPSHOTS = 5  # before the fault; by then their period has settled
 INTERVALS_S = (600, 60)
 
 

@@ -40,6 +40,7 @@ class Session:
         self._capture = capture
         self.resumes = resumes
         self.schedule = Schedule(host, self)
+        self._taken = 0
         self.job: job.JobFolder | None = None
         self._ward: Ward | None = None
         self._sizes: dict[str, int] | None = None  # to be reserved
@@ -107,8 +108,10 @@ class Session:
         self._draft = None
         schedule = self.schedule
         expected_s = max(schedule.costs, default=10 * self._guess_s)
-        # Memory for untrained tensors is allocated in the first two, as they prove frozen or not.
-        next_s = self._guess_s if self._has_frozen and len(schedule.costs) < 2 else math.inf
+        # An untrained tensor that changes, as a moving average does, has memory allocated three
+        # times: once as frozen, and then once in each of the two slots.
+        self._taken += 1
+        next_s = self._guess_s if self._has_frozen and self._taken <= 3 else math.inf
         with self._reading():
             try:
                 with schedule.taking(is_slow=expected_s > 1, next_s=next_s):
