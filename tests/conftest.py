@@ -6,12 +6,14 @@ import pytest
 from hypothesis import settings
 
 from ddpwatch.settings import files
+from tests.support import fork_server, forks
 from tests.support.harness import release_ports
 from tests.support.launcher import Launcher
 from tests.support.nodes import Loopback, Namespaces
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+fork_server.home()  # before the workers start, so that they share the servers
 
 # A shell starts a background job with these ignored, which every job under test would inherit.
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
@@ -47,7 +49,9 @@ def tmp_path(request, tmp_path_factory):
 
 
 @pytest.fixture
-def launch(tmp_path, request):
+def launch(tmp_path, request, monkeypatch):
+    if request.node.get_closest_marker("page_process"):
+        monkeypatch.setenv(forks.PAGE_PROCESS, "1")
     # A fork can't use CUDA once its parent has.
     is_cold = request.node.get_closest_marker("cold") or request.path.parent.name == "gpu"
     launcher = Launcher(tmp_path, bool(is_cold))

@@ -25,17 +25,19 @@ def _as_text(value: object) -> object:
     return "" if value is None else value
 
 
+TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("ddpwatch.page"),
+    autoescape=True,
+    finalize=_as_text,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+
+
 def render(incident: Incident) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("ddpwatch.page"),
-        autoescape=True,
-        finalize=_as_text,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
     view = IncidentView(incident)
-    return environment.get_template("page.html").render(
+    return TEMPLATES.get_template("page.html").render(
         incident=incident,
         verdict=incident.verdict,
         view=view,

@@ -55,6 +55,7 @@ def rendered(folder, incident):
     return folder / "report.html"
 
 
+@pytest.mark.page_process
 def test_a_real_deadlock(launch, browser):
     body = """
         if RANK == 0:

@@ -5,8 +5,12 @@ import os
 import shutil
 import sys
 
+import pytest
+
 from tests.support.harness import wait_for
 from tests.support.jobs import ended
+
+pytestmark = pytest.mark.page_process
 
 # Attempt 0 goes on until it is told to fail. Attempt 1 fails at once.
 SCRIPT = """

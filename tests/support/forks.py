@@ -3,6 +3,7 @@
 The fork has the command line, environment, descriptors and signal handlers that a new Python would
 have, and it runs `sitecustomize`. If it is a launcher, the scripts that it starts are forks too.
 Only its imports differ, so a test of imports or of Python's own exit must start cold.
+A forked watchdog also draws its pages in a thread, unless the test is marked `page_process`.
 """
 
 import _thread
@@ -12,22 +13,20 @@ import ctypes
 import functools
 import gc
 import importlib
-import json
 import os
 import queue
 import random
 import runpy
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
 import threading
 import types
-from multiprocessing import connection
 from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+from tests.support.quiet_fork import quiet_fork
+
 QUIET = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "WANDB_MODE": "offline",
@@ -37,10 +36,11 @@ QUIET = {
 MODULES = ("numpy.random", "torch.distributed.fsdp", "torch.distributed.run", "structlog")
 COMMANDS = ("ddpwatch.cli", "ddpwatch.commands.run", "ddpwatch.commands.torchrun")
 LAUNCHERS = ("ddpwatch", "torch.distributed.run")
-ROOM = " " * 30_000  # in the server's arguments and environment, for a fork to write its own
+PAGE_PROCESS = "TEST_PAGE_PROCESS"
 _READ_AT_START = ("LD_PRELOAD", "PYTHONHOME", "OMP_NUM_THREADS", "TORCH_DISTRIBUTED_DEBUG")
 _POPEN = subprocess.Popen._execute_child
 _KEPT = []
+_BASE_PATH = []  # the server's sys.path, without its first entry
 
 # This is the outermost frame of a fork, and it has the name of the one that `python -m` has.
 _MAIN = """
@@ -80,6 +80,15 @@ def warm_up(*modules):
     for name in modules:
         __import__(name)
     gc.freeze()
+
+
+def prepare_server(modules):
+    _BASE_PATH[:] = sys.path[1:]
+    from ddpwatch.page import TEMPLATES
+
+    for name in TEMPLATES.list_templates():
+        TEMPLATES.get_template(name)
+    warm_up(*MODULES, *COMMANDS, *modules)
 
 
 def reseed():
@@ -174,12 +183,12 @@ def _load(words):
         os.execv(words[0], words)
 
 
-def _fork(words, env, descriptors, folder, is_session, prelude=""):
+def fork(words, env, descriptors, folder, is_session, prelude=""):
     """Forks from a new thread, so that the child's stack has none of the caller's frames."""
     answer = queue.SimpleQueue()
 
     def prepare():
-        if pid := os.fork():
+        if pid := quiet_fork():
             return answer.put(pid)
         if is_session:
             os.setsid()
@@ -192,98 +201,28 @@ def _fork(words, env, descriptors, folder, is_session, prelude=""):
     return answer.get()
 
 
+def _has_drawn_page(words, env):
+    """Does the work of the process that `words` would start, with templates that are compiled."""
+    page = sys.modules.get("ddpwatch.page")
+    if page and words[1:2] == ["-c"] and page.__name__ in words[2] and PAGE_PROCESS not in env:
+        with contextlib.suppress(Exception, SystemExit):  # the real process then reports it
+            page.main(words[3])
+            return True
+    return False
+
+
 def _execute_child(self, args, *others):
     """Takes the place of the method of `Popen`, for a script that is none of ddpwatch's own."""
     names = _POPEN.__code__.co_varnames[2:]
     given = types.SimpleNamespace(**dict(zip(names, others, strict=False)))
     words = [args] if isinstance(args, str) else list(map(os.fspath, args))
     env = dict(os.environ if given.env is None else given.env)
+    if _has_drawn_page(words, env):
+        return _POPEN(self, ["true"], *others)
     if not can_fork(words, env) or _program_of(words)[0] == "-m" or given.preexec_fn:
         return _POPEN(self, args, *others)
     descriptors = given.p2cread, given.c2pwrite, given.errwrite
-    self.pid = _fork(words, env, descriptors, given.cwd, given.start_new_session)
+    self.pid = fork(words, env, descriptors, given.cwd, given.start_new_session)
     self._child_created = True
     pipes = "p2cread", "p2cwrite", "c2pread", "c2pwrite", "errread", "errwrite"
     return self._close_pipe_fds(*(getattr(given, name) for name in pipes))
-
-
-def _supervise(request, descriptors):
-    """Stands between the server and the fork, to tell the test its pid and then its exit code."""
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    *standard, reply = descriptors
-    pid = _fork(descriptors=standard, **request)
-    os.close(standard[0])
-    os.write(reply, b"%11d" % pid)
-    os.write(reply, b"%11d" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
-
-
-def _serve(modules):
-    warm_up(*MODULES, *COMMANDS, *modules)
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    requests = socket.socket(fileno=os.dup(0))
-    while (message := socket.recv_fds(requests, 1 << 17, 4))[0]:
-        if not os.fork():
-            with contextlib.suppress(OSError):
-                _supervise(json.loads(message[0]), message[1])
-            os._exit(0)
-        for descriptor in message[1]:
-            os.close(descriptor)
-
-
-_lock = threading.Lock()
-
-
-@functools.cache
-def _server(modules):
-    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    command = [sys.executable, "-u", "-m", __name__, ROOM, *modules]
-    env = {**os.environ, "ROOM": ROOM}
-    env.pop("PYTHONPATH", None)
-    with theirs:
-        _KEPT.append(subprocess.Popen(command, stdin=theirs, env=env, cwd=ROOT))
-    return ours
-
-
-class Fork:
-    """Has the part of `Popen` that tests use. `prelude` is code that runs before the program."""
-
-    def __init__(
-        self, words, cwd, env, stdout, stderr, start_new_session=False, modules=(), prelude=""
-    ):
-        request = {"words": words, "env": env, "folder": str(cwd), "prelude": prelude}
-        request["is_session"] = start_new_session
-        (stdin, typed), (self._replies, reply) = os.pipe(), os.pipe()
-        with _lock:
-            descriptors = [stdin, stdout.fileno(), stderr.fileno(), reply]
-            socket.send_fds(_server(tuple(modules)), [json.dumps(request).encode()], descriptors)
-        os.close(stdin), os.close(reply)
-        self.stdin, self.returncode = os.fdopen(typed, "wb"), None
-        self.args, self.pid = words, int(os.read(self._replies, 11))
-
-    def wait(self, timeout=None):
-        if self.returncode is None:
-            if not connection.wait([self._replies], timeout):
-                raise subprocess.TimeoutExpired(self.args, timeout)
-            self.returncode = int(os.read(self._replies, 11))
-            os.close(self._replies)
-        return self.returncode
-
-    def poll(self):
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            return self.wait(0)
-
-    def send_signal(self, number):
-        if self.poll() is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self.pid, number)
-
-    def terminate(self):
-        self.send_signal(signal.SIGTERM)
-
-    def kill(self):
-        self.send_signal(signal.SIGKILL)
-
-
-if __name__ == "__main__":
-    _BASE_PATH = sys.path[1:]
-    _serve(sys.argv[2:])

@@ -16,6 +16,7 @@ import psutil
 
 from ddpwatch.cluster.node_config import PORT_OFFSET
 from tests.support import forks
+from tests.support.fork_server import Fork
 
 ROOT = Path(__file__).parents[2]
 DDPWATCH = [sys.executable, "-m", "ddpwatch"]
@@ -90,7 +91,7 @@ class Run:
             start = functools.partial(subprocess.Popen, stdin=subprocess.PIPE)
             popen.pop("modules", None)
         else:
-            start = forks.Fork
+            start = Fork
         with self._out.open("ab") as out, self._err.open("ab") as err:
             popen |= {"cwd": self.folder, "env": self.env, "stdout": out, "stderr": err}
             self.process = start(words, **popen)
@@ -131,7 +132,8 @@ class Run:
 
     def events(self, name=None):
         texts = [path.read_text() for path in sorted(self.folder.rglob("events*.jsonl"))]
-        events = [json.loads(line) for text in texts for line in text.split("\n")[:-1]]
+        lines = [line for text in texts for line in text.split("\n")[:-1]]
+        events = [json.loads(line) for line in lines if name is None or name in line]
         return [event for event in events if name in (None, event["event"])]
 
     def incident_paths(self):

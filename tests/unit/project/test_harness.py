@@ -16,3 +16,21 @@ def test_no_other_test_and_no_connection_can_take_a_port_that_was_handed_out():
     low, high = map(int, Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split())
     assert len(set(taken)) == 310
     assert not any(low <= port <= high for port in taken)
+
+
+FORKS_BESIDE_A_LOCK = """
+import hashlib, os, signal, sys, threading
+from tests.support.quiet_fork import quiet_fork
+
+digest, data = hashlib.sha256(), bytes(1 << 28)
+threading.Thread(target=digest.update, args=[data]).start()  # it holds a lock, but not the GIL
+if not (pid := quiet_fork()):
+    signal.alarm(20)
+    digest.digest()
+    os._exit(0)
+sys.exit(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+"""
+
+
+def test_a_fork_inherits_no_lock_that_a_running_thread_holds():
+    assert subprocess.run([sys.executable, "-c", FORKS_BESIDE_A_LOCK], cwd=ROOT).returncode == 0
