@@ -6,6 +6,7 @@ import pytest
 
 from tests.scenarios.test_mismatch_advice import CURED, OFFLINE, plain
 from tests.support.jobs import marked, unharmed
+from tests.support.trainers import imported_by
 
 CACHE = """
     def index():
@@ -158,8 +159,8 @@ CASES = {
 def test_the_call_at_fault_is_named_and_the_advice_cures_it(launch, name):
     script, advice = CASES[name]
     flags = "--max-restarts=1", "--hang-timeout=12"
-    run = launch.torchrun(script, *flags, ranks=3, env=OFFLINE).finish(0)
-    assert advice in run.verdict["advice"]
+    run = launch.torchrun(script, *flags, ranks=3, env=OFFLINE, modules=imported_by(script))
+    assert advice in run.finish(0).verdict["advice"]
     assert re.search(r"^  .* train\.py:\d+ .*# here", run.stderr, re.M)
     assert len(run.events("job_started")) == 2
 

@@ -6,6 +6,7 @@ import textwrap
 import pytest
 
 from tests.support.jobs import job
+from tests.support.trainers import imported_by
 
 CURED = 'CURED = os.environ["DDPWATCH_ATTEMPT"] == "1"\n'
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "CUDA_VISIBLE_DEVICES": ""}
@@ -155,8 +156,8 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_following_the_advice_cures_the_script(launch, name):
     script, advice, divergence = CASES[name]
-    run = launch.torchrun(script, "--max-restarts=1", env=OFFLINE).finish(0)
-    verdict = run.verdict
+    run = launch.torchrun(script, "--max-restarts=1", env=OFFLINE, modules=imported_by(script))
+    verdict = run.finish(0).verdict
     assert verdict["cause"] == "collective_mismatch"
     assert re.search(advice, verdict["advice"])
     assert ("join()" in verdict["advice"]) == (name == "uneven batches")

@@ -176,7 +176,10 @@ def test_a_node_that_loses_only_our_store_leaves_its_waiting_rank_alone(namespac
         while RANK == 0 and not os.path.exists("cut"):
             ddpwatch.heartbeat()
             time.sleep(0.1)
-        compute(80 * (RANK == 0))
+        end = time.monotonic() + 80 * (RANK == 0)
+        while time.monotonic() < end:  # work in bursts, which leaves the cores to other tests
+            compute(0.02)
+            time.sleep(0.1)
         train(1)
     """)
     env = {"MASTER_ADDR": namespaces.address(0), "MASTER_PORT": 29500, "WORLD_SIZE": 2}

@@ -5,6 +5,7 @@ import textwrap
 import pytest
 
 from tests.support.jobs import blame, ended, job, marked, unharmed
+from tests.support.trainers import imported_by
 
 CYCLE = "dist.recv(torch.ones(1), 1 - RANK)  # here\n"
 LIBRARY = """
@@ -67,8 +68,8 @@ BESIDE = {
 @pytest.mark.parametrize("name", BESIDE)
 def test_a_deadlock_beside_a_librarys_thread_is_ended(launch, installed, name):
     source = installed + job(textwrap.dedent(BESIDE[name]) + "\n" + CYCLE)
-    modules = ["lightning"] * ("Lightning" in name)
-    assert blame(ended(launch.job(source, ranks=2, modules=modules), 124))[1] == "wait_cycle"
+    run = launch.job(source, ranks=2, modules=imported_by(source))
+    assert blame(ended(run, 124))[1] == "wait_cycle"
 
 
 ACTORS = {

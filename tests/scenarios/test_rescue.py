@@ -10,6 +10,7 @@ import time
 import pytest
 
 from tests.support.harness import DDPWATCH, wait_for
+from tests.support.launcher import mounting
 from tests.support.pods import Pod
 from tests.support.rescued import (
     COUNTED,
@@ -262,10 +263,10 @@ def on_nodes(launch, loopback, source, *flags, faults="", order=(0, 1)):
         launcher = launch.within(f"node{node}")
         launcher.script(FAULTS, "faults.py"), launcher.script(source)
         (launch.folder / "job").mkdir(exist_ok=True)
-        mount = f'mount --bind . {launch.folder}/job && cd {launch.folder}/job && exec "$@"'
+        enter = mounting(f"--bind . {launch.folder}/job") + f"os.chdir('{launch.folder}/job')"
         words = [*DDPWATCH, "torchrun", *flags, *loopback.static(number, 2), "train.py"]
         env = {"FAULTS": faults, "FIRED_AS": "attempt", "TMPDIR": "/tmp"}
-        runs.append(launcher.command("unshare", "-rm", "sh", "-c", mount, "sh", *words, env=env))
+        runs.append(launcher.command(*words, env=env, prelude=enter))
     return runs
 
 

@@ -365,12 +365,14 @@ def test_without_the_watchdog_it_yields_every_item_and_checks_its_arguments():
 
 def test_a_warm_restart_under_the_real_launcher(launch):
     launch.script(FAULTS, "faults.py")
-    source = EPOCHS.replace(
-        "    faults.point(step)", "    faults.point(step + 1000 * os.path.exists('go'))"
-    )
-    source = source.replace("range(8)", "range(60)")
+    awaits_standby = """
+    while step == 20 and os.environ["FAULTS"] and not os.path.exists("go"):
+        ddpwatch.heartbeat()
+        time.sleep(0.1)
+"""
+    source = EPOCHS.replace("    faults.point(step)", awaits_standby + "    faults.point(step)")
     flags = "--max-restarts=1", "--warm-restart"
-    run = launch.torchrun(source, *flags, env={"FAULTS": "kill:1@1000"})
+    run = launch.torchrun(source, *flags, env={"FAULTS": "kill:1@21"})
     run.await_event("standby_ready")
     (launch.folder / "go").touch()
     assert results(run.finish(0)) == undisturbed(launch, source, ranks=2)

@@ -8,6 +8,7 @@ import pytest
 
 from ddpwatch.probe.system import cgroups
 from tests.support.harness import DDPWATCH, wait_for
+from tests.support.launcher import mounting
 from tests.support.rescued import FAULTS, assert_exact, results, script, start, steps, undisturbed
 
 LARGE = script("""
@@ -22,18 +23,17 @@ LARGE = script("""
 """)
 
 
-def assert_rescued_from_disk(launch, prefix, megabytes):
+def assert_rescued_from_disk(launch, prelude, megabytes):
     launch.script(FAULTS, "faults.py")
     words = [*DDPWATCH, "--max-restarts=1", "run", "--", sys.executable, launch.script(LARGE)]
-    run = launch.command(*prefix, *words, env={"FAULTS": "kill:0", "MEGABYTES": megabytes})
+    run = launch.command(*words, env={"FAULTS": "kill:0", "MEGABYTES": megabytes}, prelude=prelude)
     (loaded,) = run.finish(0).events("rescue_loaded")
     assert "/rescue/" in loaded["path"] and not run.events("rescue_failed")
     assert results(run) == undisturbed(launch, LARGE, env={"MEGABYTES": 1})
 
 
 def test_with_64_mb_of_shared_memory_it_writes_straight_to_disk(launch):
-    mount = 'mount -t tmpfs -o size=64m none /dev/shm && exec "$@"'
-    assert_rescued_from_disk(launch, ["unshare", "-rm", "sh", "-c", mount, "sh"], 40)
+    assert_rescued_from_disk(launch, mounting("-t tmpfs -o size=64m none /dev/shm"), 40)
 
 
 def test_under_a_tight_cgroup_it_writes_straight_to_disk(launch):
@@ -47,7 +47,7 @@ def test_under_a_tight_cgroup_it_writes_straight_to_disk(launch):
         pytest.skip(f"can't make a cgroup: {error}")
     try:
         (group / "memory.limit_in_bytes").write_text(str(800 << 20))  # two more copies won't fit
-        enter = ["sh", "-c", f'echo $$ > {group}/cgroup.procs && exec "$@"', "sh"]
+        enter = f"import pathlib; pathlib.Path('{group}/cgroup.procs').write_text('0')"
         assert_rescued_from_disk(launch, enter, 300)
     finally:
         for run in launch.runs:

@@ -97,8 +97,11 @@ for lasts_s in 25, 100:
 """
     run = launch.run(script)
     run.await_output("phase over")
-    for _ in range(6):
-        launch.command("taskset", "-c", cpu, "timeout", 120, "sh", "-c", "while :; do :; done")
+    spinners = "while :; do :; done & " * 6 + "wait"
+    # Linux shares the CPU out by session, so in pytest's session they would starve other tests.
+    launch.command(
+        "taskset", "-c", cpu, "timeout", 120, "sh", "-c", spinners, start_new_session=True
+    )
     assert_quiet(run)
 
 

@@ -6,6 +6,20 @@ from pathlib import Path
 
 from tests.support.harness import DDPWATCH, Run, free_port
 
+_OWN_MOUNTS = """
+import ctypes, os, pathlib
+NEW_USERS, NEW_MOUNTS = 0x10000000, 0x00020000
+maps = dict(setgroups="deny", uid_map="0 %d 1" % os.getuid(), gid_map="0 %d 1" % os.getgid())
+assert ctypes.CDLL(None).unshare(NEW_USERS | NEW_MOUNTS) == 0
+for name, value in maps.items():
+    pathlib.Path("/proc/self", name).write_text(value)
+"""
+
+
+def mounting(arguments):
+    """Returns a fork's prelude, which acts like `unshare -rm` and then runs `mount`."""
+    return f"{_OWN_MOUNTS}assert os.system({f'mount {arguments}'!r}) == 0\n"
+
 
 class Launcher:
     """A script is a Path, or its source."""

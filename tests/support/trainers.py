@@ -135,3 +135,8 @@ def scalars_in(folder):
         tags = [tag for tag in events.Tags()["scalars"] if re.search("loss|score", tag)]
         found.append({t: [(e.step, f"{e.value:.4g}") for e in events.Scalars(t)] for t in tags})
     return found
+
+
+def imported_by(script):
+    """Returns the modules that a fork server should have loaded for this script."""
+    return MODULES if "lightning" in script or "transformers" in script else ()
