@@ -19,13 +19,13 @@ def main(arguments: Namespace, _settings: Settings) -> int:
     folder = folder_of(arguments)
     if os.pathsep in str(folder):
         raise UsageError(
-            f"{str(folder)!r} can't stand on PYTHONPATH; choose a path without a colon"
+            f"{str(folder)!r} can't be put on PYTHONPATH; choose a path without a colon"
         )
     try:
         hook = folder / "sitecustomize.py"
         if hook.is_file() and PACKAGE.encode() not in hook.read_bytes():
             raise UsageError(
-                f"{str(hook)!r} is not ddpwatch's; choose another folder. The probe runs any"
+                f"{str(hook)!r} is someone else's; choose another folder. The probe runs any"
                 " sitecustomize that comes later on PYTHONPATH"
             )
         probe_dir.install(folder)

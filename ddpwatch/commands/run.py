@@ -27,8 +27,6 @@ def main(arguments: Namespace, settings: Settings) -> int:
             words, settings.max_restarts, probe, signals, settings.restart_args
         )
         if settings.warm_restart:
-            context.emit(
-                pool.unavailable("only under `ddpwatch torchrun` are the ranks ours to start")
-            )
+            context.emit(pool.unavailable("only `ddpwatch torchrun` starts the ranks itself"))
         return Watchdog(context, Target(job, reaper, Heartbeats(probe))).run()
     return Exit.FAILED

@@ -27,7 +27,7 @@ def main(arguments: Namespace, settings: Settings) -> int:
     deadline = time.monotonic() + REPLY_TIMEOUT_S
     while request.exists():
         if time.monotonic() > deadline:
-            print(f"run {name} has not answered; it will snooze when it next looks")
+            print(f"run {name} has not answered; it will snooze once it reads the request")
             return Exit.FAILED
         time.sleep(0.05)
     state = f"snoozed for {text.duration(seconds)}" if seconds else "watched again"

@@ -96,7 +96,7 @@ def _death(rank: RankSample) -> Death:
             retry = Retry.NEVER if failure.certain else kind.retry
             return Death(kind.cause, happened, kind.advice, retry)
         if failure.certain:
-            advice = "this is a mistake in the script's text, so every attempt would meet it."
+            advice = "the mistake is in the script's source, so a restart would fail the same way."
             return Death(Cause.EXCEPTION, happened, f"{advice} Mend the line shown.", Retry.NEVER)
         advice = "ddpwatch does not know this error. Start from the line shown, and its traceback."
         return Death(Cause.EXCEPTION, happened, advice)
@@ -110,7 +110,7 @@ def _death(rank: RankSample) -> Death:
         if number == signal.SIGKILL:
             advice = "the OOM killer (see dmesg), a scheduler's limit, or somebody's kill -9."
         elif number == signal.SIGBUS:
-            advice = "mapped memory was not there: /dev/shm is full, or a mapped file was cut off."
+            advice = "mapped memory was missing: /dev/shm is full, or a mapped file was truncated."
         elif number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             advice = "something other than ddpwatch signalled it."
         return Death(Cause.SIGNAL, f"was killed by {name}", advice)

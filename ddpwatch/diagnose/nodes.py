@@ -69,8 +69,8 @@ def explain(verdict: Verdict, seen: Ranks, snapshot: Snapshot) -> Verdict:
 def _unseen(others: Sequence[RankSample], snapshot: Snapshot) -> str:
     who = are([rank.rank for rank in others])
     if snapshot.cut_off:
-        return f"{who} out of sight, since the store that the nodes share does not answer"
-    return f"{who} out of sight, since no ddpwatch answers for them"
+        return f"{who} not visible from here, since the store that the nodes share does not answer"
+    return f"{who} not visible from here, since no ddpwatch reports on them"
 
 
 def _blame(

@@ -96,7 +96,7 @@ def _cudnn(facts: TorchFacts) -> Check:
         return problem("cuDNN", _first_line(facts.cudnn_error), advice)
     if facts.cudnn:
         return ok("cuDNN", f"{facts.cudnn}, which fits this torch")
-    detail = "this torch has none, so convolutions and RNNs are slow"
+    detail = "this torch has no cuDNN, so convolutions and RNNs are slow"
     return warning("cuDNN", detail, f"{_OTHER_BUILD}; those include it.")
 
 

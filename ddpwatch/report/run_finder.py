@@ -118,7 +118,7 @@ def _levels(parent: Path, unreadable: list[Path]) -> Iterator[list[Path]]:
                 level.append(folder)
             else:
                 raise UsageError(
-                    f"{str(parent)!r} holds over {MAX_FOLDERS} folders that are no runs; give the"
+                    f"{str(parent)!r} holds over {MAX_FOLDERS} folders that are not runs; give the"
                     " job's own --dir"
                 )
         yield runs
@@ -242,7 +242,7 @@ class Follower:
         try:
             status = read_status(self.run)
         except OSError as error:
-            self._problem = f"{error.strerror}; the job's disk may be full, or its ddpwatch older"
+            self._problem = f"{error.strerror}; the job may have a full disk, or an older ddpwatch"
             return False
         except ValueError as error:
             self._problem = str(error)

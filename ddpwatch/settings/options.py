@@ -32,7 +32,7 @@ def _folder(text: str) -> Path:
         return Path(text).expanduser()
     except RuntimeError:
         user = text.partition("/")[0]
-        raise ValueError(f"{user!r} is no user's home; give the folder's full path") from None
+        raise ValueError(f"{user!r} is not a user's home; give the full path") from None
 
 
 def _text(text: str) -> str:
@@ -179,7 +179,7 @@ OPTIONS = (
         PASS_EXIT_CODE, _switch, "", "under `run`, exit with a failed command's own code, not 1"
     ),
     _choice("--on-hang", "restart|kill|report", "what to do about a hang (restart)"),
-    Option("--hang-timeout", parse_duration, "T", "end a job whose holdout stands still this long"),
+    Option("--hang-timeout", parse_duration, "T", "end a job if the awaited rank idles this long"),
     Option("--max-stall", parse_duration, "T", "end a job with no progress, even if it is busy"),
     _choice("--on-overheat", "warn|pause|kill", "what to do about a GPU that is too hot (warn)"),
     _choice("--check-weights", "off|warn|kill", "what to do about ruined weights (warn)"),

@@ -40,7 +40,7 @@ def parse(data: bytes) -> dict[str, str]:
         option = BY_KEY.get(plain(name))
         typed = text.shorten(name, 60)
         if option is None and isinstance(value, dict):
-            raise ValueError(f"[{typed}] is not a table of ours; put its keys at the top")
+            raise ValueError(f"[{typed}] is not a known table; put its keys at the top")
         if option is None:
             advice = did_you_mean(name, BY_KEY) or "the keys are the options of `ddpwatch --help`"
             raise ValueError(f"unknown key {typed!r}; {advice}")

@@ -98,7 +98,10 @@ def test_two_jobs_at_one_store_leave_each_other_alone(launch):
 
 @pytest.mark.parametrize(
     ("option", "words"),
-    [("--dir=~nosuchuser/runs", "no user's home"), ("--max-restarts=" + "9" * 5000, "not a count")],
+    [
+        ("--dir=~nosuchuser/runs", "not a user's home"),
+        ("--max-restarts=" + "9" * 5000, "not a count"),
+    ],
     ids=["a home that is not there", "5,000 digits"],
 )
 def test_an_absurd_option_gets_one_line(launch, option, words):

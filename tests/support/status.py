@@ -1,6 +1,7 @@
 """A real StatusPublisher in a real folder, on a clock that the test moves."""
 
 import contextlib
+import time
 import types
 from dataclasses import replace
 
@@ -57,6 +58,7 @@ class Stage:
         """The closing summary, if there is one."""
         self.publisher.summarize()
         self.events.emit(FinishEvent(EventName.JOB_FINISHED, "finished", exit_code=code), hold=True)
+        self.events._stderr.flush(time.monotonic() + 60)  # while pytest still captures it
         assert not self.named("watchdog_error")
         return next(iter(self.named("job_summary")), None)
 

@@ -120,7 +120,7 @@ PATTERNS = (
         r"|wait timeout after \d+ms|failed to pass monitoredBarrier|timed out in monitoredBarrier"
         r"|(^|RuntimeError: |Dist\w+Error: |got error: )Socket Timeout|NCCL operation timed out",
         Retry.MAYBE,
-        "torch's own timeout ended a wait. If the holdout was only slow, raise `timeout=` in"
+        "torch's own timeout ended a wait. If the late rank was only slow, raise `timeout=` in"
         " init_process_group.",
         symptom=True,
     ),

@@ -49,7 +49,7 @@ def _made_twice(failure: Failure) -> ErrorPattern | None:
             f" exist_ok=True, or make it {_ONE_RANK}."
         )
         return _kind(Cause.FILE_RACE, Retry.NO, advice)
-    advice = f"{file_state.name(file)} is left from before. Pass exist_ok=True, or use a new name."
+    advice = f"{file_state.name(file)} existed already. Pass exist_ok=True, or use a new name."
     return _kind(Cause.EXCEPTION, Retry.NO, advice)
 
 

@@ -72,7 +72,7 @@ PATTERNS = (
         r"DataLoader worker \(pid|Pin memory thread exited unexpectedly",
         Retry.MAYBE,
         "a loader worker ended, and torch does not say why. See its output above; num_workers=0"
-        ' shows an error in place. Under spawn, the script needs `if __name__ == "__main__":`.',
+        ' shows the error itself. Under spawn, the script needs `if __name__ == "__main__":`.',
         general=True,
     ),
     ErrorPattern(

@@ -113,7 +113,7 @@ _WORDS = {
     WaitKind.EVENT: (
         "an event or a condition",
         ", `{}`",
-        "see whether whatever should set it has died or is blocked; wait with a timeout." + _PAUSE,
+        "the code that should set it may have died or be blocked; wait with a timeout." + _PAUSE,
     ),
     WaitKind.QUEUE: (
         "an item from a queue",
@@ -219,7 +219,7 @@ def _follow(awaited: Awaited, rank: RankSample, depth: int) -> tuple[str, str]:
         where, cure = deadlock(child)
         return f"{words} {where}", cure
     if awaited.kind is WaitKind.CHILD and children.flushes_queue(child):
-        cure = "a process can't exit until what it has put is taken. Empty the queue, then join."
+        cure = "a process can't exit until its queued items are read. Empty the queue, then join."
         return f"{words} has finished, but waits for its queue to be emptied", cure
     if child.awaited is None or child.awaited.kind not in _WORDS:
         return f"{words} stands still{children.line(child)}", advice

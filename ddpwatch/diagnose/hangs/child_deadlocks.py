@@ -40,7 +40,7 @@ def _proof(rank: RankSample) -> tuple[Cause, str, str] | None:
         link = f"; its child ({who})" if wait.kind is WaitKind.QUEUE else f" ({who}), which"
         return Cause.FORK_DEADLOCK, f"{what}{link} {where}", advice
     if wait.kind is WaitKind.POOL and live == awaited:
-        lost = "a pool's task that no worker has any more: the worker that took it has died"
+        lost = "a pool's task that will never finish: the worker that took it has died"
         return Cause.WORKER_LOST, lost, _LOST_TASK_ADVICE
     # A child that ended well may have nothing to do with the queue, which a library may fill.
     last = max(awaited, key=lambda child: bool(child.exit_code))

@@ -54,7 +54,7 @@ _DIAGNOSIS_BY_PHASE = {
     Phase.EXIT: (
         Cause.EXIT_BLOCKED,
         "while exiting",
-        "an exit handler, a thread that is no daemon, a child process or destroy_process_group"
+        "an exit handler, a non-daemon thread, a child process or destroy_process_group"
         " does not end.",
     ),
 }
@@ -102,7 +102,7 @@ def diagnose_holdouts(ranks: Ranks, holdouts: Collection[int]) -> Verdict:
     first = ranks[named[0]]
     if not first.alive:
         summary = f"{have(named)} exited"
-        advice = "it ended before its peers were done with it."
+        advice = "it ended while the other ranks still needed it."
         return Verdict(Tier.SILENT, Cause.HOLDOUT_ENDED, named, summary=summary, advice=advice)
     alike = all(ranks[n].phase is first.phase for n in named)
     phase = first.phase if alike or stuck else Phase.UNKNOWN
@@ -112,7 +112,9 @@ def diagnose_holdouts(ranks: Ranks, holdouts: Collection[int]) -> Verdict:
     summary = f"{are(named)} standing still {location}"
     if first.state is State.DISK_SLEEP:
         summary += ", in uninterruptible sleep"
-        advice = "the kernel holds it, as for a dead mount, a failing disk or a driver. See dmesg."
+        advice = (
+            "it is blocked in the kernel, as by a dead mount, a bad disk or a driver. See dmesg."
+        )
     elif first.reporting and not first.fresh and first.ended_s is None:
         summary += ", in native code that holds the GIL"
     failure = phases.failure_of(first)

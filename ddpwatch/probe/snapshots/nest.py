@@ -103,7 +103,7 @@ class Nest:
         is_file = found and not found.part and not call["nth"] and host.settings.get("file")
         if is_file or (self._saved and "levels" not in self._saved):
             raise RescueError(
-                "the rescue in --resume-from has no place in the data, since it was not made by"
+                "the rescue in --resume-from has no position in the data, since it was not made by"
                 " ddpwatch.resumable(). Load it with ddpwatch.resume(), or with torch.load"
             )
 

@@ -71,7 +71,7 @@ def _run(status: RunStatus, healthy: bool) -> Iterator[Metric]:
     if verdict and verdict.tier != Tier.WORKING:
         labels = {"tier": verdict.tier, "cause": verdict.cause}
         culprits = [({"rank": rank, **labels}, 1) for rank in verdict.culprits[:MAX_CULPRITS]]
-    meaning = "1 for each rank that the standing verdict blames, on any node."
+    meaning = "1 for each rank that the current verdict blames, on any node."
     yield _family("culprit", meaning, culprits)
 
 

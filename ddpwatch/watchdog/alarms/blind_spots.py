@@ -25,7 +25,7 @@ class BlindSpotAlarm(Alarm):
         if gpus.monitor.ready and (gpus.warn_if_absent or not gpus.monitor.absent):
             found.append(blind_spots.unread_gpus(node.ranks, gpus.monitor.poll()))
         if error := next((beat.error for beat in beats if beat.error), None):
-            message = f"the probe met an error, and may see less: {masking.redact(error)}"
+            message = f"the probe met an error, and may miss faults: {masking.redact(error)}"
             found.append(Event(EventName.PROBE_ERROR, message))
         silent = [rank for rank, process in table.ranks.items() if process.beat is None]
         # A shell that outlives its ranks is listed in their place, and has no probe.

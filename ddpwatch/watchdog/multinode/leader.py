@@ -129,7 +129,7 @@ class Leader:
 
     def obstacle(self) -> str | None:
         if self.alone and self._client.connection.rounds:
-            return "this node can't agree on it with the others"
+            return "this node can't reach the others to agree on a restart"
         spares = self._client.view.free_spares(self._client.status)
         return members.shortfall(self._members(), self._client.config, len(spares))
 

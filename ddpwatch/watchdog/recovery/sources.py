@@ -100,7 +100,7 @@ def _at(path: Path, settings: Settings) -> Given:
     if not path.is_dir():
         parts.check_private(str(path))
         if not path.is_file() or (comment := export.comment_of(path)) is None:
-            raise parts.damaged(str(path), "it is no rescue.pt, or has been cut short")
+            raise parts.damaged(str(path), "it is not a rescue.pt, or is truncated")
         name = str(comment.get("folder"))
         if parts.JOB_NAME.fullmatch(name) and parts.sets_in(str(path.parent / name)):
             return _with_folders([path.parent / name], settings, {})

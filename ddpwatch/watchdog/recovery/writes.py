@@ -215,7 +215,7 @@ class RescueWrites:
         name = rescue.folder.name if is_spread else context.identity.run_id
         option = f"--resume-from {shlex.quote(name)}"
         if not resumes:
-            how = f"The script loads none. Call ddpwatch.resume() in it, and add {option}"
+            how = f"The script loads no rescue. Call ddpwatch.resume() in it, and add {option}"
         elif context.settings.rescue or context.mode is Mode.SIDECAR:
             how = f"To go on, run the same command again; if you edit the job first, add {option}"
         else:

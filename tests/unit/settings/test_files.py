@@ -154,7 +154,7 @@ def test_a_mistake_is_named_with_its_fix():
         HOOK: 'write option = "value"',
         "name = 'a'\nname = 'b'": "Cannot overwrite a value",
         "max-stall = 1\nmax_stall = 2": "max_stall is set twice",
-        "[settings]\nname = 'a'": r"\[settings\] is not a table of ours",
+        "[settings]\nname = 'a'": r"\[settings\] is not a known table",
         "; a comment": r"line 1, .*straight quotes",
         r'dir = "a\qb"': "Unescaped",
         r'dir = "a\u0000"': "not text",

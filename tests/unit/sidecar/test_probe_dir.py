@@ -42,7 +42,7 @@ def identity(pid):
         (["install-probe", "a", "b"], "takes one folder"),
         (["install-probe", "a:b"], "without a colon"),
         (["install-probe", "file/probe"], "writable volume"),
-        (["install-probe", "."], "is not ddpwatch's"),
+        (["install-probe", "."], "is someone else's"),
         (["sidecar", "--frob=secret", "."], "no option --frob;"),
         (["sidecar", "absent"], "install-probe"),
         (["sidecar", "."], "install-probe"),

@@ -53,7 +53,7 @@ def start() -> tuple[str | None, list[Device]]:
             NO_LIBRARY: "NVIDIA's library libnvidia-ml.so.1 was not found",
             NO_DRIVER: "NVIDIA's driver is not loaded",
             VERSION_MISMATCH: "NVIDIA's library and kernel driver differ in version; "
-            "a reboot usually mends that",
+            "a reboot usually fixes that",
         }
         kind = VersionMismatch if error.value == VERSION_MISMATCH else Absent
         raise kind(reasons.get(error.value, f"NVML did not start: error {error.value}")) from None

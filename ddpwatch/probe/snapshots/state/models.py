@@ -90,7 +90,7 @@ def model_of(optimizer: Any) -> Any:
     owners = [module for module in roots if trained <= set(map(id, module.parameters()))]
     if not owners:
         raise RescueError(
-            "no one nn.Module has all of the optimizer's parameters; name the parts in"
+            "no single nn.Module has all of the optimizer's parameters; name the parts in"
             " ddpwatch.resumable()"
         )
     largest = max(owners, key=lambda module: len(list(module.parameters())))
