@@ -1,6 +1,6 @@
 PYTHON ?= python3
 # Scenarios mostly wait, so several run on each core.
-JOBS ?= 8
+JOBS ?= 6
 BIN := $(CURDIR)/.venv/bin
 NEWEST_TORCH := 2.16.0
 NEWEST := .venv-newest

@@ -61,7 +61,7 @@ def test_ctrl_c_during_the_stress_test_leaves_nothing_running(launch):
 def test_a_rank_that_dies_under_stress_is_a_problem_with_a_verdict(launch):
     run = launch.ddpwatch("doctor", "--stress", "1h", "--json", env=NO_GPU)
     await_first_round(run)
-    next(process for process in run.processes() if process.environ().get("RANK") == "1").kill()
+    run.processes(lambda process: process.environ().get("RANK") == "1")[0].kill()
     report = json.loads(run.finish(1).stdout)
     assert not report["ok"] and report["stress"][0]["exit_code"] == 1
     assert "crash: rank 1" in report["checks"][-1]["detail"]

@@ -1,5 +1,6 @@
 """The monitor, its sampler process and the real pynvml, against the stand-in library."""
 
+import contextlib
 import ctypes.util
 import os
 import sys
@@ -50,8 +51,12 @@ def running(process):
 
 
 def samplers(parent=None):
-    children = psutil.Process(parent).children()
-    return [c for c in children if running(c) and "gpu_sampler" in " ".join(c.cmdline())]
+    found = []
+    for child in psutil.Process(parent).children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if running(child) and "gpu_sampler" in " ".join(child.cmdline()):
+                found.append(child)
+    return found
 
 
 def test_reads_an_idle_card(machine, watch):

@@ -213,7 +213,7 @@ def test_a_suspended_job(launch, how):
     run = paused_job(launch, BEATING)
     run.await_output("up")
     watchdog = psutil.Process(run.process.pid)
-    (rank,) = (p for p in run.processes() if "DDPWATCH_ATTEMPT" in p.environ())
+    (rank,) = run.processes(lambda p: "DDPWATCH_ATTEMPT" in p.environ())
     stopped = {"Ctrl+Z": [watchdog], "a scheduler stops the ranks": [rank]}.get(
         how, [watchdog, rank]
     )

@@ -60,7 +60,7 @@ def test_spawned_ranks_that_join_and_fail_between_two_ticks(launch, culprit):
     script = SPAWN.replace("rank == 1", f"rank == {culprit}") + waits
     run = launch.run(script, env={"METHOD": "spawn", "FAULT": "raise"})
     run.await_output(r"(?s)imported.*imported")
-    (command,) = (p for p in run.processes() if p.cmdline()[1] == f"{launch.folder}/train.py")
+    (command,) = run.processes(lambda p: p.cmdline()[1:2] == [f"{launch.folder}/train.py"])
     assert launch.ddpwatch("status").finish(0)  # so the loop has run since the ranks first reported
     run.process.send_signal(signal.SIGSTOP)
     (launch.folder / "go").touch()

@@ -152,7 +152,7 @@ def test_where_the_store_outlives_the_leader_another_node_leads(launch, loopback
     ranks = [int(run.await_output(r"rank (\d) world")[1]) for run in runs]
     first, second = (runs[ranks.index(rank)] for rank in range(2))
     # With no node hosting the store, node 0 leads, and a stall's report shows that it has begun to.
-    frozen = next(p for p in second.processes() if p.environ().get("RANK") == "1")
+    frozen = second.processes(lambda p: p.environ().get("RANK") == "1")[0]
     frozen.suspend()
     second.await_event("stall_detected")
     assert second.incidents()[-1]["leader"]

@@ -86,7 +86,7 @@ def test_two_jobs_at_one_store_leave_each_other_alone(launch):
     for run in (*jobs["crashes"], *jobs["healthy"]):
         run.await_output("up")
         # It has imported torch, and joined the store.
-        wait_for(lambda run=run: any(p.net_connections() for p in run.processes()))
+        wait_for(lambda run=run: run.processes(lambda p: p.net_connections()))
     jobs["crashes"][1].type("3\n")
     for run in jobs["crashes"]:
         run.finish(1)

@@ -138,7 +138,7 @@ def test_ctrl_c_during_a_rendezvous_that_never_completes(launch):
     port = free_port()
     run = launch.ddpwatch("torchrun", "--nnodes=2", f"--master-port={port}", launch.script(HANG))
     wait_for(
-        lambda: any(c.laddr.port == port for p in run.processes() for c in p.net_connections())
+        lambda: run.processes(lambda p: any(c.laddr.port == port for c in p.net_connections()))
     )
     run.process.send_signal(signal.SIGINT)
     assert not run.finish(130).processes()

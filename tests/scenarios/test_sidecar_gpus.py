@@ -30,7 +30,7 @@ def start(pod, machine, body=NO_CHILDREN):
 
 
 def samplers(trainer):
-    return [p for p in trainer.processes() if p.name() == NAME]
+    return trainer.processes(lambda process: process.name() == NAME)
 
 
 def test_heat_is_seen_in_each_life_and_nothing_is_left(launch, machine):

@@ -102,7 +102,7 @@ def test_without_shared_pids_the_launchers_probe_acts_for_the_sidecar(launch):
     assert marked(sidecar.verdict)
     assert missing(sidecar) == ["process_namespace"]
     assert "shareProcessNamespace" in sidecar.stderr
-    sleepers = [process for process in sidecar.processes() if process.name() == "sleep"]
+    sleepers = sidecar.processes(lambda process: process.name() == "sleep")
     assert [process.status() for process in sleepers] == ["sleeping"] * 40
     clean(sidecar)
 

@@ -78,7 +78,7 @@ def test_a_spare_takes_the_place_of_a_lost_node(loopback):
 
 def test_a_spare_displaces_nobody_and_ends_with_the_job(loopback):
     runs = start_with_spare(loopback, "--max-restarts=1")
-    next(p for p in runs[1].processes() if "RANK" in p.environ()).kill()
+    runs[1].processes(lambda p: "RANK" in p.environ())[0].kill()
     go(loopback)
     assert_finished(runs, loopback)
     assert [len(run.events("job_started")) for run in runs] == [2, 2, 0]
@@ -90,7 +90,7 @@ def test_the_job_does_not_miss_a_spare_that_goes(loopback, number):
     runs = start_with_spare(loopback, "--max-restarts=1")
     runs[2].process.send_signal(number)
     runs[2].process.wait(60)
-    next(p for p in runs[1].processes() if "RANK" in p.environ()).kill()
+    runs[1].processes(lambda p: "RANK" in p.environ())[0].kill()
     go(loopback)
     assert_finished(runs[:2], loopback)
 

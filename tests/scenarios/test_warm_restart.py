@@ -88,7 +88,7 @@ def await_standbys(run, attempt=0):
 
     wait_for(lambda: settled() or run.process.poll() is not None, PREPARE_S)
     assert [event["event"] for event in settled()] == ["standby_ready"], run.stderr
-    return [process for process in run.processes() if process.name() == "ddpwatch-warm"]
+    return run.processes(lambda process: process.name() == "ddpwatch-warm")
 
 
 def without(value, names):
@@ -202,7 +202,7 @@ def test_a_standby_that_has_died_is_no_fault_and_none_outlives_a_killed_launcher
     run = launch.torchrun(LIGHT.format(first=""), "--warm-restart", "--max-restarts=2", ranks=1)
 
     def standby():
-        return next((p for p in run.processes() if p.name() == "ddpwatch-warm"), None)
+        return next(iter(run.processes(lambda process: process.name() == "ddpwatch-warm")), None)
 
     wait_for(standby).kill()
     assert "died" in run.await_event("standby_unavailable")["reason"]

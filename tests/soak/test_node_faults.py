@@ -54,7 +54,7 @@ def test_the_job_ends_with_the_undisturbed_weights_and_excludes_no_sound_node(na
         print(f"fault {attempt}: {kind}, node {node}", flush=True)
         if kind == "crash":
             crashed = attempt
-            next(p for p in run.processes() if "RANK" in p.environ()).kill()
+            run.processes(lambda p: "RANK" in p.environ())[0].kill()
             continue
         if kind == "broken":
             broken.append(run.folder.name)

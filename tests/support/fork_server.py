@@ -19,7 +19,6 @@ import psutil
 
 from tests.support import forks
 
-ROOT = Path(__file__).parents[2]
 ROOM = " " * 30_000  # in the server's arguments and environment, for a fork to write its own
 _HOME = "TEST_FORK_SERVERS"
 _STARTED = []
@@ -71,7 +70,7 @@ def _start(path, modules):
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
         listener.bind(str(path))
         listener.listen()
-        _STARTED.append(subprocess.Popen(command, stdin=listener, env=env, cwd=ROOT))
+        _STARTED.append(subprocess.Popen(command, stdin=listener, env=env, cwd=forks.ROOT))
 
 
 def _connect(modules):

@@ -27,6 +27,7 @@ from pathlib import Path
 
 from tests.support.quiet_fork import quiet_fork
 
+ROOT = Path(__file__).parents[2]
 QUIET = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "WANDB_MODE": "offline",
@@ -34,7 +35,7 @@ QUIET = {
     "WANDB_ERROR_REPORTING": "false",
 }
 MODULES = ("numpy.random", "torch.distributed.fsdp", "torch.distributed.run", "structlog")
-COMMANDS = ("ddpwatch.cli", "ddpwatch.commands.run", "ddpwatch.commands.torchrun")
+COMMANDS = ("ddpwatch.cli", *(f"ddpwatch.commands.{n}" for n in ("run", "sidecar", "torchrun")))
 LAUNCHERS = ("ddpwatch", "torch.distributed.run")
 PAGE_PROCESS = "TEST_PAGE_PROCESS"
 _READ_AT_START = ("LD_PRELOAD", "PYTHONHOME", "OMP_NUM_THREADS", "TORCH_DISTRIBUTED_DEBUG")
@@ -147,7 +148,7 @@ def _reset(words, env, descriptors):
     tempfile.tempdir = None
     reseed()
     afresh = ["__main__", "sitecustomize", "tests"]
-    if _program_of(words)[:2] == ["-m", "ddpwatch"] and "PYTHONPATH" not in env:
+    if _program_of(words)[:2] == ["-m", "ddpwatch"] and env.get("PYTHONPATH") in (None, str(ROOT)):
         model = sys.modules["ddpwatch.model"]
         model.HELPER_ENVIRONMENT[model.HELPER_VARIABLE] = os.urandom(8).hex()  # each has its own
     else:

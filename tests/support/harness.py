@@ -18,7 +18,7 @@ from ddpwatch.cluster.node_config import PORT_OFFSET
 from tests.support import forks
 from tests.support.fork_server import Fork
 
-ROOT = Path(__file__).parents[2]
+ROOT = forks.ROOT
 DDPWATCH = [sys.executable, "-m", "ddpwatch"]
 
 
@@ -146,12 +146,13 @@ class Run:
     def verdict(self):
         return self.incidents()[-1]["verdict"]
 
-    def processes(self):
-        """Every live process that this run started."""
+    def processes(self, such_that=lambda _: True):
+        """Every live process that this run started. One may end while `such_that` looks at it."""
         found = []
-        for process in psutil.process_iter():
+        for pid in psutil.pids():  # `process_iter` would remember an earlier holder of a pid
             with contextlib.suppress(psutil.Error):
-                if process.environ().get("TEST_MARK") == self.token:
+                process = psutil.Process(pid)
+                if process.environ().get("TEST_MARK") == self.token and such_that(process):
                     found.append(process)
         return found
 
