@@ -30,6 +30,7 @@ _ADVICE = {
 
 @dataclass
 class _AttemptWork:
+    started_at: float = 0.0
     progress: int = 0
     first: tuple[float, int] | None = None  # when progress was first seen, and how much
     last_at: float = 0.0
@@ -38,8 +39,12 @@ class _AttemptWork:
     snapshot: int = 0  # the progress by the last snapshot that a restart would load
 
     def time_of(self, steps: int) -> float:
-        began, then = self.first or (0.0, self.progress)
-        return steps * (self.last_at - began) / max(1, self.progress - then) if self.first else 0.0
+        """Goes by the mean pace, which is too slow for any steps that came before a pause."""
+        if self.first is None:
+            return 0.0
+        began, then = self.first
+        step_s = (self.last_at - began) / max(1, self.progress - then)
+        return min(steps * step_s, max(0.0, self.last_at - self.started_at))
 
 
 class CheckpointHistory:
@@ -75,7 +80,7 @@ class CheckpointHistory:
             self._earlier = self._existing([*self._earlier, *self._now.saves])[-MAX_SAVES:]
             self._before = self._now
             self.unresolved = True
-        self._now = _AttemptWork()
+        self._now = _AttemptWork(started_at=now)
 
     @property
     def paths_at_risk(self) -> list[str]:

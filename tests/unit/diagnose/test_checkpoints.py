@@ -27,6 +27,14 @@ def test_the_work_since_the_last_checkpoint_is_at_risk():
     assert trained([], steps=0).at_risk(1110) is None
 
 
+def test_the_work_at_risk_never_took_longer_than_its_attempt():
+    history = CheckpointHistory()
+    history.begin_attempt(1000)
+    history.update(1002, 5, [])  # five quick steps, and then a pause
+    history.update(1011, 6, [])
+    assert history.at_risk(1015) == WorkAtRisk(6, 11.0)
+
+
 @pytest.mark.parametrize(
     ("saves", "loads", "restored", "warns_of", "redone_s"),
     [
