@@ -1,3 +1,4 @@
+import itertools
 import os
 import re
 import signal
@@ -22,6 +23,21 @@ for _number in (signal.SIGQUIT, signal.SIGHUP):
     signal.signal(_number, signal.SIG_DFL)
 
 WEIGHT_ALARM = re.compile(rb'"event":"(replicas_diverged|weights_not_finite|steps_skipped)"')
+
+
+def pytest_collection_modifyitems(config, items):
+    """xdist gives each worker one stretch of the tests, which then begins with its longest."""
+    workers = getattr(config, "workerinput", {}).get("workercount", 1)
+    early = [item for item in items if item.get_closest_marker("starts_early")]
+    others = iter([item for item in items if item not in early])
+    left = len(items)
+    items.clear()
+    for number in range(workers):
+        size = left // (workers - number)
+        first = early[number::workers]
+        items += [*first, *itertools.islice(others, max(0, size - len(first)))]
+        left -= size
+    items += others
 
 
 @pytest.fixture(autouse=True)

@@ -147,6 +147,7 @@ TRANSFORMERS = """
 
 
 @pytest.mark.parametrize("framework", ["lightning", "accelerate", "transformers"])
+@pytest.mark.starts_early
 def test_a_framework_hung_and_then_healthy(launch, framework):
     # On CPUs, `accelerate launch` starts several ranks only through this flag.
     accelerate = ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes=2"]

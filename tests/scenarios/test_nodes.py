@@ -171,6 +171,7 @@ def test_a_side_job_that_trains_and_fails_is_not_the_next_nodes_rank(loopback):
         assert run.events("job_finished")[0]["watched_ranks"] == 1
 
 
+@pytest.mark.starts_early
 def test_a_node_that_loses_only_our_store_leaves_its_waiting_rank_alone(namespaces):
     script = job("""
         while RANK == 0 and not os.path.exists("cut"):

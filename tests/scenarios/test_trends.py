@@ -60,6 +60,7 @@ def assert_quiet(run):
     assert run.events("job_finished")[0]["watched_ranks"]
 
 
+@pytest.mark.starts_early
 def test_a_slow_read_on_one_node_is_found_and_a_second_phase_is_left_alone(launch, loopback):
     nodes = loopback.torchrun(SLOW_READ, nodes=2)
     healthy = launch.within("healthy").run(
@@ -84,6 +85,7 @@ def test_a_slow_read_on_one_node_is_found_and_a_second_phase_is_left_alone(launc
     assert len(alarms(*nodes)) == 1
 
 
+@pytest.mark.starts_early
 def test_a_job_that_other_programs_take_the_cpu_from_is_left_alone(launch):
     script = f"""{TRAINING}
 os.sched_setaffinity(0, [{(cpu := min(os.sched_getaffinity(0)))}])
@@ -237,6 +239,7 @@ def in_cgroup(launch):
         folder.rmdir()
 
 
+@pytest.mark.starts_early
 def test_only_the_jobs_own_steady_growth_in_a_cgroup_is_reported(in_cgroup):
     # The child's resident size never changes: it only copies the pages that it shares.
     fork = (

@@ -10,6 +10,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import pytest
 from markdown_it import MarkdownIt
 
 from tests.support.harness import ROOT, wait_for
@@ -60,6 +61,7 @@ def type_in(launch, commands, quoted):
     return code
 
 
+@pytest.mark.starts_early
 def test_the_tutorial_is_true(launch):
     shutil.copytree(ROOT / "examples", launch.folder / "ddpwatch/examples")
     page = MarkdownIt().parse((ROOT / "docs/tutorial.md").read_text())

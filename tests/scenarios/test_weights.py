@@ -42,6 +42,7 @@ def replay(cases):
     return list(finder.found.values())
 
 
+@pytest.mark.starts_early
 def test_each_ruin_is_named_with_its_cause_and_no_lookalike_is(launch):
     script = (ROOT / "tests/support/replicated.py").read_text()
     launch.torchrun(script, ranks=3).finish(0, limit=400)

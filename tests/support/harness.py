@@ -144,7 +144,10 @@ class Run:
 
     @property
     def verdict(self):
-        return self.incidents()[-1]["verdict"]
+        """The last that ended an attempt, or else the last: a slow moment may be reported too."""
+        incidents = self.incidents()
+        endings = [incident for incident in incidents if incident["action"] != "report"]
+        return (endings or incidents)[-1]["verdict"]
 
     def processes(self, such_that=lambda _: True):
         """Every live process that this run started. One may end while `such_that` looks at it."""

@@ -139,4 +139,5 @@ def scalars_in(folder):
 
 def imported_by(script):
     """Returns the modules that a fork server should have loaded for this script."""
-    return MODULES if "lightning" in script or "transformers" in script else ()
+    is_used = any(name in script for name in ("lightning", "torchmetrics", "transformers"))
+    return MODULES if is_used else ()
