@@ -149,8 +149,12 @@ def test_a_wait_for_a_rank_that_works_is_left_alone(under_trainer, holds_gil_s):
 
 def test_victims_whose_recorders_cannot_be_read_are_no_suspects(start):
     body = """
+        for _ in range(30):  # long enough for each probe to report its GPU
+            train(1)
+            time.sleep(0.1)
+        torch.cuda.synchronize()
         dist.barrier() if RANK == 2 else dist.all_reduce(torch.ones(4))
-        nccl_stand_in.launch_kernel(999)
+        nccl_stand_in.launch_and_keep_gil()
     """
     prelude = "from ddpwatch.observe import heartbeats; del heartbeats.Heartbeats.connect"
     verdict = ended(start(job(body), "--hang-timeout=4", ranks=3, prelude=prelude), 124)

@@ -36,6 +36,7 @@ _with_gil = ctypes.PyDLL(_c._name)
 _with_gil.read_on_host.restype = ctypes.py_object
 _with_gil.read_on_host.argtypes = ctypes.py_object, ctypes.py_object
 launch_kernel = _with_gil.cuLaunchKernel
+launch_and_keep_gil = _with_gil.cuLaunchKernelEx
 _link_is_cut = threading.Event()
 cut_link = _link_is_cut.set
 _local, _finished, _backends = threading.local(), queue.SimpleQueue(), []

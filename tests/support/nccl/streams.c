@@ -63,6 +63,9 @@ void cuLaunchKernel(int seconds) {
     }
 }
 
+/* A launch that never lets go of the GIL, so the probe has no moment in which to report it. */
+void cuLaunchKernelEx(void) { cudaStreamSynchronize(); }
+
 static void *spin(void *unused) {
     for (;;)
         atomic_load(&in_flight) ? sched_yield() : usleep(5000);
