@@ -1,7 +1,7 @@
 """The leader's cost in a large job: `python benchmarks/cluster.py [RANKS ...]`.
 
 The leader is the product's own exchange, judge and reporter, and hosts a real TCPStore. One other
-process plays all other nodes, of 8 ranks each, with the product's signed messages. Ranks are
+process plays all other nodes, of 8 ranks each, with the product's encrypted messages. Ranks are
 constructed: 3 threads, 2 loader workers, 2 groups of 16 operations, and a GPU with 120 readings.
 The job is healthy at first. Then one rank calls barrier while the others call all_reduce.
 """
