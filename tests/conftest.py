@@ -2,13 +2,16 @@ import itertools
 import os
 import re
 import signal
+import sys
+import uuid
 
 import pytest
 from hypothesis import settings
 
+from ddpwatch.probe.system import cgroups
 from ddpwatch.settings import files
 from tests.support import fork_server, forks
-from tests.support.harness import release_ports
+from tests.support.harness import DDPWATCH, release_ports, wait_for
 from tests.support.launcher import Launcher
 from tests.support.nodes import Loopback, Namespaces
 
@@ -78,6 +81,37 @@ def launch(tmp_path, request, monkeypatch):
         logs = (path for path in tmp_path.rglob("events*.jsonl") if path.is_file())
         lines = (line for path in logs for line in path.read_bytes().splitlines())
         assert [line for line in lines if WEIGHT_ALARM.search(line)] == []
+
+
+@pytest.fixture
+def in_cgroup(launch):
+    """Starts a job in a cgroup without a limit, inside one that has a limit, inside our own."""
+    parents = cgroups.folders(os.getpid(), "memory")[:1]
+    if not any((parent / "memory.limit_in_bytes").exists() for parent in parents):
+        pytest.skip("needs the memory controller of cgroup v1")
+    made = []
+
+    def start(name, script, megabytes, beside=""):
+        outer, launcher = parents[0] / f"ddpwatch-{uuid.uuid4().hex[:8]}", launch.within(name)
+        try:
+            (outer / "task").mkdir(parents=True)
+        except OSError as error:
+            pytest.skip(f"can't make a cgroup: {error}")
+        made.extend([outer / "task", outer])
+        (outer / "memory.limit_in_bytes").write_text(str(megabytes << 20))
+        enter = ["sh", "-c", f'echo $$ > {outer}/task/cgroup.procs && exec "$@"', "sh"]
+        if beside:
+            launcher.command(*enter, sys.executable, launcher.script(beside, "other.py"))
+        return launcher.command(
+            *enter, *DDPWATCH, "run", "--", sys.executable, launcher.script(script)
+        )
+
+    yield start
+    for run in launch.runs:
+        run.close()
+    for folder in made:
+        wait_for(lambda folder=folder: not (folder / "cgroup.procs").read_text())
+        folder.rmdir()
 
 
 @pytest.fixture

@@ -10,11 +10,11 @@ from ddpwatch.model.ranks import Activity, Thread, World
 from ddpwatch.model.waste import WasteReport
 from ddpwatch.observe import stacks
 from ddpwatch.observe.heartbeats import Heartbeat, Heartbeats
-from ddpwatch.observe.processes import procfs
 from ddpwatch.observe.processes.process_table import ProcessTable
 from ddpwatch.observe.processes.rank_assignment import Process
 from ddpwatch.observe.resources import sockets
 from ddpwatch.observe.resources.activity import ActivityMeter
+from ddpwatch.observe.resources.oom_kills import OomKills
 from ddpwatch.observe.served_recorder import ServedRecorder
 from ddpwatch.observe.spy_cache import SpyCache
 from ddpwatch.observe.waits.wait_reader import Family, WaitReader
@@ -38,7 +38,7 @@ class Observer:
         self.process_table = ProcessTable(heartbeats)
         self._job_pids = job_pids
         self._proc = heartbeats.proc
-        self._oom_kills = procfs.oom_kills()
+        self._oom_kills = OomKills(time.monotonic())
         self._meters: dict[int, ActivityMeter] = {}
         self._spies: dict[tuple[int, bool], SpyCache] = {}
         self._waits: dict[int, WaitReader] = {}
@@ -71,6 +71,7 @@ class Observer:
     def sample(self, workers: Sequence[Worker], gpus: Sequence[GpuSample]) -> list[RankSample]:
         now = time.monotonic()
         self.process_table.update(now, workers, full=False)
+        self._oom_kills.update(now)
         gpus = self.trusted(gpus)
         if self._level and now >= self._next_reading:
             self._next_reading = now + (0.2 if now - self._detailed_since < 5 else 0.9)
@@ -171,7 +172,7 @@ class Observer:
         return replace(
             sample,
             exit_code=code,
-            oom_killed=killed and (procfs.oom_kills() or 0) > (self._oom_kills or 0),
+            oom_killed=killed and self._oom_kills.explain(process.died_at or now),
             ended_s=now - (process.died_at or now) if sample.ended_s is None else sample.ended_s,
             threads=threads,
             paused=None,

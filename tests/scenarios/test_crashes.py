@@ -1,5 +1,7 @@
 """The rank that failed first is named, not its victims."""
 
+import textwrap
+
 from tests.support.jobs import blame, ended, job, marked
 
 
@@ -16,6 +18,22 @@ def test_a_cudnn_error_in_backward(launch):
     assert blame(verdict) == ("crash", "cuda_execution", [1])
     assert marked(verdict)
     assert run.incidents()[0]["versions"]["torch"].startswith("2.")
+
+
+def test_only_the_jobs_own_oom_kill_is_named(in_cgroup):
+    bystander = """
+        import os, signal, time, ddpwatch
+        print("started", flush=True)
+        while not os.path.exists("go"):
+            ddpwatch.heartbeat(), time.sleep(0.05)
+        os.kill(os.getpid(), signal.SIGKILL)
+    """
+    killed = in_cgroup("killed", textwrap.dedent(bystander), 400)
+    killed.await_output("started")
+    greedy = "import itertools; kept = [bytearray(b'x') * (10 << 20) for _ in itertools.count()]"
+    assert ended(in_cgroup("greedy", greedy, 400), 1)["cause"] == "oom_killed"
+    (killed.folder / "go").touch()
+    assert ended(killed, 1)["cause"] == "signal"
 
 
 def test_a_killed_rank_and_its_helpers(launch):

@@ -7,11 +7,9 @@ import os
 import subprocess
 import sys
 import textwrap
-import uuid
 
 import pytest
 
-from ddpwatch.probe.system import cgroups
 from tests.support.harness import DDPWATCH, wait_for
 from tests.support.nvml import THERMAL, StandIn, uuid_of
 
@@ -206,37 +204,6 @@ def test_growth_toward_a_limit_is_reported_and_growth_that_ends_is_not(launch):
     assert_quiet(cache)
     assert_quiet(download)
     assert len(alarms(leak, log, saves)) == 3
-
-
-@pytest.fixture
-def in_cgroup(launch):
-    """Starts a job in a cgroup without a limit, inside one that has a limit, inside our own."""
-    parents = cgroups.folders(os.getpid(), "memory")[:1]
-    if not any((parent / "memory.limit_in_bytes").exists() for parent in parents):
-        pytest.skip("needs the memory controller of cgroup v1")
-    made = []
-
-    def start(name, script, megabytes, beside=""):
-        outer, launcher = parents[0] / f"ddpwatch-{uuid.uuid4().hex[:8]}", launch.within(name)
-        try:
-            (outer / "task").mkdir(parents=True)
-        except OSError as error:
-            pytest.skip(f"can't make a cgroup: {error}")
-        made.extend([outer / "task", outer])
-        (outer / "memory.limit_in_bytes").write_text(str(megabytes << 20))
-        enter = ["sh", "-c", f'echo $$ > {outer}/task/cgroup.procs && exec "$@"', "sh"]
-        if beside:
-            launcher.command(*enter, sys.executable, launcher.script(beside, "other.py"))
-        return launcher.command(
-            *enter, *DDPWATCH, "run", "--", sys.executable, launcher.script(script)
-        )
-
-    yield start
-    for run in launch.runs:
-        run.close()
-    for folder in made:
-        wait_for(lambda folder=folder: not (folder / "cgroup.procs").read_text())
-        folder.rmdir()
 
 
 @pytest.mark.starts_early

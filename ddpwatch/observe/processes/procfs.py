@@ -5,10 +5,9 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 
 from ddpwatch.model import State
-from ddpwatch.probe.system import cgroups, open_files
+from ddpwatch.probe.system import open_files
 from ddpwatch.probe.system.open_files import OpenFile
 
 TICK_S = 1 / os.sysconf("SC_CLK_TCK")
@@ -65,8 +64,8 @@ def _parse_stat(line: str) -> Stat | None:
     )
 
 
-def _numbers(text: str, separator: str = ":") -> dict[str, int]:
-    pairs = (line.partition(separator)[::2] for line in text.splitlines())
+def _numbers(text: str) -> dict[str, int]:
+    pairs = (line.partition(":")[::2] for line in text.splitlines())
     return {name: int(value) for name, value in pairs if value.strip().isdecimal()}
 
 
@@ -176,14 +175,3 @@ def read_whole(path: str) -> str:
             return file.read(16 << 20).decode(errors="replace")
     except OSError:
         return ""
-
-
-def oom_kills() -> int | None:
-    """Counts the OOM killer's kills in our cgroup, or on the machine if that can't be read."""
-    for folder in cgroups.folders(os.getpid(), "memory")[:1]:
-        if events := cgroups.read(folder / "memory.events"):
-            return _numbers(events, " ").get("oom_kill")
-    try:
-        return _numbers(Path("/proc/vmstat").read_text(), " ").get("oom_kill")
-    except OSError:
-        return None
