@@ -114,6 +114,9 @@ def test_a_frozen_watchdog_does_not_end_its_working_ranks(loopback):
     (runs[0].folder / "save").touch()
     assert runs[0].await_event("stall_detected")["cause"] == "holdout_unseen"
     runs[1].process.send_signal(signal.SIGCONT)
+    # The stall must last until the thawed watchdog has seen it too.
+    (status,) = runs[1].folder.rglob("status.json")
+    wait_for(lambda: json.loads(status.read_text())["verdict"])
     (runs[1].folder / "go").touch()
     for run in runs:
         unharmed(run, ranks=1)

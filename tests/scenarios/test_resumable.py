@@ -52,10 +52,15 @@ def test_a_stop_does_not_wait_for_a_snapshot_that_was_planned_at_a_faster_pace(l
     source = script("""
         for step in resumable(range(1 << 40), model=model, optimizer=optimizer):
             optimizer.step()
-            call = sys.modules["_ddpwatch_probe"]._probe.recovery._current.schedule._rounds.call
+            schedule = sys.modules["_ddpwatch_probe"]._probe.recovery._current.schedule
+            call = schedule._rounds.call
             is_far = bool(call and call.position[0] > step + 150)
             slow = torch.tensor(int(is_far or os.path.exists("slow")))
             dist.all_reduce(slow)
+            # On a busy machine the usual lead is under 150 steps, so it grows until a call is far.
+            module = sys.modules[schedule.__module__]
+            usual_s = usual_s if step else module.LEAD_S
+            module.LEAD_S = usual_s * (1 if slow else 1 + step / 200)
             if slow:
                 os.makedirs("slow", exist_ok=True)
                 os.write(1, f"slow at {step}\\n".encode()), time.sleep(0.3)
