@@ -84,34 +84,45 @@ def launch(tmp_path, request, monkeypatch):
 
 
 @pytest.fixture
-def in_cgroup(launch):
-    """Starts a job in a cgroup without a limit, inside one that has a limit, inside our own."""
+def limited_cgroup(launch):
+    """Makes a cgroup without a limit, inside one that has a limit. Returns its `cgroup.procs`."""
     parents = cgroups.folders(os.getpid(), "memory")[:1]
     if not any((parent / "memory.limit_in_bytes").exists() for parent in parents):
         pytest.skip("needs the memory controller of cgroup v1")
     made = []
 
-    def start(name, script, megabytes, beside=""):
-        outer, launcher = parents[0] / f"ddpwatch-{uuid.uuid4().hex[:8]}", launch.within(name)
+    def make(megabytes):
+        outer = parents[0] / f"ddpwatch-{uuid.uuid4().hex[:8]}"
         try:
             (outer / "task").mkdir(parents=True)
         except OSError as error:
             pytest.skip(f"can't make a cgroup: {error}")
         made.extend([outer / "task", outer])
         (outer / "memory.limit_in_bytes").write_text(str(megabytes << 20))
-        enter = ["sh", "-c", f'echo $$ > {outer}/task/cgroup.procs && exec "$@"', "sh"]
+        return outer / "task/cgroup.procs"
+
+    yield make
+    for run in launch.runs:
+        run.close()
+    for folder in made:
+        wait_for(lambda folder=folder: not (folder / "cgroup.procs").read_text())
+        folder.rmdir()
+
+
+@pytest.fixture
+def in_cgroup(launch, limited_cgroup):
+    """Starts a job in a new limited cgroup, which it shares with the script `beside`, if any."""
+
+    def start(name, script, megabytes, beside=""):
+        launcher = launch.within(name)
+        enter = ["sh", "-c", f'echo $$ > {limited_cgroup(megabytes)} && exec "$@"', "sh"]
         if beside:
             launcher.command(*enter, sys.executable, launcher.script(beside, "other.py"))
         return launcher.command(
             *enter, *DDPWATCH, "run", "--", sys.executable, launcher.script(script)
         )
 
-    yield start
-    for run in launch.runs:
-        run.close()
-    for folder in made:
-        wait_for(lambda folder=folder: not (folder / "cgroup.procs").read_text())
-        folder.rmdir()
+    return start
 
 
 @pytest.fixture

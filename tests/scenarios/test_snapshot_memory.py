@@ -1,13 +1,8 @@
 """A snapshot is never what kills a job, and what has not changed is not copied again."""
 
-import os
 import sys
-import uuid
 
-import pytest
-
-from ddpwatch.probe.system import cgroups
-from tests.support.harness import DDPWATCH, wait_for
+from tests.support.harness import DDPWATCH
 from tests.support.launcher import mounting
 from tests.support.rescued import FAULTS, assert_exact, results, script, start, steps, undisturbed
 
@@ -36,24 +31,10 @@ def test_with_64_mb_of_shared_memory_it_writes_straight_to_disk(launch):
     assert_rescued_from_disk(launch, mounting("-t tmpfs -o size=64m none /dev/shm"), 40)
 
 
-def test_under_a_tight_cgroup_it_writes_straight_to_disk(launch):
-    parents = cgroups.folders(os.getpid(), "memory")[:1]
-    if not any((parent / "memory.limit_in_bytes").exists() for parent in parents):
-        pytest.skip("needs the memory controller of cgroup v1")
-    group = parents[0] / f"ddpwatch-{uuid.uuid4().hex[:8]}"
-    try:
-        group.mkdir()
-    except OSError as error:
-        pytest.skip(f"can't make a cgroup: {error}")
-    try:
-        (group / "memory.limit_in_bytes").write_text(str(800 << 20))  # two more copies won't fit
-        enter = f"import pathlib; pathlib.Path('{group}/cgroup.procs').write_text('0')"
-        assert_rescued_from_disk(launch, enter, 300)
-    finally:
-        for run in launch.runs:
-            run.close()
-        wait_for(lambda: not (group / "cgroup.procs").read_text())
-        group.rmdir()
+def test_under_a_tight_cgroup_it_writes_straight_to_disk(launch, limited_cgroup):
+    members = limited_cgroup(800)  # two more copies won't fit
+    enter = f"import pathlib; pathlib.Path('{members}').write_text('0')"
+    assert_rescued_from_disk(launch, enter, 300)
 
 
 FROZEN = """
