@@ -39,7 +39,7 @@ def died_in_native_thread(rank: RankSample) -> bool:
 
 
 def _is_librarys(frame: Frame) -> bool:
-    return not phases.is_users(frame.file)
+    return not phases.is_users_line(frame)
 
 
 def waits_in(rank: RankSample) -> Phase | None:

@@ -124,7 +124,7 @@ def with_clocks(
 
 def _site(ranks: Sequence[RankSample], where: Where | None, waiting: bool, raised: bool) -> Site:
     stack = () if waiting else phases.shown_stack(ranks[0], at_raise=raised)
-    callers = [frame for frame in stack if phases.is_users(frame.file)][1:]
+    callers = [frame for frame in stack if phases.is_users_line(frame)][1:]
     return Site(tuple(rank.rank for rank in ranks), waiting, where, tuple(callers[:MAX_CALLERS]))
 
 

@@ -55,6 +55,15 @@ def test_a_segfault_has_its_line(launch):
     assert marked(verdict)
 
 
+def test_an_error_in_a_dataclass_is_blamed_on_the_line_that_used_it(launch):
+    script = """
+        import dataclasses
+        config = dataclasses.make_dataclass("Config", ["rate"], frozen=True)(0.1)
+        config.rate = 0.2  # here
+    """
+    assert marked(ended(launch.torchrun(textwrap.dedent(script), ranks=1), 1))
+
+
 def test_a_rank_that_finishes_early_is_blamed_though_it_exits_0(launch):
     verdict = ended(launch.torchrun(job("train(2 - 2 * RANK)")), 1)
     assert blame(verdict) == ("crash", "holdout_ended", [1])

@@ -35,7 +35,7 @@ class StackSample(NamedTuple):
 def take(rank: int, frames: Sequence[Frame], waiting: float, age_s: float) -> StackSample:
     loader = False
     for frame in frames:
-        if phases.is_users(frame.file):
+        if phases.is_users_line(frame):
             return StackSample(rank, frame, frames[0], loader, waiting, age_s)
         loader = loader or frame.file.endswith("/torch/utils/data/dataloader.py")
     frame = phases.users_frame(frames) or frames[0]

@@ -16,6 +16,8 @@ _LIBRARY = re.compile(
     r"|/lib(64)?/python3[.\d]*t?/(?!(site|dist)-packages/)|/torchinductor_|/bin/\w*(torchrun|accelerate)$"
     r"|/torch/(nn|autograd|optim|utils|distributed|cuda|multiprocessing|_\w+)[/.]"
 )
+# The methods that `dataclass` and `namedtuple` write.
+_GENERATED = re.compile(r"__(init|repr|eq|[lg][te]|hash|setattr|delattr|create_fn)__|<lambda>")
 _FRAMEWORK = re.compile(
     r"-packages/(torch\w*|triton|lightning\w*|pytorch_lightning|accelerate|transformers|datasets"
     r"|deepspeed|numpy|tqdm|filelock|hydra|click|requests|urllib3|ddpwatch)/"
@@ -41,13 +43,25 @@ def is_users(file: str) -> bool:
     return not _INSTALLED.search(file) and not _LIBRARY.search(file)
 
 
+def _is_generated(frame: Frame) -> bool:
+    return frame.file == "<string>" and bool(_GENERATED.fullmatch(frame.function))
+
+
+def is_users_line(frame: Frame) -> bool:
+    """`<string>` names the script of `python -c`, but also code that Python has generated."""
+    return is_users(frame.file) and not _is_generated(frame)
+
+
 def users_frame(frames: Sequence[Frame]) -> Frame | None:
     """Returns the innermost frame of the user's code.
 
     If there is none, it takes one of training code that pip has installed, or else any.
     """
-    own = (f for f in frames if is_users(f.file))
-    installed = (f for f in frames if not _LIBRARY.search(f.file) and not _FRAMEWORK.search(f.file))
+    if len(frames) > 1 and frames[-2].function == "spawn_main":
+        frames = frames[:-1]  # multiprocessing starts its child with `python -c`
+    typed = [f for f in frames if not _is_generated(f) and not _LIBRARY.search(f.file)]
+    own = (f for f in typed if is_users(f.file))
+    installed = (f for f in typed if not _FRAMEWORK.search(f.file))
     return next(own, None) or next(installed, None) or next(iter(frames), None)
 
 
@@ -256,7 +270,7 @@ def in_dataset(rank: RankSample) -> list[Frame]:
     worker = blocked_worker(rank)
     frames = worker.frames if worker else acting(rank)[1]
     fetch = _frame_index(frames, "/torch/utils/data/_utils/fetch.py", "fetch")
-    return [frame for frame in frames[: fetch or 0] if is_users(frame.file)]
+    return [frame for frame in frames[: fetch or 0] if is_users_line(frame)]
 
 
 def failure_of(rank: RankSample) -> Failure | None:

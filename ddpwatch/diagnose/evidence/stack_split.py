@@ -138,4 +138,4 @@ def describe(sides: Sequence[Side]) -> str | None:
 
 def deciding_frames(side: Side) -> list[Frame]:
     """Returns those whose loops and conditions may have sent the side its own way."""
-    return [*side.frames[:1], *(frame for frame in side.frames[1:] if phases.is_users(frame.file))]
+    return [*side.frames[:1], *(frame for frame in side.frames[1:] if phases.is_users_line(frame))]

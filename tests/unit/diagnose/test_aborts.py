@@ -46,6 +46,16 @@ def test_a_rank_that_has_yet_to_queue_the_same_call_is_not_the_odd_one():
     assert "one shape" in verdict.advice and verdict.divergence is None
 
 
+@pytest.mark.parametrize("method", ["__init__", "__eq__", "__hash__", "<lambda>"])
+def test_a_rank_that_is_aborted_inside_a_generated_method_is_still_in_its_call(method):
+    gather = Frame("/venv/site-packages/torch/distributed/_functional_collectives.py", 212, "f")
+    frames = Frame("<string>", 3, method), gather, line(36, "bias.full_tensor()")
+    ranks = aborted(0, frames), victim(1, stack(2)), victim(2, stack(2))
+    assert named(*ranks) == ("collective_mismatch", (0,), (), (1, 2))
+    verdict = verdict_of(*ranks, failed=True)
+    assert verdict.where[0].line == 36 and not verdict.sites[0].callers
+
+
 def test_the_sender_is_blamed_though_the_receivers_died():
     ranks = victim(0, stack(1)), aborted(1, stack(2, ENGINE)), aborted(2, stack(2, ENGINE))
     assert named(*ranks) == ("collective_mismatch", (0,), (), (1, 2))
