@@ -8,7 +8,7 @@ import textwrap
 import psutil
 import pytest
 
-from tests.support.harness import ROOT, wait_for
+from tests.support.harness import ROOT, files_under, wait_for
 from tests.support.jobs import job
 from tests.support.nvml import StandIn
 from tests.support.rescued import EPOCHS, FAULTS, undisturbed
@@ -201,7 +201,7 @@ def test_a_spare_takes_over_with_no_requeue(submit, tmp_path, how):
     if how == "is lost":
         wait_for(lambda: batch.output.count("up on") == 2)
         lost = next(e for e in batch.events("job_started") if e["node"] != "ash")
-        (status,) = tmp_path.rglob(f"{lost['run_id']}/status.json")
+        (status,) = files_under(tmp_path, f"{lost['run_id']}/status.json")
         batch.slurm.run("kill", "-9", str(json.loads(status.read_text())["pid"]))
         wait_for(lambda: batch.output.count("up on") == 4)
     (tmp_path / "go").touch()

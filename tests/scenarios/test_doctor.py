@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.support.harness import wait_for
+from tests.support.harness import files_under, wait_for
 from tests.support.nvml import DRIVER, LOST, THERMAL, StandIn
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
@@ -31,7 +31,7 @@ def with_torch(launch, source):
 
 def await_first_round(run):
     def started():
-        return any(path.stat().st_size for path in run.folder.rglob("progress.txt"))
+        return any(path.stat().st_size for path in files_under(run.folder, "progress.txt"))
 
     wait_for(lambda: started() or run.process.poll() is not None)
     assert started(), run.stdout + run.stderr

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support.harness import DDPWATCH, wait_for
+from tests.support.harness import DDPWATCH, files_under, wait_for
 from tests.support.jobs import IMPATIENT, agreed, blame, ended, job, unharmed
 
 UNTIL_TOLD = job("""
@@ -22,7 +22,7 @@ UNTIL_TOLD = job("""
 
 def has_met_the_others(run):
     return any(
-        json.loads(path.read_text())["shared_id"] for path in run.folder.rglob("status.json")
+        json.loads(path.read_text())["shared_id"] for path in files_under(run.folder, "status.json")
     )
 
 
@@ -115,7 +115,7 @@ def test_a_frozen_watchdog_does_not_end_its_working_ranks(loopback):
     assert runs[0].await_event("stall_detected")["cause"] == "holdout_unseen"
     runs[1].process.send_signal(signal.SIGCONT)
     # The stall must last until the thawed watchdog has seen it too.
-    (status,) = runs[1].folder.rglob("status.json")
+    (status,) = files_under(runs[1].folder, "status.json")
     wait_for(lambda: json.loads(status.read_text())["verdict"])
     (runs[1].folder / "go").touch()
     for run in runs:

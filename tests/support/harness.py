@@ -65,6 +65,12 @@ def wait_for(condition, limit=120):
     return result
 
 
+def files_under(folder, pattern):
+    """Unlike `rglob`, this does not fail when a running job removes one of its folders."""
+    paths = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
+    return sorted(path for path in paths if path.match(pattern))
+
+
 class Run:
     """One command in a folder of its own, with stdout and stderr in files.
 
@@ -131,13 +137,13 @@ class Run:
         return self
 
     def events(self, name=None):
-        texts = [path.read_text() for path in sorted(self.folder.rglob("events*.jsonl"))]
+        texts = [path.read_text() for path in files_under(self.folder, "events*.jsonl")]
         lines = [line for text in texts for line in text.split("\n")[:-1]]
         events = [json.loads(line) for line in lines if name is None or name in line]
         return [event for event in events if name in (None, event["event"])]
 
     def incident_paths(self):
-        return sorted(self.folder.rglob("incident.json"), key=lambda path: path.stat().st_mtime)
+        return sorted(files_under(self.folder, "incident.json"), key=os.path.getmtime)
 
     def incidents(self):
         return [json.loads(path.read_text()) for path in self.incident_paths()]

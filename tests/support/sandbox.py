@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.harness import wait_for
+from tests.support.harness import files_under, wait_for
 
 _SPACES = ("--net", "--uts", "--pid", "--mount")
 
@@ -28,7 +28,7 @@ def output_of(*words, check=True, timeout=600, **options):
 
 
 def events_under(folder, name):
-    logs = sorted(folder.rglob("events*.jsonl"))
+    logs = files_under(folder, "events*.jsonl")
     whole_lines = (line for log in logs for line in log.read_text().split("\n")[:-1])
     return [event for event in map(json.loads, whole_lines) if event["event"] == name]
 
