@@ -59,9 +59,12 @@ def users_frame(frames: Sequence[Frame]) -> Frame | None:
     """
     if len(frames) > 1 and frames[-2].function == "spawn_main":
         frames = frames[:-1]  # multiprocessing starts its child with `python -c`
-    typed = [f for f in frames if not _is_generated(f) and not _LIBRARY.search(f.file)]
-    own = (f for f in typed if is_users(f.file))
-    installed = (f for f in typed if not _FRAMEWORK.search(f.file))
+    own = filter(is_users_line, frames)
+    installed = (
+        f
+        for f in frames
+        if not (_is_generated(f) or _LIBRARY.search(f.file) or _FRAMEWORK.search(f.file))
+    )
     return next(own, None) or next(installed, None) or next(iter(frames), None)
 
 
